@@ -42,6 +42,7 @@ void pollable_init(struct pollable *pollable, int fd,
 	pollable->poll = poll;
 	pollable->fd = fd;
 	store_relaxed(&pollable->managed, false);
+	store_relaxed(&pollable->wait_known, false);
 	pollable_void_pins(pollable);
 }
 

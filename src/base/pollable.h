@@ -37,6 +37,8 @@ struct pollable {
 	uint32_t (*poll)(struct pollable *pollable, struct poll_query *query);
 	/* The kernel's answer alone is not enough. */
 	_Atomic bool managed;
+	/* The program waits for its input in a way that Shunt sees, and so would hear of a ring. */
+	_Atomic bool wait_known;
 	/* One of the descriptors that refer to it, or -1. */
 	_Atomic int fd;
 	/*
@@ -76,6 +78,17 @@ bool pin_is_valid(const struct pin *pin);
 static inline bool pollable_is_pinned(struct pollable *pollable, enum direction direction)
 {
 	return (uint32_t)atomic_load(&pollable->pins[direction]) != 0;
+}
+
+static inline bool pollable_wait_is_known(const struct pollable *pollable)
+{
+	return load_relaxed(&pollable->wait_known);
+}
+
+static inline void pollable_note_wait(struct pollable *pollable)
+{
+	if (unlikely(!pollable_wait_is_known(pollable)))
+		store_relaxed(&pollable->wait_known, true);
 }
 
 /* For the hub, which reads it only while it cannot change. */

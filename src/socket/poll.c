@@ -13,10 +13,14 @@ static size_t count_files(const struct pollfd *fds, size_t count, bool *any_mana
 
 	for (size_t i = 0; i < count; i++) {
 		const struct file *file = file_peek(fds[i].fd);
-		const struct pollable *pollable = file ? file->pollable : NULL;
+		struct pollable *pollable = file ? file->pollable : NULL;
 
-		found += file != NULL;
-		*any_managed |= pollable && load_relaxed(&pollable->managed);
+		if (!pollable)
+			continue;
+		found++;
+		*any_managed |= load_relaxed(&pollable->managed);
+		if ((uint16_t)fds[i].events & POLL_INPUT)
+			pollable_note_wait(pollable);
 	}
 	return found;
 }

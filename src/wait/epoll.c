@@ -306,6 +306,8 @@ int epoll_set_control(struct epoll_set *set, int operation, int fd, struct polla
 	lock_take(&set->lock);
 	was_managed = load_relaxed(&set->pollable.managed);
 	error = control(set, operation, fd, target, event);
+	if (!error && operation != EPOLL_CTL_DEL && event->events & POLL_INPUT)
+		pollable_note_wait(target);
 	unlock_and_announce(set, was_managed);
 	return error;
 }
