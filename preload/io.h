@@ -29,30 +29,45 @@ static ALWAYS_INLINE bool is_plain(const struct file *entry)
 	return true;
 }
 
-/* False for vectors that the kernel refuses before it moves a byte. */
+/* False for vectors that the kernel refuses before it moves a byte. `parts` must be readable. */
 static ALWAYS_INLINE bool io_call_init(struct io_call *call, int fd, enum direction direction,
 				       const struct iovec *parts, size_t count, int flags)
 {
-	const bool discards = direction == RX && flags & MSG_TRUNC;
 	size_t size = 0;
 
 	*call = (struct io_call){ .fd = fd, .direction = direction };
-	if (unlikely(count > IOV_MAX || (count && !parts)))
-		return false;
 	for (size_t i = 0; i < count; i++) {
 		if (unlikely(parts[i].iov_len > SSIZE_MAX))
 			return false;
-		call->faulty |= !parts[i].iov_base && parts[i].iov_len && !discards;
-		if (likely(!call->faulty))
-			size += min_size(parts[i].iov_len, TRANSFER_MAX);
+		size += min_size(parts[i].iov_len, TRANSFER_MAX);
 	}
 	call->transfer = transfer_of_parts(parts, size, flags);
 	return true;
 }
 
-static inline bool io_call_is_empty(const struct io_call *call)
+/* The next two give NULL too if the kernel is going to refuse the arguments at first sight. */
+static ALWAYS_INLINE struct tcp *tcp_for_vector(int fd, const struct iovec *parts, size_t count)
 {
-	return !call->transfer.size && !call->faulty;
+	struct tcp *tcp = tcp_peek(fd);
+
+	return tcp && likely(count <= IOV_MAX && user_can_read(parts, count * sizeof(*parts)))
+		       ? tcp
+		       : NULL;
+}
+
+static ALWAYS_INLINE struct tcp *tcp_for_message(int fd, const struct msghdr *message)
+{
+	return tcp_peek(fd) && likely(user_can_read(message, sizeof(*message)))
+		       ? tcp_for_vector(fd, message->msg_iov, message->msg_iovlen)
+		       : NULL;
+}
+
+/* Sets msg_len, or errno. */
+static inline bool io_report_size(struct mmsghdr *message, ssize_t size)
+{
+	const unsigned int length = (unsigned int)size;
+
+	return user_copy(&message->msg_len, &length, sizeof(length)) || !with_errno(-EFAULT);
 }
 
 /* Gives libc's result for a call that io_start() returned `started` for. */

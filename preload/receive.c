@@ -6,6 +6,14 @@
 /* These read other queues than the stream's. */
 #define SIDE_QUEUES (MSG_OOB | MSG_ERRQUEUE)
 
+/* What the kernel says of recvfrom's room for an address, once it has taken the bytes. */
+static ALWAYS_INLINE int check_name_size(socklen_t *size)
+{
+	if (!user_can_write(size, sizeof(*size)))
+		return -EFAULT;
+	return *size > INT_MAX ? -EINVAL : 0;
+}
+
 /* Returns a size, or a negative number if the call has to go the long way. */
 static ALWAYS_INLINE ssize_t receive_quickly(struct file *entry, int fd, void *buffer, size_t size,
 					     int flags, struct sockaddr *name, socklen_t *name_size)
@@ -13,8 +21,8 @@ static ALWAYS_INLINE ssize_t receive_quickly(struct file *entry, int fd, void *b
 	struct tcp *tcp = tcp_of(entry);
 	struct udp *udp = udp_of(entry);
 
-	if (unlikely(thread_is_inside() || size - 1 >= SSIZE_MAX ||
-		     (name && (!name_size || *name_size > INT_MAX))))
+	if (unlikely((!tcp && !udp) || thread_is_inside() || size - 1 >= SSIZE_MAX ||
+		     (name && check_name_size(name_size))))
 		return -1;
 	if (udp)
 		return udp_receive_quickly(udp, fd, &(struct iovec){ buffer, size }, flags, name,
@@ -30,7 +38,7 @@ static ALWAYS_INLINE ssize_t start_read(struct tcp *tcp, struct io_call *call, i
 					const struct iovec *parts, size_t count, int flags)
 {
 	/* Unlike recv, a read of nothing does not look at the socket. */
-	if (!io_call_init(call, fd, RX, parts, count, flags) || io_call_is_empty(call))
+	if (!io_call_init(call, fd, RX, parts, count, flags) || !call->transfer.size)
 		return IO_KERNEL;
 	return io_start(tcp, call);
 }
@@ -71,7 +79,7 @@ ALSO_KNOWN_AS(read, __read);
 
 EXPORT ssize_t readv(int fd, const struct iovec *parts, int count)
 {
-	struct tcp *tcp = tcp_peek(fd);
+	struct tcp *tcp = tcp_for_vector(fd, parts, (size_t)count);
 	struct io_call call;
 
 	if (!tcp)
@@ -83,7 +91,7 @@ EXPORT ssize_t readv(int fd, const struct iovec *parts, int count)
 
 EXPORT ssize_t preadv2(int fd, const struct iovec *parts, int count, off_t offset, int flags)
 {
-	struct tcp *tcp = offset == -1 ? tcp_peek(fd) : NULL;
+	struct tcp *tcp = offset == -1 ? tcp_for_vector(fd, parts, (size_t)count) : NULL;
 	struct io_call call;
 
 	if (!tcp)
@@ -135,8 +143,13 @@ static NOINLINE ssize_t recvfrom_fully(int fd, void *buffer, size_t size, int fl
 			REAL(recvfrom)(fd, buffer, size, flags, address, address_size));
 	started = start_recv(tcp, &call, fd, &part, 1, flags);
 	/* TCP gives no address. */
-	if (started >= 0 && address.__sockaddr__ && address_size)
+	if (started >= 0 && address.__sockaddr__) {
+		const int error = check_name_size(address_size);
+
+		if (error)
+			return with_errno(error);
 		*address_size = 0;
+	}
 	return IO_RESULT(&call, started,
 			 REAL(recvfrom)(fd, buffer, size, flags, address, address_size));
 }
@@ -153,7 +166,7 @@ EXPORT ssize_t recvfrom(int fd, void *buffer, size_t size, int flags, __SOCKADDR
 
 EXPORT ssize_t recvmsg(int fd, struct msghdr *message, int flags)
 {
-	struct tcp *tcp = message ? tcp_peek(fd) : NULL;
+	struct tcp *tcp = tcp_for_message(fd, message);
 	struct io_call call;
 	ssize_t result;
 
@@ -166,6 +179,8 @@ EXPORT ssize_t recvmsg(int fd, struct msghdr *message, int flags)
 	}
 	result = start_recv(tcp, &call, fd, message->msg_iov, message->msg_iovlen, flags);
 	if (result >= 0) {
+		if (unlikely(!user_can_write(message, sizeof(*message))))
+			return with_errno(-EFAULT);
 		if (message->msg_name)
 			message->msg_namelen = 0;
 		message->msg_controllen = 0;
@@ -189,9 +204,9 @@ static int receive_each(int fd, struct mmsghdr *messages, unsigned int count, in
 					     (flags & ~MSG_WAITFORONE) | more_flags);
 		uint64_t now;
 
-		if (size < 0)
+		if (size < 0 || !io_report_size(&messages[done], size))
 			break;
-		messages[done++].msg_len = (unsigned int)size;
+		done++;
 		if (!timeout)
 			continue;
 		now = min_u64(clock_now(), deadline);
@@ -210,7 +225,8 @@ EXPORT int recvmmsg(int fd, struct mmsghdr *messages, unsigned int count, int fl
 {
 	int done;
 
-	if (messages && tcp_peek(fd) && (!timeout || clock_is_valid(timeout)))
+	if (tcp_peek(fd) &&
+	    (!timeout || (user_can_write(timeout, sizeof(*timeout)) && clock_is_valid(timeout))))
 		return receive_each(fd, messages, count, flags, timeout);
 	done = (int)UDP_OR_REAL(fd, udp_receive(fd, messages, count, flags, timeout),
 				REAL(recvmmsg)(fd, messages, count, flags, timeout));

@@ -23,9 +23,9 @@ static ALWAYS_INLINE ssize_t start_send(struct tcp *tcp, struct io_call *call, i
 {
 	if (!io_call_init(call, fd, TX, parts, count, flags))
 		return IO_KERNEL;
-	if (unlikely(flags & (MSG_OOB | MSG_FASTOPEN) || has_control || call->faulty))
+	if (unlikely(flags & (MSG_OOB | MSG_FASTOPEN) || has_control))
 		prepare_special_send(call, flags);
-	else if (unlikely(io_call_is_empty(call)))
+	else if (unlikely(!call->transfer.size))
 		return IO_KERNEL;
 	return io_start(tcp, call);
 }
@@ -48,7 +48,7 @@ static ALWAYS_INLINE bool send_quickly(struct file *entry, int fd, const void *b
 static ALWAYS_INLINE bool send_parts_quickly(struct tcp *tcp, int fd, const struct iovec *parts,
 					     size_t count, int flags)
 {
-	return count == 1 && parts && quick_may_serve(tcp) &&
+	return count == 1 && quick_may_serve(tcp) &&
 	       quick_send(tcp, fd, parts->iov_base, parts->iov_len, flags);
 }
 
@@ -89,7 +89,7 @@ EXPORT int eventfd_write(int fd, eventfd_t value)
 
 EXPORT ssize_t writev(int fd, const struct iovec *parts, int count)
 {
-	struct tcp *tcp = tcp_peek(fd);
+	struct tcp *tcp = tcp_for_vector(fd, parts, (size_t)count);
 	struct io_call call;
 
 	if (!tcp)
@@ -103,7 +103,7 @@ EXPORT ssize_t writev(int fd, const struct iovec *parts, int count)
 
 EXPORT ssize_t pwritev2(int fd, const struct iovec *parts, int count, off_t offset, int flags)
 {
-	struct tcp *tcp = offset == -1 ? tcp_peek(fd) : NULL;
+	struct tcp *tcp = offset == -1 ? tcp_for_vector(fd, parts, (size_t)count) : NULL;
 	struct io_call call;
 
 	if (!tcp)
@@ -181,21 +181,22 @@ static NOINLINE ssize_t send_with_control(int fd, const struct msghdr *original,
 
 static bool may_carry_descriptors(const struct msghdr *message)
 {
-	return message->msg_controllen && message->msg_controllen <= INT_MAX && !thread_is_inside();
+	return !thread_is_inside() && user_can_read(message, sizeof(*message)) &&
+	       message->msg_controllen && message->msg_controllen <= INT_MAX &&
+	       user_can_read(message->msg_control, message->msg_controllen);
 }
 
 EXPORT ssize_t sendmsg(int fd, const struct msghdr *message, int flags)
 {
-	struct tcp *tcp = message ? tcp_peek(fd) : NULL;
+	struct tcp *tcp = tcp_for_message(fd, message);
 	struct io_call call;
 
 	if (!tcp && message && udp_of(file_peek(fd)))
 		return UDP_OR_REAL(fd, udp_sendmsg(fd, message, flags),
 				   REAL(sendmsg)(fd, message, flags));
 	if (!tcp)
-		return message && may_carry_descriptors(message)
-			       ? send_with_control(fd, message, flags)
-			       : REAL(sendmsg)(fd, message, flags);
+		return may_carry_descriptors(message) ? send_with_control(fd, message, flags)
+						      : REAL(sendmsg)(fd, message, flags);
 	if (!message->msg_controllen &&
 	    send_parts_quickly(tcp, fd, message->msg_iov, message->msg_iovlen, flags))
 		return (ssize_t)message->msg_iov->iov_len;
@@ -222,9 +223,8 @@ static int send_each(int fd, struct mmsghdr *messages, unsigned int count, int f
 	while (done < count) {
 		const ssize_t size = sendmsg(fd, &messages[done].msg_hdr, flags);
 
-		if (size < 0)
+		if (size < 0 || !io_report_size(&messages[done], size))
 			break;
-		messages[done].msg_len = (unsigned int)size;
 		if (!is_sent_whole(&messages[done++]))
 			break;
 	}
@@ -246,7 +246,7 @@ static bool any_carries_sockets(struct mmsghdr *messages, unsigned int count)
 EXPORT int sendmmsg(int fd, struct mmsghdr *messages, unsigned int count, int flags)
 {
 	count = (unsigned int)min_size(count, IOV_MAX);
-	if (messages && (tcp_peek(fd) || any_carries_sockets(messages, count)))
+	if (tcp_peek(fd) || (!udp_of(file_peek(fd)) && any_carries_sockets(messages, count)))
 		return send_each(fd, messages, count, flags);
 	return (int)UDP_OR_REAL(fd, udp_send(fd, messages, count, flags),
 				REAL(sendmmsg)(fd, messages, count, flags));

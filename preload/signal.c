@@ -1,7 +1,25 @@
-/* The calls that install signal handlers. */
+/* The calls that install signal handlers and block signals. */
 #include "wrap.h"
 
-#include "wait/signals.h"
+#include "base/fatal_signals.h"
+#include "base/signals.h"
+#include "base/user_memory.h"
+#include "socket/process.h"
+
+__attribute__((constructor)) static void register_death(void)
+{
+	fatal_signals_at_death(process_exiting);
+}
+
+EXPORT int sigprocmask(int how, const sigset_t *set, sigset_t *old)
+{
+	return user_guard_set_mask(REAL(sigprocmask), how, set, old);
+}
+
+EXPORT int pthread_sigmask(int how, const sigset_t *set, sigset_t *old)
+{
+	return user_guard_set_mask(REAL(pthread_sigmask), how, set, old);
+}
 
 EXPORT int sigaction(int number, const struct sigaction *action, struct sigaction *old)
 {

@@ -71,8 +71,9 @@ EXPORT int accept4(int listener, __SOCKADDR_ARG address, socklen_t *size, int fl
 EXPORT int connect(int fd, __CONST_SOCKADDR_ARG address, socklen_t size)
 {
 	const struct sockaddr *target = address.__sockaddr__;
-	const bool disconnects =
-		target && size >= sizeof(target->sa_family) && target->sa_family == AF_UNSPEC;
+	const bool disconnects = tcp_of(file_peek(fd)) && size >= sizeof(target->sa_family) &&
+				 size <= sizeof(struct sockaddr_storage) &&
+				 user_can_read(target, size) && target->sa_family == AF_UNSPEC;
 	int result;
 
 	if (disconnects)
@@ -183,9 +184,7 @@ static bool answer_stamp(int fd, unsigned int request, void *answer)
 
 	if (request == SIOCGSTAMP_OLD)
 		stamp.tv_nsec /= 1000;
-	if (time)
-		memcpy(answer, &stamp, sizeof(stamp));
-	return time;
+	return time && user_copy(answer, &stamp, sizeof(stamp));
 }
 
 EXPORT int ioctl(int fd, unsigned long request, ...)
@@ -197,13 +196,12 @@ EXPORT int ioctl(int fd, unsigned long request, ...)
 	va_start(arguments, request);
 	argument = va_arg(arguments, int *);
 	va_end(arguments);
-	if (argument && answer_stamp(fd, (unsigned int)request, argument))
+	/* At a bad address the real call gives the error. */
+	if (answer_stamp(fd, (unsigned int)request, argument))
 		return 0;
-	result = argument ? answer_ioctl(fd, (unsigned int)request) : -1;
-	if (result >= 0) {
-		*argument = result;
+	result = answer_ioctl(fd, (unsigned int)request);
+	if (result >= 0 && user_copy(argument, &result, sizeof(result)))
 		return 0;
-	}
 	result = REAL(ioctl)(fd, request, argument);
 	if (!result && (unsigned int)request == FIONBIO)
 		settings_changed(fd);

@@ -58,6 +58,7 @@ tests_cases_SOURCES = \
 	tests/socket/refusals.cc \
 	tests/socket/sandbox.cc \
 	tests/socket/under_load.cc \
+	tests/stream/bad_buffers.cc \
 	tests/stream/calls.cc \
 	tests/stream/close.cc \
 	tests/stream/connect.cc \
@@ -89,6 +90,7 @@ tests_unit_SOURCES = \
 	tests/base/confinement.c \
 	tests/base/containers.c \
 	tests/base/endpoint.c \
+	tests/base/fatal_signals.c \
 	tests/base/ownfd.c \
 	tests/base/seccomp.c \
 	tests/base/sys.c \

@@ -6,6 +6,7 @@ libcommon_a_SOURCES += \
 	src/base/confinement.c src/base/confinement.h \
 	src/base/direction.h \
 	src/base/endpoint.c src/base/endpoint.h \
+	src/base/fatal_signals.c src/base/fatal_signals.h \
 	src/base/fdmap.c src/base/fdmap.h \
 	src/base/held_signals.c src/base/held_signals.h \
 	src/base/lines.c src/base/lines.h \
@@ -23,6 +24,8 @@ libcommon_a_SOURCES += \
 	src/base/real.c src/base/real.h \
 	src/base/scratch.c src/base/scratch.h \
 	src/base/seccomp.c src/base/seccomp.h \
+	src/base/signals.c src/base/signals.h \
 	src/base/sys.c src/base/sys.h \
 	src/base/thread.c src/base/thread.h \
-	src/base/unix.c src/base/unix.h
+	src/base/unix.c src/base/unix.h \
+	src/base/user_memory.c src/base/user_memory.h

@@ -40,7 +40,7 @@ int __vdprintf_chk(int fd, int flag, const char *format, va_list arguments);
 	X(posix_spawn) X(posix_spawnp) X(posix_spawn_file_actions_adddup2) X(system) X(popen) \
 	X(setuid) X(seteuid) X(setreuid) X(setresuid) X(setgid) X(setegid) X(setregid) \
 	X(setresgid) X(setgroups) X(initgroups) X(setfsuid) X(setfsgid) X(unshare) X(setns) X(prctl) \
-	X(chroot) X(sigaction) X(signal) X(sysv_signal) X(sigset) \
+	X(chroot) X(sigaction) X(signal) X(sysv_signal) X(sigset) X(sigprocmask) X(pthread_sigmask) \
 	X(aio_read) X(aio_write) X(lio_listio)
 /* clang-format on */
 

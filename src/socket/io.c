@@ -79,7 +79,7 @@ static size_t target_of(const struct tcp *tcp, const struct io_call *call)
 }
 
 /* Like the kernel's, a receive with no room still waits for something to be there. */
-static int receive_nothing(struct stream *stream, const struct io_call *call)
+static int receive_nothing(struct stream *stream)
 {
 	char byte;
 	const struct iovec part = { &byte, 1 };
@@ -89,13 +89,13 @@ static int receive_nothing(struct stream *stream, const struct io_call *call)
 	/* An urgent byte counts, although a peek steps over it. */
 	if (result == -EAGAIN && sys_ioctl_count(stream->pollable.fd, SIOCATMARK) > 0)
 		return 0;
-	return peek.done && call->faulty ? -EFAULT : result;
+	return result;
 }
 
 static ALWAYS_INLINE int attempt(struct stream *stream, struct io_call *call)
 {
 	if (unlikely(!call->transfer.size))
-		return call->direction == RX ? receive_nothing(stream, call) : -EFAULT;
+		return receive_nothing(stream);
 	return call->direction == RX ? stream_receive(stream, &call->transfer)
 				     : stream_send(stream, &call->transfer);
 }
@@ -203,8 +203,7 @@ static ssize_t block(struct tcp *tcp, struct io_call *call, uint64_t timeout)
 		 * The kernel's receive with no room waits once, and then succeeds however that
 		 * ended.
 		 */
-		if (unlikely(!call->transfer.size && !call->faulty) &&
-		    (!events || events == -EINTR))
+		if (unlikely(!call->transfer.size) && (!events || events == -EINTR))
 			return 0;
 		if (unlikely(events <= 0))
 			return events == -EINTR ? interrupted(call, timeout)

@@ -13,8 +13,6 @@ struct io_call {
 	int fd;
 	enum direction direction;
 	struct transfer transfer;
-	/* The buffers stop at a null pointer before their end. */
-	bool faulty;
 	/* Only the kernel can serve it, once everything before it has gone that way too. */
 	bool kernel_only;
 	struct pin pin;

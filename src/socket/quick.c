@@ -21,7 +21,7 @@ bool quick_send(struct tcp *tcp, int fd, const void *buffer, size_t size, int fl
 {
 	bool sent;
 
-	if (unlikely(flags & ~QUICK_SEND_FLAGS || !buffer) || !begin(tcp, fd, TX))
+	if (unlikely(flags & ~QUICK_SEND_FLAGS) || !begin(tcp, fd, TX))
 		return false;
 	sent = stream_send_quickly(&tcp->stream, buffer, size);
 	quick_end(tcp, TX, sent);
@@ -32,7 +32,7 @@ size_t quick_receive(struct tcp *tcp, int fd, void *buffer, size_t size, int fla
 {
 	size_t at_once, later = 0;
 
-	if (unlikely(flags & ~QUICK_RECEIVE_FLAGS || !buffer) || !begin(tcp, fd, RX))
+	if (unlikely(flags & ~QUICK_RECEIVE_FLAGS) || !begin(tcp, fd, RX))
 		return 0;
 	at_once = stream_receive_quickly(&tcp->stream, buffer, size, flags & MSG_WAITALL);
 	if (!at_once && blocking_may_linger(&tcp->blocking, flags))

@@ -11,9 +11,11 @@
 /*
  * Where the file is to be read, or a negative number if pread cannot stand in for sendfile on it.
  */
-static off_t start_of(int file, const off_t *offset)
+static off_t start_of(int file, off_t *offset)
 {
-	return offset ? *offset : sys_call(SYS_lseek, file, 0, SEEK_CUR);
+	if (!offset)
+		return sys_call(SYS_lseek, file, 0, SEEK_CUR);
+	return user_can_write(offset, sizeof(*offset)) ? *offset : -EFAULT;
 }
 
 static bool is_file_error(ssize_t result)

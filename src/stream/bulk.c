@@ -21,7 +21,7 @@ static void copy_past_cache(uint8_t *to, const char *from, size_t size)
 	memcpy(to + end, from + end, size - end);
 }
 
-static void read_past_cache(struct cursor *cursor, uint8_t *to, size_t size)
+static void copy_parts_past_cache(struct cursor *cursor, uint8_t *to, size_t size)
 {
 	for (size_t run; (run = size) != 0; to += run, size -= run) {
 		const char *from = cursor_take(cursor, &run);
@@ -32,6 +32,11 @@ static void read_past_cache(struct cursor *cursor, uint8_t *to, size_t size)
 	_mm_sfence();
 }
 
+static NOINLINE bool read_past_cache(struct cursor *cursor, uint8_t *to, size_t size)
+{
+	USER_ACCESS(copy_parts_past_cache(cursor, to, size));
+}
+
 /* A page fault or an interrupt only ever adds time, so a rise is believed slowly. */
 static void learn(uint32_t *cost, uint64_t sample)
 {
@@ -40,23 +45,21 @@ static void learn(uint32_t *cost, uint64_t sample)
 	*cost = (uint32_t)min_u64(min_u64(sample + 1, ceiling), MILLISECOND);
 }
 
-void bulk_copy(struct bulk *bulk, struct cursor *cursor, uint8_t *to, size_t size)
+bool bulk_copy(struct bulk *bulk, struct cursor *cursor, uint8_t *to, size_t size)
 {
 	/* By a clear margin, because the reader then has to go to memory too. */
 	const bool pays = 3 * bulk->cost[true] < 2 * bulk->cost[false] && bulk->cost[true];
 	const bool past_cache = ++bulk->copies % TRIAL_GAP ? pays : !pays;
 	const uint64_t start = clock_now();
+	const bool whole = (past_cache ? read_past_cache : cursor_read)(cursor, to, size);
 
-	if (past_cache)
-		read_past_cache(cursor, to, size);
-	else
-		cursor_read(cursor, to, size);
 	learn(&bulk->cost[past_cache], (clock_now() - start) * BULK_SIZE / size);
+	return whole;
 }
 #else
-void bulk_copy(struct bulk *bulk, struct cursor *cursor, uint8_t *to, size_t size)
+bool bulk_copy(struct bulk *bulk, struct cursor *cursor, uint8_t *to, size_t size)
 {
 	(void)bulk;
-	cursor_read(cursor, to, size);
+	return cursor_read(cursor, to, size);
 }
 #endif

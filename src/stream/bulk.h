@@ -17,4 +17,4 @@ struct bulk {
 };
 
 /* As cursor_read(). */
-void bulk_copy(struct bulk *bulk, struct cursor *cursor, uint8_t *to, size_t size);
+bool bulk_copy(struct bulk *bulk, struct cursor *cursor, uint8_t *to, size_t size);

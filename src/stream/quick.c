@@ -7,10 +7,8 @@ static NOINLINE bool send_through_ring(struct stream *stream, const void *buffer
 {
 	uint8_t *room = tx_find_room(stream, size, BULK_SIZE - 1);
 
-	if (unlikely(!room))
-		return false;
-	memcpy(room, buffer, size);
-	return tx_commit(stream, published, published != 0);
+	return likely(room && user_copy(room, buffer, size)) &&
+	       tx_commit(stream, published, published != 0);
 }
 
 bool stream_send_quickly(struct stream *stream, const void *buffer, size_t size)
@@ -40,7 +38,8 @@ void stream_warm(struct stream *stream, size_t size)
 static ALWAYS_INLINE size_t take(struct stream *stream, void *buffer, const uint8_t *bytes,
 				 size_t size)
 {
-	memcpy(buffer, bytes, size);
+	if (unlikely(!user_copy(buffer, bytes, size)))
+		return 0;
 	rx_consume(stream, size, true);
 	rx_keep_pace(stream);
 	return size;

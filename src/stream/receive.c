@@ -138,23 +138,24 @@ static int read_before_ring(struct stream *stream, struct transfer *transfer,
 	return result;
 }
 
-static ALWAYS_INLINE void copy_from_ring(const struct ring *ring, size_t offset,
+static ALWAYS_INLINE bool copy_from_ring(const struct ring *ring, size_t offset,
 					 struct transfer *transfer, size_t size)
 {
 	const size_t first = min_size(size, ring->size - offset);
 
 	if (unlikely(transfer->flags & MSG_TRUNC)) {
 		transfer_advance(transfer, size);
-		return;
+		return true;
 	}
-	cursor_write(&transfer->next, ring->data + offset, first);
-	if (unlikely(first < size))
-		cursor_write(&transfer->next, ring->data, size - first);
+	if (unlikely(!cursor_write(&transfer->next, ring->data + offset, first)) ||
+	    (unlikely(first < size) && !cursor_write(&transfer->next, ring->data, size - first)))
+		return false;
 	transfer->done += size;
+	return true;
 }
 
-/* Goes by the reader's copies of the ring's words. */
-static ALWAYS_INLINE void read_ring(struct stream *stream, struct transfer *transfer, uint64_t head)
+/* Goes by the reader's copies of the ring's words. False at a bad buffer. */
+static ALWAYS_INLINE bool read_ring(struct stream *stream, struct transfer *transfer, uint64_t head)
 {
 	const struct stream_side *side = &stream->side[RX];
 	const struct ring *ring = &stream->link->rx;
@@ -162,8 +163,10 @@ static ALWAYS_INLINE void read_ring(struct stream *stream, struct transfer *tran
 		min_size(min_size(side->position - head, transfer_left(transfer)), RING_STEP);
 	const bool starts_call = !transfer->done;
 
-	copy_from_ring(ring, (head - side->origin) & (ring->size - 1), transfer, size);
+	if (!copy_from_ring(ring, (head - side->origin) & (ring->size - 1), transfer, size))
+		return false;
 	rx_consume(stream, size, starts_call);
+	return true;
 }
 
 /*
@@ -194,8 +197,9 @@ static int peek_across_ring(struct stream *stream, struct transfer *transfer,
 		if (transfer->done < view->before)
 			return result;
 	}
-	copy_from_ring(&stream->link->rx, ring_offset(&stream->link->rx, view->head), transfer,
-		       min_size(view->unread, transfer_left(transfer)));
+	if (!copy_from_ring(&stream->link->rx, ring_offset(&stream->link->rx, view->head), transfer,
+			    min_size(view->unread, transfer_left(transfer))))
+		return -EFAULT;
 	if (transfer_left(transfer) && !(view->tail & RING_OPEN) && !stream->link->rx_unsettled)
 		peek_after_ring(stream, transfer, view->before);
 	return transfer_left(transfer) ? -EAGAIN : 0;
@@ -323,10 +327,8 @@ static ALWAYS_INLINE int step(struct stream *stream, struct transfer *transfer)
 		side->direct = open;
 		side->position = ring_position(view.tail);
 		side->origin = load_relaxed(&stream->link->rx.control->origin);
-		if (view.unread && likely(!(transfer->flags & MSG_PEEK))) {
-			read_ring(stream, transfer, view.head);
-			return NEXT_STEP;
-		}
+		if (view.unread && likely(!(transfer->flags & MSG_PEEK)))
+			return read_ring(stream, transfer, view.head) ? NEXT_STEP : -EFAULT;
 		if (!view.unread && open)
 			return await_open_ring(stream, &view);
 	}
@@ -394,7 +396,8 @@ static ALWAYS_INLINE int receive_direct(struct stream *stream, struct transfer *
 	}
 	if (unlikely(unread > link->rx.size || min_size(unread, left) > RING_STEP))
 		return NEXT_STEP;
-	read_ring(stream, transfer, head);
+	if (unlikely(!read_ring(stream, transfer, head)))
+		return transfer->done ? 0 : -EFAULT;
 	rx_keep_pace(stream);
 	if (unread >= left)
 		return 0;

@@ -149,18 +149,17 @@ static long read_file(const struct transfer *transfer, void *to, size_t size)
 			transfer->file_offset + (off_t)transfer->done);
 }
 
-static ALWAYS_INLINE void fill_piece(struct stream *stream, struct cursor *cursor, size_t offset,
+static ALWAYS_INLINE bool fill_piece(struct stream *stream, struct cursor *cursor, size_t offset,
 				     size_t size)
 {
 	uint8_t *to = stream->link->tx.data + offset;
 
 	if (size >= BULK_SIZE && stream->link->own_cpu)
-		bulk_copy(&stream->side[TX].bulk, cursor, to, size);
-	else
-		cursor_read(cursor, to, size);
+		return bulk_copy(&stream->side[TX].bulk, cursor, to, size);
+	return cursor_read(cursor, to, size);
 }
 
-/* Returns how much it put in place: 0 at the end of a file, or the file's error. */
+/* Returns how much it put in place: 0 at the end of a file, or an error. */
 static ALWAYS_INLINE long fill_ring(struct stream *stream, size_t offset, struct cursor *cursor,
 				    const struct transfer *transfer, size_t size)
 {
@@ -169,9 +168,9 @@ static ALWAYS_INLINE long fill_ring(struct stream *stream, size_t offset, struct
 
 	if (unlikely(transfer->file >= 0))
 		return read_file(transfer, ring->data + offset, first);
-	fill_piece(stream, cursor, offset, first);
-	if (unlikely(first < size))
-		fill_piece(stream, cursor, 0, size - first);
+	if (unlikely(!fill_piece(stream, cursor, offset, first)) ||
+	    (unlikely(first < size) && !fill_piece(stream, cursor, 0, size - first)))
+		return -EFAULT;
 	return (long)size;
 }
 

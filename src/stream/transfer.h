@@ -5,7 +5,7 @@
 #include <sys/types.h>
 #include <sys/uio.h>
 
-#include "base/compiler.h"
+#include "base/user_memory.h"
 
 /* The most that Linux moves in one call. */
 #define TRANSFER_MAX ((size_t)0x7ffff000)
@@ -63,22 +63,27 @@ static inline char *cursor_take(struct cursor *cursor, size_t *size)
 	return start;
 }
 
-static inline void cursor_read(struct cursor *cursor, uint8_t *to, size_t size)
+/* These two are false at a bad buffer, and leave the cursor anywhere. */
+static inline bool cursor_read(struct cursor *cursor, uint8_t *to, size_t size)
 {
 	for (size_t run; (run = size) != 0; to += run, size -= run) {
 		const char *from = cursor_take(cursor, &run);
 
-		memcpy(to, from, run);
+		if (unlikely(!user_copy(to, from, run)))
+			return false;
 	}
+	return true;
 }
 
-static inline void cursor_write(struct cursor *cursor, const uint8_t *from, size_t size)
+static inline bool cursor_write(struct cursor *cursor, const uint8_t *from, size_t size)
 {
 	for (size_t run; (run = size) != 0; from += run, size -= run) {
 		char *to = cursor_take(cursor, &run);
 
-		memcpy(to, from, run);
+		if (unlikely(!user_copy(to, from, run)))
+			return false;
 	}
+	return true;
 }
 
 static inline void transfer_advance(struct transfer *transfer, size_t size)

@@ -4,7 +4,6 @@ libshunt_so_SOURCES += \
 	src/wait/epoll_kick.c \
 	src/wait/epoll_wait.c \
 	src/wait/poll.c src/wait/poll.h \
-	src/wait/signals.c src/wait/signals.h \
 	src/wait/sleep.c src/wait/sleep.h \
 	src/wait/spin.c src/wait/spin.h \
 	src/wait/wait.c src/wait/wait.h \
