@@ -123,6 +123,8 @@ void settings_finish(struct settings *settings)
 				     text == option->initial ? SOURCE_DEFAULT : SOURCE_PROFILE,
 				     option->name);
 	}
+	/* Only a rule can turn it off. */
+	values->policy.mirror = true;
 	for (size_t i = 0; i < values->rule_count; i++)
 		rule_complete(&values->rules[i], &values->policy);
 	if (values->rdma.key_file)

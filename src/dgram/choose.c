@@ -170,10 +170,27 @@ static ALWAYS_INLINE enum choice choose_afresh(struct dgram *dgram)
 	return CHOICE_NONE;
 }
 
+/* Only between two choices, since the chosen datagram has been judged already. */
+static NOINLINE void expire_twins(struct dgram *dgram)
+{
+	struct twins *twins = dgram->receiver.twins;
+	const uint64_t now = clock_coarse();
+
+	if (now >= twins_next_expiry(twins, true) && !purge_kernel_twins(dgram))
+		twins_found_empty(twins, true, now);
+	if (now < twins_next_expiry(twins, false))
+		return;
+	dgram_progress(dgram);
+	if (queue_is_empty(&dgram->queue))
+		twins_found_empty(twins, false, now);
+}
+
 enum choice dgram_choose(struct dgram *dgram)
 {
 	struct dgram_receiver *receiver = &dgram->receiver;
 
+	if (unlikely(receiver->twins) && !receiver->choice)
+		expire_twins(dgram);
 	if (!receiver->choice ||
 	    (receiver->choice == CHOICE_QUEUE && unlikely(!queued_is_current(&receiver->next))))
 		receiver->choice = choose_afresh(dgram);

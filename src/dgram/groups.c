@@ -3,7 +3,10 @@
  * its own memberships, and is asked for each one's source filter whenever an option names it.
  */
 #include <errno.h>
+#include <stdlib.h>
 
+#include "base/lines.h"
+#include "base/log.h"
 #include "base/netlink.h"
 #include "base/sys.h"
 #include "dgram/internal.h"
@@ -18,6 +21,8 @@
 struct group {
 	struct membership membership;
 	bool joined, excludes;
+	bool foreign;	      /* another holder of the socket joined it, and may be hearing it */
+	enum reason reported; /* why it cannot be heard, as last logged */
 	uint32_t source_count;
 	struct in6_addr sources[MAX_SOURCES];
 };
@@ -76,6 +81,42 @@ static bool parse(struct membership *named, int level, int name, const void *val
 	if (!named->interface)
 		named->interface = interface_of_address(&address);
 	return true;
+}
+
+/* False if the socket's address rules out the group's datagrams. */
+static bool find_flow(const struct dgram *dgram, const struct group *group, struct flow *flow)
+{
+	const struct endpoint *bound = &dgram->options.flow.local;
+
+	*flow = (struct flow){ group->membership.group, dgram->options.flow.remote };
+	flow->local.port = bound->port;
+	return bound->port &&
+	       (endpoint_is_wildcard(bound) || endpoint_same_address(bound, &flow->local));
+}
+
+/* Nothing else would tell the member, so this is logged at any level. */
+static void report_silence(const struct dgram *dgram, struct group *group, enum reason reason)
+{
+	char text[ENDPOINT_TEXT_SIZE];
+	struct policy policy;
+	struct flow flow;
+
+	if (reason == group->reported || !find_flow(dgram, group, &flow))
+		return;
+	group->reported = reason;
+	if (reason && config_group_policy(ROLE_SERVER, &flow, &policy) && !policy.mirror)
+		log_write(LOG_LEVEL_ERROR,
+			  "fd %d cannot hear the group %s, whose rule has mirror = false: %s (%s)",
+			  dgram_fd(dgram), endpoint_format(&flow.local, text), reason_name(reason),
+			  reason_cause(reason));
+}
+
+void groups_report_silence(const struct dgram *dgram, enum reason reason)
+{
+	struct groups *groups = dgram->receiver.groups;
+
+	for (size_t i = 0; groups && i < groups->count; i++)
+		report_silence(dgram, &groups->items[i], reason);
 }
 
 /* -EADDRNOTAVAIL if the socket is no member. */
@@ -149,13 +190,25 @@ static bool add_group(struct dgram *dgram, const struct group *group)
 	return true;
 }
 
+/* False if the socket is no member, or none that can be followed. */
+static bool refresh_filter(const struct dgram *dgram, struct group *group)
+{
+	const int error = read_filter(dgram_fd(dgram), group);
+
+	if (error && error != -EADDRNOTAVAIL && error != -EINVAL)
+		report_silence(dgram, group,
+			       error == -ENOBUFS ? REASON_SOCKET_OPTION
+						 : reason_of_shortage(error));
+	return !error;
+}
+
 /* Brings one entry into line with the kernel. Returns false if it is gone. */
 static bool update_group(struct dgram *dgram, struct group *group)
 {
 	struct groups *groups = dgram->receiver.groups;
 	struct inlet *inlet = dgram->receiver.inlets[INLET_GROUPS];
 	struct group fresh = *group;
-	const bool stays = !read_filter(dgram_fd(dgram), &fresh);
+	const bool stays = refresh_filter(dgram, &fresh);
 
 	/* What has reached this host came while the old filter stood. */
 	dgram_progress(dgram);
@@ -167,18 +220,14 @@ static bool update_group(struct dgram *dgram, struct group *group)
 	return stays;
 }
 
-void groups_note_option(struct dgram *dgram, int level, int name, const void *value, socklen_t size)
+/* Asks the kernel about a group, of which the socket may or may not be a member. */
+static void look_into(struct dgram *dgram, struct group *named)
 {
 	struct groups *groups = dgram->receiver.groups;
-	struct group named = { 0 };
-	struct membership *membership = &named.membership;
+	struct membership *membership = &named->membership;
 	struct hop hop;
 	bool known = false;
 
-	if (!config.rule_count || !parse(membership, level, name, value, size) ||
-	    !endpoint_is_multicast(&membership->group))
-		return;
-	membership->group.port = 0;
 	if (!hop_find(&hop, &(struct flow){ .remote = membership->group }, membership->interface)) {
 		membership->interface = hop.interface;
 		membership->local = hop.source;
@@ -191,15 +240,61 @@ void groups_note_option(struct dgram *dgram, int level, int name, const void *va
 		if (endpoint_same_address(&group->membership.group, &membership->group))
 			known |= update_group(dgram, group) && is_named;
 	}
-	if (!known && membership->interface && !read_filter(dgram_fd(dgram), &named) &&
-	    !add_group(dgram, &named))
+	if (!known && membership->interface && refresh_filter(dgram, named) &&
+	    !add_group(dgram, named)) {
 		dgram_set_reason(dgram, REASON_NO_MEMORY, NULL, NULL);
+		report_silence(dgram, named, REASON_NO_MEMORY);
+	}
 	dgram->receiver.next_open[INLET_GROUPS] = 0;
 	dgram->receiver.groups_are_missing = true;
 	dgram_want_upkeep(dgram);
 }
 
-static enum reason prepare_to_join(struct dgram *dgram)
+void groups_note_option(struct dgram *dgram, int level, int name, const void *value, socklen_t size)
+{
+	struct group named = { 0 };
+
+	if (!config.rule_count || !parse(&named.membership, level, name, value, size) ||
+	    !endpoint_is_multicast(&named.membership.group))
+		return;
+	named.membership.group.port = 0;
+	look_into(dgram, &named);
+}
+
+struct search {
+	struct dgram *dgram;
+	int interface;
+};
+
+/* Each interface has a line that starts with its index, and then an indented one for each group. */
+static void visit_igmp_line(const char *line, void *context)
+{
+	struct search *search = context;
+	struct group named = { .membership.interface = search->interface, .foreign = true };
+	const uint32_t address = (uint32_t)strtoul(line, NULL, 16);
+
+	if (*line != '\t') {
+		search->interface = (int)strtol(line, NULL, 10);
+		return;
+	}
+	endpoint_set_address(&named.membership.group, &address, sizeof(address));
+	if (read_filter(dgram_fd(search->dgram), &named) != -EADDRNOTAVAIL)
+		look_into(search->dgram, &named);
+}
+
+/* The kernel lists no socket's groups, so it is asked about each of the host's. */
+void groups_discover(struct dgram *dgram)
+{
+	struct groups *groups = dgram->receiver.groups;
+
+	if (!config_has_groups_at(&dgram->options.flow.local))
+		return;
+	for (size_t i = groups ? groups->count : 0; i-- > 0;)
+		update_group(dgram, &groups->items[i]);
+	lines_visit("/proc/net/igmp", visit_igmp_line, &(struct search){ .dgram = dgram });
+}
+
+static enum reason prepare_to_join(struct dgram *dgram, const struct group *group)
 {
 	struct dgram_receiver *receiver = &dgram->receiver;
 	bool has_lane;
@@ -210,6 +305,9 @@ static enum reason prepare_to_join(struct dgram *dgram)
 		receiver->twins = twins_create(load_relaxed(&dgram->sink.capacity));
 	if (barrier_for_rdma)
 		return barrier_for_rdma;
+	/* Two holders that both joined would each read every datagram. */
+	if (group->foreign && dgram->barrier)
+		return dgram->barrier;
 	lock_take(&dgram->sink_lock);
 	/* Made now, so that a child that is forked later can follow it. */
 	has_lane = sink_own_lane(dgram);
@@ -224,19 +322,17 @@ static enum reason prepare_to_join(struct dgram *dgram)
 static bool join(struct dgram *dgram, struct group *group)
 {
 	struct dgram_receiver *receiver = &dgram->receiver;
-	const struct endpoint *bound = &dgram->options.flow.local;
-	struct flow flow = { group->membership.group, dgram->options.flow.remote };
 	struct policy policy = config.policy;
+	struct flow flow;
 	enum reason reason;
 
-	flow.local.port = bound->port;
-	if (!endpoint_is_wildcard(bound) && !endpoint_same_address(bound, &flow.local))
+	if (!find_flow(dgram, group, &flow))
 		return true;
 	if (!config_group_policy(ROLE_SERVER, &flow, &policy)) {
 		dgram_set_reason(dgram, REASON_MULTICAST, &flow, &policy);
 		return true;
 	}
-	reason = prepare_to_join(dgram);
+	reason = prepare_to_join(dgram, group);
 	if (!reason) {
 		struct inlet *inlet = receiver->inlets[INLET_GROUPS];
 
@@ -246,6 +342,7 @@ static bool join(struct dgram *dgram, struct group *group)
 		reason = inlet->ops->join(inlet, &group->membership);
 	}
 	group->joined = !reason;
+	report_silence(dgram, group, reason);
 	receiver->spin = policy.spin;
 	if (reason)
 		dgram_set_reason(dgram, reason, &flow, &policy);
@@ -299,6 +396,8 @@ void groups_review(struct dgram *dgram, uint64_t now)
 
 	if (ended)
 		dgram_set_reason(dgram, ended, NULL, NULL);
+	if (ended || (is_barred(dgram) && dgram->side[RX].barrier != REASON_SHUTDOWN))
+		groups_report_silence(dgram, ended ? ended : dgram->side[RX].barrier);
 	if (ended || is_barred(dgram) ||
 	    !endpoint_equal(&receiver->inlet_address[INLET_GROUPS], &dgram->options.flow.local))
 		inlet_close(dgram, INLET_GROUPS);

@@ -82,6 +82,10 @@ void message_set_name(struct msghdr *message, const void *name, socklen_t size);
 bool option_is_membership(int level, int name);
 void groups_note_option(struct dgram *dgram, int level, int name, const void *value,
 			socklen_t size);
+/* Finds the groups that another holder of the socket has joined or left. */
+void groups_discover(struct dgram *dgram);
+/* Logs that the groups without a mirror cannot be heard, once for each reason. */
+void groups_report_silence(const struct dgram *dgram, enum reason reason);
 void groups_review(struct dgram *dgram, uint64_t now);
 /* The inlet is gone, and with it every group's place in it. */
 void groups_forget_joins(struct dgram *dgram);

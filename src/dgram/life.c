@@ -81,6 +81,8 @@ static void come_of_age(struct dgram *dgram)
 {
 	dgram->young = false;
 	read_options(dgram);
+	if (dgram->holders.shared)
+		groups_discover(dgram);
 }
 
 static enum reason find_barrier(struct dgram *dgram, uint64_t now)
@@ -132,10 +134,12 @@ static void review(struct dgram *dgram)
 		come_of_age(dgram);
 	barrier = find_barrier(dgram, now);
 	/* Another holder may have changed anything. */
-	if (dgram->barrier && !barrier)
+	if (dgram->barrier && !barrier) {
 		read_options(dgram);
-	else if (!barrier && !dgram->options.flow.local.port)
+		groups_discover(dgram);
+	} else if (!barrier && !dgram->options.flow.local.port) {
 		apply_options(dgram, options_read_addresses(&dgram->options, dgram_fd(dgram)));
+	}
 	set_barriers(dgram, barrier);
 	store_relaxed(&dgram->next_upkeep,
 		      now + (dgram->pollable.managed ? UPKEEP_INTERVAL : IDLE_UPKEEP_INTERVAL));
@@ -170,18 +174,20 @@ void dgram_refresh(struct dgram *dgram)
 
 void dgram_addresses_changed(struct dgram *dgram, const struct endpoint *remote)
 {
+	bool has_groups = remote && endpoint_is_multicast(remote);
 	struct endpoint local;
 
 	if (!dgram->young)
 		apply_options(dgram, options_read_addresses(&dgram->options, dgram_fd(dgram)));
-	if (!config.rule_count || !config_wants_rdma())
+	if (!config.rule_count)
 		return;
 	/* A thread that is waiting in the kernel when another joins a group would not hear it. */
-	if (!remote && !endpoint_of_socket(&local, dgram_fd(dgram), SYS_getsockname))
-		dgram->receiver.expects_groups =
-			(endpoint_is_wildcard(&local) || endpoint_is_multicast(&local)) &&
-			config_has_groups_at(&local);
-	if (remote ? endpoint_is_multicast(remote) : dgram->receiver.expects_groups)
+	if (!remote && !endpoint_of_socket(&local, dgram_fd(dgram), SYS_getsockname)) {
+		has_groups = (endpoint_is_wildcard(&local) || endpoint_is_multicast(&local)) &&
+			     config_has_groups_at(&local);
+		dgram->receiver.expects_groups = has_groups && config_wants_rdma();
+	}
+	if (has_groups)
 		dgram_want_upkeep(dgram);
 }
 
@@ -263,6 +269,8 @@ void dgram_retire(struct dgram *dgram, enum reason reason, bool only_rdma)
 		dgram_bar(dgram, reason);
 	else if (rdma)
 		rdma->ops->revoke(rdma);
+	if (reason != REASON_SHUTDOWN && reason != REASON_HANDED_OFF)
+		groups_report_silence(dgram, reason);
 	routes_close(dgram, only_rdma);
 	for (enum inlet_kind kind = only_rdma ? INLET_RDMA : INLET_SHM; kind < INLET_KINDS; kind++)
 		inlet_close(dgram, kind);

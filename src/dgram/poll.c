@@ -3,11 +3,13 @@
 
 #include "base/sys.h"
 #include "dgram/internal.h"
+#include "dgram/twins.h"
 
 #define STATE_EVENTS (POLL_ALWAYS | POLLRDHUP)
 #define OUTPUT_EVENTS (POLL_OUTPUT | POLLWRBAND)
 /* How often to look at what gives no signal. */
 #define BLIND_INTERVAL MILLISECOND
+#define LONGEST_TICK (10 * MILLISECOND)
 #define REJOIN_DELAY (10 * MILLISECOND)
 
 static void look_again_soon(struct poll_query *query)
@@ -32,6 +34,15 @@ static void suggest_waiting(const struct dgram *dgram, struct poll_query *query)
 	}
 }
 
+/* A sleeper has to witness that a lost copy does not come. The coarse clock lags by a tick. */
+static void wake_for_expiry(const struct twins *twins, struct poll_query *query)
+{
+	const uint64_t due =
+		min_u64(twins_next_expiry(twins, false), twins_next_expiry(twins, true));
+
+	query->deadline = min_u64(query->deadline, clock_add(due, LONGEST_TICK));
+}
+
 static bool is_readable(struct dgram *dgram, struct poll_query *query)
 {
 	if (query->arm)
@@ -43,7 +54,11 @@ static bool is_readable(struct dgram *dgram, struct poll_query *query)
 	    !(socket_watch_events(&dgram->watch, POLLIN) & POLLIN))
 		dgram->receiver.choice = CHOICE_NONE;
 	suggest_waiting(dgram, query);
-	return dgram_choose(dgram);
+	if (dgram_choose(dgram))
+		return true;
+	if (unlikely(dgram->receiver.twins))
+		wake_for_expiry(dgram->receiver.twins, query);
+	return false;
 }
 
 static uint32_t poll_rx(struct dgram *dgram, struct poll_query *query)

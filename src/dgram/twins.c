@@ -8,6 +8,8 @@
 #define MAX_ENTRIES ((size_t)1 << 20)
 /* Under half of what an empty datagram takes in RDMA's lane. */
 #define BYTES_PER_ENTRY 32
+/* A copy is awaited for the rest of one epoch and the whole of the next. */
+#define EPOCH_TIME (250 * MILLISECOND)
 
 struct twins *twins_create(uint32_t capacity)
 {
@@ -36,9 +38,17 @@ uint64_t twins_hash(const struct twins *twins, const struct endpoint *source, si
 	return hash_bytes(hash_endpoint(source), twins->payload, size);
 }
 
+/* How many copies are still awaited. */
+static uint32_t owed(const struct twins *twins, const struct twin *twin)
+{
+	const uint32_t passed = twins->epochs[twin->kernel_owes].number - twin->epoch;
+
+	return passed > 1 ? 0 : twin->recent + (passed ? 0 : twin->old);
+}
+
 static uint32_t staleness(const struct twins *twins, const struct twin *twin)
 {
-	return twin->balance ? twins->clock - twin->age : UINT32_MAX;
+	return owed(twins, twin) ? twins->clock - twin->age : UINT32_MAX;
 }
 
 /* The entry with that hash, or else the one to give up for it. */
@@ -59,16 +69,45 @@ bool twins_is_second(struct twins *twins, uint64_t hash, bool from_kernel)
 {
 	const struct twin *twin = find(twins, hash);
 
-	return twin->hash == hash && (from_kernel ? twin->balance < 0 : twin->balance > 0);
+	return twin->hash == hash && twin->kernel_owes == from_kernel && owed(twins, twin);
 }
 
 void twins_note(struct twins *twins, uint64_t hash, bool from_kernel)
 {
 	struct twin *twin = find(twins, hash);
+	struct twins_epoch *epoch;
 
-	if (twin->hash != hash)
-		*twin = (struct twin){ .hash = hash };
-	if (from_kernel ? twin->balance < INT32_MAX : twin->balance > INT32_MIN)
-		twin->balance += from_kernel ? 1 : -1;
+	if (twin->hash != hash || !owed(twins, twin))
+		*twin = (struct twin){ .hash = hash, .kernel_owes = !from_kernel };
+	epoch = &twins->epochs[twin->kernel_owes];
+	if (twin->epoch != epoch->number) {
+		twin->old = twin->recent;
+		twin->recent = 0;
+		twin->epoch = epoch->number;
+	}
 	twin->age = ++twins->clock;
+	/* The newest is settled first, so that repeats do not keep an old loss alive. */
+	if (twin->kernel_owes == from_kernel) {
+		--*(twin->recent ? &twin->recent : &twin->old);
+		return;
+	}
+	twin->recent++;
+	epoch->last_owed = epoch->number;
+}
+
+uint64_t twins_next_expiry(const struct twins *twins, bool kernel)
+{
+	const struct twins_epoch *epoch = &twins->epochs[kernel];
+
+	return epoch->number - epoch->last_owed > 1 ? FOREVER : epoch->end;
+}
+
+void twins_found_empty(struct twins *twins, bool kernel, uint64_t now)
+{
+	struct twins_epoch *epoch = &twins->epochs[kernel];
+
+	if (now < epoch->end)
+		return;
+	epoch->number++;
+	epoch->end = now + EPOCH_TIME;
 }

@@ -3,6 +3,10 @@
  * mark. So the two are matched by source and content, and whichever is read second is dropped.
  * Datagrams with equal content are counted, so repeats by the sender survive; a copy that one path
  * loses is made up for by the other.
+ *
+ * A lost copy must not be awaited for ever, or a later datagram with the same content would be
+ * taken for it. A slow reader may come to a copy long after it arrived, so the wait is counted in
+ * epochs, each of which ends only when the path that owes the copy is found empty.
  */
 #pragma once
 
@@ -10,13 +14,21 @@
 
 struct twin {
 	uint64_t hash;
-	int32_t balance; /* copies from the kernel less those over RDMA */
-	uint32_t age;
+	uint32_t age, epoch;
+	/* Copies that one path owes, since that epoch and since the one before. */
+	uint32_t recent, old;
+	bool kernel_owes;
+};
+
+struct twins_epoch {
+	uint32_t number, last_owed;
+	uint64_t end; /* at the earliest, on the coarse clock */
 };
 
 struct twins {
 	size_t mapping_size, mask;
 	uint32_t clock;
+	struct twins_epoch epochs[2]; /* RDMA's, then the kernel's */
 	/* For the caller to put the payload in. */
 	uint8_t payload[DATAGRAM_MAX_SIZE + 1];
 	struct twin table[];
@@ -31,3 +43,7 @@ uint64_t twins_hash(const struct twins *twins, const struct endpoint *source, si
 bool twins_is_second(struct twins *twins, uint64_t hash, bool from_kernel);
 /* Notes a datagram that was given to the application, or dropped for being the second. */
 void twins_note(struct twins *twins, uint64_t hash, bool from_kernel);
+/* When it will be worth finding that path empty, or FOREVER if it owes nothing. */
+uint64_t twins_next_expiry(const struct twins *twins, bool kernel);
+/* The path had nothing to read at `now` or later. */
+void twins_found_empty(struct twins *twins, bool kernel, uint64_t now);

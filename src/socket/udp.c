@@ -105,6 +105,12 @@ void udp_adopt(int fd, bool inherited)
 		holders_inherit(&udp->dgram.holders, fd);
 	else if (udp)
 		holders_share(&udp->dgram.holders, fd, 0);
+	/* It may be in groups already, and a reader that blocked in the kernel would miss them. */
+	if (udp) {
+		dgram_lock(&udp->dgram);
+		dgram_addresses_changed(&udp->dgram, NULL);
+		dgram_unlock(&udp->dgram);
+	}
 	install(udp, fd);
 }
 

@@ -223,7 +223,7 @@ TEST_F(Import, TurnsStatementsIntoRules)
 		    { "profile = \"latency\";", R"(rules = (
   { role = "client"; protocol = "udp"; port = 53; path = "kernel"; },
   { program = "feed*"; role = "client"; protocol = "tcp"; address = "192.168.1.0/24"; path = "auto"; },
-  { program = "feed*"; role = "server"; protocol = "udp"; address = "239.1.0.0/16"; port = "5000-5010"; path = "rdma"; mirror = true; },
+  { program = "feed*"; role = "server"; protocol = "udp"; address = "239.1.0.0/16"; port = "5000-5010"; path = "rdma"; },
   { program = "a\"b?c"; role = "server"; protocol = "tcp"; port = 5001; path = "kernel"; },
   { program = "a\"b?c"; role = "client"; protocol = "udp"; address = "2001:db8::1"; port = 9; path = "kernel"; }
 );)" }));

@@ -88,15 +88,21 @@ TEST_IN_C(Rules, TheFirstMatchWinsAndInheritsTheRest)
 	struct policy policy;
 
 	load("rules = ({ port = 81; spin = 0; },"
-	     "{ port = 80; ring_size = 8K; on_fallback = log; mirror = true; },"
+	     "{ port = 80; ring_size = 8K; on_fallback = log; mirror = false; },"
 	     "{ port = 80; spin = forever; path = kernel; });"
 	     "profile = latency; path = shm;");
 	policy = policy_for(IPPROTO_TCP, ROLE_CLIENT);
 	CHECK_EQ(policy.ring_size, 8192);
 	CHECK_EQ(policy.on_fallback, FALLBACK_LOG);
-	CHECK(policy.mirror);
+	CHECK(!policy.mirror);
 	CHECK_EQ(policy.path, ALLOW_SHM);
 	CHECK_EQ(policy.spin, 10 * MILLISECOND);
+}
+
+TEST_IN_C(Rules, TheMirrorIsOnUnlessARuleTurnsItOff)
+{
+	load("rules = ({ port = 80; path = rdma; });");
+	CHECK(policy_for(IPPROTO_UDP, ROLE_CLIENT).mirror);
 }
 
 static bool is_peer(const char *address)

@@ -15,8 +15,8 @@ enum group_kind {
 };
 
 static const char rules[] =
-	"rules = ({ address = \"239.77.0.0/16\"; path = \"rdma\"; },\n"
-	"         { address = \"239.78.0.0/16\"; path = \"rdma\"; mirror = true; });\n";
+	"rules = ({ address = \"239.77.0.0/16\"; path = \"rdma\"; mirror = false; },\n"
+	"         { address = \"239.78.0.0/16\"; path = \"rdma\"; });\n";
 
 static bool is_fast_run(void)
 {

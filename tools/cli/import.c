@@ -151,13 +151,10 @@ static const struct vma_role *find_role(struct import *import, const char *name)
 static void keep_rule(struct import *import, struct rule *rule, bool accelerated)
 {
 	rule_set(import, rule, "program", import->program);
-	/* VMA's multicast reaches plain subscribers too. */
-	if (accelerated && is_multicast(rule)) {
+	if (accelerated && is_multicast(rule))
 		rule_set(import, rule, "path", "rdma");
-		rule_set(import, rule, "mirror", "true");
-	} else {
+	else
 		rule_set(import, rule, "path", accelerated ? "auto" : "kernel");
-	}
 	if (import->rule_count == MAX_RULES)
 		complain(import, "Shunt takes at most %d rules", MAX_RULES);
 	*APPEND(import->rules, import->rule_count) = *rule;

@@ -45,13 +45,13 @@ udp_sockperf_drive() {
 }
 
 udp_multicast_sockperf_serve() {
-	use_rdma_for_group
+	use_rdma_for_group 'mirror = false;'
 	serve 5001 sockperf server -i $group -p 5001
 	eventually grep -q 'to block on socket' 5001.log
 }
 
 udp_multicast_sockperf_drive() {
-	use_rdma_for_group
+	use_rdma_for_group 'mirror = false;'
 	ping_pong $group
 }
 
@@ -165,14 +165,14 @@ udp_feed_verify() {
 }
 
 udp_multicast_feed_serve() {
-	use_rdma_for_group 'mirror = true;'
+	use_rdma_for_group
 	subscribe first $group 5010
 	subscribe second $group 5010
 	subscribe plain $group 5010
 }
 
 udp_multicast_feed_prepare() {
-	use_rdma_for_group 'mirror = true;'
+	use_rdma_for_group
 	subscribe local $group 5010
 }
 
@@ -192,7 +192,7 @@ udp_multicast_feed_verify() {
 }
 
 udp_lossy_feed_prepare() {
-	use_rdma_for_group
+	use_rdma_for_group 'mirror = false;'
 	tc qdisc replace dev eth0 root netem loss 1%
 }
 

@@ -219,7 +219,8 @@ static int begin_with_groups(void)
 	FILE *file = fopen(SETTINGS_FILE, "we");
 
 	CHECK(file);
-	fputs("rules = ({ address = \"239.192.1.0/24\"; path = \"rdma\"; });\n", file);
+	fputs("rules = ({ address = \"239.192.1.0/24\"; path = \"rdma\"; mirror = false; });\n",
+	      file);
 	CHECK_EQ(fclose(file), 0);
 	case_restart_with("SHUNT_CONFIG=" SETTINGS_FILE, NULL);
 	return begin();
