@@ -12,6 +12,7 @@ libshunt_so_SOURCES += \
 	src/dgram/poll.c \
 	src/dgram/queue.c src/dgram/queue.h \
 	src/dgram/receive.c \
+	src/dgram/requeue.c \
 	src/dgram/route.c src/dgram/route.h \
 	src/dgram/send.c \
 	src/dgram/sink.c \

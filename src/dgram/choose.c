@@ -83,13 +83,12 @@ static bool purge_kernel_twins(struct dgram *dgram)
 	return false;
 }
 
-uint32_t dgram_kernel_memory(const struct dgram *dgram, int entry, uint32_t unknown)
+uint32_t dgram_kernel_memory(int fd, int entry, uint32_t unknown)
 {
 	uint32_t memory[SK_MEMINFO_VARS] = { 0 };
 
-	return sys_getsockopt(dgram_fd(dgram), SOL_SOCKET, SO_MEMINFO, memory, sizeof(memory))
-		       ? unknown
-		       : memory[entry];
+	return sys_getsockopt(fd, SOL_SOCKET, SO_MEMINFO, memory, sizeof(memory)) ? unknown
+										  : memory[entry];
 }
 
 static bool kernel_goes_first(struct dgram *dgram)
@@ -110,7 +109,7 @@ static NOINLINE enum choice weigh_kernel(struct dgram *dgram, bool queued)
 
 	if (queued && follows_kernel(&receiver->next)) {
 		receiver->next.lane->settled = receiver->next.position + 1;
-		receiver->kernel_owed = dgram_kernel_memory(dgram, SK_MEMINFO_RMEM_ALLOC,
+		receiver->kernel_owed = dgram_kernel_memory(dgram_fd(dgram), SK_MEMINFO_RMEM_ALLOC,
 							    load_relaxed(&dgram->sink.capacity));
 	}
 	if (receiver->kernel_owed)
@@ -121,8 +120,8 @@ static NOINLINE enum choice weigh_kernel(struct dgram *dgram, bool queued)
 	receiver->since_kernel = 0;
 	/* No datagram tells of the drops that came after the last one in the queue. */
 	if (!waiting && receiver->drops_are_stale)
-		receiver->kernel_drops =
-			dgram_kernel_memory(dgram, SK_MEMINFO_DROPS, receiver->kernel_drops);
+		receiver->kernel_drops = dgram_kernel_memory(dgram_fd(dgram), SK_MEMINFO_DROPS,
+							     receiver->kernel_drops);
 	receiver->drops_are_stale =
 		waiting && dgram->options.value[DGRAM_RXQ_OVFL] && !receiver->twins;
 	if (!waiting) {
@@ -132,6 +131,9 @@ static NOINLINE enum choice weigh_kernel(struct dgram *dgram, bool queued)
 	dgram_progress(dgram);
 	if (!queued && !peek_queue(dgram))
 		return CHOICE_KERNEL;
+	/* What the kernel owes to one sender may include what another sent after its lane. */
+	if (receiver->kernel_owed && queue_peek_preceding(&dgram->queue, &receiver->next))
+		return CHOICE_QUEUE;
 	return kernel_goes_first(dgram) ? CHOICE_KERNEL : CHOICE_QUEUE;
 }
 

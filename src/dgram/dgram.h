@@ -139,8 +139,11 @@ void dgram_hold(struct dgram *dgram, uint32_t directions, enum reason reason);
 void dgram_count_stdio(struct dgram *dgram, uint32_t directions, int change);
 /* Sends unicast in both directions back to the kernel, until the next upkeep says otherwise. */
 void dgram_bar(struct dgram *dgram, enum reason reason);
-/* As much of that as a vfork child can do, which must close none of its parent's descriptors. */
-void dgram_refuse(struct dgram *dgram, enum reason reason);
+/*
+ * The same before another program gets the socket, with what is queued. A vfork child has its own
+ * `fd` for it, and must close none of its parent's descriptors.
+ */
+void dgram_hand_off(struct dgram *dgram, int fd, bool in_vfork_child);
 /* Closes the inlets and outlets, or only RDMA's. What is queued stays. */
 void dgram_retire(struct dgram *dgram, enum reason reason, bool only_rdma);
 /* In a forked child: keeps only the right to read what is queued. */

@@ -183,7 +183,8 @@ static void review_managing(struct dgram *dgram, uint64_t now)
 	if (managed != dgram->pollable.managed)
 		atomic_store(&dgram->pollable.managed, managed);
 	path = find_path(dgram, now);
-	queue_want_times(&dgram->queue, dgram->options.wants_times || dgram->receiver.asks_times);
+	queue_advise(&dgram->queue, load_relaxed(&dgram->sink.capacity),
+		     dgram->options.wants_times || dgram->receiver.asks_times);
 	lock_drop(&dgram->sink_lock);
 	dgram_set_path(dgram, RX, path);
 	if (managed) {
@@ -212,8 +213,8 @@ void inlets_review(struct dgram *dgram, uint64_t now)
 	/* No datagram of the kernel's may follow to tell of its drops. Its twins are no loss. */
 	if (dgram->options.value[DGRAM_RXQ_OVFL] && dgram->pollable.managed && !receiver->twins &&
 	    !dgram_choose(dgram))
-		receiver->kernel_drops =
-			dgram_kernel_memory(dgram, SK_MEMINFO_DROPS, receiver->kernel_drops);
+		receiver->kernel_drops = dgram_kernel_memory(dgram_fd(dgram), SK_MEMINFO_DROPS,
+							     receiver->kernel_drops);
 	/* A socket that is never idle waits nowhere, and so would answer no sender. */
 	if (receiver->inlets[INLET_SHM] || receiver->inlets[INLET_RDMA])
 		hub_poll();

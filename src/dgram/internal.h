@@ -5,6 +5,8 @@
 
 /* How long a socket stays managed for a sender that may be about to come. */
 #define MANAGED_GRACE SECOND
+/* Less than the kernel charges a datagram for, beyond its payload. */
+#define KERNEL_OVERHEAD 256
 
 static inline int dgram_fd(const struct dgram *dgram)
 {
@@ -63,8 +65,14 @@ void inlets_free_lanes(struct dgram *dgram, bool all);
 
 /* choose.c, with the receive lock. */
 /* An entry of the kernel socket's SO_MEMINFO, or `unknown`. */
-uint32_t dgram_kernel_memory(const struct dgram *dgram, int entry, uint32_t unknown);
+uint32_t dgram_kernel_memory(int fd, int entry, uint32_t unknown);
 enum choice dgram_choose(struct dgram *dgram);
+
+/*
+ * requeue.c, with both locks: closes the lanes of this host's senders, and moves what it can of the
+ * queue to the kernel socket. Unless that `is_needed`, it takes no risk with order or a firewall.
+ */
+void dgram_requeue(struct dgram *dgram, int fd, bool is_needed);
 
 /* poll.c */
 uint32_t dgram_poll(struct pollable *pollable, struct poll_query *query);

@@ -116,6 +116,8 @@ static void set_barriers(struct dgram *dgram, enum reason barrier)
 		if (reason == side->barrier)
 			continue;
 		side->barrier = reason;
+		if (direction == TX && reason != REASON_SHUTDOWN)
+			routes_recall(dgram);
 		if (direction == TX)
 			routes_close(dgram, false);
 		if (reason)
@@ -201,6 +203,7 @@ void dgram_option_set(struct dgram *dgram, int level, int name, const void *valu
 {
 	const bool sets_interface = level == SOL_IP && name == IP_MULTICAST_IF;
 	struct ip_mreqn request = { 0 };
+	bool changed;
 
 	if (option_is_opaque(level, name))
 		dgram_hold(dgram, BOTH_DIRECTIONS, REASON_SOCKET_OPTION);
@@ -211,30 +214,49 @@ void dgram_option_set(struct dgram *dgram, int level, int name, const void *valu
 			memcpy(&request, value, sizeof(request));
 		dgram->sender.group_interface = request.imr_ifindex;
 	}
-	if (!dgram->young)
-		apply_options(dgram,
-			      options_update(&dgram->options, dgram_fd(dgram), level, name) ||
-				      sets_interface);
+	if (dgram->young)
+		return;
+	changed = options_update(&dgram->options, dgram_fd(dgram), level, name) || sets_interface;
+	if (changed)
+		routes_recall(dgram);
+	apply_options(dgram, changed);
+}
+
+/* Whether some reader may now look only in the kernel socket. */
+static bool hides_queue(enum reason reason)
+{
+	return reason == REASON_KERNEL_CALL || reason == REASON_IO_URING;
 }
 
 void dgram_bar(struct dgram *dgram, enum reason reason)
 {
+	const enum reason before = dgram->side[RX].barrier;
+
 	if (dgram->young)
 		return;
 	set_barriers(dgram, reason);
+	if (dgram->side[RX].barrier != before && hides_queue(dgram->side[RX].barrier))
+		dgram_requeue(dgram, dgram_fd(dgram), true);
+	/* The child may exec, by when later datagrams would be in the kernel socket. */
+	else if (reason == REASON_SHARED && !before)
+		dgram_requeue(dgram, dgram_fd(dgram), false);
 	inlets_revoke(dgram, dgram->side[RX].barrier);
 	dgram_want_upkeep(dgram);
 }
 
-void dgram_refuse(struct dgram *dgram, enum reason reason)
+void dgram_hand_off(struct dgram *dgram, int fd, bool in_vfork_child)
 {
 	if (dgram->young)
 		return;
-	sink_set_refusal(dgram, reason);
-	queue_for_each(lane, &dgram->queue)
-		if (!lane->prefix_size)
-			lane_close(lane);
+	groups_report_silence(dgram, REASON_HANDED_OFF);
+	sink_set_refusal(dgram, REASON_HANDED_OFF);
+	dgram_requeue(dgram, fd, true);
 	dgram_want_upkeep(dgram);
+	if (in_vfork_child)
+		return;
+	dgram_bar(dgram, REASON_HANDED_OFF);
+	/* What was on its way over RDMA has come by now. */
+	dgram_requeue(dgram, fd, true);
 }
 
 static void apply_holds(struct dgram *dgram)
@@ -289,6 +311,9 @@ void dgram_close(struct dgram *dgram)
 {
 	dgram_lock(dgram);
 	routes_free(dgram);
+	/* Once close has returned, the port's next socket must get all that is sent. */
+	if (dgram->receiver.inlets[INLET_RDMA])
+		dgram->receiver.inlets[INLET_RDMA]->ops->revoke(dgram->receiver.inlets[INLET_RDMA]);
 	for (enum inlet_kind kind = INLET_SHM; kind < INLET_KINDS; kind++)
 		inlet_close(dgram, kind);
 	groups_free(dgram);

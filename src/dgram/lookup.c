@@ -91,6 +91,7 @@ enum reason route_look_up(struct dgram *dgram, struct route *route)
 	const struct dgram_options *options = &dgram->options;
 	const bool ipv4 = endpoint_is_ipv4(&route->flow.remote);
 	struct outlet_request request = {
+		.fd = dgram_fd(dgram),
 		.cookie = options->cookie,
 		.traffic_class = (uint8_t)options->value[ipv4 ? DGRAM_TOS : DGRAM_TCLASS],
 	};

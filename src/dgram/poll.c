@@ -24,6 +24,8 @@ static void suggest_waiting(const struct dgram *dgram, struct poll_query *query)
 	queue_for_each(lane, &dgram->queue) {
 		if (!lane_is_open(lane))
 			continue;
+		if (load_relaxed(&lane->control->reader_cpu) != cpu)
+			store_relaxed(&lane->control->reader_cpu, cpu);
 		query->spin =
 			max_u64(query->spin, min_u64(dgram->receiver.spin,
 						     load_relaxed(&lane->control->writer_cpu) == cpu

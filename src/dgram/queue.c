@@ -5,6 +5,8 @@
 /* What arrives between two paced looks must be far from filling the queue. */
 #define PACED_CAPACITY (128 * 1024)
 #define READ_AHEAD 1024
+/* What the writers may be ahead by, of which the kernel's would not be. */
+#define MAX_LAG (256 * 1024)
 
 bool queue_add(struct queue *queue, struct lane *lane, uint32_t limit)
 {
@@ -104,7 +106,7 @@ static ALWAYS_INLINE bool find_oldest(const struct queue *queue, struct queued *
 		const uint64_t head = load_acquire(&lane->control->head);
 		struct queued first;
 
-		if (!read_record(&first, lane, head, unvetted ? lane->vetted : head))
+		if (lane->stuck || !read_record(&first, lane, head, unvetted ? lane->vetted : head))
 			continue;
 		if (!found || first.record.time < oldest->record.time)
 			*oldest = first;
@@ -217,12 +219,32 @@ bool queue_is_empty(const struct queue *queue)
 	return true;
 }
 
+static bool precedes_kernel(const struct lane *lane)
+{
+	return (!lane_is_open(lane) || atomic_load(&lane->control->bypassed)) &&
+	       !lane_is_empty(lane);
+}
+
 bool queue_precedes_kernel(const struct queue *queue)
 {
 	queue_for_each(lane, queue)
-		if ((!lane_is_open(lane) || atomic_load(&lane->control->bypassed)) &&
-		    !lane_is_empty(lane))
+		if (precedes_kernel(lane))
 			return true;
+	return false;
+}
+
+bool queue_peek_preceding(const struct queue *queue, struct queued *next)
+{
+	queue_for_each(lane, queue) {
+		const uint64_t head = load_acquire(&lane->control->head);
+		struct queued first;
+
+		if (precedes_kernel(lane) && read_record(&first, lane, head, head) &&
+		    !(first.record.flags & (DATAGRAM_AFTER_KERNEL | LANE_REFUSED))) {
+			*next = first;
+			return true;
+		}
+	}
 	return false;
 }
 
@@ -237,13 +259,20 @@ void queue_arm(const struct queue *queue)
 	}
 }
 
-void queue_want_times(const struct queue *queue, bool for_reader)
+void queue_advise(const struct queue *queue, uint32_t capacity, bool wants_times)
 {
-	const uint32_t wanted = for_reader || load_relaxed(&queue->count) > 1;
+	const uint32_t count = load_relaxed(&queue->count), wanted = wants_times || count > 1;
 
-	queue_for_each(lane, queue)
-		if (load_relaxed(&lane->control->wants_times) != wanted && !lane->inherited)
+	queue_for_each(lane, queue) {
+		const uint32_t lag = (uint32_t)min_u64(capacity / 4, MAX_LAG) / count;
+
+		if (lane->inherited)
+			continue;
+		if (load_relaxed(&lane->control->wants_times) != wanted)
 			store_relaxed(&lane->control->wants_times, wanted);
+		if (load_relaxed(&lane->control->lag) != lag)
+			store_relaxed(&lane->control->lag, lag);
+	}
 }
 
 uint64_t queue_edges(const struct queue *queue)

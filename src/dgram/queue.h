@@ -46,10 +46,15 @@ bool queued_pop(const struct queued *queued);
 bool queue_is_empty(const struct queue *queue);
 /* Whether some sender has gone on through the kernel and still has datagrams here. */
 bool queue_precedes_kernel(const struct queue *queue);
+/* Finds such a datagram that waits for none of the kernel's, or leaves `next` alone. */
+bool queue_peek_preceding(const struct queue *queue, struct queued *next);
 /* Has each lane's writer wake the socket at its next datagram. */
 void queue_arm(const struct queue *queue);
-/* With the sink lock. Times must be exact if the reader asks, or to merge several lanes. */
-void queue_want_times(const struct queue *queue, bool for_reader);
+/*
+ * With the sink lock: tells the writers how far they may run ahead, and whether times must be
+ * exact, as they must if the reader asks or to merge several lanes.
+ */
+void queue_advise(const struct queue *queue, uint32_t capacity, bool wants_times);
 /* Changes with every datagram that arrives. */
 uint64_t queue_edges(const struct queue *queue);
 /* The drops that came before a datagram of the queue's, or with NULL of the kernel's. */

@@ -6,8 +6,6 @@
 #include "dgram/internal.h"
 #include "dgram/twins.h"
 
-/* Less than the kernel charges a datagram for, beyond its payload. */
-#define KERNEL_OVERHEAD 256
 /* Datagrams of a backlog between two looks at the kernel. */
 #define KERNEL_LOOK_GAP 64
 #define MAX_RACES 64

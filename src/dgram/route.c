@@ -176,6 +176,20 @@ void route_bypass(struct dgram *dgram, struct route *route)
 	set_reason(dgram, route, REASON_KERNEL_CALL);
 }
 
+void route_recall(const struct dgram *dgram, const struct route *route)
+{
+	/* With a cork or such an option, they would not leave as they were sent. */
+	if (route->outlet && route->outlet->ops->recall && !dgram->sender.corked &&
+	    !dgram->options.keeps[TX])
+		route->outlet->ops->recall(route->outlet, dgram_fd(dgram));
+}
+
+void routes_recall(const struct dgram *dgram)
+{
+	routes_for_each(route, &dgram->sender)
+		route_recall(dgram, route);
+}
+
 void routes_review(struct dgram *dgram, uint64_t now)
 {
 	struct dgram_sender *sender = &dgram->sender;

@@ -28,6 +28,10 @@ void route_fell_short(struct dgram *dgram, struct route *route);
 /* A datagram for this route needs the kernel. */
 void route_bypass(struct dgram *dgram, struct route *route);
 
+/* Before datagrams go through the kernel again: see outlet_ops.recall. */
+void route_recall(const struct dgram *dgram, const struct route *route);
+void routes_recall(const struct dgram *dgram);
+
 /* Closes outlets that have ended or lain idle. */
 void routes_review(struct dgram *dgram, uint64_t now);
 void routes_close(struct dgram *dgram, bool only_rdma);

@@ -79,8 +79,10 @@ static bool will_be_refused(const struct msghdr *message, const struct route *ro
 	return size > route->max_size && !message->msg_controllen;
 }
 
-static void leave_to_kernel(struct route *route)
+static void leave_to_kernel(const struct dgram *dgram, struct route *route)
 {
+	if (!route->after_kernel)
+		route_recall(dgram, route);
 	route->after_kernel = true;
 	if (route->outlet && route->outlet->ops->bypass)
 		route->outlet->ops->bypass(route->outlet);
@@ -106,7 +108,7 @@ static ALWAYS_INLINE struct route *plan(struct dgram *dgram, const struct msghdr
 		dgram_set_reason(dgram, REASON_KERNEL_CALL, &route->flow, &route->policy);
 	}
 	route->sent++;
-	leave_to_kernel(route);
+	leave_to_kernel(dgram, route);
 	return NULL;
 }
 
@@ -216,7 +218,7 @@ int dgram_send(struct dgram *dgram, struct mmsghdr *messages, unsigned int count
 		if (likely(taken))
 			return (int)taken;
 		route_fell_short(dgram, route);
-		leave_to_kernel(route);
+		leave_to_kernel(dgram, route);
 	}
 	return send_plain(dgram, messages, count, flags, plain);
 }
@@ -253,7 +255,7 @@ bool dgram_send_quickly(struct dgram *dgram, const struct iovec *part, int flags
 		    route->outlet, &(struct datagram){ part, 1, part->iov_len, route->flags },
 		    1))) {
 		route_fell_short(dgram, route);
-		leave_to_kernel(route);
+		leave_to_kernel(dgram, route);
 		return false;
 	}
 	route->sent++;

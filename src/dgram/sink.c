@@ -144,7 +144,7 @@ static bool attach(struct sink *sink, struct lane *lane)
 
 	lock_take(&dgram->sink_lock);
 	added = queue_add(&dgram->queue, lane, QUEUE_MAX_SENDERS);
-	queue_want_times(&dgram->queue, true);
+	queue_advise(&dgram->queue, load_relaxed(&dgram->sink.capacity), true);
 	lock_drop(&dgram->sink_lock);
 	if (added && lane) {
 		dgram_want_upkeep(dgram);
@@ -169,7 +169,7 @@ struct lane *sink_own_lane(struct dgram *dgram)
 		/* Waiters that went to sleep before it was there could not arm it. */
 		atomic_fetch_or(&lane->control->tail, RING_ARMED);
 		queue_add(&dgram->queue, lane, QUEUE_MAX_LANES);
-		queue_want_times(&dgram->queue, true);
+		queue_advise(&dgram->queue, load_relaxed(&dgram->sink.capacity), true);
 	}
 	dgram->receiver.own_lane = lane;
 	return lane;

@@ -125,10 +125,7 @@ void udp_hand_off(struct udp *udp, int fd, int after_pid, int carrier, bool in_v
 	dgram_lock(&udp->dgram);
 	holders_hand_off(&udp->dgram.holders, fd, after_pid, carrier);
 	blocking_forget(&udp->blocking);
-	if (in_vfork_child)
-		dgram_refuse(&udp->dgram, REASON_HANDED_OFF);
-	else
-		dgram_bar(&udp->dgram, REASON_HANDED_OFF);
+	dgram_hand_off(&udp->dgram, fd, in_vfork_child);
 	dgram_unlock(&udp->dgram);
 }
 

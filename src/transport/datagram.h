@@ -8,7 +8,7 @@
  *
  * The socket makes its calls inside thread_enter(), under its receive lock for an inlet and its
  * send lock for an outlet; both come before hub_lock. No call is a cancellation point, allocates
- * with malloc or waits for the peer's application. After a fork the child makes no call on the
+ * with malloc or waits long for the peer's application. After a fork the child makes no call on the
  * parent's inlets and outlets, which transport.forget drops. All are closed before
  * transport.suspend, and outlets before exec and exit.
  */
@@ -152,11 +152,18 @@ struct outlet_ops {
 	/*
 	 * Takes datagrams in order, at most DATAGRAM_MAX_BATCH, and returns how many. One that the
 	 * receiver has no room for counts as taken. The rest go to the kernel, so it falls short
-	 * only when the outlet has stopped working: on a full send queue it waits for the device.
+	 * only when the outlet has stopped working: on a full send queue it waits for the device,
+	 * and for a receiver that lags as transport/throttle.h says.
 	 */
 	size_t (*send)(struct outlet *outlet, const struct datagram *datagrams, size_t count);
 	/* The socket is about to send on this flow through the kernel. May be NULL. */
 	void (*bypass)(struct outlet *outlet);
+	/*
+	 * Before a move to the kernel: if the receiver has taken nothing since the last move from
+	 * there, it could not tell the kernel's earlier datagrams from the later ones. So what is
+	 * queued is taken back, and sent through the socket. May be NULL.
+	 */
+	void (*recall)(struct outlet *outlet, int fd);
 	/* Waits until what it took has left this host, and frees the outlet. */
 	void (*close)(struct outlet *outlet);
 };
@@ -169,6 +176,7 @@ struct outlet {
 struct outlet_request {
 	/* local is the source that the kernel gives these datagrams. remote may be a group. */
 	struct flow flow;
+	int fd;
 	uint64_t cookie;       /* SO_COOKIE */
 	int interface;	       /* multicast: the interface to send by, which has flow.local */
 	uint8_t hop_limit;     /* multicast: the socket's, never 0 */

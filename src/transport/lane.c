@@ -9,8 +9,6 @@
 #define LANE_MIN_SIZE ((uint32_t)128 << 10)
 /* The reader can keep changing the tail word, which must not hold the writer for ever. */
 #define SWAP_ATTEMPTS 64
-#define FLOOD_INTERVAL (2 * MICROSECOND)
-#define FLOOD_BACKLOG (64 * 1024)
 
 _Static_assert(sizeof(struct lane_control) <= LANE_HEADER_SIZE, "the header outgrew its page");
 _Static_assert(sizeof(struct lane_record) == 16, "the record has padding");
@@ -71,6 +69,7 @@ void lane_open(struct lane *lane, uint32_t capacity)
 	lane_set_capacity(lane, capacity);
 	store_relaxed(&lane->control->wants_times, 1);
 	store_relaxed(&lane->control->writer_cpu, RING_NO_CPU);
+	store_relaxed(&lane->control->reader_cpu, RING_NO_CPU);
 	store_release(&lane->control->tail, RING_OPEN);
 }
 
@@ -81,19 +80,10 @@ static bool has_room(const struct lane *lane, uint32_t size)
 	return queued <= load_relaxed(&lane->control->capacity) && queued + size <= lane->size;
 }
 
-/*
- * The reader's line is looked at only when the lane may be full. A flood that looked for every
- * datagram would slow the reader down severalfold, so it goes by news that is a moment old.
- */
+/* The reader's line is looked at only when the lane may be full. */
 static NOINLINE bool has_room_after_all(struct lane *lane, uint32_t size)
 {
-	const uint64_t now = clock_now();
-
-	if (this_thread.has_sent && now - lane->last_look < FLOOD_INTERVAL)
-		return false;
 	lane->known_head = load_acquire(&lane->control->head);
-	/* A look that found the lane nearly empty was not caused by a flood. */
-	lane->last_look = lane->position - lane->known_head >= FLOOD_BACKLOG ? now : 0;
 	return has_room(lane, size);
 }
 
@@ -146,4 +136,30 @@ int lane_publish(struct lane *lane)
 	}
 	lane_close(lane);
 	return -EPIPE;
+}
+
+long datagram_send_as(int fd, const struct endpoint *source, const struct endpoint *destination,
+		      struct iovec *parts, size_t count)
+{
+	alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(struct in6_pktinfo))] = { 0 };
+	const bool ipv4 = endpoint_is_ipv4(source);
+	const struct cmsghdr header = {
+		CMSG_LEN(ipv4 ? sizeof(struct in_pktinfo) : sizeof(struct in6_pktinfo)),
+		ipv4 ? SOL_IP : SOL_IPV6, ipv4 ? IP_PKTINFO : IPV6_PKTINFO
+	};
+	struct sockaddr_storage name;
+	const struct msghdr message = { .msg_name = &name,
+					.msg_namelen = endpoint_to_sockaddr(destination, &name),
+					.msg_iov = parts,
+					.msg_iovlen = count,
+					.msg_control = control,
+					.msg_controllen = header.cmsg_len };
+
+	memcpy(control, &header, sizeof(header));
+	if (ipv4)
+		memcpy(control + CMSG_LEN(offsetof(struct in_pktinfo, ipi_spec_dst)),
+		       source->address + 12, sizeof(struct in_addr));
+	else
+		memcpy(control + CMSG_LEN(0), source->address, sizeof(source->address));
+	return sys_call(SYS_sendmsg, fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
 }

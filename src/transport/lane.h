@@ -1,6 +1,6 @@
 /*
- * A queue of datagrams in MAP_SHARED memory, from one writer to one socket. The writer never waits:
- * what does not fit is dropped and counted. Either end closes it by clearing RING_OPEN in the tail
+ * A queue of datagrams in MAP_SHARED memory, from one writer to one socket. What does not
+ * fit is dropped and counted. Either end closes it by clearing RING_OPEN in the tail
  * word, after which the reader takes what is left.
  *
  * Over shared memory the two ends are different processes, and neither trusts a value read from
@@ -26,7 +26,11 @@ struct lane_control {
 	alignas(CACHE_LINE) _Atomic uint32_t capacity;
 	_Atomic uint32_t slot;	      /* the bit on the board that wakes the reader */
 	_Atomic uint32_t wants_times; /* otherwise the coarse clock will do */
-	_Atomic uint32_t writer_cpu;
+	_Atomic uint32_t writer_cpu, reader_cpu;
+	_Atomic uint32_t lag; /* with more than this queued, the writer holds back */
+	/* The reader is moving what is queued to the kernel, which the writer must not overtake. */
+	_Atomic uint32_t requeuing;
+	_Atomic int32_t source_fd; /* the sending socket, in the writer's process */
 	/* The writer has gone on through the kernel, so what is queued here comes first. */
 	_Atomic uint32_t bypassed;
 };
@@ -59,16 +63,19 @@ struct lane {
 	struct lane_prefix prefix;
 
 	/* The writer's. */
-	uint64_t position, published, known_head, last_look;
+	uint64_t position, published, known_head;
 	uint32_t drops;
 
 	/* The reader's. */
 	bool broken;	    /* the writer put something impossible there */
+	bool stuck;	    /* its next datagram cannot be moved to the kernel */
 	bool inherited;	    /* its writer wakes another process */
 	uint64_t known_end; /* spares the writer's line a look for each record */
 	uint64_t settled;   /* records before this have waited for the kernel's datagrams */
 	uint64_t vetted;    /* records before this were held against the socket's capacity */
 	struct pace pace;
+	int source_pid; /* of a writer in another process or this one, or 0 */
+	uint64_t source_cookie;
 	uint32_t refused_bytes, drops_passed, drops_counted;
 	/* Set for as long as a transport refers to the lane. Called just before it is freed. */
 	void (*release)(struct lane *lane);
@@ -92,6 +99,10 @@ void lane_put(struct lane *lane, const void *prefix, const struct datagram *data
 	      uint64_t time);
 /* Shows the reader what was put. Returns whether it must be woken, or -EPIPE if it is closed. */
 int lane_publish(struct lane *lane);
+
+/* Sends through a kernel socket, from that address. Returns the size or a negative errno. */
+long datagram_send_as(int fd, const struct endpoint *source, const struct endpoint *destination,
+		      struct iovec *parts, size_t count);
 
 /* Returns what the tail word held. */
 static inline uint64_t lane_close(const struct lane *lane)
@@ -131,6 +142,17 @@ static inline void lane_prefetch(const struct lane *lane, uint64_t position)
 {
 	__builtin_prefetch(lane->data + lane_offset(lane, position));
 	__builtin_prefetch(lane->data + lane_offset(lane, position + 64));
+}
+
+/* Where those bytes lie, before the lane's end and after its start. */
+static inline void lane_locate(const struct lane *lane, uint64_t position, size_t size,
+			       struct iovec parts[2])
+{
+	const size_t offset = lane_offset(lane, position);
+	const size_t first = min_size(size, lane->size - offset);
+
+	parts[0] = (struct iovec){ lane->data + offset, first };
+	parts[1] = (struct iovec){ lane->data, size - first };
 }
 
 /* Copies out of the lane, across its end if need be. */

@@ -9,7 +9,10 @@
 #include "transport/lane.h"
 #include "transport/shm/handshake.h"
 
-/* What a sender writes first. It is answered with a uint32_t of enum shm_verdict. */
+/*
+ * What a sender writes first. It is answered with a uint32_t of enum shm_verdict, and if admitted
+ * with the receiver's liveness word.
+ */
 struct shm_claim {
 	struct endpoint source, destination;
 };

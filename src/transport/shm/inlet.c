@@ -8,6 +8,7 @@
 #include "base/sys.h"
 #include "base/unix.h"
 #include "transport/shm/datagram.h"
+#include "transport/shm/liveness.h"
 
 /* Callers that have not said everything yet. The oldest makes way for a new one. */
 #define MAX_CALLERS 16
@@ -104,6 +105,7 @@ static int attach(struct handshake *handshake, struct peer *peer, enum shm_side 
 	struct sender *sender = container_of(handshake, struct sender, handshake);
 	struct shm_inlet *inlet = sender->inlet;
 	struct lane *lane = lane_create(memory_fd, size);
+	struct ucred writer = { 0 };
 
 	(void)side;
 	if (!lane)
@@ -111,6 +113,9 @@ static int attach(struct handshake *handshake, struct peer *peer, enum shm_side 
 	lane->prefix.answerer = sender->flow.local;
 	lane->prefix.arrival.flow = sender->flow;
 	lane->prefix.arrival.interface = interface_of_address(&sender->flow.local);
+	sys_getsockopt(handshake->connection, SOL_SOCKET, SO_PEERCRED, &writer, sizeof(writer));
+	lane->source_pid = writer.pid;
+	lane->source_cookie = handshake->owner.cookie;
 	lane->release = release_lane;
 	lane->owner = sender;
 	lane_open(lane, load_relaxed(&inlet->sink->capacity));
@@ -167,13 +172,17 @@ static enum reason hear_claim(struct sender *sender)
 	const long size = sys_call(SYS_recvfrom, handshake->connection, &claim, sizeof(claim),
 				   MSG_DONTWAIT, NULL, NULL);
 	uint32_t verdict;
+	int liveness;
 
 	if (size != sizeof(claim))
 		return size == -EAGAIN ? REASON_OFFERED : REASON_PROTOCOL;
 	sender->flow = (struct flow){ claim.destination, claim.source };
 	verdict = judge(sender);
-	sys_call(SYS_sendto, handshake->connection, &verdict, sizeof(verdict),
-		 MSG_DONTWAIT | MSG_NOSIGNAL, NULL, 0);
+	liveness = verdict == SHM_ADMITTED ? liveness_hold() : -EOPNOTSUPP;
+	if (liveness < 0 && liveness != -EOPNOTSUPP)
+		verdict = SHM_REFUSED;
+	unix_send(handshake->connection, &(struct unix_message){ &verdict, sizeof(verdict),
+								 &liveness, liveness >= 0, false });
 	sender->admitted = verdict == SHM_ADMITTED;
 	sender->verified = clock_coarse();
 	return sender->admitted ? REASON_NONE : REASON_PEER_UNVERIFIED;

@@ -8,16 +8,32 @@
 #include "base/sys.h"
 #include "base/unix.h"
 #include "transport/shm/datagram.h"
+#include "transport/shm/liveness.h"
+#include "transport/throttle.h"
 
 /* The receiver answers during its next calls on the socket. */
 #define LOOKUP_LIFETIME (2 * SECOND)
+/* A reader that has taken nothing for this long is not waited for. */
+#define READER_PATIENCE (50 * MILLISECOND)
+/* A flood that looked at the reader's line for every datagram would slow it down severalfold. */
+#define LOOK_INTERVAL (2 * MICROSECOND)
+/* After giving the reader this CPU did not let it catch up. */
+#define YIELD_PAUSE (10 * MILLISECOND)
+#define REQUEUE_NAP (50 * MICROSECOND)
+/* However a reader moves the head, it holds up no send for longer. */
+#define REQUEUE_LIMIT SECOND
 
 struct shm_outlet {
 	struct outlet outlet;
 	struct lane *lane;
 	uint64_t renewed; /* by the wall clock, which each datagram needs anyway */
+	const _Atomic uint32_t *liveness;
 	struct peer *peer;
 	struct peer_client client;
+	struct throttle throttle;
+	uint64_t stalled_since, next_yield;
+	uint64_t run_start; /* where the first datagram after the kernel's lies */
+	int source_fd;
 
 	struct list node;
 	struct flow flow;
@@ -56,6 +72,7 @@ static int attach(struct handshake *handshake, struct peer *peer, enum shm_side 
 	outlet->lane = lane_create(memory_fd, size);
 	if (!outlet->lane)
 		return -ENOMEM;
+	store_relaxed(&outlet->lane->control->source_fd, outlet->source_fd);
 	outlet->peer = peer;
 	outlet->client = (struct peer_client){ .woken = woken, .orphaned = orphaned };
 	peer_join(peer, &outlet->client);
@@ -72,13 +89,19 @@ static enum reason hear_verdict(struct shm_outlet *outlet)
 		[SHM_CROWDED] = REASON_TOO_MANY_PEERS,
 	};
 	uint32_t verdict = 0;
-	const long size = sys_call(SYS_recvfrom, outlet->handshake.connection, &verdict,
-				   sizeof(verdict), MSG_DONTWAIT, NULL, NULL);
+	int liveness = -1;
+	struct unix_message message = { &verdict, sizeof(verdict), &liveness, 1, false };
+	const long size = unix_receive(outlet->handshake.connection, &message);
 
 	if (size <= 0)
 		return size == -EAGAIN ? REASON_OFFERED : REASON_NO_ANSWER;
+	outlet->liveness = liveness_map(liveness);
+	if (liveness >= 0)
+		sys_close(liveness);
 	if (size != sizeof(verdict) || verdict >= ARRAY_SIZE(reasons))
 		return REASON_PROTOCOL;
+	if (message.truncated || !outlet->liveness)
+		return message.truncated ? REASON_NO_DESCRIPTORS : REASON_NO_MEMORY;
 	outlet->admitted = verdict == SHM_ADMITTED;
 	return reasons[verdict];
 }
@@ -105,16 +128,37 @@ static void advance(struct hub_fd *entry, uint32_t events)
 	conclude(outlet, reason ? reason : handshake_finish(&outlet->handshake));
 }
 
-/* A receiver that closes says so at once. This finds one that was killed or has lost the flow. */
-static NOINLINE void renew(struct shm_outlet *outlet)
+static bool reaches_receiver(const struct shm_outlet *outlet)
 {
 	struct owner owner;
 
+	return !owner_find_receiver(&owner, &outlet->flow.local, &outlet->flow.remote) &&
+	       owner.cookie == outlet->handshake.owner.cookie;
+}
+
+/* A receiver that closes or dies shows it at once. This finds one that has lost the flow. */
+static NOINLINE void renew(struct shm_outlet *outlet)
+{
 	outlet->renewed = clock_read(CLOCK_REALTIME_COARSE);
-	if (owner_find_receiver(&owner, &outlet->flow.local, &outlet->flow.remote) ||
-	    owner.cookie != outlet->handshake.owner.cookie ||
+	if (liveness_is_lost(outlet->liveness) || !reaches_receiver(outlet) ||
 	    sys_poll_one(outlet->peer->bell, POLLRDHUP))
 		lane_close(outlet->lane);
+}
+
+/* Lets the receiver finish moving the lane to the kernel, for as long as it gets on with it. */
+static void await_requeue(const struct shm_outlet *outlet)
+{
+	const struct lane *lane = outlet->lane;
+	uint64_t head = 0, waited = 0, moved = 0;
+
+	while (atomic_load(&lane->control->requeuing) && !liveness_is_lost(outlet->liveness) &&
+	       waited - moved < READER_PATIENCE && waited < REQUEUE_LIMIT) {
+		if (head != load_relaxed(&lane->control->head))
+			moved = waited;
+		head = load_relaxed(&lane->control->head);
+		sys_sleep(REQUEUE_NAP);
+		waited += REQUEUE_NAP;
+	}
 }
 
 static enum reason state(struct outlet *base)
@@ -132,14 +176,67 @@ static enum reason state(struct outlet *base)
 	}
 	if (outlet->outcome)
 		return outlet->outcome;
-	if (!lane_is_open(outlet->lane))
+	if (!lane_is_open(outlet->lane)) {
+		await_requeue(outlet);
 		return REASON_PEER_LEFT;
+	}
 	control = outlet->lane->control;
 	/* Until then the reader could not tell which came first. */
 	if (load_relaxed(&control->bypassed) && !lane_is_empty(outlet->lane))
 		return REASON_OFFERED;
 	store_relaxed(&control->bypassed, 0);
 	return REASON_NONE;
+}
+
+/* Going by the last look. One datagram may always be queued, so that the two ends copy at once. */
+static ALWAYS_INLINE bool reader_lags(const struct lane *lane, size_t size)
+{
+	const uint64_t queued = lane->position - lane->known_head;
+
+	return unlikely(queued > load_relaxed(&lane->control->lag)) &&
+	       queued > lane_record_size(lane, size);
+}
+
+static bool reader_still_lags(struct shm_outlet *outlet, size_t size)
+{
+	struct lane *lane = outlet->lane;
+	const uint64_t head = load_acquire(&lane->control->head);
+	const uint32_t record_size = lane_record_size(lane, size);
+
+	if (head != lane->known_head) {
+		throttle_earn(&outlet->throttle, (head - lane->known_head) / record_size);
+		outlet->stalled_since = 0;
+		lane->known_head = head;
+	}
+	return reader_lags(lane, size);
+}
+
+static NOINLINE void hold_back(struct shm_outlet *outlet, size_t size, uint32_t cpu)
+{
+	uint64_t start, now;
+
+	if (!reader_still_lags(outlet, size))
+		return;
+	now = start = clock_now();
+	if (!outlet->stalled_since)
+		outlet->stalled_since = start;
+	if (start - outlet->stalled_since >= READER_PATIENCE)
+		return;
+	/* A reader that waits by yielding gets no wake-up that would put it ahead of this thread.
+	 */
+	if (load_relaxed(&outlet->lane->control->reader_cpu) == cpu &&
+	    start >= outlet->next_yield) {
+		sys_call(SYS_sched_yield);
+		if (!reader_still_lags(outlet, size))
+			return;
+		outlet->next_yield = clock_now() + YIELD_PAUSE;
+	}
+	do {
+		for (const uint64_t next = now + LOOK_INTERVAL; now < next; now = clock_now())
+			cpu_relax();
+	} while (reader_still_lags(outlet, size) &&
+		 throttle_holds(&outlet->throttle, size, now - start));
+	throttle_charge(&outlet->throttle, size, now - start);
 }
 
 static size_t send_datagrams(struct outlet *base, const struct datagram *datagrams, size_t count)
@@ -149,17 +246,31 @@ static size_t send_datagrams(struct outlet *base, const struct datagram *datagra
 	const uint64_t now = clock_read(
 		load_relaxed(&lane->control->wants_times) ? CLOCK_REALTIME : CLOCK_REALTIME_COARSE);
 	const uint32_t cpu = (uint32_t)sched_getcpu();
-	int must_wake;
 
 	/* Publishing needs this line; fetching it now overlaps that with the copy. */
 	prefetch_for_write(&lane->control->tail);
-	if (unlikely(now - outlet->renewed >= DATAGRAM_LEASE))
+	if (unlikely(now - outlet->renewed >= DATAGRAM_LEASE || liveness_is_lost(outlet->liveness)))
 		renew(outlet);
 	if (unlikely(load_relaxed(&lane->control->writer_cpu) != cpu))
 		store_relaxed(&lane->control->writer_cpu, cpu);
-	for (size_t i = 0; i < count; i++)
-		lane_put(lane, NULL, &datagrams[i], now);
-	must_wake = lane_publish(lane);
+	if (unlikely(datagrams->flags & DATAGRAM_AFTER_KERNEL))
+		outlet->run_start = lane->position;
+	for (size_t put = 0, taken = 0; put < count;) {
+		const size_t size = datagrams[put].size;
+		int must_wake;
+
+		lane_put(lane, NULL, &datagrams[put++], now);
+		if (put < count && !reader_lags(lane, size))
+			continue;
+		must_wake = lane_publish(lane);
+		if (unlikely(must_wake < 0))
+			return taken;
+		if (unlikely(must_wake))
+			peer_wake(outlet->peer, load_relaxed(&lane->control->slot));
+		if (reader_lags(lane, size))
+			hold_back(outlet, size, cpu);
+		taken = put;
+	}
 	if (this_thread.has_sent && datagrams->size <= SMALL_WRITE) {
 		/* With its header, even the smallest record is likely to reach into two lines. */
 		prefetch_for_write(lane->data + lane_offset(lane, lane->position + WRITE_AHEAD));
@@ -167,17 +278,38 @@ static size_t send_datagrams(struct outlet *base, const struct datagram *datagra
 				   lane_offset(lane, lane->position + WRITE_AHEAD + 64));
 	}
 	this_thread.has_sent = true;
-	if (unlikely(must_wake > 0))
-		peer_wake(outlet->peer, load_relaxed(&lane->control->slot));
-	return must_wake < 0 ? 0 : count;
+	return count;
 }
 
 static void bypass(struct outlet *base)
 {
 	const struct shm_outlet *outlet = shm_of(base);
 
-	if (!outlet->outcome)
-		atomic_store(&outlet->lane->control->bypassed, 1);
+	if (outlet->outcome)
+		return;
+	atomic_store(&outlet->lane->control->bypassed, 1);
+	await_requeue(outlet);
+}
+
+static void recall(struct outlet *base, int fd)
+{
+	struct shm_outlet *outlet = shm_of(base);
+	struct lane *lane = outlet->lane;
+	uint64_t position = outlet->run_start;
+
+	if (outlet->outcome || position == lane->published || !lane_is_open(lane) ||
+	    load_relaxed(&lane->control->head) != position || !reaches_receiver(outlet) ||
+	    !atomic_compare_exchange_strong(&lane->control->head, &position, lane->published))
+		return;
+	while (position < lane->published) {
+		struct lane_record record;
+		struct iovec parts[2];
+
+		lane_read(lane, position, &record, sizeof(record));
+		lane_locate(lane, position + sizeof(record), record.size, parts);
+		datagram_send_as(fd, &outlet->flow.local, &outlet->flow.remote, parts, 2);
+		position += lane_record_size(lane, record.size);
+	}
 }
 
 static void destroy(struct shm_outlet *outlet)
@@ -191,6 +323,7 @@ static void destroy(struct shm_outlet *outlet)
 		peer_leave(outlet->peer, &outlet->client);
 		lane_free(outlet->lane);
 	}
+	liveness_unmap(outlet->liveness);
 	list_remove(&outlet->node);
 	pool_free(&outlet_pool, outlet);
 }
@@ -206,6 +339,7 @@ static const struct outlet_ops shm_outlet_ops = {
 	.state = state,
 	.send = send_datagrams,
 	.bypass = bypass,
+	.recall = recall,
 	.close = close_outlet,
 };
 
@@ -245,6 +379,7 @@ static enum reason add_outlet(const struct outlet_request *request, const struct
 		return REASON_NO_MEMORY;
 	*outlet = (struct shm_outlet){
 		.outlet = { &shm_outlet_ops, PATH_SHM },
+		.source_fd = request->fd,
 		.flow = request->flow,
 		.handshake = { .kind = &handshake_for_outlet,
 			       .connection = -1,
@@ -288,6 +423,7 @@ void shm_outlets_forget(void)
 
 		if (outlet->lane)
 			lane_free(outlet->lane);
+		liveness_unmap(outlet->liveness);
 		pool_free(&outlet_pool, outlet);
 	}
 	list_init(&outlets);
