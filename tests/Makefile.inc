@@ -74,6 +74,7 @@ tests_cases_SOURCES = \
 	tests/wait/epoll.cc \
 	tests/wait/epoll_edges.cc \
 	tests/wait/epoll_sharing.cc \
+	tests/wait/order.cc \
 	tests/wait/readiness.cc \
 	tests/wait/signals.cc \
 	tests/wait/threads.cc \

@@ -52,6 +52,12 @@ static inline uint64_t clock_coarse(void)
 	return clock_read(CLOCK_MONOTONIC_COARSE);
 }
 
+/* Unlike the others, it is the same in every time namespace, so processes can compare it. */
+static inline uint64_t clock_wall(void)
+{
+	return clock_read(CLOCK_REALTIME);
+}
+
 /* Saturates at FOREVER. */
 static inline uint64_t clock_add(uint64_t time, uint64_t duration)
 {

@@ -43,6 +43,7 @@ void pollable_init(struct pollable *pollable, int fd,
 	pollable->fd = fd;
 	store_relaxed(&pollable->managed, false);
 	store_relaxed(&pollable->wait_known, false);
+	store_relaxed(&pollable->listens, false);
 	pollable_void_pins(pollable);
 }
 

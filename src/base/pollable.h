@@ -22,6 +22,10 @@ struct poll_query {
 	bool arm;
 	/* Bytes that make it readable; 0 means the socket's SO_RCVLOWAT. */
 	size_t low_water;
+	/* It wants `arrival`, and so has the writer stamp the input that comes next. */
+	bool ordered;
+	/* Input that was there at the last such query does not count for `arrival`. */
+	bool edge_triggered;
 
 	/* Raised to how long spinning on it is worthwhile. */
 	uint64_t spin;
@@ -29,6 +33,13 @@ struct poll_query {
 	uint64_t deadline;
 	/* Changes whenever an edge-triggered waiter would be woken for these events. */
 	uint64_t edge;
+	/*
+	 * When its input came, by clock_wall(). The kernel does not say, so what it brought has
+	 * the number of the hub's report instead, or 0, and sorts before the rest.
+	 */
+	uint64_t arrival;
+	/* Changes when the input's writer has used a kernel descriptor since it last wrote. */
+	uint32_t writer_epoch;
 };
 
 struct pollable {
@@ -39,6 +50,8 @@ struct pollable {
 	_Atomic bool managed;
 	/* The program waits for its input in a way that Shunt sees, and so would hear of a ring. */
 	_Atomic bool wait_known;
+	/* As of the last epoll_ctl, it is a listening socket. */
+	_Atomic bool listens;
 	/* One of the descriptors that refer to it, or -1. */
 	_Atomic int fd;
 	/*

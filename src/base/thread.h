@@ -11,6 +11,9 @@
 
 #include "base/compiler.h"
 
+/* In touched_kernel: it is still true, and kernel_epoch has moved for it. */
+#define TOUCH_COUNTED 2
+
 struct thread_state {
 	volatile sig_atomic_t depth;
 	/* Signals that arrived inside, a bit each. They are pending and blocked until we leave. */
@@ -24,7 +27,8 @@ struct thread_state {
 	/* Set while the thread sleeps or is about to. Called from a signal handler. */
 	void (*volatile wake)(void);
 	/* The thread made a call that may have turned a kernel descriptor ready. */
-	bool touched_kernel;
+	uint8_t touched_kernel; /* false, true or TOUCH_COUNTED */
+	uint32_t kernel_epoch;
 	/* It has written to a ring since it last found new bytes in one. */
 	bool has_sent;
 	/* It has woken a peer on this host since it last spun. */
@@ -43,6 +47,16 @@ static inline bool thread_is_inside(void)
 static inline bool thread_has_signal(void)
 {
 	return load_relaxed(&this_thread.deferred) != 0;
+}
+
+/* Differs from the last result if the thread has touched the kernel since. */
+static inline uint32_t thread_kernel_epoch(void)
+{
+	if (unlikely(this_thread.touched_kernel == true)) {
+		this_thread.touched_kernel = TOUCH_COUNTED;
+		this_thread.kernel_epoch++;
+	}
+	return this_thread.kernel_epoch;
 }
 
 /* Makes the call a cancellation point. Only another thread could have asked for one. */

@@ -8,6 +8,7 @@
 #include "base/pool.h"
 #include "base/sys.h"
 #include "socket/process.h"
+#include "socket/tcp.h"
 #include "wait/epoll.h"
 
 struct epoll_file {
@@ -130,6 +131,8 @@ static int control(int epoll_fd, int operation, int fd, const struct epoll_event
 		    !add_unfollowed(epoll_fd, fd, target, event))
 			result = 0;
 	}
+	if (operation == EPOLL_CTL_ADD && tcp_of(target))
+		store_relaxed(&target->pollable->listens, tcp_of(target)->listening);
 	if (is_set(file))
 		result = epoll_set_control(set_of(file), operation, fd, target->pollable, event);
 	if (unlikely(result == -ENOMEM) && operation == EPOLL_CTL_ADD && file_is_socket(target) &&
@@ -142,6 +145,13 @@ static int control(int epoll_fd, int operation, int fd, const struct epoll_event
 	return result;
 }
 
+/* Such a descriptor closes unseen, so the count only grows. */
+static void count_other_member(struct file *file)
+{
+	if (is_set(file) && load_relaxed(&set_of(file)->other_count) < INT_MAX)
+		set_of(file)->other_count++;
+}
+
 int epoll_control(int epoll_fd, int operation, int fd, const struct epoll_event *event)
 {
 	int result = EPOLL_KERNEL;
@@ -150,6 +160,8 @@ int epoll_control(int epoll_fd, int operation, int fd, const struct epoll_event 
 		thread_enter();
 		result = control(epoll_fd, operation, fd, event);
 		thread_leave();
+	} else if (operation == EPOLL_CTL_ADD) {
+		count_other_member(file_peek(epoll_fd));
 	}
 	if (result == EPOLL_KERNEL)
 		this_thread.touched_kernel = true;

@@ -103,6 +103,38 @@ static uint64_t ring_edge(struct link *link, const struct poll_query *query)
 	return ring_position(tail);
 }
 
+/* Tells of the ring's input up to `end`, and asks for a stamp on what follows. */
+static ALWAYS_INLINE void describe_ring(struct ring_control *control, uint64_t end,
+					struct poll_query *query)
+{
+	query->writer_epoch = load_relaxed(&control->writer_epoch);
+	if (!query->ordered)
+		return;
+	if (query->edge_triggered ||
+	    load_relaxed(&control->head) >= load_relaxed(&control->stamp_position))
+		query->arrival = load_relaxed(&control->stamp);
+	if (load_relaxed(&control->stamp_wanted) != end)
+		store_relaxed(&control->stamp_wanted, end);
+}
+
+static void describe_input(struct stream *stream, uint32_t events, struct poll_query *query)
+{
+	if (stream->link) {
+		struct ring_control *control = stream->link->rx.control;
+		const struct rx_view view = rx_look(stream->link);
+		const uint64_t end = ring_position(view.tail);
+		/* A close seals the ring just before the FIN. */
+		const bool is_sealed_end =
+			events & POLLRDHUP && load_relaxed(&control->stamp_position) == end;
+
+		/* Bytes that came since the look keep their stamp for the next one. */
+		describe_ring(control, events & POLL_INPUT ? end : view.head, query);
+		if (!view.before && (view.unread || is_sealed_end))
+			return;
+	}
+	query->arrival = events ? load_relaxed(&stream->watch.input_report) : 0;
+}
+
 static uint32_t poll_rx(struct stream *stream, struct poll_query *query)
 {
 	const bool for_input = query->events & POLL_INPUT;
@@ -124,6 +156,7 @@ static uint32_t poll_rx(struct stream *stream, struct poll_query *query)
 			query->edge += ring_edge(stream->link, query);
 		if (is_readable(stream, query, kernel))
 			events |= POLL_INPUT;
+		describe_input(stream, events, query);
 	}
 	lock_drop(&stream->side[RX].lock);
 	return events;
@@ -255,6 +288,7 @@ static ALWAYS_INLINE bool poll_direct(struct stream *stream, struct poll_query *
 	if (side->position != load_relaxed(&stream->link->rx.control->head))
 		*events = query->events & POLL_INPUT;
 	query->edge += side->position + ((uint64_t)count_state_edges(stream, 0) << 48);
+	describe_ring(stream->link->rx.control, side->position, query);
 	stream_suggest_spin(stream, query);
 	return true;
 }

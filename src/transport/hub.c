@@ -9,6 +9,8 @@
 
 /* Further sources stay armed, so that a turn of a spin costs the same with any number of peers. */
 #define HOT_SOURCES 16
+/* With more than this, asking the kernel which have fired is quicker than looking at each. */
+#define LISTED_SOURCES 64
 #define EVENT_BATCH 64
 
 struct lock hub_lock;
@@ -16,13 +18,17 @@ struct lock hub_lock;
 static int epoll_fd = -1;
 static struct fdmap entries;
 static unsigned int sleepers;
-static struct hub_source *hot[HOT_SOURCES];
 
-/* What spinners read without the lock, on a line that is rarely written. */
-static struct {
+/* All but `sources` may be read without the lock, and are rarely written. */
+struct source_list {
 	alignas(CACHE_LINE) _Atomic unsigned int count;
-	_Atomic(const _Atomic uint64_t *) pending[HOT_SOURCES];
-} glance;
+	_Atomic(const _Atomic uint64_t *) pending[LISTED_SOURCES];
+	struct hub_source *sources[LISTED_SOURCES];
+};
+
+/* The second has the hot and the armed, as far as they fit. */
+static struct source_list hot, listed;
+static _Atomic unsigned int unlisted;
 
 static int open_epoll(void)
 {
@@ -66,35 +72,50 @@ void hub_remove(struct hub_fd *entry)
 		remove_number(*entry->fd);
 }
 
-static void cool(unsigned int index)
+static bool enlist(struct source_list *list, struct hub_source *source, unsigned int limit)
 {
-	const unsigned int last = load_relaxed(&glance.count) - 1;
+	const unsigned int count = load_relaxed(&list->count);
 
-	hot[index] = hot[last];
-	store_relaxed(&glance.pending[index], hot[index]->pending);
-	store_release(&glance.count, last);
+	if (count == limit)
+		return false;
+	list->sources[count] = source;
+	store_relaxed(&list->pending[count], source->pending);
+	store_release(&list->count, count + 1);
+	return true;
+}
+
+static bool delist(struct source_list *list, const struct hub_source *source)
+{
+	const unsigned int count = load_relaxed(&list->count);
+
+	for (unsigned int i = 0; i < count; i++) {
+		if (list->sources[i] != source)
+			continue;
+		list->sources[i] = list->sources[count - 1];
+		store_relaxed(&list->pending[i], list->sources[i]->pending);
+		store_release(&list->count, count - 1);
+		return true;
+	}
+	return false;
 }
 
 void hub_source_remove(struct hub_source *source)
 {
-	for (unsigned int i = load_relaxed(&glance.count); i-- > 0;)
-		if (hot[i] == source)
-			cool(i);
+	delist(&hot, source);
+	/* A forked child removes sources that it has already forgotten. */
+	if (source->known && !delist(&listed, source) && unlisted)
+		unlisted--;
+	source->known = false;
 }
 
 void hub_source_woke(struct hub_source *source)
 {
-	unsigned int count;
-
-	hub_source_remove(source);
-	count = load_relaxed(&glance.count);
-	if (sleepers || count == HOT_SOURCES) {
+	if (!source->known && !enlist(&listed, source, LISTED_SOURCES))
+		unlisted++;
+	source->known = true;
+	delist(&hot, source);
+	if (sleepers || !enlist(&hot, source, HOT_SOURCES))
 		source->arm(source);
-	} else {
-		hot[count] = source;
-		store_relaxed(&glance.pending[count], source->pending);
-		store_release(&glance.count, count + 1);
-	}
 	source->collect(source);
 }
 
@@ -103,26 +124,43 @@ static bool may_be_pending(const _Atomic uint64_t *pending)
 	return !pending || load_relaxed(pending);
 }
 
-static void collect_hot(void)
+static bool any_may_be_pending(const struct source_list *list)
 {
-	for (unsigned int i = load_relaxed(&glance.count); i-- > 0;)
-		if (may_be_pending(hot[i]->pending))
-			hot[i]->collect(hot[i]);
+	const unsigned int count = load_acquire(&list->count);
+
+	for (unsigned int i = 0; i < count; i++)
+		if (may_be_pending(load_relaxed(&list->pending[i])))
+			return true;
+	return false;
+}
+
+static void collect(const struct source_list *list)
+{
+	for (unsigned int i = load_relaxed(&list->count); i-- > 0;)
+		if (may_be_pending(list->sources[i]->pending))
+			list->sources[i]->collect(list->sources[i]);
 }
 
 void hub_collect(void)
 {
-	const unsigned int count = load_acquire(&glance.count);
+	if (any_may_be_pending(&hot) && lock_try(&hub_lock)) {
+		collect(&hot);
+		lock_drop(&hub_lock);
+	}
+}
 
-	for (unsigned int i = 0; i < count; i++) {
-		if (!may_be_pending(load_relaxed(&glance.pending[i])))
-			continue;
-		if (lock_try(&hub_lock)) {
-			collect_hot();
-			lock_drop(&hub_lock);
-		}
+void hub_catch_up(void)
+{
+	if (unlikely(load_relaxed(&unlisted))) {
+		hub_poll();
 		return;
 	}
+	/* Another thread may have taken a source's news, and not have passed it on yet. */
+	if (!any_may_be_pending(&listed) && load_acquire(&hub_lock.state) == LOCK_FREE)
+		return;
+	lock_take(&hub_lock);
+	collect(&listed);
+	lock_drop(&hub_lock);
 }
 
 static void poll_and_unlock(void)
@@ -142,7 +180,7 @@ static void poll_and_unlock(void)
 				entry->ready(entry, events[i].events);
 		}
 	}
-	collect_hot();
+	collect(&hot);
 	lock_drop(&hub_lock);
 }
 
@@ -164,8 +202,8 @@ int hub_sleep_begin(void)
 
 	lock_take(&hub_lock);
 	sleepers++;
-	while (load_relaxed(&glance.count))
-		hub_source_woke(hot[0]);
+	while (load_relaxed(&hot.count))
+		hub_source_woke(hot.sources[0]);
 	open_epoll();
 	fd = epoll_fd;
 	lock_drop(&hub_lock);
@@ -200,7 +238,7 @@ void hub_forget(void)
 {
 	for (int fd = fdmap_next(&entries, 0); fd >= 0; fd = fdmap_next(&entries, fd + 1))
 		fdmap_set(&entries, fd, NULL);
-	store_relaxed(&glance.count, 0);
+	hot.count = listed.count = unlisted = 0;
 	sleepers = 0;
 	lock_reset(&hub_lock);
 }

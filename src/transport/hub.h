@@ -25,6 +25,7 @@ struct hub_source {
 	void (*collect)(struct hub_source *source);
 	/* The hub collects once more afterwards, for what came in between. */
 	void (*arm)(struct hub_source *source);
+	bool known; /* the hub's own; false at first */
 };
 
 /* These need hub_lock. After a removal the handlers are not called again. */
@@ -41,6 +42,8 @@ void hub_source_remove(struct hub_source *source);
 void hub_prepare(void);
 /* Collects from the hot sources. Makes no system call, and writes nothing if all are idle. */
 void hub_collect(void);
+/* On return, whatever any source had before the call has been signalled, even an armed one's. */
+void hub_catch_up(void);
 /* Runs the handlers of the ready descriptors, and collects. */
 void hub_poll(void);
 /* For a spin, which will ask again, and must not wait for a thread that serves other sockets. */

@@ -11,7 +11,7 @@
  */
 #pragma once
 
-#include "base/compiler.h"
+#include "base/clock.h"
 
 #define RING_OPEN UINT64_C(1)
 #define RING_WELCOME UINT64_C(2)
@@ -28,6 +28,10 @@ struct ring_control {
 	_Atomic uint64_t kernel_start;
 	/* The position that lies at data[0]. The writer may move it while the ring is empty. */
 	_Atomic uint64_t origin;
+	/* For epoll's order. The reader asks to be told when the tail leaves a position. */
+	_Atomic uint64_t stamp_wanted, stamp_position, stamp;
+	/* The writing thread's thread_kernel_epoch(). */
+	_Atomic uint32_t writer_epoch;
 
 	/* The reader's line. */
 	alignas(CACHE_LINE) _Atomic uint64_t head;
@@ -66,6 +70,15 @@ static inline size_t ring_offset(const struct ring *ring, uint64_t position)
 static inline uint32_t ring_wake_room(const struct ring *ring)
 {
 	return ring->size / 4;
+}
+
+/* Before the tail word moves on from that position, or closes there. */
+static inline void ring_stamp(struct ring_control *control, uint64_t position)
+{
+	if (likely(load_relaxed(&control->stamp_wanted) != position))
+		return;
+	store_relaxed(&control->stamp_position, position);
+	store_relaxed(&control->stamp, clock_wall());
 }
 
 /* Closes the tail word and returns what it held. */

@@ -8,6 +8,8 @@
 #define REPORT_UNIT (UINT64_C(1) << WATCH_REPORT_SHIFT)
 #define EVENT_BITS (REPORT_UNIT - 1)
 
+static uint64_t input_reports; /* needs hub_lock */
+
 static void socket_changed(struct hub_fd *entry, uint32_t events)
 {
 	struct socket_watch *watch = container_of(entry, struct socket_watch, entry);
@@ -15,6 +17,8 @@ static void socket_changed(struct hub_fd *entry, uint32_t events)
 		REPORT_UNIT + ((uint64_t)((events & POLLIN) != 0) << WATCH_EDGE_SHIFT);
 	uint64_t word = load_relaxed(&watch->word);
 
+	if (events & POLLIN)
+		store_relaxed(&watch->input_report, ++input_reports);
 	while (!atomic_compare_exchange_weak(&watch->word, &word,
 					     (word + count) | (events & EVENT_BITS)))
 		continue;

@@ -16,6 +16,8 @@ struct socket_watch {
 	_Atomic uint64_t word;
 	_Atomic bool active;
 	_Atomic uint32_t hang_ups; /* reports with POLLHUP */
+	/* Among all sockets' reports of input, the number of its latest. */
+	_Atomic uint64_t input_report;
 	uint32_t events;
 	struct pollable *pollable;
 	struct hub_fd entry;

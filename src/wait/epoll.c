@@ -77,8 +77,14 @@ static struct epoll_item *create_item(struct epoll_set *set, struct pollable *ta
 		list_remove(&item->set_node);
 	}
 	*item = (struct epoll_item){
-		.target = target, .set = set, .fd = fd, .watcher.notify = notify
+		.target = target,
+		.set = set,
+		.fd = fd,
+		.watcher.notify = notify,
+		.listens = load_relaxed(&target->listens),
 	};
+	set->item_count++;
+	set->listener_count += item->listens;
 	list_append(&set->items, &item->set_node);
 	beacon_watch(&target->beacon, &item->watcher);
 	return item;
@@ -94,6 +100,8 @@ static void destroy_item(struct epoll_item *item)
 	lock_drop(&set->incoming_lock);
 	item_cool(item);
 	pollable_unpin(&item->pin);
+	set->item_count--;
+	set->listener_count -= item->listens;
 	set->managed_count -= item->managed;
 	list_remove(&item->set_node);
 	list_append(&set->spare_items, &item->set_node);
@@ -106,18 +114,34 @@ static ALWAYS_INLINE int tell_kernel(const struct epoll_set *set, int operation,
 	return (int)sys_call(SYS_epoll_ctl, set->pollable.fd, operation, fd, event);
 }
 
+static NOINLINE void start_ordering(struct epoll_set *set)
+{
+	set->ordered = true;
+	list_for_each(node, &set->items) {
+		struct epoll_item *item = container_of(node, struct epoll_item, set_node);
+
+		if (item->managed && !item->disabled)
+			item_date(item, item->event.events);
+	}
+}
+
 /* From here on the item is judged afresh, as after EPOLL_CTL_MOD. */
-static void manage(struct epoll_item *item)
+static void manage(struct epoll_item *item, struct epoll_event event)
 {
 	struct epoll_set *set = item->set;
 
 	set->managed_count += !item->managed;
+	if (unlikely(!set->ordered && set->managed_count > 1))
+		start_ordering(set);
+	pollable_unpin(&item->pin);
+	if (set->ordered)
+		item_date(item, event.events);
+	item->event = event;
 	store_relaxed(&item->managed, true);
 	if (!load_relaxed(&set->pollable.managed))
 		atomic_store(&set->pollable.managed, true);
 	item->fresh = true;
 	item->disabled = false;
-	pollable_unpin(&item->pin);
 	item_heat(item);
 	beacon_signal(&set->pollable.beacon);
 }
@@ -149,7 +173,9 @@ static ALWAYS_INLINE int leave_to_kernel(struct epoll_item *item, int operation,
 	pollable_unpin(&item->pin);
 	set->managed_count -= item->managed;
 	set->kernel_busy = true;
-	item->managed = item->disabled = false;
+	if (!item->listens)
+		set->vigil = VIGIL_REPORTS;
+	item->managed = item->disabled = item->dated = false;
 	item->event = *event;
 	item->pin = *pin;
 	item->harvests = harvests;
@@ -177,7 +203,7 @@ static void take_from_kernel(struct epoll_item *item)
 	if (tell_kernel(set, EPOLL_CTL_DEL, item->fd, NULL))
 		destroy_item(item);
 	else
-		manage(item);
+		manage(item, item->event);
 }
 
 /* The kernel cannot see a loop that runs through managed items. */
@@ -207,8 +233,7 @@ static int add(struct epoll_set *set, struct pollable *target, int fd,
 	if (!item)
 		return -ENOMEM;
 	if (!pin_target(item, event->events, &pin)) {
-		item->event = *event;
-		manage(item);
+		manage(item, *event);
 		return 0;
 	}
 	error = leave_to_kernel(item, EPOLL_CTL_ADD, event, &pin);
@@ -231,8 +256,7 @@ static ALWAYS_INLINE int modify(struct epoll_item *item, const struct epoll_even
 		error = tell_kernel(item->set, EPOLL_CTL_DEL, item->fd, NULL);
 	if (error)
 		return error;
-	item->event = *event;
-	manage(item);
+	manage(item, *event);
 	return 0;
 }
 
@@ -388,6 +412,7 @@ void epoll_set_init(struct epoll_set *set, int fd)
 	list_init(&set->items);
 	list_init(&set->spare_items);
 	list_init(&set->hot);
+	list_init(&set->ready);
 	list_init(&set->incoming);
 	lock_drop(&set->lock);
 }
@@ -431,7 +456,7 @@ void epoll_set_inherit(struct epoll_set *set)
 	lock_reset(&set->incoming_lock);
 	list_init(&set->incoming);
 	set->watched = false;
-	set->kicked_until = 0;
+	set->kicked_until = set->kernel_looked = 0;
 	list_for_each(node, &set->items) {
 		struct epoll_item *item = container_of(node, struct epoll_item, set_node);
 

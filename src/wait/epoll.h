@@ -19,10 +19,17 @@ struct epoll_set {
 
 	/* What comes before this must outlive the set in its pool. */
 	struct list items, spare_items;
-	size_t managed_count;
-	/* Managed items that are looked at in every pass. All others are armed or disabled. */
+	size_t item_count, listener_count, managed_count;
+	/* At least as many as the kernel's set has of descriptors that are no sockets or sets. */
+	_Atomic uint32_t other_count;
+	/* Managed items that are looked at in every pass. */
 	struct list hot;
-	size_t hot_count;
+	/* Those found ready and not reported yet, in order. All others are armed or disabled. */
+	struct list ready;
+	size_t hot_count; /* of both lists */
+	uint32_t pass;
+	/* It has had two managed items, so their writers stamp what they send. */
+	bool ordered;
 	uint64_t spin;
 
 	/* Items whose beacon was signalled. */
@@ -35,7 +42,15 @@ struct epoll_set {
 	 */
 	_Atomic uint32_t harvests;
 	uint64_t kernel_looked;
-	bool kernel_busy, kernel_first;
+	bool kernel_busy;
+	/* Stands for all the kernel's events among the ready items. */
+	struct list kernel_node;
+	/* What the kernel has given since that node came to the front, and one of those events. */
+	size_t lap_count;
+	uint64_t lap_mark;
+	/* Reports of fast input that will each ask the kernel first. */
+	uint32_t vigil;
+	uint64_t asked_at; /* on the coarse clock */
 	uint64_t kicked_until;
 
 	/* For when this set is inside another, or in a poll. */

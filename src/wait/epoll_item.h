@@ -3,12 +3,25 @@
 
 #include "wait/epoll.h"
 
+/*
+ * Input in the kernel costs a system call to find. After a socket there has been active, this many
+ * reports of fast input pay for one, so that idle connections do not slow a busy one for good.
+ */
+#define VIGIL_REPORTS 1024
+
 struct epoll_item {
-	struct list hot_node;
+	struct list hot_node; /* in the set's hot or ready list */
 	struct pollable *target;
 	struct epoll_event event;
 	uint64_t edge; /* the target's, when it was last looked at */
 	uint32_t idle_passes;
+	/* What the set's pass of that number found. */
+	uint32_t pass, found;
+	uint64_t found_edge;
+	uint64_t arrival; /* as a query's, if it is `dated` */
+	uint32_t writer_epoch;
+	bool dated;
+	bool listens;
 	bool fresh;    /* just registered, so reported whatever its edge */
 	bool disabled; /* a one-shot item that has fired */
 	bool stranded; /* the kernel cannot be told of it again, until the next epoll_ctl */
@@ -45,4 +58,6 @@ void set_end_kick(struct epoll_set *set);
 void set_forget_kick(struct epoll_set *set);
 
 /* epoll_wait.c */
+/* Before a managed item gets these events: sees to it that its place in the order is known. */
+void item_date(struct epoll_item *item, uint32_t events);
 uint32_t set_poll(struct pollable *pollable, struct poll_query *query);

@@ -1,6 +1,8 @@
 /*
  * Collects an epoll set's events. Only hot items are looked at: those that were signalled or ready
  * within the last few passes. So a pass costs in proportion to the traffic, not to the set's size.
+ * Those that a pass finds ready join a queue in the order of their arrivals, behind whatever the
+ * kernel has, since it does not tell when that came.
  */
 #include <errno.h>
 
@@ -15,6 +17,30 @@
 /* Passes before a wait is set up. Few and short, since they hold the lock. */
 #define QUICK_TURNS 24
 #define QUICK_ITEMS 2
+/* An arrival below this is no time, and so is the kernel's. */
+#define EARLIEST_STAMP (UINT64_C(1) << 56)
+/* The most events that the kernel gives in a row while fast ones wait for room. */
+#define LONGEST_LAP 65536
+
+struct harvest {
+	struct epoll_set *set;
+	struct poll_query *query;
+	struct list found;
+	size_t found_count;
+	/* The kernel may have events that came before those found. */
+	bool after_kernel;
+};
+
+static struct epoll_item *item_at(struct list *node)
+{
+	return container_of(node, struct epoll_item, hot_node);
+}
+
+static void move_to(struct list *list, struct list *node)
+{
+	list_remove(node);
+	list_append(list, node);
+}
 
 /* Polling a ring is quicker than being told of it, but every hot item lengthens the pass. */
 static uint32_t patience(const struct epoll_set *set)
@@ -37,78 +63,123 @@ static void take_incoming(struct epoll_set *set)
 	lock_drop(&set->incoming_lock);
 }
 
-/* Returns the events that the item has to report, and its edge. Cools an item that stays idle. */
-static ALWAYS_INLINE uint32_t examine(struct epoll_item *item, struct poll_query *outer,
-				      uint64_t *edge)
+void item_date(struct epoll_item *item, uint32_t events)
 {
+	struct poll_query query = { .events = POLLIN,
+				    .ordered = true,
+				    .edge_triggered = events & EPOLLET,
+				    .deadline = FOREVER };
+
+	if (item->dated || !(events & POLL_INPUT) || !item->target->poll(item->target, &query))
+		return;
+	/* Input that the set was not waiting for counts from now. */
+	item->arrival =
+		item->event.events & POLL_INPUT && !item->disabled ? query.arrival : clock_wall();
+	item->dated = true;
+}
+
+/* Returns whether the item has events to report, and notes them. Cools an item that stays idle. */
+static ALWAYS_INLINE bool examine(struct epoll_item *item, struct harvest *harvest)
+{
+	struct poll_query *outer = harvest->query;
 	struct poll_query query = {
 		.events = item->event.events & ~(uint32_t)EPOLL_MODES,
 		.arm = outer->arm || item->idle_passes >= patience(item->set),
+		.ordered = outer->ordered || item->set->ordered,
+		.edge_triggered = item->event.events & EPOLLET,
 		.deadline = FOREVER,
+		.writer_epoch = item->writer_epoch,
 	};
-	uint32_t events;
 
 	if (unlikely(!load_relaxed(&item->target->managed)) && item_give_back(item))
-		return 0;
-	events = item->target->poll(item->target, &query);
+		return false;
+	item->found = item->target->poll(item->target, &query);
 	outer->spin = max_u64(outer->spin, query.spin);
 	outer->deadline = min_u64(outer->deadline, query.deadline);
-	*edge = query.edge;
-	if (events && (!(item->event.events & EPOLLET) || item->fresh || item->edge != query.edge))
-		return events;
+	if (item->found && (!query.edge_triggered || item->fresh || item->edge != query.edge)) {
+		item->pass = item->set->pass;
+		item->found_edge = query.edge;
+		if (!item->dated)
+			item->arrival = query.arrival;
+		item->dated = true;
+		harvest->after_kernel |= item->writer_epoch != query.writer_epoch;
+		item->writer_epoch = query.writer_epoch;
+		return true;
+	}
 	item->edge = query.edge;
-	item->fresh = false;
+	item->fresh = item->dated = false;
 	item->idle_passes++;
 	if (query.arm && query.deadline == FOREVER)
 		item_cool(item);
-	return 0;
+	return false;
 }
 
-static void consume(struct epoll_item *item, uint64_t edge)
+/* Takes the hot items that are ready, unless they became so after the horizon. */
+static ALWAYS_INLINE void scan(struct harvest *harvest, uint64_t horizon)
 {
-	item->edge = edge;
-	item->fresh = false;
-	item->disabled = item->event.events & EPOLLONESHOT;
-	item->idle_passes = 0;
-	if (item->set->hot.previous == &item->hot_node && likely(!item->disabled))
-		return;
-	/* To the back, so that a caller with little room comes to every item in turn. */
-	item_cool(item);
-	item_heat(item);
-}
-
-static ALWAYS_INLINE int harvest_managed(struct epoll_set *set, struct epoll_event *events,
-					 int room, struct poll_query *query)
-{
-	struct list *node;
-	size_t left;
-	int count = 0;
-
-	take_incoming(set);
-	/* With every item armed, what the last of them said of spinning still goes. */
-	if (!set->hot_count) {
-		query->spin = set->managed_count ? set->spin : 0;
-		return 0;
-	}
-	for (node = set->hot.next, left = set->hot_count; left && count < room; left--) {
-		struct epoll_item *item = container_of(node, struct epoll_item, hot_node);
-		uint64_t edge = 0;
-		uint32_t ready;
-
-		node = node->next;
-		ready = examine(item, query, &edge);
-		if (!ready)
+	list_for_each_safe(node, &harvest->set->hot) {
+		if (!examine(item_at(node), harvest) || item_at(node)->arrival > horizon)
 			continue;
-		if (unlikely(!events))
-			return -EFAULT;
-		events[count++] = (struct epoll_event){ ready, item->event.data };
-		consume(item, edge);
+		move_to(&harvest->found, node);
+		harvest->found_count++;
 	}
-	set->spin = query->spin;
-	return count;
 }
 
-static int harvest_kernel(struct epoll_set *set, struct epoll_event *events, int room)
+/* A stable merge sort of that many items from the front of one list to the back of another. */
+static void sort(struct list *to, struct list *from, size_t count)
+{
+	struct list early = LIST_INIT(early), late = LIST_INIT(late);
+
+	if (count == 1) {
+		move_to(to, from->next);
+		return;
+	}
+	sort(&early, from, count / 2);
+	sort(&late, from, count - count / 2);
+	while (count--) {
+		const bool is_late = list_is_empty(&early) ||
+				     (!list_is_empty(&late) &&
+				      item_at(late.next)->arrival < item_at(early.next)->arrival);
+
+		move_to(to, is_late ? late.next : early.next);
+	}
+}
+
+/* Input may have reached an item just after its turn, and yet before that of one that was found. */
+static NOINLINE void find_earlier(struct harvest *harvest)
+{
+	const uint64_t horizon = clock_wall();
+
+	if (!harvest->after_kernel) {
+		hub_catch_up();
+		take_incoming(harvest->set);
+		scan(harvest, horizon);
+	}
+	if (harvest->after_kernel) {
+		hub_poll();
+		take_incoming(harvest->set);
+		scan(harvest, horizon);
+	}
+}
+
+static size_t count_kernel_members(const struct epoll_set *set)
+{
+	return set->item_count - set->managed_count + load_relaxed(&set->other_count);
+}
+
+/* Whether to ask the kernel although no writer has said so. The tick catches a preempted spin. */
+static bool is_vigilant(struct epoll_set *set)
+{
+	const uint64_t now = clock_coarse();
+
+	if (likely(!set->vigil && set->asked_at == now))
+		return false;
+	set->vigil -= set->vigil != 0;
+	set->asked_at = now;
+	return true;
+}
+
+static NOINLINE int harvest_kernel(struct epoll_set *set, struct epoll_event *events, int room)
 {
 	int count;
 
@@ -119,6 +190,75 @@ static int harvest_kernel(struct epoll_set *set, struct epoll_event *events, int
 	set->kernel_looked = last_refresh;
 	/* A level-triggered descriptor that was ready may well be ready again. */
 	set->kernel_busy = count > 0;
+	if (count > 0 && set->item_count > set->managed_count + set->listener_count)
+		set->vigil = VIGIL_REPORTS;
+	return count;
+}
+
+/*
+ * The kernel filled the caller's room, and keeps its turn while it may have more that came before
+ * the fast items. Level-triggered ones come round again, which Brent's method notices.
+ */
+static bool continues_lap(struct epoll_set *set, const struct epoll_event *events, int count)
+{
+	for (int i = 0; i < count; i++) {
+		if (set->lap_count && events[i].data.u64 == set->lap_mark)
+			return false;
+		if (!(set->lap_count & (set->lap_count + 1)))
+			set->lap_mark = events[i].data.u64;
+		set->lap_count++;
+	}
+	return set->lap_count < min_size(count_kernel_members(set), LONGEST_LAP);
+}
+
+static int report_kernel(struct epoll_set *set, struct epoll_event *events, int room)
+{
+	const int count = harvest_kernel(set, events, room);
+
+	if (count < room || !continues_lap(set, events, count)) {
+		list_remove(&set->kernel_node);
+		set->lap_count = 0;
+	}
+	return count;
+}
+
+static ALWAYS_INLINE int report_item(struct epoll_item *item, struct harvest *harvest,
+				     struct epoll_event *event)
+{
+	struct epoll_set *set = item->set;
+
+	if (unlikely(!event))
+		return -EFAULT;
+	move_to(&set->hot, &item->hot_node);
+	if (item->pass != set->pass && !examine(item, harvest))
+		return 0;
+	*event = (struct epoll_event){ item->found, item->event.data };
+	if (unlikely(item->arrival - 1 < EARLIEST_STAMP) && set->ordered)
+		set->vigil = VIGIL_REPORTS;
+	item->edge = item->found_edge;
+	item->fresh = item->dated = false;
+	item->idle_passes = 0;
+	item->disabled = item->event.events & EPOLLONESHOT;
+	if (item->disabled)
+		item_cool(item);
+	return 1;
+}
+
+static ALWAYS_INLINE int report(struct harvest *harvest, struct epoll_event *events, int room)
+{
+	struct epoll_set *set = harvest->set;
+	int count = 0;
+
+	while (count < room && !list_is_empty(&set->ready)) {
+		const int more =
+			set->ready.next == &set->kernel_node
+				? report_kernel(set, events + count, room - count)
+				: report_item(item_at(set->ready.next), harvest, events + count);
+
+		if (unlikely(more < 0))
+			return count ? count : more;
+		count += more;
+	}
 	return count;
 }
 
@@ -127,33 +267,33 @@ static bool is_kernel_due(const struct epoll_set *set, enum look kind)
 	return kind == LOOK_KERNEL || set->kernel_busy || set->kernel_looked < last_refresh;
 }
 
-static NOINLINE int harvest(struct epoll_wait *wait, enum look kind)
+static ALWAYS_INLINE int harvest_set(struct epoll_set *set, struct epoll_event *events, int room,
+				     struct poll_query *query, bool kernel_due)
 {
-	struct epoll_set *set = wait->set;
-	const bool kernel_due = is_kernel_due(set, kind);
-	int count = 0, more;
+	struct harvest harvest = { .set = set, .query = query, .found = LIST_INIT(harvest.found) };
 
-	if (kernel_due && set->kernel_first) {
-		count = harvest_kernel(set, wait->events, wait->room);
-		if (count < 0)
-			return count;
+	set->pass++;
+	take_incoming(set);
+	/* With every item armed, what the last of them said of spinning still goes. */
+	if (list_is_empty(&set->hot)) {
+		query->spin = set->managed_count ? set->spin : 0;
+	} else {
+		scan(&harvest, FOREVER);
+		set->spin = query->spin;
 	}
-	more = harvest_managed(set, wait->events + count, wait->room - count, &wait->waiter.query);
-	if (unlikely(more < 0))
-		return more;
-	count += more;
-	if (!set->kernel_first && (kernel_due || set->kernel_busy)) {
-		set->kernel_busy = true;
-		more = count < wait->room
-			       ? harvest_kernel(set, wait->events + count, wait->room - count)
-			       : 0;
-		if (more < 0 && !count)
-			return more;
-		count += more > 0 ? more : 0;
+	if (harvest.found_count) {
+		harvest.after_kernel |= is_vigilant(set);
+		if (set->ordered)
+			find_earlier(&harvest);
+		kernel_due |= harvest.after_kernel && count_kernel_members(set);
 	}
-	/* When there is not room for all, the two kinds take turns at going first. */
-	set->kernel_first = count == wait->room && !set->kernel_first && set->kernel_busy;
-	return count;
+	if (kernel_due && !list_is_linked(&set->kernel_node))
+		list_append(&set->ready, &set->kernel_node);
+	if (harvest.found_count == 1)
+		move_to(&set->ready, harvest.found.next);
+	else if (harvest.found_count)
+		sort(&set->ready, &harvest.found, harvest.found_count);
+	return report(&harvest, events, room);
 }
 
 static int look(struct waiter *waiter, enum look kind)
@@ -165,10 +305,8 @@ static int look(struct waiter *waiter, enum look kind)
 	if (kind == LOOK_ARM)
 		wait_watch(waiter, &wait->watch, &set->pollable.beacon);
 	lock_take(&set->lock);
-	if (unlikely(is_kernel_due(set, kind) || set->kernel_first))
-		count = harvest(wait, kind);
-	else
-		count = harvest_managed(set, wait->events, wait->room, &waiter->query);
+	count = harvest_set(set, wait->events, wait->room, &waiter->query,
+			    is_kernel_due(set, kind));
 	set_review_managed(set);
 	wait->fds[0] = (struct pollfd){ .fd = set->pollable.fd, .events = POLLIN };
 	lock_drop(&set->lock);
@@ -197,13 +335,13 @@ int epoll_set_harvest_quickly(struct epoll_set *set, struct epoll_event *events,
 	const int turns = waits && spin_is_paying() ? QUICK_TURNS : 0;
 	int count;
 
-	if (is_kernel_due(set, LOOK_MEMORY) || set->kernel_first || wait_is_stale(clock_now()))
+	if (is_kernel_due(set, LOOK_MEMORY) || wait_is_stale(clock_now()))
 		return 0;
 	for (int turn = 0;; turn++) {
 		struct poll_query query = { .deadline = FOREVER };
 
 		hub_collect();
-		count = harvest_managed(set, events, room, &query);
+		count = harvest_set(set, events, room, &query, false);
 		if (count > 0 && turn)
 			stats_count_wait(false);
 		if (count || turn == turns || query.spin < LINGER_TIME ||
@@ -236,29 +374,42 @@ static bool watch_kernel_set(struct epoll_set *set)
 	return set->watched;
 }
 
+static void examine_in_place(struct harvest *harvest, struct list *list)
+{
+	struct epoll_set *set = harvest->set;
+	struct poll_query *query = harvest->query;
+
+	list_for_each_safe(node, list) {
+		struct epoll_item *item = item_at(node);
+
+		if (node == &set->kernel_node || !examine(item, harvest))
+			continue;
+		query->arrival = harvest->found_count++ ? min_u64(query->arrival, item->arrival)
+							: item->arrival;
+		set->edges += item->reported_edge != item->found_edge + 1;
+		item->reported_edge = item->found_edge + 1;
+	}
+}
+
 /* For a set inside another or in a poll: whether it has events, which stay where they are. */
 uint32_t set_poll(struct pollable *pollable, struct poll_query *query)
 {
 	struct epoll_set *set = container_of(pollable, struct epoll_set, pollable);
-	bool ready = false;
+	struct harvest harvest = { .set = set, .query = query };
+	bool ready;
 
 	lock_take(&set->lock);
 	if (!watch_kernel_set(set))
 		query->deadline = min_u64(query->deadline, clock_now() + MILLISECOND);
 	take_incoming(set);
-	list_for_each_safe(node, &set->hot) {
-		struct epoll_item *item = container_of(node, struct epoll_item, hot_node);
-		uint64_t edge = 0;
-
-		if (!examine(item, query, &edge))
-			continue;
-		ready = true;
-		set->edges += item->reported_edge != edge + 1;
-		item->reported_edge = edge + 1;
-	}
+	examine_in_place(&harvest, &set->ready);
+	examine_in_place(&harvest, &set->hot);
+	/* The wait that follows will not see these writers' news again. */
+	set->vigil += harvest.after_kernel && !set->vigil;
+	query->writer_epoch += harvest.after_kernel;
 	set_end_kick(set);
 	query->edge = set->edges;
-	ready = ready || sys_poll_one(pollable->fd, POLLIN) & POLLIN;
+	ready = harvest.found_count || sys_poll_one(pollable->fd, POLLIN) & POLLIN;
 	lock_drop(&set->lock);
 	return ready ? query->events & POLL_INPUT : 0;
 }

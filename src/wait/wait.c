@@ -26,6 +26,8 @@ THREAD_LOCAL uint64_t last_refresh;
 static void refresh(uint64_t now)
 {
 	last_refresh = now;
+	/* Readers have yet to hear of it. */
+	thread_kernel_epoch();
 	this_thread.touched_kernel = false;
 	hub_poll();
 }

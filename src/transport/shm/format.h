@@ -5,7 +5,7 @@
 #include "transport/ring.h"
 
 #define SHM_MAGIC UINT32_C(0x544e4853) /* "SHNT" */
-#define SHM_VERSION 1
+#define SHM_VERSION 2
 
 /* The host bound the rendezvous name and makes the memory; the guest came second. */
 enum shm_side {

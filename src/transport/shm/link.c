@@ -5,6 +5,7 @@
 #include "base/clock.h"
 #include "base/pool.h"
 #include "base/sys.h"
+#include "base/thread.h"
 #include "config/memory.h"
 
 /* How long the host keeps a link that its guest has not mapped. */
@@ -97,6 +98,10 @@ static bool open_tx(struct link *link, uint64_t kernel_start)
 
 static void seal_tx(struct link *link)
 {
+	const uint64_t tail = load_relaxed(&link->tx.control->tail);
+
+	if (tail & RING_OPEN)
+		ring_stamp(link->tx.control, ring_position(tail));
 	if (ring_close(&link->tx) & RING_ARMED)
 		wake_peer(link);
 }
@@ -106,6 +111,8 @@ static int commit(struct link *link, size_t size)
 	_Atomic uint64_t *word = &link->tx.control->tail;
 	uint64_t tail = load_relaxed(word);
 
+	ring_stamp(link->tx.control, ring_position(tail));
+	store_relaxed(&link->tx.control->writer_epoch, thread_kernel_epoch());
 	for (int attempt = 0; attempt < SWAP_ATTEMPTS; attempt++) {
 		if (unlikely(!(tail & RING_OPEN)))
 			return -EPIPE;

@@ -152,7 +152,9 @@ static int set_up(struct peer *peer, int bell, int board_fd)
 		error = ownfd_open(&peer->bell, sys_fcntl(bell, F_DUPFD_CLOEXEC, 0));
 	if (error)
 		return error;
-	peer->source = (struct hub_source){ &own_inbox(peer)->groups, collect, arm };
+	peer->source = (struct hub_source){ .pending = &own_inbox(peer)->groups,
+					    .collect = collect,
+					    .arm = arm };
 	peer->bell_entry =
 		(struct hub_fd){ &peer->bell, EPOLLIN | EPOLLRDHUP | EPOLLET, bell_rang };
 	return hub_add(&peer->bell_entry);
