@@ -2,6 +2,8 @@
 
 #include <limits.h>
 
+#include "base/user_memory.h"
+
 /* The most that Linux takes in one buffer. */
 #define BUFFER_MAX ((size_t)INT_MAX)
 
@@ -10,12 +12,24 @@ static ssize_t size_of(const struct mmsghdr *message, int count)
 	return count < 0 ? count : (ssize_t)message->msg_len;
 }
 
+/* Otherwise the kernel refuses the call at first sight. */
+static bool is_vector(const struct iovec *parts, size_t count)
+{
+	return count <= IOV_MAX && user_can_read(parts, count * sizeof(*parts));
+}
+
 ssize_t udp_recvmsg(int fd, struct msghdr *message, int flags)
 {
-	struct mmsghdr one = { .msg_hdr = *message };
-	const int count = udp_receive(fd, &one, 1, flags, NULL);
+	struct mmsghdr one = { 0 };
+	int count;
 
+	if (!user_copy(&one.msg_hdr, message, sizeof(*message)) ||
+	    !is_vector(one.msg_hdr.msg_iov, one.msg_hdr.msg_iovlen))
+		return UDP_KERNEL;
+	count = udp_receive_one(fd, &one, flags);
 	if (count > 0) {
+		if (!user_can_write(message, sizeof(*message)))
+			return -EFAULT;
 		message->msg_namelen = one.msg_hdr.msg_namelen;
 		message->msg_controllen = one.msg_hdr.msg_controllen;
 		message->msg_flags = one.msg_hdr.msg_flags;
@@ -27,25 +41,28 @@ ssize_t udp_recvfrom(int fd, void *buffer, size_t size, int flags, struct sockad
 		     socklen_t *address_size)
 {
 	struct iovec part = { buffer, min_size(size, BUFFER_MAX) };
-	const bool has_room = address && address_size && *address_size <= INT_MAX;
+	const bool has_size = address && user_can_write(address_size, sizeof(*address_size));
+	const bool has_room = has_size && *address_size <= INT_MAX;
 	struct mmsghdr one = { .msg_hdr = { .msg_name = has_room ? address : NULL,
 					    .msg_namelen = has_room ? *address_size : 0,
 					    .msg_iov = &part,
 					    .msg_iovlen = 1 } };
-	const int count = udp_receive(fd, &one, 1, flags, NULL);
+	const int count = udp_receive_one(fd, &one, flags);
 
 	if (count > 0 && has_room)
 		*address_size = one.msg_hdr.msg_namelen;
 	/* The kernel finds these only when the datagram is gone. */
 	else if (count > 0 && address)
-		return address_size ? -EINVAL : -EFAULT;
+		return has_size ? -EINVAL : -EFAULT;
 	return size_of(&one, count);
 }
 
 /* Unlike recv and send, a vector of nothing does not reach the socket. */
 static bool has_bytes(const struct iovec *parts, int count)
 {
-	for (int i = 0; parts && count <= IOV_MAX && i < count; i++)
+	if (!is_vector(parts, (size_t)count))
+		return false;
+	for (int i = 0; i < count; i++)
 		if (parts[i].iov_len)
 			return true;
 	return false;
@@ -61,15 +78,17 @@ ssize_t udp_readv(int fd, const struct iovec *parts, int count, int flags)
 {
 	struct mmsghdr one = message_of(parts, count);
 
-	return has_bytes(parts, count) ? size_of(&one, udp_receive(fd, &one, 1, flags, NULL))
+	return has_bytes(parts, count) ? size_of(&one, udp_receive_one(fd, &one, flags))
 				       : UDP_KERNEL;
 }
 
 ssize_t udp_sendmsg(int fd, const struct msghdr *message, int flags)
 {
-	struct mmsghdr one = { .msg_hdr = *message };
+	struct mmsghdr one = { 0 };
 
-	return size_of(&one, udp_send(fd, &one, 1, flags));
+	if (!user_copy(&one.msg_hdr, message, sizeof(*message)))
+		return UDP_KERNEL;
+	return size_of(&one, udp_send_one(fd, &one, flags));
 }
 
 ssize_t udp_sendto(int fd, const void *buffer, size_t size, int flags,
@@ -83,12 +102,12 @@ ssize_t udp_sendto(int fd, const void *buffer, size_t size, int flags,
 		return UDP_KERNEL;
 	one.msg_hdr.msg_name = (void *)address;
 	one.msg_hdr.msg_namelen = address ? address_size : 0;
-	return size_of(&one, udp_send(fd, &one, 1, flags));
+	return size_of(&one, udp_send_one(fd, &one, flags));
 }
 
 ssize_t udp_writev(int fd, const struct iovec *parts, int count, int flags)
 {
 	struct mmsghdr one = message_of(parts, count);
 
-	return has_bytes(parts, count) ? size_of(&one, udp_send(fd, &one, 1, flags)) : UDP_KERNEL;
+	return has_bytes(parts, count) ? size_of(&one, udp_send_one(fd, &one, flags)) : UDP_KERNEL;
 }

@@ -1,4 +1,5 @@
 libshunt_so_SOURCES += \
+	src/dgram/carry.c \
 	src/dgram/choose.c \
 	src/dgram/describe.c \
 	src/dgram/dgram.h \

@@ -56,8 +56,7 @@ static bool drop_queued_twin(struct dgram *dgram)
 	return true;
 }
 
-/* Throws away the kernel's leading datagrams that RDMA has brought. Returns whether one is left. */
-static bool purge_kernel_twins(struct dgram *dgram)
+bool dgram_purge_twins(struct dgram *dgram)
 {
 	struct dgram_receiver *receiver = &dgram->receiver;
 	struct twins *twins = receiver->twins;
@@ -116,7 +115,7 @@ static NOINLINE enum choice weigh_kernel(struct dgram *dgram, bool queued)
 		socket_watch_doubt(&dgram->watch, POLLIN);
 	waiting = socket_watch_events(&dgram->watch, POLLIN) & POLLIN;
 	if (waiting && receiver->twins)
-		waiting = purge_kernel_twins(dgram);
+		waiting = dgram_purge_twins(dgram);
 	receiver->since_kernel = 0;
 	/* No datagram tells of the drops that came after the last one in the queue. */
 	if (!waiting && receiver->drops_are_stale)
@@ -178,7 +177,7 @@ static NOINLINE void expire_twins(struct dgram *dgram)
 	struct twins *twins = dgram->receiver.twins;
 	const uint64_t now = clock_coarse();
 
-	if (now >= twins_next_expiry(twins, true) && !purge_kernel_twins(dgram))
+	if (now >= twins_next_expiry(twins, true) && !dgram_purge_twins(dgram))
 		twins_found_empty(twins, true, now);
 	if (now < twins_next_expiry(twins, false))
 		return;

@@ -1,4 +1,5 @@
 /* A received datagram's source and control messages, laid out as the kernel does. */
+#include "base/user_memory.h"
 #include "dgram/internal.h"
 
 struct control {
@@ -6,23 +7,17 @@ struct control {
 	size_t used, room;
 };
 
-static ALWAYS_INLINE void set_name(struct msghdr *message, const void *name, socklen_t size)
+bool message_set_name(struct msghdr *message, const void *name, socklen_t size)
 {
-	/* A size that the compiler knows makes this a few stores. */
-	if (likely(message->msg_namelen >= size))
-		memcpy(message->msg_name, name, size);
-	else
-		memcpy(message->msg_name, name, message->msg_namelen);
+	if (!message->msg_name)
+		return true;
+	if (unlikely(!user_copy(message->msg_name, name, min_size(size, message->msg_namelen))))
+		return false;
 	message->msg_namelen = size;
+	return true;
 }
 
-void message_set_name(struct msghdr *message, const void *name, socklen_t size)
-{
-	if (message->msg_name)
-		set_name(message, name, size);
-}
-
-void describe_source(const struct dgram *dgram, struct msghdr *message,
+bool describe_source(const struct dgram *dgram, struct msghdr *message,
 		     const struct arrival *arrival)
 {
 	const struct endpoint *source = &arrival->flow.remote;
@@ -31,13 +26,12 @@ void describe_source(const struct dgram *dgram, struct msghdr *message,
 
 	if (!dgram->options.ipv6) {
 		memcpy(&v4.sin_addr, source->address + 12, sizeof(v4.sin_addr));
-		set_name(message, &v4, sizeof(v4));
-		return;
+		return message_set_name(message, &v4, sizeof(v4));
 	}
 	memcpy(&v6.sin6_addr, source->address, sizeof(v6.sin6_addr));
 	if (endpoint_is_link_local(source))
 		v6.sin6_scope_id = (uint32_t)arrival->interface;
-	set_name(message, &v6, sizeof(v6));
+	return message_set_name(message, &v6, sizeof(v6));
 }
 
 /* One that does not fit is cut short, as long as its header does. */
@@ -53,8 +47,10 @@ static void put(struct control *control, int level, int type, const void *value,
 	if (left < sizeof(header))
 		return;
 	start = (char *)message->msg_control + control->used;
-	memcpy(start, &header, sizeof(header));
-	memcpy(start + CMSG_LEN(0), value, header.cmsg_len - CMSG_LEN(0));
+	/* The kernel leaves it out too, with no error. */
+	if (!user_copy(start, &header, sizeof(header)) ||
+	    !user_copy(start + CMSG_LEN(0), value, header.cmsg_len - CMSG_LEN(0)))
+		return;
 	control->used += min_size(CMSG_SPACE(size), left);
 }
 

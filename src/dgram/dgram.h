@@ -20,6 +20,7 @@
 #include "transport/watch.h"
 
 #define HEARD_SOURCES 256
+#define INTERFACE_UNKNOWN (-1)
 
 struct dgram_side {
 	alignas(CACHE_LINE) struct lock lock;
@@ -132,6 +133,8 @@ void dgram_unlock(struct dgram *dgram);
 
 /* After bind, or connect to `remote`. */
 void dgram_addresses_changed(struct dgram *dgram, const struct endpoint *remote);
+/* For a socket that comes from another program. */
+void dgram_adopted(struct dgram *dgram);
 /* After setsockopt succeeded. */
 void dgram_option_set(struct dgram *dgram, int level, int name, const void *value, socklen_t size);
 /* Keeps directions (POLLIN, POLLOUT) on the kernel for good. */
@@ -182,8 +185,8 @@ static inline void kernel_read_init(struct kernel_read *read, const struct msghd
 	read->message.msg_namelen = sizeof(read->source);
 }
 
-/* Gives the caller's message the results of one that succeeded. Needs no lock. */
-void kernel_read_finish(const struct kernel_read *read, struct msghdr *message);
+/* Gives the caller's message the results of one that succeeded, or faults. Needs no lock. */
+bool kernel_read_finish(const struct kernel_read *read, struct msghdr *message);
 /* Notes a datagram that the kernel gave. `room` is what msg_controllen was before the call. */
 void dgram_received(struct dgram *dgram, struct msghdr *message, size_t room, size_t size,
 		    int flags);

@@ -205,9 +205,12 @@ void inlets_review(struct dgram *dgram, uint64_t now)
 
 	check_inlet(dgram, INLET_SHM, now);
 	check_inlet(dgram, INLET_RDMA, now);
-	if (receiver->candidate.port)
+	/* A reader that waits where Shunt cannot see it would sleep through a fast datagram. */
+	if (receiver->candidate.port &&
+	    (receiver->refusal || pollable_wait_is_known(&dgram->pollable))) {
 		consider(dgram, &receiver->candidate, now);
-	receiver->candidate.port = 0;
+		receiver->candidate.port = 0;
+	}
 	inlets_free_lanes(dgram, false);
 	review_managing(dgram, now);
 	/* No datagram of the kernel's may follow to tell of its drops. Its twins are no loss. */

@@ -66,6 +66,8 @@ void inlets_free_lanes(struct dgram *dgram, bool all);
 /* choose.c, with the receive lock. */
 /* An entry of the kernel socket's SO_MEMINFO, or `unknown`. */
 uint32_t dgram_kernel_memory(int fd, int entry, uint32_t unknown);
+/* Throws away the kernel's leading datagrams that RDMA has brought. Returns whether one is left. */
+bool dgram_purge_twins(struct dgram *dgram);
 enum choice dgram_choose(struct dgram *dgram);
 
 /*
@@ -74,17 +76,22 @@ enum choice dgram_choose(struct dgram *dgram);
  */
 void dgram_requeue(struct dgram *dgram, int fd, bool is_needed);
 
+/* carry.c, with both locks: for what is still queued at a hand-off, and for the next holder. */
+void carry_leave(struct dgram *dgram);
+void carry_collect(struct dgram *dgram);
+
 /* poll.c */
 uint32_t dgram_poll(struct pollable *pollable, struct poll_query *query);
 
 /* describe.c: a received datagram's source and control messages, as the kernel would give them. */
-void describe_source(const struct dgram *dgram, struct msghdr *message,
+/* False if the name's memory is bad, as for message_set_name(). */
+bool describe_source(const struct dgram *dgram, struct msghdr *message,
 		     const struct arrival *arrival);
 void describe_arrival(const struct dgram *dgram, struct msghdr *message,
 		      const struct lane_prefix *prefix, uint64_t time, uint32_t drops);
 /* Adds the fast paths' drops to the count in a message that the kernel has filled. */
 void describe_drops(struct dgram *dgram, struct msghdr *message, size_t room);
-void message_set_name(struct msghdr *message, const void *name, socklen_t size);
+bool message_set_name(struct msghdr *message, const void *name, socklen_t size);
 
 /* groups.c, with both locks. */
 bool option_is_membership(int level, int name);

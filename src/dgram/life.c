@@ -193,10 +193,17 @@ void dgram_addresses_changed(struct dgram *dgram, const struct endpoint *remote)
 		dgram_want_upkeep(dgram);
 }
 
+void dgram_adopted(struct dgram *dgram)
+{
+	dgram->sender.group_interface = INTERFACE_UNKNOWN;
+	carry_collect(dgram);
+	/* It may be in groups already, and a reader that blocked in the kernel would miss them. */
+	dgram_addresses_changed(dgram, NULL);
+}
+
 bool dgram_follows_option(int level, int name)
 {
-	return option_matters(level, name) || option_is_opaque(level, name) ||
-	       option_is_membership(level, name);
+	return !option_is_harmless(level, name);
 }
 
 void dgram_option_set(struct dgram *dgram, int level, int name, const void *value, socklen_t size)
@@ -205,10 +212,10 @@ void dgram_option_set(struct dgram *dgram, int level, int name, const void *valu
 	struct ip_mreqn request = { 0 };
 	bool changed;
 
-	if (option_is_opaque(level, name))
-		dgram_hold(dgram, BOTH_DIRECTIONS, REASON_SOCKET_OPTION);
 	if (option_is_membership(level, name))
 		groups_note_option(dgram, level, name, value, size);
+	else if (!option_matters(level, name))
+		dgram_hold(dgram, BOTH_DIRECTIONS, REASON_SOCKET_OPTION);
 	if (sets_interface) {
 		if (size >= sizeof(request))
 			memcpy(&request, value, sizeof(request));
@@ -249,14 +256,18 @@ void dgram_hand_off(struct dgram *dgram, int fd, bool in_vfork_child)
 	if (dgram->young)
 		return;
 	groups_report_silence(dgram, REASON_HANDED_OFF);
+	/* The next program would read again what this one has had over RDMA. */
+	if (dgram->receiver.twins && !in_vfork_child)
+		dgram_purge_twins(dgram);
 	sink_set_refusal(dgram, REASON_HANDED_OFF);
 	dgram_requeue(dgram, fd, true);
 	dgram_want_upkeep(dgram);
-	if (in_vfork_child)
-		return;
-	dgram_bar(dgram, REASON_HANDED_OFF);
+	if (!in_vfork_child)
+		dgram_bar(dgram, REASON_HANDED_OFF);
 	/* What was on its way over RDMA has come by now. */
-	dgram_requeue(dgram, fd, true);
+	if (dgram->receiver.inlets[INLET_RDMA])
+		dgram_requeue(dgram, fd, true);
+	carry_leave(dgram);
 }
 
 static void apply_holds(struct dgram *dgram)

@@ -50,6 +50,11 @@ static enum reason plan_group(const struct dgram *dgram, struct route *route,
 	struct hop hop;
 	int interface = ipv4 ? dgram->sender.group_interface : option[DGRAM_GROUP_INTERFACE6];
 
+	if (interface == INTERFACE_UNKNOWN) {
+		if (!option[DGRAM_GROUP_SOURCE])
+			return config.rule_count ? REASON_SOCKET_OPTION : REASON_MULTICAST;
+		interface = 0;
+	}
 	if (ipv4 && option[DGRAM_GROUP_SOURCE]) {
 		struct endpoint named = route->flow.local;
 
@@ -93,6 +98,7 @@ enum reason route_look_up(struct dgram *dgram, struct route *route)
 	struct outlet_request request = {
 		.fd = dgram_fd(dgram),
 		.cookie = options->cookie,
+		.hop_limit = (uint8_t)options->value[ipv4 ? DGRAM_HOPS : DGRAM_HOPS6],
 		.traffic_class = (uint8_t)options->value[ipv4 ? DGRAM_TOS : DGRAM_TCLASS],
 	};
 	enum path path = PATH_RDMA;

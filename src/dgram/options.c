@@ -6,6 +6,8 @@
 
 #define TX_STAMPS \
 	(SOF_TIMESTAMPING_TX_HARDWARE | SOF_TIMESTAMPING_TX_SOFTWARE | SOF_TIMESTAMPING_TX_SCHED)
+/* Flags from SOF_TIMESTAMPING_OPT_RX_FILTER on. */
+#define LATER_STAMPS (~0U << 17)
 
 static const struct option_row {
 	int level, name, neutral;
@@ -24,7 +26,7 @@ static int read_value(const struct dgram_options *options, int fd, const struct 
 	int value = 0;
 	long error;
 
-	if (row->level == SOL_IPV6 && !options->ipv6)
+	if (!options->ipv6 && (row->level == SOL_IPV6 || row == &rows[DGRAM_NO_CHECKSUM6]))
 		return row->neutral;
 	error = sys_call(SYS_getsockopt, fd, row->level, row->name, &value, &size);
 	/* The kernel will not show an eBPF program. */
@@ -46,6 +48,8 @@ static void conclude(struct dgram_options *options)
 	const int *value = options->value;
 	unsigned int effects = value[DGRAM_TIMESTAMPING] & TX_STAMPS ? KEEPS_TX : 0;
 
+	if ((unsigned int)value[DGRAM_TIMESTAMPING] & LATER_STAMPS)
+		effects = KEEPS_RX | KEEPS_TX;
 	for (size_t i = 0; i < ARRAY_SIZE(rows); i++)
 		if (value[i] != rows[i].neutral)
 			effects |= rows[i].effects;
@@ -119,13 +123,66 @@ bool options_update(struct dgram_options *options, int fd, int level, int name)
 	return changed;
 }
 
-bool option_is_opaque(int level, int name)
+static bool is_listed(const uint8_t *names, size_t count, int name)
 {
-	if (level == SOL_IP)
-		return name == IP_IPSEC_POLICY || name == IP_XFRM_POLICY;
-	return level == SOL_IPV6 &&
-	       (name == IPV6_IPSEC_POLICY || name == IPV6_XFRM_POLICY || name == IPV6_PKTINFO ||
-		name == IPV6_2292PKTOPTIONS || name == IPV6_ADDRFORM || name == IPV6_MTU);
+	return name > 0 && name <= UINT8_MAX && memchr(names, name, count);
+}
+
+/* Numbers stand for the names that some libc's headers lack. */
+bool option_is_harmless(int level, int name)
+{
+	static const uint8_t of_socket[] = {
+		/* Nothing that a UDP socket's datagrams depend on. */
+		SO_DEBUG, SO_KEEPALIVE, SO_OOBINLINE, SO_LINGER, SO_BSDCOMPAT, SO_PASSCRED,
+		SO_PASSSEC, SO_RCVLOWAT, SO_NOFCS, SO_LOCK_FILTER, SO_SELECT_ERR_QUEUE,
+		74 /* SO_TXREHASH */, 76 /* SO_PASSPIDFD */,
+		/* Honoured where a call waits. */
+		SO_RCVTIMEO_OLD, SO_RCVTIMEO_NEW, SO_SNDTIMEO_OLD, SO_SNDTIMEO_NEW,
+		/* They tune the kernel's own path. */
+		SO_SNDBUF, SO_SNDBUFFORCE, SO_NO_CHECK, SO_PRIORITY, SO_BUSY_POLL, SO_CNX_ADVICE,
+		69 /* SO_PREFER_BUSY_POLL */, 70 /* SO_BUSY_POLL_BUDGET */, 72 /* SO_BUF_LOCK */,
+		73 /* SO_RESERVE_MEM */,
+		/* For sends and ports that stay on the kernel anyway. */
+		SO_BROADCAST, SO_ZEROCOPY, SO_TXTIME, SO_INCOMING_CPU, SO_ATTACH_REUSEPORT_CBPF,
+		SO_ATTACH_REUSEPORT_EBPF, SO_DETACH_REUSEPORT_BPF
+	};
+	static const uint8_t of_ip[] = {
+		/* A fast datagram has no header options, and causes no ICMP error. */
+		IP_RECVOPTS, IP_RETOPTS, IP_RECVERR, 26 /* IP_RECVERR_RFC4884 */,
+		/* For bind, for TCP, or for the kernel's copy of a group's datagram. */
+		IP_FREEBIND, IP_TRANSPARENT, IP_BIND_ADDRESS_NO_PORT, 51 /* IP_LOCAL_PORT_RANGE */,
+		IP_MINTTL, IP_MULTICAST_ALL
+	};
+	static const uint8_t of_ipv6[] = {
+		IPV6_2292HOPOPTS,
+		IPV6_2292DSTOPTS,
+		IPV6_2292RTHDR,
+		IPV6_RECVHOPOPTS,
+		IPV6_RECVDSTOPTS,
+		IPV6_RECVRTHDR,
+		IPV6_RECVERR,
+		31 /* IPV6_RECVERR_RFC4884 */,
+		IPV6_FREEBIND,
+		IPV6_TRANSPARENT,
+		IPV6_MINHOPCOUNT,
+		IPV6_MULTICAST_ALL,
+		IPV6_JOIN_ANYCAST,
+		IPV6_LEAVE_ANYCAST,
+		IPV6_AUTOFLOWLABEL,
+		30 /* IPV6_ROUTER_ALERT_ISOLATE */,
+		32 /* IPV6_FLOWLABEL_MGR */
+	};
+
+	switch (level) {
+	case SOL_SOCKET:
+		return is_listed(of_socket, sizeof(of_socket), name);
+	case SOL_IP:
+		return is_listed(of_ip, sizeof(of_ip), name);
+	case SOL_IPV6:
+		return is_listed(of_ipv6, sizeof(of_ipv6), name);
+	default:
+		return level == SOL_UDP && name == UDP_NO_CHECK6_RX;
+	}
 }
 
 /* No later bind outranks a connected socket, but any may outrank one that is not. */

@@ -3,12 +3,18 @@
 #include <sched.h>
 
 #include "base/sys.h"
+#include "base/user_memory.h"
 #include "dgram/internal.h"
 #include "dgram/twins.h"
 
 /* Datagrams of a backlog between two looks at the kernel. */
 #define KERNEL_LOOK_GAP 64
 #define MAX_RACES 64
+
+static NOINLINE bool copy_part(const struct lane *lane, uint64_t position, void *to, size_t size)
+{
+	USER_ACCESS(lane_read(lane, position, to, size));
+}
 
 /* Returns how much the buffers took, or -EFAULT. */
 static ALWAYS_INLINE ssize_t copy_out(const struct queued *queued, const struct msghdr *message)
@@ -22,9 +28,9 @@ static ALWAYS_INLINE ssize_t copy_out(const struct queued *queued, const struct 
 
 		if (unlikely(!run))
 			continue;
-		if (unlikely(!part->iov_base))
+		if (unlikely(!copy_part(queued->lane, queued_payload(queued) + done, part->iov_base,
+					run)))
 			return -EFAULT;
-		lane_read(queued->lane, queued_payload(queued) + done, part->iov_base, run);
 		done += run;
 	}
 	return (ssize_t)done;
@@ -50,21 +56,27 @@ static ALWAYS_INLINE void note_taken(struct dgram *dgram, const struct queued *q
 		socket_watch_doubt(&dgram->watch, POLLIN);
 }
 
-/* -EAGAIN if another process took it first. */
-static ALWAYS_INLINE ssize_t read_queue(struct dgram *dgram, struct msghdr *message, int flags)
+/* -EAGAIN if another process took it first. Bad memory costs the datagram, unless `will_retry`. */
+static ALWAYS_INLINE ssize_t read_queue(struct dgram *dgram, struct msghdr *message, int flags,
+					bool will_retry)
 {
 	struct dgram_receiver *receiver = &dgram->receiver;
 	const struct queued *queued = &receiver->next;
 	struct lane_prefix storage;
 	const struct lane_prefix *prefix = queued_prefix(queued, &storage);
-	const ssize_t copied = copy_out(queued, message);
+	const socklen_t name_room = message->msg_namelen;
+	ssize_t copied = copy_out(queued, message);
 
-	if (unlikely(flags & MSG_PEEK)) {
-		if (!queued_is_current(queued))
-			return -EAGAIN;
-	} else {
-		if (unlikely(!queued_pop(queued)))
-			return -EAGAIN;
+	if (likely(copied >= 0) && message->msg_name &&
+	    unlikely(!describe_source(dgram, message, &prefix->arrival)))
+		copied = -EFAULT;
+	if (unlikely(copied < 0) && will_retry)
+		return copied;
+	if (unlikely(flags & MSG_PEEK ? !queued_is_current(queued) : !queued_pop(queued))) {
+		message->msg_namelen = name_room;
+		return -EAGAIN;
+	}
+	if (likely(!(flags & MSG_PEEK))) {
 		receiver->choice = CHOICE_NONE;
 		note_taken(dgram, queued);
 	}
@@ -73,8 +85,6 @@ static ALWAYS_INLINE ssize_t read_queue(struct dgram *dgram, struct msghdr *mess
 	receiver->last_time = queued->record.time;
 	message->msg_flags =
 		(flags & MSG_CMSG_CLOEXEC) | (copied < queued->record.size ? MSG_TRUNC : 0);
-	if (message->msg_name)
-		describe_source(dgram, message, &prefix->arrival);
 	if (unlikely(dgram->options.wants_control))
 		describe_arrival(dgram, message, prefix, queued->record.time,
 				 queue_drops_before(&dgram->queue, queued) +
@@ -84,11 +94,11 @@ static ALWAYS_INLINE ssize_t read_queue(struct dgram *dgram, struct msghdr *mess
 	return flags & MSG_TRUNC ? queued->record.size : copied;
 }
 
-void kernel_read_finish(const struct kernel_read *read, struct msghdr *message)
+bool kernel_read_finish(const struct kernel_read *read, struct msghdr *message)
 {
-	message_set_name(message, &read->source, read->message.msg_namelen);
 	message->msg_controllen = read->message.msg_controllen;
 	message->msg_flags = read->message.msg_flags;
+	return message_set_name(message, &read->source, read->message.msg_namelen);
 }
 
 void dgram_received(struct dgram *dgram, struct msghdr *message, size_t room, size_t size,
@@ -112,7 +122,7 @@ static NOINLINE ssize_t read_kernel(struct dgram *dgram, struct msghdr *message,
 {
 	struct dgram_receiver *receiver = &dgram->receiver;
 	struct kernel_read read;
-	ssize_t size;
+	ssize_t size, result;
 
 	kernel_read_init(&read, message);
 	size = sys_call(SYS_recvmsg, dgram_fd(dgram), &read.message, flags | MSG_DONTWAIT);
@@ -121,15 +131,15 @@ static NOINLINE ssize_t read_kernel(struct dgram *dgram, struct msghdr *message,
 	if (size < 0)
 		return size;
 	dgram_received(dgram, &read.message, message->msg_controllen, (size_t)size, flags);
-	kernel_read_finish(&read, message);
+	result = kernel_read_finish(&read, message) ? size : -EFAULT;
 	if (flags & MSG_PEEK)
-		return size;
+		return result;
 	receiver->kernel_turn = false;
 	receiver->kernel_owed -=
 		(uint32_t)min_u64(receiver->kernel_owed, (size_t)size + KERNEL_OVERHEAD);
 	if (receiver->twins)
 		twins_note(receiver->twins, receiver->twin_hash, true);
-	return size;
+	return result;
 }
 
 /* Like the kernel, reports a pending error before any datagram. */
@@ -160,7 +170,7 @@ ssize_t dgram_receive(struct dgram *dgram, struct msghdr *message, int flags, bo
 		}
 		if (choice == CHOICE_NONE)
 			break;
-		result = likely(choice == CHOICE_QUEUE) ? read_queue(dgram, message, flags)
+		result = likely(choice == CHOICE_QUEUE) ? read_queue(dgram, message, flags, false)
 							: read_kernel(dgram, message, flags);
 	}
 	/* With the last of the queue read, nothing else may be keeping it from the kernel. */
@@ -210,7 +220,7 @@ ssize_t dgram_receive_quickly(struct dgram *dgram, const struct iovec *part, str
 		choice = dgram_choose(dgram);
 	if (choice != CHOICE_QUEUE || unlikely(socket_watch_suspects(&dgram->watch, POLLERR)))
 		return -EAGAIN;
-	size = read_queue(dgram, &message, 0);
+	size = read_queue(dgram, &message, 0, true);
 	if (name && likely(size >= 0))
 		*name_size = message.msg_namelen;
 	return size;

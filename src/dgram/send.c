@@ -3,6 +3,7 @@
 #include <limits.h>
 
 #include "base/sys.h"
+#include "base/user_memory.h"
 #include "dgram/route.h"
 
 /* Flags that make no difference to a send that never waits. */
@@ -25,6 +26,7 @@ static ALWAYS_INLINE bool find_destination(const struct dgram *dgram, const stru
 		return destination->port;
 	}
 	if (message->msg_namelen > sizeof(struct sockaddr_storage) ||
+	    !user_can_read(name, message->msg_namelen) ||
 	    !endpoint_from_sockaddr(destination, name, message->msg_namelen))
 		return false;
 	if (name->sa_family == AF_INET)
@@ -51,13 +53,13 @@ static ALWAYS_INLINE bool describe(struct datagram *datagram, const struct msghd
 {
 	*datagram = (struct datagram){ message->msg_iov, message->msg_iovlen, 0, route->flags };
 	if (unlikely(message->msg_controllen || datagram->part_count > IOV_MAX ||
-		     (datagram->part_count && !datagram->parts)))
+		     !user_can_read(datagram->parts, datagram->part_count * sizeof(struct iovec))))
 		return false;
 	for (size_t i = 0; i < datagram->part_count; i++) {
 		const struct iovec *part = &datagram->parts[i];
 
 		if (unlikely(part->iov_len > DATAGRAM_MAX_SIZE ||
-			     (part->iov_len && !part->iov_base)))
+			     !user_can_read(part->iov_base, part->iov_len)))
 			return false;
 		datagram->size += part->iov_len;
 	}
@@ -69,12 +71,16 @@ static bool will_be_refused(const struct msghdr *message, const struct route *ro
 {
 	size_t size = 0;
 
-	if (message->msg_iovlen > IOV_MAX || (message->msg_iovlen && !message->msg_iov))
+	if (message->msg_iovlen > IOV_MAX ||
+	    !user_can_read(message->msg_iov, message->msg_iovlen * sizeof(struct iovec)))
 		return true;
 	for (size_t i = 0; i < message->msg_iovlen; i++) {
-		if (message->msg_iov[i].iov_len && !message->msg_iov[i].iov_base)
+		const struct iovec *part = &message->msg_iov[i];
+
+		if (part->iov_len <= DATAGRAM_MAX_SIZE &&
+		    !user_can_read(part->iov_base, part->iov_len))
 			return true;
-		size += min_size(message->msg_iov[i].iov_len, INT_MAX);
+		size += min_size(part->iov_len, INT_MAX);
 	}
 	return size > route->max_size && !message->msg_controllen;
 }
@@ -174,7 +180,8 @@ static bool is_for_group(const struct msghdr *message)
 {
 	struct endpoint destination;
 
-	return message->msg_name &&
+	return message->msg_name && message->msg_namelen <= sizeof(struct sockaddr_storage) &&
+	       user_can_read(message->msg_name, message->msg_namelen) &&
 	       endpoint_from_sockaddr(&destination, message->msg_name, message->msg_namelen) &&
 	       endpoint_is_multicast(&destination);
 }
@@ -232,11 +239,11 @@ static ALWAYS_INLINE bool leads_to(const struct dgram *dgram, const struct route
 	struct endpoint destination;
 	struct sockaddr_in v4;
 
-	if (!name || name_size != sizeof(v4) || name->sa_family != AF_INET)
+	if (!name || name_size != sizeof(v4))
 		return (!name || name_size) && find_destination(dgram, &message, &destination) &&
 		       endpoint_equal(remote, &destination);
-	memcpy(&v4, name, sizeof(v4));
-	return v4.sin_port == remote->port && endpoint_is_ipv4(remote) &&
+	return user_copy(&v4, name, sizeof(v4)) && v4.sin_family == AF_INET &&
+	       v4.sin_port == remote->port && endpoint_is_ipv4(remote) &&
 	       !memcmp(&v4.sin_addr, remote->address + 12, sizeof(v4.sin_addr));
 }
 
@@ -249,7 +256,8 @@ bool dgram_send_quickly(struct dgram *dgram, const struct iovec *part, int flags
 	if (unlikely(!route || dgram->young || dgram->side[TX].barrier || dgram->sender.corked ||
 		     flags & ~PLAIN_FLAGS || !route->ready || route->after_kernel ||
 		     route->flags & DATAGRAM_MIRRORED || part->iov_len > route->max_size ||
-		     !leads_to(dgram, route, name, name_size)))
+		     !leads_to(dgram, route, name, name_size) ||
+		     !user_can_read(part->iov_base, part->iov_len)))
 		return false;
 	if (unlikely(!route->outlet->ops->send(
 		    route->outlet, &(struct datagram){ part, 1, part->iov_len, route->flags },

@@ -101,6 +101,8 @@ static enum reason check_state(struct dgram *dgram, const struct flow *flow, uin
 
 	if (receiver->refusal)
 		return receiver->refusal;
+	if (!pollable_wait_is_known(&dgram->pollable))
+		return REASON_YOUNG;
 	if (cookie != receiver->cookie)
 		return REASON_PEER_UNVERIFIED;
 	if ((*heard ^ hash) & HEARD_HASH)
@@ -225,6 +227,26 @@ static void deliver(struct sink *sink, const struct arrival *arrival,
 		beacon_signal(sink->beacon);
 }
 
+static uint32_t room(struct sink *sink, size_t size)
+{
+	struct dgram *dgram = dgram_of(sink);
+	const struct lane *lane;
+	uint32_t count = 0;
+
+	lock_take(&dgram->sink_lock);
+	lane = dgram->receiver.own_lane;
+	if (lane) {
+		const uint64_t queued = lane->position - load_relaxed(&lane->control->head);
+		const uint32_t record_size = lane_record_size(lane, size);
+		const uint64_t lag = max_u64(load_relaxed(&lane->control->lag), record_size);
+
+		if (queued <= lag)
+			count = (uint32_t)(lag - queued) / record_size + 1;
+	}
+	lock_drop(&dgram->sink_lock);
+	return count;
+}
+
 static void overflowed(struct sink *sink, uint32_t count)
 {
 	struct dgram *dgram = dgram_of(sink);
@@ -253,6 +275,7 @@ void sink_init(struct dgram *dgram)
 {
 	dgram->sink = (struct sink){ .admits = admits,
 				     .deliver = deliver,
+				     .room = room,
 				     .overflowed = overflowed,
 				     .bypassed = bypassed,
 				     .attach = attach,

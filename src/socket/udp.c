@@ -101,16 +101,17 @@ void udp_adopt(int fd, bool inherited)
 {
 	struct udp *udp = allocate(fd);
 
-	if (udp && inherited)
+	if (!udp)
+		return;
+	if (inherited)
 		holders_inherit(&udp->dgram.holders, fd);
-	else if (udp)
+	else
 		holders_share(&udp->dgram.holders, fd, 0);
-	/* It may be in groups already, and a reader that blocked in the kernel would miss them. */
-	if (udp) {
-		dgram_lock(&udp->dgram);
-		dgram_addresses_changed(&udp->dgram, NULL);
-		dgram_unlock(&udp->dgram);
-	}
+	dgram_lock(&udp->dgram);
+	dgram_adopted(&udp->dgram);
+	dgram_unlock(&udp->dgram);
+	/* Its first call may be a poll, which must find it managed if it has a queue or groups. */
+	dgram_upkeep(&udp->dgram);
 	install(udp, fd);
 }
 

@@ -13,6 +13,7 @@ struct udp {
 	struct file file;
 	struct blocking_cache blocking;
 	uint8_t nameless_batches;
+	_Atomic uint8_t empty_reads; /* in a row */
 	void *pool_link;
 };
 
@@ -78,6 +79,9 @@ uint64_t udp_last_arrival(int fd);
 int udp_receive(int fd, struct mmsghdr *messages, unsigned int count, int flags,
 		struct timespec *timeout);
 int udp_send(int fd, struct mmsghdr *messages, unsigned int count, int flags);
+/* The same for a header that is Shunt's own. To receive, its vector must be readable. */
+int udp_receive_one(int fd, struct mmsghdr *message, int flags);
+int udp_send_one(int fd, struct mmsghdr *message, int flags);
 
 /*
  * Shortcuts for one buffer, which give a negative number or false if the call has to go the long

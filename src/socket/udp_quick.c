@@ -18,7 +18,7 @@ bool udp_send_quickly(struct udp *udp, int fd, const struct iovec *part, int fla
 	const int saved_errno = errno;
 	bool sent;
 
-	if (unlikely(!part->iov_base) || !begin(udp, fd, TX))
+	if (!begin(udp, fd, TX))
 		return false;
 	sent = dgram_send_quickly(&udp->dgram, part, flags, name, name_size);
 	udp_leave(udp, TX, sent);
@@ -33,8 +33,8 @@ ssize_t udp_receive_quickly(struct udp *udp, int fd, const struct iovec *part, i
 	ssize_t size = -EAGAIN;
 	bool lingers;
 
-	if (!load_relaxed(&udp->dgram.pollable.managed) ||
-	    unlikely(flags & ~QUICK_RECEIVE_FLAGS || !part->iov_base) || !begin(udp, fd, RX))
+	if (!load_relaxed(&udp->dgram.pollable.managed) || unlikely(flags & ~QUICK_RECEIVE_FLAGS) ||
+	    !begin(udp, fd, RX))
 		return -EAGAIN;
 	lingers = blocking_may_linger(&udp->blocking, flags);
 	if (likely(load_relaxed(&udp->dgram.pollable.managed)))

@@ -3,6 +3,7 @@
 #include <limits.h>
 
 #include "base/real.h"
+#include "base/user_memory.h"
 #include "socket/udp.h"
 #include "wait/wait.h"
 
@@ -12,12 +13,15 @@
 #define EMPTY_INTERVAL MICROSECOND
 /* A batch that has no room for addresses shows no source, so one in this many is split. */
 #define BATCHES_PER_SAMPLE 8
+/* A program that finds nothing this often in a row polls by reading. */
+#define POLLING_READS 4
 
 struct receive_call {
 	int fd, flags;
 	struct mmsghdr *messages;
 	unsigned int count;
 	struct timespec *timeout;
+	bool trusted;	/* the message's header and vector are in good memory */
 	bool continues; /* the application's call has got a datagram already */
 	bool drained;	/* a further look would find nothing */
 	struct pin pin;
@@ -65,9 +69,16 @@ static void abandon(struct waiter *waiter)
 }
 
 /* False for a message that the kernel refuses before it looks for a datagram. */
-static ALWAYS_INLINE bool is_valid(const struct msghdr *message)
+static ALWAYS_INLINE bool is_valid(const struct receive_call *call, struct mmsghdr *entry)
 {
-	if (unlikely(message->msg_iovlen > IOV_MAX || (message->msg_iovlen && !message->msg_iov) ||
+	const struct msghdr *message = &entry->msg_hdr;
+
+	if (!call->trusted && unlikely(!user_can_write(entry, sizeof(*entry))))
+		return false;
+	if (unlikely(message->msg_iovlen > IOV_MAX ||
+		     (!call->trusted &&
+		      !user_can_read(message->msg_iov,
+				     message->msg_iovlen * sizeof(struct iovec))) ||
 		     (message->msg_name && message->msg_namelen > INT_MAX)))
 		return false;
 	for (size_t i = 0; i < message->msg_iovlen; i++)
@@ -80,7 +91,7 @@ static NOINLINE int take_more(struct dgram *dgram, struct receive_call *call)
 {
 	unsigned int done = 1;
 
-	while (done < call->count && is_valid(&call->messages[done].msg_hdr)) {
+	while (done < call->count && is_valid(call, &call->messages[done])) {
 		struct mmsghdr *message = &call->messages[done];
 		ssize_t size = dgram_receive(dgram, &message->msg_hdr, call->flags, true);
 
@@ -172,6 +183,27 @@ static int block(struct udp *udp, struct receive_call *call, uint64_t timeout)
 	}
 }
 
+static void count_empty_reads(struct udp *udp, int result)
+{
+	if (likely(pollable_wait_is_known(&udp->dgram.pollable)))
+		return;
+	if (result != -EAGAIN)
+		udp->empty_reads = 0;
+	else if (++udp->empty_reads >= POLLING_READS)
+		pollable_note_wait(&udp->dgram.pollable);
+}
+
+/* Only with an upkeep, so that a socket with a single exchange is asked nothing. */
+static void note_blocking_read(struct udp *udp, int flags)
+{
+	struct dgram *dgram = &udp->dgram;
+
+	if (!pollable_wait_is_known(&dgram->pollable) && !(flags & MSG_DONTWAIT) &&
+	    !blocking_find(&udp->blocking, &dgram->side[RX].lock, &dgram->pollable, &dgram->holders)
+		     .nonblocking)
+		pollable_note_wait(&dgram->pollable);
+}
+
 /* The socket is not managed, or has nothing just now. */
 static NOINLINE int go_on(struct udp *udp, struct receive_call *call)
 {
@@ -179,8 +211,10 @@ static NOINLINE int go_on(struct udp *udp, struct receive_call *call)
 	struct blocking blocking = { .nonblocking = true };
 	int result;
 
-	if (dgram_is_due(dgram))
+	if (dgram_is_due(dgram)) {
+		note_blocking_read(udp, call->flags);
 		udp_upkeep(udp);
+	}
 	if (!load_relaxed(&dgram->pollable.managed)) {
 		result = attempt(udp, call, false);
 		if (result != -EAGAIN)
@@ -189,9 +223,13 @@ static NOINLINE int go_on(struct udp *udp, struct receive_call *call)
 	if (!(call->flags & MSG_DONTWAIT))
 		blocking = blocking_find(&udp->blocking, &dgram->side[RX].lock, &dgram->pollable,
 					 &dgram->holders);
-	if (!blocking.nonblocking)
+	if (!blocking.nonblocking) {
+		pollable_note_wait(&dgram->pollable);
 		return block(udp, call, blocking.timeout[RX]);
+	}
 	result = attempt(udp, call, true);
+	if (result != UDP_KERNEL)
+		count_empty_reads(udp, result);
 	if (result == -EAGAIN)
 		wait_refresh();
 	return result;
@@ -212,15 +250,19 @@ static ALWAYS_INLINE int serve(struct udp *udp, struct receive_call *call)
 		result = take(dgram, call);
 	else if (!dgram_is_due(dgram))
 		result = pass_to_kernel(udp, call);
+	if (result > 0)
+		count_empty_reads(udp, result);
 	held = (result == -EAGAIN || (result > 0 && dgram_is_due(dgram))) &&
 	       file_try_hold(&udp->file);
 	lock_drop(lock);
 	if (!held)
 		return result == -EAGAIN ? -EBADF : result;
-	if (result == -EAGAIN)
+	if (result == -EAGAIN) {
 		result = go_on(udp, call);
-	else
+	} else {
+		note_blocking_read(udp, call->flags);
 		udp_upkeep(udp);
+	}
 	file_put(&udp->file);
 	return result;
 }
@@ -245,11 +287,13 @@ static void note_kernel_call(struct udp *udp, struct receive_call *call, int cou
 			dgram_received(dgram, i ? &later : message, i ? later.msg_controllen : room,
 				       call->messages[i].msg_len, call->flags);
 		}
+		count_empty_reads(udp, count);
 		held = dgram_is_due(dgram) && file_try_hold(&udp->file);
 	}
 	pollable_unpin(&call->pin);
 	lock_drop(&dgram->side[RX].lock);
 	if (held) {
+		note_blocking_read(udp, call->flags);
 		udp_upkeep(udp);
 		file_put(&udp->file);
 	}
@@ -268,11 +312,11 @@ static int receive_one_plainly(struct udp *udp, struct receive_call *call)
 		size = -errno;
 	else
 		call->messages->msg_len = (unsigned int)size;
-	note_kernel_call(udp, call, size >= 0, &read.message, message->msg_controllen);
+	note_kernel_call(udp, call, size < 0 ? (int)size : 1, &read.message,
+			 message->msg_controllen);
 	if (size < 0)
 		return (int)size;
-	kernel_read_finish(&read, message);
-	return 1;
+	return kernel_read_finish(&read, message) ? 1 : -EFAULT;
 }
 
 static NOINLINE int receive_plainly(struct udp *udp, struct receive_call *call, int batch_flags)
@@ -308,7 +352,7 @@ static ALWAYS_INLINE int receive_some(struct receive_call *call, int batch_flags
 		int result;
 
 		/* A handler, or another thread, may have given the number to something else. */
-		if (unlikely(!udp || !is_valid(&call->messages->msg_hdr)))
+		if (unlikely(!udp || !is_valid(call, call->messages)))
 			return UDP_KERNEL;
 		/* All that is left to serve under such a filter is what the queue still holds. */
 		if (unlikely(process_is_sandboxed) && !udp->dgram.pollable.managed)
@@ -365,11 +409,25 @@ int udp_receive(int fd, struct mmsghdr *messages, unsigned int count, int flags,
 	const int saved_errno = errno;
 	int result;
 
-	if (unlikely(!messages || !count || flags & MSG_ERRQUEUE ||
-		     (timeout && !clock_is_valid(timeout))))
+	if (unlikely(!count || flags & MSG_ERRQUEUE ||
+		     (timeout &&
+		      (!user_can_write(timeout, sizeof(*timeout)) || !clock_is_valid(timeout)))))
 		return UDP_KERNEL;
-	result = likely(count == 1 && !timeout) ? receive_some(&call, 0)
-						: receive_batch(&call, flags & MSG_WAITFORONE);
+	result = receive_batch(&call, flags & MSG_WAITFORONE);
+	errno = saved_errno;
+	return result;
+}
+
+int udp_receive_one(int fd, struct mmsghdr *message, int flags)
+{
+	struct receive_call call = { .fd = fd,
+				     .flags = flags & ~MSG_WAITFORONE,
+				     .messages = message,
+				     .count = 1,
+				     .trusted = true };
+	const int saved_errno = errno;
+	const int result = unlikely(flags & MSG_ERRQUEUE) ? UDP_KERNEL : receive_some(&call, 0);
+
 	errno = saved_errno;
 	return result;
 }

@@ -2,6 +2,7 @@
 #include <errno.h>
 
 #include "base/real.h"
+#include "base/user_memory.h"
 #include "socket/udp.h"
 
 static NOINLINE int send_plainly(struct udp *udp, int fd, struct mmsghdr *messages,
@@ -27,14 +28,14 @@ static NOINLINE int send_plainly(struct udp *udp, int fd, struct mmsghdr *messag
 	return (int)result;
 }
 
-int udp_send(int fd, struct mmsghdr *messages, unsigned int count, int flags)
+static int send_all(int fd, struct mmsghdr *messages, unsigned int count, int flags)
 {
 	const int saved_errno = errno;
 	unsigned int done = 0;
 	int result = UDP_KERNEL;
 
 	thread_allow_cancel();
-	while (done < count && likely(messages && !process_is_sandboxed)) {
+	while (done < count && likely(!process_is_sandboxed)) {
 		struct udp *udp = udp_of(file_peek(fd));
 		unsigned int plain = 0;
 
@@ -55,4 +56,17 @@ int udp_send(int fd, struct mmsghdr *messages, unsigned int count, int flags)
 	}
 	errno = saved_errno;
 	return done ? (int)done : result;
+}
+
+int udp_send(int fd, struct mmsghdr *messages, unsigned int count, int flags)
+{
+	/* As in the kernel, the batch ends before a header in bad memory. */
+	while (count && unlikely(!user_can_write(messages, count * sizeof(*messages))))
+		count--;
+	return send_all(fd, messages, count, flags);
+}
+
+int udp_send_one(int fd, struct mmsghdr *message, int flags)
+{
+	return send_all(fd, message, 1, flags);
 }

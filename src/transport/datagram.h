@@ -72,6 +72,8 @@ struct sink {
 	 */
 	void (*deliver)(struct sink *sink, const struct arrival *arrival,
 			const struct datagram *datagram);
+	/* How many more of that size deliver may be given before their reader counts as lagging. */
+	uint32_t (*room)(struct sink *sink, size_t size);
 	/* Counts datagrams that the transport had no room for. */
 	void (*overflowed)(struct sink *sink, uint32_t count);
 	/*
@@ -179,7 +181,7 @@ struct outlet_request {
 	int fd;
 	uint64_t cookie;       /* SO_COOKIE */
 	int interface;	       /* multicast: the interface to send by, which has flow.local */
-	uint8_t hop_limit;     /* multicast: the socket's, never 0 */
+	uint8_t hop_limit;     /* the socket's; for a group, never 0 */
 	uint8_t traffic_class; /* IP_TOS or IPV6_TCLASS */
 };
 

@@ -76,6 +76,10 @@ struct lane {
 	struct pace pace;
 	int source_pid; /* of a writer in another process or this one, or 0 */
 	uint64_t source_cookie;
+	/* Of a lane that is kept in a file: its socket, and that file. */
+	struct {
+		uint64_t cookie, inode;
+	} file;
 	uint32_t refused_bytes, drops_passed, drops_counted;
 	/* Set for as long as a transport refers to the lane. Called just before it is freed. */
 	void (*release)(struct lane *lane);

@@ -9,8 +9,12 @@ tests_datagrams_SOURCES = \
 	tests/dgram/delivery.c \
 	tests/dgram/multicast.c \
 	tests/dgram/numbers.c \
+	tests/dgram/options.c \
 	tests/dgram/pair.c tests/dgram/pair.h \
 	tests/dgram/sharing.c \
 	tests/dgram/shortage.c \
+	tests/dgram/succession.c \
 	tests/dgram/waiting.c \
 	tests/differential/datagram.c
+
+tests_unit_SOURCES += tests/dgram/twins.c

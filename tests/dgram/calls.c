@@ -4,7 +4,9 @@
 #include <linux/net_tstamp.h>
 #include <linux/sockios.h>
 #include <netinet/udp.h>
+#include <sys/mman.h>
 #include <sys/time.h>
+#include <sys/uio.h>
 #include <time.h>
 
 #include "dgram/pair.h"
@@ -379,6 +381,67 @@ TEST_IN_C(Datagram, ABadBufferLosesItsDatagramAndBadVectorsLoseNone)
 	message.msg_name = &pair.to.storage;
 	message.msg_namelen = pair.to.size;
 	CHECK_FAILS(sendmsg(pair.sender, &message, 0), EMSGSIZE);
+	pair_receive(&pair, SMALL);
+	pair_exchange_fast(&pair, SMALL);
+}
+
+static void *bad_memory(void)
+{
+	return mmap(NULL, 4096, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+}
+
+TEST_IN_C(Datagram, ASendFromBadMemoryFailsAndSendsNothing)
+{
+	struct pair pair = pair_fast(NET_IPV4);
+	struct iovec part = { bad_memory(), SMALL };
+	void *bad = part.iov_base;
+	struct msghdr message = { &pair.to, pair.to.size, &part, 1, NULL, 0, 0 };
+
+	CHECK_FAILS(sendto(pair.sender, bad, SMALL, 0, &pair.to.any, pair.to.size), EFAULT);
+	CHECK_FAILS(sendto(pair.sender, "x", 1, 0, (struct sockaddr *)bad, pair.to.size), EFAULT);
+	CHECK_FAILS(sendmsg(pair.sender, &message, 0), EFAULT);
+	message.msg_iov = bad;
+	CHECK_FAILS(sendmsg(pair.sender, &message, 0), EFAULT);
+	CHECK_FAILS(sendmsg(pair.sender, bad, 0), EFAULT);
+	CHECK_FAILS(sendmmsg(pair.sender, bad, 2, 0), EFAULT);
+	CHECK_FAILS(writev(pair.sender, bad, 1), EFAULT);
+	check_is_empty(pair.receiver);
+	pair_exchange_fast(&pair, SMALL);
+}
+
+TEST_IN_C(Datagram, AReceiveIntoBadMemoryCostsWhatItDoesOnTheKernel)
+{
+	struct pair pair = pair_fast(NET_IPV4);
+	const int fd = pair.receiver;
+	void *bad = bad_memory();
+	struct msghdr message = { .msg_iov = bad, .msg_iovlen = 1 };
+	struct net_address name = { .size = sizeof(name.storage) };
+	char byte;
+
+	net_set_option(fd, SOL_IP, IP_PKTINFO, 1);
+	pair_send(&pair, SMALL);
+	CHECK_EQ(net_await(fd, POLLIN), POLLIN);
+	/* These take nothing. */
+	CHECK_FAILS(recvmsg(fd, bad, 0), EFAULT);
+	CHECK_FAILS(recvmsg(fd, &message, 0), EFAULT);
+	CHECK_FAILS(recvmmsg(fd, bad, 2, 0, NULL), EFAULT);
+	CHECK_FAILS(recvmmsg(fd, &(struct mmsghdr){ 0 }, 1, 0, bad), EFAULT);
+	CHECK_FAILS(readv(fd, bad, 1), EFAULT);
+	CHECK_FAILS(recv(fd, bad, SMALL, MSG_PEEK), EFAULT);
+	/* Control messages that cannot be stored are left out. */
+	message = (struct msghdr){ .msg_control = bad, .msg_controllen = 100 };
+	CHECK_EQ(recvmsg(fd, &message, MSG_PEEK), 0);
+	CHECK_EQ(message.msg_controllen, 0);
+	pair_receive(&pair, SMALL);
+
+	/* These take one each. */
+	net_set_option(fd, SOL_IP, IP_PKTINFO, 0);
+	for (int i = 0; i < 4; i++)
+		pair_send(&pair, SMALL);
+	CHECK_FAILS(recv(fd, bad, SMALL, 0), EFAULT);
+	CHECK_FAILS(recvfrom(fd, &byte, 1, 0, (struct sockaddr *)bad, &name.size), EFAULT);
+	CHECK_FAILS(recvfrom(fd, &byte, 1, 0, &name.any, bad), EFAULT);
+	pair.received += 3;
 	pair_receive(&pair, SMALL);
 	pair_exchange_fast(&pair, SMALL);
 }

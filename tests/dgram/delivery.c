@@ -1,6 +1,7 @@
 /* Which socket gets a datagram, and in what order, as sockets come, go and change paths. */
 #include <signal.h>
 #include <stdlib.h>
+#include <time.h>
 
 #include "dgram/pair.h"
 
@@ -192,6 +193,95 @@ TEST_IN_C(Delivery, TheMoveToTheFastPathKeepsOrderBehindABacklog)
 	pair_exchange_fast(&pair, SMALL);
 }
 
+TEST_IN_C(ShmDelivery, OrderHoldsAcrossTwoMovesUnderAReaderThatIsBehind)
+{
+	struct pair pair = pair_open(NET_IPV4);
+	char text[SMALL];
+
+	CHECK(send_across_the_move(&pair));
+	CHECK_EQ(sendto(pair.sender, "a", 1, MSG_MORE, &pair.to.any, pair.to.size), 1);
+	CHECK_EQ(sendto(pair.sender, "b", 1, 0, &pair.to.any, pair.to.size), 1);
+	while (pair.received < pair.sent)
+		pair_receive(&pair, SMALL);
+	CHECK_EQ(recv(pair.receiver, text, sizeof(text), 0), 2);
+}
+
+TEST_IN_C(ShmDelivery, AnotherSendersMoveLetsNothingOvertake)
+{
+	struct pair first = pair_fast(NET_IPV4), second = pair_beside(&first);
+	uint8_t bytes[SMALL];
+
+	pair_send(&second, 1);
+	while (test_has_shunt() && !status_of(second.sender).fast_bytes_sent) {
+		pair_receive(&second, 1);
+		pause_for_upgrade();
+		pair_send(&second, 1);
+	}
+	pair_send(&first, SMALL);
+	CHECK_EQ(sendto(first.sender, "a", 1, MSG_MORE, &first.to.any, first.to.size), 1);
+	CHECK_EQ(sendto(first.sender, "b", 1, 0, &first.to.any, first.to.size), 1);
+	for (int size = 1; size != SMALL;) {
+		size = MUST(recv(first.receiver, bytes, SMALL, 0));
+		CHECK(size != 2);
+	}
+}
+
+static uint64_t nanoseconds_now(void)
+{
+	struct timespec now;
+
+	clock_gettime(CLOCK_MONOTONIC, &now);
+	return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
+}
+
+/* How much a receiver loses depends on the scheduler, but a sender that is never early does not. */
+TEST_IN_C(ShmDelivery, ASenderIsNoQuickerThanTheKernelsOnceItsReceiverLags)
+{
+	static const uint8_t packet[1400];
+	struct pair pair = pair_fast(NET_IPV4);
+	uint64_t quickest = UINT64_MAX;
+
+	/* The first round touches the memory. */
+	for (int round = 0; round < 8; round++) {
+		const uint64_t start = nanoseconds_now();
+		uint64_t time;
+
+		for (int i = 0; i < 500; i++)
+			MUST(sendto(pair.sender, packet, sizeof(packet), 0, &pair.to.any,
+				    pair.to.size));
+		time = nanoseconds_now() - start;
+		quickest = time < quickest ? time : quickest;
+		while (recv(pair.receiver, &time, 1, MSG_DONTWAIT) > 0)
+			continue;
+	}
+	CHECK(!test_has_shunt() || quickest >= UINT64_C(400) * 2000);
+	pair_exchange_fast(&pair, SMALL);
+}
+
+/* Its readiness comes from a system call that Shunt does not see. */
+TEST_IN_C(Delivery, AReaderWhoseWaitIsUnseenStaysOnTheKernelUntilItShowsOne)
+{
+	struct pair pair = pair_open(NET_IPV4);
+
+	net_set_blocking(pair.receiver, false);
+	for (int i = 0; i < 100; i++) {
+		pair_send(&pair, SMALL);
+		AWAIT(kernel_has_input(pair.receiver));
+		pair_receive(&pair, SMALL);
+		check_is_empty(pair.receiver);
+		usleep(200);
+	}
+	for (int i = 0; i < 4; i++)
+		check_is_empty(pair.receiver);
+	do {
+		uint8_t byte;
+
+		pair_send(&pair, 1);
+		AWAIT(recv(pair.receiver, &byte, 1, 0) == 1);
+		pause_for_upgrade();
+	} while (status_of(pair.sender).send_path != test_path());
+}
+
 TEST_IN_C(Delivery, AFeedBetweenProcessesMovesWithNoGapOrRepeat)
 {
 	const uint64_t total = test_scaled(100000);
@@ -236,8 +326,6 @@ TEST_IN_C(Delivery, AReceiverThatClosesAndRebindsHearsTheNextDatagram)
 
 	close(pair.receiver);
 	pair.receiver = bind_reusing(&pair.to, 0);
-	if (test_path() == SHUNT_PATH_RDMA)
-		usleep(250000);
 	pair_exchange(&pair, SMALL);
 	pair_make_fast(&pair);
 }

@@ -1,6 +1,8 @@
 /* Multicast on this run's interface. Only the RDMA run has a fast path for it. */
 #include <arpa/inet.h>
 #include <net/if.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 
 #include "dgram/pair.h"
@@ -353,6 +355,55 @@ TEST_IN_C(Multicast, AMemberThatChangesItsCredentialsJoinsAgain)
 	struct pair feed = feed_of(DIRECT);
 
 	MUST(setuid(getuid()));
+	make_sender_fast(&feed);
+	pair_send(&feed, SMALL);
+	receive_fast(&feed, SMALL);
+}
+
+/* How many lines say that a member cannot hear, of those in the file that stderr leads to. */
+static int count_complaints(const char *reason)
+{
+	char text[4096] = "", wanted[64];
+	int count = 0;
+
+	MUST(pread(STDERR_FILENO, text, sizeof(text) - 1, 0));
+	snprintf(wanted, sizeof(wanted), "mirror = false: %s", reason);
+	for (const char *at = text; (at = strstr(at, wanted)); at++)
+		count++;
+	return count;
+}
+
+TEST_IN_C(Multicast, WithoutAMirrorAMemberThatCannotHearSaysSoOnce)
+{
+	int saved, counts[2];
+
+	load_rules();
+	saved = MUST(dup(STDERR_FILENO));
+	for (enum group_kind kind = DIRECT; kind <= MIRRORED; kind++) {
+		const int fd = member_of(group_of(kind, 1), 0);
+
+		MUST(dup2(MUST(memfd_create("log", 0)), STDERR_FILENO));
+		net_set_option(fd, SOL_IP, IP_RECVTTL, 1);
+		net_set_option(fd, SOL_IP, IP_RECVTOS, 1);
+		counts[kind == MIRRORED] = count_complaints("socket_option");
+		MUST(dup2(saved, STDERR_FILENO));
+	}
+	CHECK_EQ(counts[0], test_has_shunt());
+	CHECK_EQ(counts[1], 0);
+}
+
+TEST_IN_C(Multicast, AMemberHearsAGroupThatItJoinedBeforeAnExec)
+{
+	const struct in_addr group = group_of(DIRECT, 1);
+	struct pair feed;
+
+	if (!test_number("MEMBER", 0)) {
+		load_rules();
+		MUST(dup2(member_of(group, 0), 100));
+		unsetenv("SHUNT_TEST_RESTARTED");
+		case_restart_with("MEMBER=1", NULL);
+	}
+	feed = pair_for(group, 100);
 	make_sender_fast(&feed);
 	pair_send(&feed, SMALL);
 	receive_fast(&feed, SMALL);

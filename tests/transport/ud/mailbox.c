@@ -75,6 +75,12 @@ static void deliver(struct sink *sink, const struct arrival *arrival,
 	mailbox->count++;
 }
 
+static uint32_t room(struct sink *sink, size_t size)
+{
+	(void)size;
+	return mailbox_of(sink)->lags ? 0 : MAILBOX_SIZE;
+}
+
 static void overflowed(struct sink *sink, uint32_t count)
 {
 	mailbox_of(sink)->lost += count;
@@ -93,6 +99,7 @@ struct mailbox *mailbox_new(void)
 	beacon_init(&mailbox->beacon);
 	mailbox->sink = (struct sink){ .admits = admits,
 				       .deliver = deliver,
+				       .room = room,
 				       .overflowed = overflowed,
 				       .bypassed = bypassed,
 				       .beacon = &mailbox->beacon };

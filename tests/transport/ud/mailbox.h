@@ -24,6 +24,7 @@ struct mailbox {
 	/* What admits says, for every flow or for those from only_port if that is set. */
 	_Atomic uint8_t verdict;
 	uint16_t only_port;
+	_Atomic bool lags; /* it has no room for a sender at full speed */
 	_Atomic size_t count, lost, questions;
 	/* The count when a sender last turned to the kernel. */
 	_Atomic size_t count_at_bypass;

@@ -69,6 +69,24 @@ TEST_IN_C(Ud, ABatchLongerThanTheSendQueueKeepsItsOrder)
 		mailbox_expect(mailbox, i, parts[i].iov_len);
 }
 
+TEST_IN_C(Ud, OnlyAReaderThatKeepsUpGivesCredit)
+{
+	struct mailbox *mailbox = mailbox_listen(endpoint_here(NET_IPV4));
+	struct outlet *outlet = outlet_open(endpoint_here(NET_IPV4));
+	const struct ud_outlet *inner = container_of(outlet, struct ud_outlet, outlet);
+
+	mailbox->lags = true;
+	for (size_t i = 0; i < 20; i++) {
+		outlet_send(outlet, i, 100, 0);
+		mailbox_expect(mailbox, i, 100);
+	}
+	CHECK_EQ(inner->credit, 0);
+	stations_drain();
+	mailbox->lags = false;
+	outlet_send(outlet, 20, 100, 0);
+	AWAIT(inner->credit > 21);
+}
+
 TEST_IN_C(Ud, AnAbsentReaderGetsMoreThanTheDeviceHolds)
 {
 	struct mailbox *mailbox;

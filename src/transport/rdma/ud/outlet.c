@@ -94,9 +94,8 @@ static size_t post(struct ud_outlet *outlet, const struct datagram *datagrams, s
 	return taken;
 }
 
-static size_t outlet_send(struct outlet *base, const struct datagram *datagrams, size_t count)
+static size_t send_some(struct ud_outlet *outlet, const struct datagram *datagrams, size_t count)
 {
-	struct ud_outlet *outlet = outlet_of(base);
 	uint64_t now = clock_now();
 	size_t taken = 0;
 
@@ -113,6 +112,48 @@ static size_t outlet_send(struct outlet *base, const struct datagram *datagrams,
 	if (taken < count)
 		give_way(outlet);
 	lock_drop(&ud_send_lock);
+	return taken;
+}
+
+/* How many more datagrams may go without a wait. A group's members give no credit. */
+static size_t credit_left(struct ud_outlet *outlet)
+{
+	const uint32_t credit = load_relaxed(&outlet->credit);
+
+	if (outlet->multicast)
+		return DATAGRAM_MAX_BATCH;
+	throttle_earn(&outlet->throttle, credit - outlet->known_credit);
+	outlet->known_credit = credit;
+	return (int32_t)(credit - outlet->sequence) > 0 ? credit - outlet->sequence : 0;
+}
+
+static NOINLINE void hold_back(struct ud_outlet *outlet, size_t size)
+{
+	const uint64_t start = clock_now();
+	uint64_t waited;
+
+	do {
+		stations_try_drain();
+		waited = clock_now() - start;
+	} while (!credit_left(outlet) && throttle_holds(&outlet->throttle, size, waited));
+	throttle_charge(&outlet->throttle, size, waited);
+}
+
+static size_t outlet_send(struct outlet *base, const struct datagram *datagrams, size_t count)
+{
+	struct ud_outlet *outlet = outlet_of(base);
+	size_t taken = 0;
+
+	while (taken < count) {
+		const size_t run = min_size(count - taken, max_u64(credit_left(outlet), 1));
+		const size_t sent = send_some(outlet, datagrams + taken, run);
+
+		taken += sent;
+		if (sent < run)
+			break;
+		if (!credit_left(outlet))
+			hold_back(outlet, datagrams[taken - 1].size);
+	}
 	return taken;
 }
 
@@ -158,6 +199,9 @@ bool outlet_receive(const struct receipt *receipt)
 		  header->stamp <= outlet->ask_time;
 	if (genuine && header->kind == UD_REVOKE) {
 		release(outlet, REASON_PEER_LEFT);
+	} else if (genuine && header->kind == UD_CREDIT) {
+		if ((int32_t)(header->sequence - load_relaxed(&outlet->credit)) > 0)
+			store_relaxed(&outlet->credit, header->sequence);
 	} else if (genuine) {
 		/* Counted from the question, so that no delay can stretch it. */
 		outlet->lease_until = max_u64(outlet->lease_until, header->stamp + DATAGRAM_LEASE);
@@ -205,6 +249,8 @@ enum reason outlet_connect(struct ud_outlet *outlet, const struct fabric_event *
 
 	fabric_mark(&address, traffic_class);
 	if (outlet->multicast)
+		address.grh.hop_limit = outlet->request.hop_limit;
+	else if (outlet->request.hop_limit && outlet->request.hop_limit < address.grh.hop_limit)
 		address.grh.hop_limit = outlet->request.hop_limit;
 	ah = verbs.create_ah(outlet->user.station->pd, &address);
 	if (!ah)

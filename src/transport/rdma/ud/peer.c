@@ -9,6 +9,9 @@
 
 /* A sender that has not asked for a lease for this long, and for rdma.timeout, is gone. */
 #define SILENCE (2 * SECOND)
+/* The senders together get this share of the station's receives, but each this many packets. */
+#define CREDIT_SHARE 4
+#define LEAST_CREDIT 16
 
 struct peer {
 	struct station_user user;
@@ -25,12 +28,13 @@ struct peer {
 	struct ibv_wc completion;
 	struct ibv_grh grh;
 	uint64_t stamp, heard_time, lease_until;
+	uint32_t credit, next_credit; /* sequence numbers: as last given, and when to give more */
 	bool asking, revoked, released;
 };
 
 static struct pool peer_pool = POOL_INIT(struct peer);
 static struct token_table peers;
-static uint32_t peer_count;
+static _Atomic uint32_t peer_count;
 
 /* Needs ud_receive_lock. */
 static void tell(const struct peer *peer, enum ud_kind kind, uint64_t stamp)
@@ -39,6 +43,7 @@ static void tell(const struct peer *peer, enum ud_kind kind, uint64_t stamp)
 
 	if (!peer->target.ah)
 		return;
+	header.sequence = peer->credit;
 	header.stamp = stamp;
 	lock_take(&ud_send_lock);
 	station_tell(peer->user.station, &peer->target, &header, false);
@@ -185,6 +190,25 @@ enum reason peer_admit(struct ud_inlet *inlet, struct rdma_cm_id *id, struct ud_
 	return REASON_NONE;
 }
 
+/* Lets the sender go on at full speed, unless the socket's reader lags. */
+static void give_credit(struct peer *peer, const struct ud_header *header)
+{
+	struct sink *sink = peer->inlet->sink;
+	const uint32_t senders = (uint32_t)max_u64(peer_count, 1), next = header->sequence + 1;
+	const uint32_t fragments = ud_fragment_count(header);
+	const uint32_t room = sink->room(sink, header->size);
+	const uint64_t share =
+		min_u64(room, peer->user.station->receive_depth / CREDIT_SHARE / fragments) /
+		senders;
+	const uint32_t window = (uint32_t)max_u64(share, LEAST_CREDIT / fragments + 1);
+
+	if (!room)
+		return;
+	peer->credit = next + window;
+	peer->next_credit = next + (window - 1) / 2;
+	tell(peer, UD_CREDIT, 0);
+}
+
 static void take_data(struct peer *peer, const struct receipt *receipt)
 {
 	const struct ud_header *header = &receipt->packet.header;
@@ -196,6 +220,8 @@ static void take_data(struct peer *peer, const struct receipt *receipt)
 	peer->arrival.device_time = receipt->device_time;
 	inlet_deliver(peer->inlet, &peer->arrival, header, bytes,
 		      numbering_take(&peer->numbering, header->sequence));
+	if ((int32_t)(header->sequence - peer->next_credit) >= 0)
+		give_credit(peer, header);
 }
 
 static void take_request(struct peer *peer, const struct receipt *receipt)

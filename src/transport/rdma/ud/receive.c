@@ -69,12 +69,14 @@ static bool dispatch(struct receipt *receipt)
 	if (size < GRH_SIZE ||
 	    !ud_parse(&receipt->packet, receipt->grh + GRH_SIZE, size - GRH_SIZE))
 		return false;
-	receipt->station->saw_data |= receipt->packet.header.kind <= UD_GROUP_DATA;
+	receipt->station->saw_data |= receipt->packet.header.kind <= UD_GROUP_DATA ||
+				      receipt->packet.header.kind == UD_CREDIT;
 	switch (receipt->packet.header.kind) {
 	case UD_GROUP_DATA:
 		return group_receive(receipt);
 	case UD_GRANT:
 	case UD_REVOKE:
+	case UD_CREDIT:
 		return outlet_receive(receipt);
 	default:
 		return peer_receive(receipt);
@@ -179,12 +181,23 @@ static uint32_t deliver_all(struct station *station)
 	return total;
 }
 
-void stations_drain(void)
+static void drain_and_unlock(void)
 {
-	lock_take(&ud_receive_lock);
 	list_for_each(node, &stations)
 		deliver_all(container_of(node, struct station, node));
 	lock_drop(&ud_receive_lock);
+}
+
+void stations_drain(void)
+{
+	lock_take(&ud_receive_lock);
+	drain_and_unlock();
+}
+
+void stations_try_drain(void)
+{
+	if (lock_try(&ud_receive_lock))
+		drain_and_unlock();
 }
 
 static void collect(struct hub_source *source)

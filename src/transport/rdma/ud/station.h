@@ -117,6 +117,8 @@ int station_start_receiving(struct station *station);
 void station_stop_receiving(struct station *station);
 /* Delivers all that has arrived at any station. */
 void stations_drain(void);
+/* The same, unless another thread is at it. */
+void stations_try_drain(void);
 /* Whether the packet's network header names the group that it claims to be for. */
 bool receipt_is_to_group(const struct receipt *receipt);
 /* Where the fabric shows a packet's source address, whether it is this one. */

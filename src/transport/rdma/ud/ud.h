@@ -4,6 +4,7 @@
 #include "transport/rdma/ud/errand.h"
 #include "transport/rdma/ud/station.h"
 #include "transport/rdma/ud/table.h"
+#include "transport/throttle.h"
 
 struct listener;
 
@@ -38,6 +39,12 @@ struct ud_outlet {
 	/* The last datagram went over RDMA. */
 	bool flowing;
 	uint64_t lease_until, ask_time, heard_time, send_time, kernel_time;
+	/* The receiver's last CREDIT. */
+	_Atomic uint32_t credit;
+
+	/* For the socket's own calls, which come one at a time. */
+	uint32_t known_credit;
+	struct throttle throttle;
 
 	/* For the worker. */
 	struct station_user user;

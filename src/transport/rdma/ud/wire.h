@@ -7,7 +7,7 @@
 #include "transport/datagram.h"
 #include "transport/rdma/proof.h"
 
-#define UD_VERSION 1
+#define UD_VERSION 2
 #define UD_QUESTION_MAGIC UINT32_C(0x4c746853) /* "ShtL" */
 #define UD_ANSWER_MAGIC UINT32_C(0x41746853)   /* "ShtA" */
 #define UD_PACKET_MAGIC UINT16_C(0x5553)       /* "SU" */
@@ -59,6 +59,7 @@ enum ud_kind {
 	UD_REVOKE,     /* receiver: send no more */
 	UD_RELEASE,    /* sender: nothing follows */
 	UD_PAUSE,      /* sender: the next datagram goes through the kernel */
+	UD_CREDIT,     /* receiver: it keeps up, so the datagrams before `sequence` need not wait */
 	UD_KIND_END
 };
 
