@@ -17,4 +17,4 @@ tests_datagrams_SOURCES = \
 	tests/dgram/waiting.c \
 	tests/differential/datagram.c
 
-tests_unit_SOURCES += tests/dgram/twins.c
+tests_unit_SOURCES += tests/dgram/twins.c src/dgram/twins.c
