@@ -6,11 +6,13 @@ libshunt_so_SOURCES += \
 	preload/exec.c \
 	preload/io.h \
 	preload/limit.c \
+	preload/open.c \
 	preload/poll.c \
 	preload/process.c \
 	preload/receive.c \
 	preload/select.c \
 	preload/send.c \
+	preload/shell.c \
 	preload/signal.c \
 	preload/socket.c \
 	preload/stdio.c \

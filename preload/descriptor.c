@@ -14,16 +14,19 @@ static bool is_hidden(int fd)
 
 EXPORT int close(int fd)
 {
-	int token, result;
+	bool concerns_shunt;
+	int result;
 
 	descriptor_prepare_close();
 	if (is_hidden(fd))
 		return (int)with_errno(-EBADF);
-	KEEPING_ERRNO(token = descriptor_closing(fd));
 	this_thread.touched_kernel = true;
-	result = REAL(close)(fd);
-	KEEPING_ERRNO(descriptor_closed(token));
-	return result;
+	KEEPING_ERRNO(concerns_shunt = descriptor_close_concerns_shunt(fd));
+	if (!concerns_shunt)
+		return REAL(close)(fd);
+	thread_allow_cancel();
+	KEEPING_ERRNO(result = descriptor_close(fd));
+	return (int)with_errno(result);
 }
 ALSO_KNOWN_AS(close, __close);
 
@@ -48,29 +51,16 @@ EXPORT void closefrom(int first)
 	errno = saved_errno;
 }
 
-EXPORT int dup(int fd)
+static int real_dup(int fd, int command, int lowest)
 {
-	int copy;
-
-	mirror_settle();
-	copy = is_hidden(fd) ? (int)with_errno(-EBADF) : REAL(dup)(fd);
-	KEEPING_ERRNO(descriptor_copied(fd, copy));
-	if (copy == STDIN_FILENO)
-		KEEPING_ERRNO(stdin_replaced());
-	return copy;
+	(void)command, (void)lowest;
+	return REAL(dup)(fd);
 }
 
-static int replace(int fd, int to, int flags, int (*real_call)(int, int, int))
+EXPORT int dup(int fd)
 {
-	int result;
-
-	descriptor_prepare_close();
-	if (fd == to || !descriptor_pair_concerns_shunt(fd, to))
-		return real_call(fd, to, flags);
-	KEEPING_ERRNO(result = descriptor_replace(fd, to, flags, real_call));
-	if (result == STDIN_FILENO)
-		KEEPING_ERRNO(stdin_replaced());
-	return (int)with_errno(result);
+	mirror_settle();
+	return descriptor_copy(real_dup, fd, F_DUPFD, 0);
 }
 
 static int real_dup2(int fd, int to, int flags)
@@ -81,11 +71,13 @@ static int real_dup2(int fd, int to, int flags)
 
 EXPORT int dup2(int fd, int to)
 {
-	return replace(fd, to, 0, real_dup2);
+	descriptor_prepare_close();
+	return descriptor_replace(real_dup2, fd, to, 0);
 }
 ALSO_KNOWN_AS(dup2, __dup2);
 
 EXPORT int dup3(int fd, int to, int flags)
 {
-	return replace(fd, to, flags, REAL(dup3));
+	descriptor_prepare_close();
+	return descriptor_replace(REAL(dup3), fd, to, flags);
 }

@@ -2,22 +2,22 @@
 #include "wrap.h"
 
 #include <alloca.h>
-#include <pthread.h>
 #include <stdarg.h>
 
 #include "socket/hand_off.h"
 
 /* Makes the real call once the sockets that it passes on are fit for that; else gives `failure`. */
-#define HANDING_OFF(kind, real_call, failure)                           \
-	__extension__({                                                 \
-		struct hand_off hand_off;                               \
-		int error;                                              \
-		KEEPING_ERRNO(error = hand_off_begin(&hand_off, kind)); \
-		__auto_type result = error ? (failure) : (real_call);   \
-		KEEPING_ERRNO(hand_off_end(&hand_off));                 \
-		result;                                                 \
+#define HANDING_OFF(begin, real_call, failure)                        \
+	__extension__({                                               \
+		struct hand_off hand_off;                             \
+		int error;                                            \
+		KEEPING_ERRNO(error = (begin));                       \
+		__auto_type result = error ? (failure) : (real_call); \
+		KEEPING_ERRNO(hand_off_end(&hand_off));               \
+		result;                                               \
 	})
-#define EXECUTING(real_call) HANDING_OFF(HAND_OFF_EXEC, real_call, (int)with_errno(error))
+#define EXECUTING(real_call) \
+	HANDING_OFF(hand_off_begin_exec(&hand_off), real_call, (int)with_errno(error))
 
 EXPORT int execve(const char *path, char *const arguments[], char *const environment[])
 {
@@ -85,53 +85,46 @@ EXEC_LIST(execl, execve, false)
 EXEC_LIST(execle, execve, true)
 EXEC_LIST(execlp, execvpe, false)
 
-EXPORT int posix_spawn_file_actions_adddup2(posix_spawn_file_actions_t *actions, int fd, int to)
+/* The first argument points to a pid or a pidfd. */
+#define SPAWN(name)                                                                              \
+	EXPORT int name(int *child, const char *path, const posix_spawn_file_actions_t *actions, \
+			const posix_spawnattr_t *attributes, char *const arguments[],            \
+			char *const environment[])                                               \
+	{                                                                                        \
+		return HANDING_OFF(hand_off_begin_spawn(&hand_off, actions),                     \
+				   REAL(name)(child, path, hand_off.actions, attributes,         \
+					      arguments, environment),                           \
+				   -error);                                                      \
+	}
+
+SPAWN(posix_spawn)
+SPAWN(posix_spawnp)
+#if __GLIBC_PREREQ(2, 39)
+SPAWN(pidfd_spawn)
+SPAWN(pidfd_spawnp)
+#endif
+
+__attribute__((used)) static any_function before_vfork(void)
 {
-	hand_off_name_for_spawn(fd);
-	return REAL(posix_spawn_file_actions_adddup2)(actions, fd, to);
+	KEEPING_ERRNO(vfork_prepare());
+	return real_get(REAL_vfork);
 }
 
-EXPORT int posix_spawn(pid_t *pid, const char *path, const posix_spawn_file_actions_t *actions,
-		       const posix_spawnattr_t *attributes, char *const arguments[],
-		       char *const environment[])
-{
-	return HANDING_OFF(
-		HAND_OFF_SPAWN,
-		REAL(posix_spawn)(pid, path, actions, attributes, arguments, environment), -error);
-}
-
-EXPORT int posix_spawnp(pid_t *pid, const char *name, const posix_spawn_file_actions_t *actions,
-			const posix_spawnattr_t *attributes, char *const arguments[],
-			char *const environment[])
-{
-	return HANDING_OFF(
-		HAND_OFF_SPAWN,
-		REAL(posix_spawnp)(pid, name, actions, attributes, arguments, environment), -error);
-}
-
-static void end_hand_off(void *hand_off)
-{
-	hand_off_end(hand_off);
-}
-
-/* Alone among these calls, it is a cancellation point. */
-static int run_shell(struct hand_off *hand_off, const char *command)
-{
-	int status;
-
-	pthread_cleanup_push(end_hand_off, hand_off);
-	status = REAL(system)(command);
-	pthread_cleanup_pop(false);
-	return status;
-}
-
-EXPORT int system(const char *command)
-{
-	return HANDING_OFF(HAND_OFF_SPAWN, run_shell(&hand_off, command), (int)with_errno(error));
-}
-
-EXPORT FILE *popen(const char *command, const char *mode)
-{
-	return HANDING_OFF(HAND_OFF_SPAWN, REAL(popen)(command, mode),
-			   (errno = -error, (FILE *)NULL));
-}
+/* The child would overwrite a frame that the parent returns through, so this leaves none. */
+__asm__(".pushsection .text\n.globl vfork\n.type vfork, %function\n.p2align 4\nvfork:\n"
+#if defined(__x86_64__)
+	"endbr64\n"
+	"push %rax\n"
+	"call before_vfork\n"
+	"pop %rcx\n"
+	"jmp *%rax\n"
+#else
+	"hint 34\n" /* bti c */
+	"stp x29, x30, [sp, -16]!\n"
+	"bl before_vfork\n"
+	"ldp x29, x30, [sp], 16\n"
+	"mov x16, x0\n"
+	"br x16\n"
+#endif
+	".size vfork, . - vfork\n.popsection");
+ALSO_KNOWN_AS(vfork, __vfork);

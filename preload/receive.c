@@ -174,7 +174,7 @@ EXPORT ssize_t recvmsg(int fd, struct msghdr *message, int flags)
 		result = UDP_OR_REAL(fd, message ? udp_recvmsg(fd, message, flags) : UDP_KERNEL,
 				     REAL(recvmsg)(fd, message, flags));
 		if (result >= 0 && message && message->msg_controllen)
-			KEEPING_ERRNO(adopt_received(message));
+			KEEPING_ERRNO(adopt_received(fd, message, flags));
 		return result;
 	}
 	result = start_recv(tcp, &call, fd, message->msg_iov, message->msg_iovlen, flags);
@@ -232,7 +232,7 @@ EXPORT int recvmmsg(int fd, struct mmsghdr *messages, unsigned int count, int fl
 				REAL(recvmmsg)(fd, messages, count, flags, timeout));
 	for (int i = 0; messages && i < done; i++)
 		if (messages[i].msg_hdr.msg_controllen)
-			KEEPING_ERRNO(adopt_received(&messages[i].msg_hdr));
+			KEEPING_ERRNO(adopt_received(fd, &messages[i].msg_hdr, flags));
 	return done;
 }
 

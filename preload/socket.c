@@ -27,6 +27,8 @@ EXPORT int socket(int domain, int type, int protocol)
 		KEEPING_ERRNO(tcp_created(fd));
 	else if (udp_is_kind(domain, type, protocol))
 		KEEPING_ERRNO(udp_created(fd));
+	else
+		descriptor_opened(fd);
 	return fd;
 }
 
@@ -48,14 +50,25 @@ EXPORT int listen(int fd, int backlog)
 	return result;
 }
 
+static int accepted(int listener, int fd)
+{
+	const int saved_errno = errno;
+
+	if (tcp_of(file_peek(listener)))
+		tcp_accepted(listener, fd);
+	else
+		descriptor_opened(fd);
+	errno = saved_errno;
+	return fd;
+}
+
 EXPORT int accept(int listener, __SOCKADDR_ARG address, socklen_t *size)
 {
 	int fd;
 
 	mirror_settle();
 	fd = REAL(accept)(listener, address, size);
-	KEEPING_ERRNO(tcp_accepted(listener, fd));
-	return fd;
+	return accepted(listener, fd);
 }
 
 EXPORT int accept4(int listener, __SOCKADDR_ARG address, socklen_t *size, int flags)
@@ -64,8 +77,7 @@ EXPORT int accept4(int listener, __SOCKADDR_ARG address, socklen_t *size, int fl
 
 	mirror_settle();
 	fd = REAL(accept4)(listener, address, size, flags);
-	KEEPING_ERRNO(tcp_accepted(listener, fd));
-	return fd;
+	return accepted(listener, fd);
 }
 
 EXPORT int connect(int fd, __CONST_SOCKADDR_ARG address, socklen_t size)
@@ -133,6 +145,11 @@ static void use_signal_driven_io(int fd)
 	KEEPING_ERRNO(udp_hold(fd, POLLIN, REASON_SOCKET_OPTION));
 }
 
+static int real_fcntl(int fd, int command, int argument)
+{
+	return REAL(fcntl)(fd, command, (long)argument);
+}
+
 EXPORT int fcntl(int fd, int command, ...)
 {
 	va_list arguments;
@@ -151,10 +168,10 @@ EXPORT int fcntl(int fd, int command, ...)
 		return (int)with_errno(-EBADF);
 	if (command == F_SETFL && argument & O_ASYNC)
 		use_signal_driven_io(fd);
-	result = REAL(fcntl)(fd, command, argument);
 	if (command == F_DUPFD || command == F_DUPFD_CLOEXEC)
-		KEEPING_ERRNO(descriptor_copied(fd, result));
-	else if (command == F_SETFL)
+		return descriptor_copy(real_fcntl, fd, command, (int)argument);
+	result = REAL(fcntl)(fd, command, argument);
+	if (command == F_SETFL)
 		settings_changed(fd);
 	return result;
 }

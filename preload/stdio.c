@@ -1,30 +1,34 @@
 /*
- * Stdio reads and writes inside libc, where no wrapper sees it, so a socket that it uses is kept on
- * the kernel. Bytes already in the ring reach it through a stream that calls the wrappers.
+ * Stdio reads and writes inside libc, through two entries of the table of functions that all its
+ * file streams share. Those are pointed here, so that a stream follows its descriptor, whatever
+ * that comes to be.
  */
 #include "wrap.h"
 
+#include <link.h>
 #include <stdarg.h>
-#include <stdio_ext.h>
 #include <string.h>
 
+#include "base/sys.h"
 #include "socket/descriptor.h"
-#include "socket/tcp.h"
-#include "socket/udp.h"
+#include "socket/process.h"
 
-static bool has_hidden_input(int fd)
-{
-	return tcp_has_ring_bytes(fd) || udp_has_queued(fd);
-}
+/* The length of glibc's struct _IO_jump_t, and its flag for a stream that leaves its file open. */
+#define JUMP_COUNT 21
+#define FLAGS2_NOCLOSE 32
 
-static int fd_of(void *cookie)
-{
-	return (int)(intptr_t)cookie;
-}
+/* NOLINTBEGIN(bugprone-reserved-identifier): libc's. */
+extern const any_function _IO_file_jumps[JUMP_COUNT], _IO_wfile_jumps[JUMP_COUNT];
+ssize_t _IO_file_read(FILE *stream, void *buffer, ssize_t size);
+ssize_t _IO_file_write(FILE *stream, const void *buffer, ssize_t size);
+/* NOLINTEND(bugprone-reserved-identifier) */
 
-static ssize_t read_cookie(void *cookie, char *buffer, size_t size)
+static bool is_socket(int fd)
 {
-	return read(fd_of(cookie), buffer, size);
+	bool result;
+
+	KEEPING_ERRNO(result = file_is_socket(file_peek(fd)));
+	return result;
 }
 
 /* Returns how much it wrote, which is short only after an error. */
@@ -37,34 +41,70 @@ static size_t write_all(int fd, const char *bytes, size_t size)
 	return done;
 }
 
-static ssize_t write_cookie(void *cookie, const char *buffer, size_t size)
+static ssize_t read_stream(FILE *stream, void *buffer, ssize_t size)
 {
-	return (ssize_t)write_all(fd_of(cookie), buffer, size);
+	return is_socket(stream->_fileno) ? read(stream->_fileno, buffer, (size_t)size)
+					  : _IO_file_read(stream, buffer, size);
 }
 
-/* NOLINTNEXTLINE(readability-non-const-parameter): fopencookie's type. */
-static int seek_cookie(void *cookie, off64_t *offset, int whence)
+static ssize_t write_stream(FILE *stream, const void *buffer, ssize_t size)
 {
-	(void)cookie, (void)offset, (void)whence;
-	return (int)with_errno(-ESPIPE);
+	ssize_t done;
+
+	if (!is_socket(stream->_fileno))
+		return _IO_file_write(stream, buffer, size);
+	done = (ssize_t)write_all(stream->_fileno, buffer, (size_t)size);
+	if (done < size)
+		stream->_flags |= _IO_ERR_SEEN;
+	return done;
 }
 
-static int close_cookie(void *cookie)
+/* Whether the loader made the page read-only after relocating it. */
+static int is_protected(struct dl_phdr_info *object, size_t size, void *page)
 {
-	return close(fd_of(cookie));
+	(void)size;
+	for (size_t i = 0; i < object->dlpi_phnum; i++) {
+		const ElfW(Phdr) *header = &object->dlpi_phdr[i];
+		const uintptr_t end = object->dlpi_addr + header->p_vaddr + header->p_memsz;
+		const uintptr_t last = (uintptr_t)page + (uintptr_t)getpagesize() - 1;
+
+		if (header->p_type == PT_GNU_RELRO && last >= end - header->p_memsz && last < end)
+			return true;
+	}
+	return false;
 }
 
-static FILE *open_through_wrappers(int fd, const char *mode)
+static bool redirect(const any_function *jumps, any_function from, any_function to)
 {
-	const cookie_io_functions_t functions = { read_cookie, write_cookie, seek_cookie,
-						  close_cookie };
-	/* NOLINTNEXTLINE(performance-no-int-to-ptr): the cookie is the descriptor itself. */
-	FILE *stream = fopencookie((void *)(intptr_t)fd, mode, functions);
+	const size_t page_size = (size_t)getpagesize();
 
-	/* So that fileno() works. */
-	if (stream)
-		stream->_fileno = fd;
-	return stream;
+	for (any_function *entry = (any_function *)jumps; entry < jumps + JUMP_COUNT; entry++) {
+		char *page = (char *)entry - (uintptr_t)entry % page_size;
+
+		if (*entry != from)
+			continue;
+		if (sys_call(SYS_mprotect, page, page_size, PROT_READ | PROT_WRITE))
+			return false;
+		*entry = to;
+		if (dl_iterate_phdr(is_protected, page))
+			sys_call(SYS_mprotect, page, page_size, PROT_READ);
+		return true;
+	}
+	return false;
+}
+
+static bool redirect_streams(const any_function *jumps)
+{
+	return redirect(jumps, (any_function)_IO_file_read, (any_function)read_stream) &&
+	       redirect(jumps, (any_function)_IO_file_write, (any_function)write_stream);
+}
+
+__attribute__((constructor)) static void start(void)
+{
+	process_start();
+	if (process_is_tracking() &&
+	    (!redirect_streams(_IO_file_jumps) || !redirect_streams(_IO_wfile_jumps)))
+		KEEPING_ERRNO(process_bar(REASON_STDIO));
 }
 
 EXPORT FILE *fdopen(int fd, const char *mode)
@@ -73,56 +113,57 @@ EXPORT FILE *fdopen(int fd, const char *mode)
 	const bool writes = mode[0] != 'r' || strchr(mode, '+');
 
 	KEEPING_ERRNO(descriptor_use_stdio(fd, (reads ? POLLIN : 0U) | (writes ? POLLOUT : 0U)));
-	return reads && has_hidden_input(fd) ? open_through_wrappers(fd, mode)
-					     : REAL(fdopen)(fd, mode);
-}
-
-void stdin_replaced(void)
-{
-	static FILE *replacement;
-
-	if (!has_hidden_input(STDIN_FILENO) || process_is_vfork_child() ||
-	    (replacement && stdin == replacement))
-		return;
-	replacement = open_through_wrappers(STDIN_FILENO, "r");
-	if (replacement)
-		stdin = replacement;
-}
-
-/* Writes out what the stream holds while its descriptor is still known. Returns fflush's errno. */
-static int begin_close(FILE *stream, int *token)
-{
-	const int fd = stream->_fileno;
-	int error = 0;
-
-	*token = -1;
-	descriptor_prepare_close();
-	if (!file_peek(fd))
-		return 0;
-	if (__fpending(stream) && fflush(stream))
-		error = errno;
-	*token = descriptor_closing(fd);
-	return error;
+	return REAL(fdopen)(fd, mode);
 }
 
 EXPORT int fclose(FILE *stream)
 {
-	int token = -1, error = 0, result;
+	const int fd = MAYBE_NULL(stream) ? stream->_fileno : -1;
+	const pid_t child = shell_forget_stream(stream);
+	bool concerns_shunt;
+	int result, error = 0;
 
-	if (MAYBE_NULL(stream))
-		KEEPING_ERRNO(error = begin_close(stream, &token));
+	descriptor_prepare_close();
+	KEEPING_ERRNO(concerns_shunt = descriptor_close_concerns_shunt(fd) &&
+				       !(stream->_flags2 & FLAGS2_NOCLOSE));
+	/* What the stream holds is written while the descriptor is still known. */
+	if (concerns_shunt)
+		stream->_flags2 |= FLAGS2_NOCLOSE;
 	result = REAL(fclose)(stream);
-	KEEPING_ERRNO(descriptor_closed(token));
-	return error ? (int)with_errno(-error) : result;
+	if (concerns_shunt)
+		KEEPING_ERRNO(error = descriptor_close(fd));
+	if (child)
+		return shell_wait(child) ?: result;
+	return error ? (int)with_errno(error) : result;
+}
+
+/* libc moves the new file onto the stream's number unseen, so a socket leaves it beforehand. */
+static void vacate(FILE *stream)
+{
+	const int fd = stream->_fileno;
+	int placeholder;
+
+	descriptor_prepare_close();
+	if (!descriptor_close_concerns_shunt(fd))
+		return;
+	fflush(stream);
+	placeholder = (int)sys_call(SYS_openat, AT_FDCWD, "/", O_PATH | O_CLOEXEC);
+	if (placeholder >= 0) {
+		descriptor_opened(placeholder);
+		dup2(placeholder, fd);
+		close(placeholder);
+	}
 }
 
 EXPORT FILE *freopen(const char *path, const char *mode, FILE *stream)
 {
-	int token;
+	const int fd = stream->_fileno;
 
-	KEEPING_ERRNO(begin_close(stream, &token));
+	/* Without a path libc opens the same file again, which fails for a socket. */
+	if (path)
+		KEEPING_ERRNO(vacate(stream));
 	stream = REAL(freopen)(path, mode, stream);
-	KEEPING_ERRNO(descriptor_closed(token));
+	descriptor_reused(stream ? stream->_fileno : fd);
 	return stream;
 }
 ALSO_KNOWN_AS(freopen, freopen64);
@@ -135,7 +176,7 @@ EXPORT int __vdprintf_chk(int fd, int flag, const char *format, va_list argument
 	char *text;
 	int length;
 
-	if (!tcp_of(file_peek(fd)))
+	if (!is_socket(fd))
 		return REAL(__vdprintf_chk)(fd, flag, format, arguments);
 	length = __vasprintf_chk(&text, flag, format, arguments);
 	if (length < 0)

@@ -50,5 +50,6 @@ static inline long with_errno(long result)
 		hidden;                         \
 	})
 
-/* stdio.c: a socket was copied onto descriptor 0. */
-void stdin_replaced(void);
+/* shell.c: before a stream closes. If this gives a child, the close ends by waiting for it. */
+pid_t shell_forget_stream(const FILE *stream);
+int shell_wait(pid_t child);

@@ -14,21 +14,36 @@ static fdmap_entry *make_leaf(_Atomic(fdmap_entry *) *slot)
 	return existing;
 }
 
-bool fdmap_set(struct fdmap *map, int fd, void *value)
+static fdmap_entry *make_entry(struct fdmap *map, int fd)
 {
 	const unsigned int index = (unsigned int)fd;
 	int end = load_relaxed(&map->end);
 	fdmap_entry *leaf;
 
 	if (index >= FDMAP_LIMIT)
-		return false;
+		return NULL;
 	leaf = make_leaf(&map->leaves[index >> FDMAP_LEAF_BITS]);
 	if (!leaf)
-		return false;
+		return NULL;
 	while (end <= fd && !atomic_compare_exchange_weak(&map->end, &end, fd + 1))
 		continue;
-	store_release(&leaf[index % FDMAP_LEAF_SIZE], value);
-	return true;
+	return &leaf[index % FDMAP_LEAF_SIZE];
+}
+
+bool fdmap_set(struct fdmap *map, int fd, void *value)
+{
+	fdmap_entry *entry = make_entry(map, fd);
+
+	if (entry)
+		store_release(entry, value);
+	return entry;
+}
+
+bool fdmap_swap(struct fdmap *map, int fd, void *old, void *value)
+{
+	fdmap_entry *entry = fdmap_get(map, fd) == old ? make_entry(map, fd) : NULL;
+
+	return entry && atomic_compare_exchange_strong(entry, &old, value);
 }
 
 int fdmap_next(struct fdmap *map, int from)

@@ -29,6 +29,8 @@ static inline void *fdmap_get(struct fdmap *map, int fd)
 
 /* False when the descriptor is out of range or memory ran out. */
 bool fdmap_set(struct fdmap *map, int fd, void *value);
+/* The same, only if the entry is `old`. */
+bool fdmap_swap(struct fdmap *map, int fd, void *old, void *value);
 
 /* The first descriptor from `from` on whose entry is not NULL, or -1. */
 int fdmap_next(struct fdmap *map, int from);

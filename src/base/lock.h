@@ -18,6 +18,9 @@ struct lock {
 	_Atomic uint32_t state;
 };
 
+/* Called now and then by a thread that waits for a lock. */
+extern void (*lock_on_long_wait)(void);
+
 void lock_wait(struct lock *lock);
 void lock_wake(struct lock *lock);
 

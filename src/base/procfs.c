@@ -2,15 +2,50 @@
 
 #include <dirent.h>
 #include <errno.h>
-#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/clock.h"
+#include "base/lock.h"
 #include "base/sys.h"
 
-/* Descriptors looked at in one search, which bounds it to some tens of milliseconds. */
-#define SEARCH_BUDGET 30000
+/* Descriptors looked at in one search, which bounds it to about a tenth of a second. */
+#define SEARCH_BUDGET 60000
+/* Searches get one part in so many of the time, and may use up that of a few seconds at once. */
+#define SEARCH_SHARE 20
+#define SEARCH_CREDIT (4 * SECOND)
+#define FRUITLESS_SEARCH_REST (30 * SECOND)
+/* USER_HZ is 100 on every architecture that Shunt supports. */
+#define TICK (10 * MILLISECOND)
+/* In a process's flags. */
+#define PF_KTHREAD 0x00200000
+
+/* Fields of /proc/PID/stat, as proc(5) numbers them. */
+enum stat_field {
+	STAT_STATE = 3,
+	STAT_FLAGS = 9,
+	STAT_THREADS = 20,
+	STAT_START_TIME = 22
+};
+
+struct sighting {
+	uint32_t inode;
+	int pid, fd;
+};
+
+/* The latest search, which found the sockets of all other processes and so serves all of ours. */
+static struct {
+	struct lock lock;
+	_Atomic uint64_t number, first_valid;
+	uint64_t next_allowed;
+	bool complete;
+	/* One more than the start time of the youngest process that could not be looked into. */
+	uint64_t hidden_until;
+	int budget;
+	size_t count;
+	struct sighting *sightings;
+} search = { .number = 1, .first_valid = 2 };
 
 struct folder {
 	int fd;
@@ -58,112 +93,239 @@ static bool link_is(int folder_fd, const char *path, const char *target)
 	       !strcmp(text, target);
 }
 
-/* Returns the descriptor, -ENOENT, or why the folder could not be searched. */
-static int find_link(const char *path, const char *target, int *budget)
+/* The inode of the socket that a descriptor's link names, 0 for another file, or an error. */
+static long linked_socket(int folder_fd, const char *path)
 {
-	struct folder folder = { 0 };
-	const char *name;
+	static const char prefix[] = "socket:[";
+	char text[32] = "";
+	const long length = sys_call(SYS_readlinkat, folder_fd, path, text, sizeof(text) - 1);
 
-	if (folder_open(&folder, path) < 0)
-		return folder.fd;
-	while ((name = folder_next(&folder)) && --*budget > 0 && !link_is(folder.fd, name, target))
-		continue;
-	sys_close(folder.fd);
-	if (*budget <= 0)
-		return -E2BIG;
-	return name ? number_of(name) : -ENOENT;
+	if (length < 0 || strncmp(text, prefix, sizeof(prefix) - 1))
+		return length < 0 ? length : 0;
+	return strtol(text + sizeof(prefix) - 1, NULL, 10);
 }
 
-int procfs_last_pid(void)
-{
-	char text[128];
-	const char *last =
-		sys_read_text("/proc/loadavg", text, sizeof(text)) > 0 ? strrchr(text, ' ') : NULL;
+struct stat_line {
+	char text[512];
+};
 
-	return last ? number_of(last) : 0;
+static int read_stat(struct stat_line *line, int pid)
+{
+	char path[32];
+
+	snprintf(path, sizeof(path), "/proc/%d/stat", pid);
+	return sys_read_text(path, line->text, sizeof(line->text));
 }
 
-/* Pids wrap around. */
-static bool is_between(int pid, int after, int last)
+/* The second field is a name in brackets, which may hold spaces and brackets itself. */
+static const char *stat_field(const struct stat_line *line, enum stat_field field)
 {
-	return after <= last ? pid > after && pid <= last : pid > after || pid <= last;
+	const char *text = strrchr(line->text, ')');
+
+	for (unsigned int number = 2; text && number < field; number++)
+		text = strchr(text + 1, ' ');
+	return text ? text + 1 : "";
 }
 
-static long field_of(const char *status, const char *name)
+static uint64_t stat_number(const struct stat_line *line, enum stat_field field)
 {
-	const char *line = strstr(status, name);
-
-	return line ? strtol(line + strlen(name), NULL, 10) : -1;
+	return strtoull(stat_field(line, field), NULL, 10);
 }
 
-static bool may_hold_unseen(const struct procfs_search *search, int pid)
+static uint64_t read_clock(clockid_t clock)
 {
-	char path[64], status[512];
+	struct timespec time = { 0 };
 
-	snprintf(path, sizeof(path), "/proc/%d/status", pid);
-	if (sys_read_text(path, status, sizeof(status)) <= 0 || strstr(status, "\nState:\tZ"))
-		return false;
-	return !search->giver_pid || pid == search->giver_pid ||
-	       field_of(status, "\nPPid:") == search->giver_pid ||
-	       field_of(status, "\nUid:") == sys_call(SYS_getuid);
+	sys_call(SYS_clock_gettime, clock, &time);
+	return clock_from_timespec(&time);
 }
 
-static enum procfs_verdict search_all(struct procfs_search *search, const char *target)
+uint64_t procfs_now(void)
 {
-	const int self = sys_getpid(), last = search->after_pid ? procfs_last_pid() : 0;
-	enum procfs_verdict verdict = PROCFS_NONE;
-	struct folder folder = { 0 };
-	int budget = SEARCH_BUDGET;
-	const char *name;
-	char path[64];
+	return read_clock(CLOCK_BOOTTIME) / TICK;
+}
 
-	/* A /proc of another pid namespace would name other processes. */
-	snprintf(path, sizeof(path), "%d", self);
-	if (!link_is(AT_FDCWD, "/proc/self", path) || folder_open(&folder, "/proc") < 0)
-		return PROCFS_UNKNOWN;
-	while (verdict != PROCFS_FOUND && verdict != PROCFS_UNKNOWN &&
-	       (name = folder_next(&folder))) {
-		const int pid = number_of(name);
-		int fd;
+uint64_t procfs_start_time(int pid)
+{
+	struct stat_line line;
 
-		if (pid == self || (last && !is_between(pid, search->after_pid, last)))
-			continue;
-		snprintf(path, sizeof(path), "/proc/%d/fd", pid);
-		fd = find_link(path, target, &budget);
-		if (fd >= 0) {
-			search->pid = pid;
-			search->fd = fd;
-			verdict = PROCFS_FOUND;
-		} else if (fd == -EACCES || fd == -EPERM) {
-			if (verdict == PROCFS_NONE && may_hold_unseen(search, pid))
-				verdict = PROCFS_NONE_VISIBLE;
-		} else if (fd != -ENOENT && fd != -ESRCH) {
-			verdict = PROCFS_UNKNOWN;
-		}
+	read_stat(&line, pid);
+	return stat_number(&line, STAT_START_TIME);
+}
+
+char procfs_state(int task)
+{
+	struct stat_line line;
+
+	read_stat(&line, task);
+	return *stat_field(&line, STAT_STATE);
+}
+
+/* A zombie holds nothing, unless it is only the first thread that has ended. */
+static void note_hidden(int pid, bool refused)
+{
+	struct stat_line line;
+	const int length = read_stat(&line, pid);
+
+	if (length < 0) {
+		search.complete &= length == -ENOENT || length == -ESRCH;
+		return;
 	}
-	sys_close(folder.fd);
+	if (*stat_field(&line, STAT_STATE) == 'Z' ? stat_number(&line, STAT_THREADS) <= 1
+						  : !refused)
+		return;
+	if (!(stat_number(&line, STAT_FLAGS) & PF_KTHREAD))
+		search.hidden_until =
+			max_u64(search.hidden_until, stat_number(&line, STAT_START_TIME) + 1);
+}
+
+static void search_process(int pid)
+{
+	const int budget = search.budget;
+	struct folder folder = { 0 };
+	const char *name;
+	char path[32];
+	long result;
+
+	snprintf(path, sizeof(path), "/proc/%d/fd", pid);
+	result = folder_open(&folder, path);
+	while ((result >= 0 || result == -ENOENT) && folder.fd >= 0 && search.budget &&
+	       (name = folder_next(&folder))) {
+		search.budget--;
+		result = linked_socket(folder.fd, name);
+		if (result > 0)
+			search.sightings[search.count++] =
+				(struct sighting){ (uint32_t)result, pid, number_of(name) };
+	}
+	if (folder.fd >= 0)
+		sys_close(folder.fd);
+	if (result == -EACCES || result == -EPERM)
+		note_hidden(pid, true);
+	else if (!search.budget || (result < 0 && result != -ENOENT && result != -ESRCH))
+		search.complete = false;
+	else if (search.budget == budget)
+		note_hidden(pid, false);
+}
+
+static void search_processes(int self)
+{
+	struct folder folder = { 0 };
+	bool lists_all = false;
+	const char *name;
+
+	if (folder_open(&folder, "/proc") >= 0) {
+		while (search.complete && (name = folder_next(&folder))) {
+			const int pid = number_of(name);
+
+			/* With hidepid, other users' processes are not even listed. */
+			lists_all |= pid == 1;
+			if (pid != self)
+				search_process(pid);
+		}
+		sys_close(folder.fd);
+	}
+	search.complete &= lists_all && folder.size >= 0;
+}
+
+static void search_again(void)
+{
+	const uint64_t now = clock_now() + SEARCH_CREDIT;
+	uint64_t start;
+	const int self = sys_getpid();
+	char self_name[16];
+
+	if (now < search.next_allowed)
+		return;
+	start = read_clock(CLOCK_THREAD_CPUTIME_ID);
+	if (!search.sightings)
+		search.sightings = sys_map(SEARCH_BUDGET * sizeof(struct sighting), -1);
+	search.number++;
+	search.count = search.hidden_until = 0;
+	search.budget = SEARCH_BUDGET;
+	/* A /proc of another pid namespace would name other processes. */
+	snprintf(self_name, sizeof(self_name), "%d", self);
+	search.complete = search.sightings && link_is(AT_FDCWD, "/proc/self", self_name);
+	/* A holder may have forked and left, or moved the descriptor, behind the first pass. */
+	for (int pass = 0; pass < 2 && search.complete; pass++)
+		search_processes(self);
+	search.next_allowed = max_u64(search.next_allowed, now - SEARCH_CREDIT) +
+			      SEARCH_SHARE * (read_clock(CLOCK_THREAD_CPUTIME_ID) - start);
+	if (!search.budget)
+		search.next_allowed = now + FRUITLESS_SEARCH_REST;
+}
+
+/* Returns 1 if a holder that the search found still is one, 0 if it found none, and otherwise -1.
+ */
+static int confirm_sighting(uint64_t inode)
+{
+	int result = 0;
+	char path[48];
+
+	for (size_t i = 0; i < search.count; i++) {
+		const struct sighting *sighting = &search.sightings[i];
+
+		if (sighting->inode != inode)
+			continue;
+		snprintf(path, sizeof(path), "/proc/%d/fd/%d", sighting->pid, sighting->fd);
+		if (linked_socket(AT_FDCWD, path) == (long)inode)
+			return 1;
+		result = -1;
+	}
+	return result;
+}
+
+static enum procfs_verdict judge(struct procfs_query *query)
+{
+	const int sighted = confirm_sighting(query->inode);
+
+	if (sighted > 0)
+		return PROCFS_FOUND;
+	if (!query->first_search || sighted)
+		query->first_search = search.number + 1;
+	if (search.number < max_u64(query->first_search, search.first_valid))
+		return PROCFS_LATER;
+	if (search.complete && search.hidden_until <= query->since)
+		return PROCFS_NONE;
+	query->first_search = search.number + 1;
+	return PROCFS_UNKNOWN;
+}
+
+enum procfs_verdict procfs_find_holder(struct procfs_query *query)
+{
+	enum procfs_verdict verdict = PROCFS_LATER;
+
+	if (!lock_try(&search.lock))
+		return verdict;
+	verdict = judge(query);
+	if (verdict == PROCFS_LATER) {
+		search_again();
+		verdict = judge(query);
+	}
+	lock_drop(&search.lock);
 	return verdict;
 }
 
-enum procfs_verdict procfs_find_holder(struct procfs_search *search)
+void procfs_outdate(void)
 {
-	enum procfs_verdict verdict;
-	char target[48], path[64];
+	search.first_valid = search.number + 1;
+}
 
-	snprintf(target, sizeof(target), "socket:[%" PRIu64 "]", search->socket_inode);
-	snprintf(path, sizeof(path), "/proc/%d/fd/%d", search->pid, search->fd);
-	if (search->pid && link_is(AT_FDCWD, path, target))
-		return PROCFS_FOUND;
-	search->pid = 0;
-	verdict = search_all(search, target);
-	/* A holder may have forked and left, or moved the descriptor, behind the first pass. */
-	return verdict == PROCFS_FOUND || verdict == PROCFS_UNKNOWN ? verdict
-								    : search_all(search, target);
+void procfs_forget(void)
+{
+	procfs_outdate();
+	lock_reset(&search.lock);
+	search.count = search.next_allowed = 0;
 }
 
 bool procfs_has_descriptor(const char *target)
 {
-	int budget = SEARCH_BUDGET;
+	struct folder folder = { 0 };
+	const char *name;
 
-	return find_link("/proc/self/fd", target, &budget) >= 0;
+	if (folder_open(&folder, "/proc/self/fd") < 0)
+		return false;
+	while ((name = folder_next(&folder)) && !link_is(folder.fd, name, target))
+		continue;
+	sys_close(folder.fd);
+	return name;
 }

@@ -1,4 +1,4 @@
-/* Searches /proc for the processes that hold an open file. */
+/* What /proc tells of processes, above all which of them hold a socket. */
 #pragma once
 
 #include "base/compiler.h"
@@ -6,28 +6,32 @@
 enum procfs_verdict {
 	PROCFS_FOUND,
 	PROCFS_NONE,
-	PROCFS_NONE_VISIBLE, /* but some processes could not be looked into */
-	PROCFS_UNKNOWN,	     /* no /proc, or too much to search */
+	PROCFS_UNKNOWN, /* no /proc, too much to search, or a process that hides its descriptors */
+	PROCFS_LATER,	/* searches are rationed: ask again */
 };
 
-struct procfs_search {
-	uint64_t socket_inode;
-	/* Only processes started after this pid was given out are searched; 0 means all. */
-	int after_pid;
-	/*
-	 * A process that cannot be looked into is taken for a possible holder if it is this one or
-	 * its child, or our own user's. With 0, every such process is.
-	 */
-	int giver_pid;
-	/* Where it was found last, which is tried first. */
-	int pid, fd;
+struct procfs_query {
+	uint64_t inode;
+	/* A process that cannot be looked into may be a holder unless it started before this. */
+	uint64_t since;
+	/* The earliest search that may answer, from 1 on. Set it to 0 to rule out all so far. */
+	uint64_t first_search;
 };
 
 /* Looks for a holder other than the calling process. */
-enum procfs_verdict procfs_find_holder(struct procfs_search *search);
+enum procfs_verdict procfs_find_holder(struct procfs_query *query);
+/* No search so far may answer anything. */
+void procfs_outdate(void);
+/* In a new process. */
+void procfs_forget(void);
 
-/* The pid that was given out last, or 0. */
-int procfs_last_pid(void);
+/* Times are in ticks since boot, and 0 if unknown. */
+#define PROCFS_TICKS_PER_SECOND 100
+uint64_t procfs_now(void);
+uint64_t procfs_start_time(int pid);
+
+/* A thread's state, such as 'R' or 'S', or 0 if unknown. */
+char procfs_state(int task);
 
 /* Whether a descriptor of the calling process shows that link text, such as "anon_inode:[...]". */
 bool procfs_has_descriptor(const char *target);

@@ -27,7 +27,27 @@
 int __vdprintf_chk(int fd, int flag, const char *format, va_list arguments);
 
 /* clang-format off */
+#define STREAM_OPENERS(X) X(fopen) X(fopen64) X(tmpfile) X(tmpfile64) X(setmntent)
+#define OPENERS(X) \
+	X(open) X(open64) X(__open_2) X(__open64_2) X(openat) X(openat64) X(__openat_2) X(__openat64_2) \
+	X(creat) X(creat64) X(open_by_handle_at) X(shm_open) X(mq_open) X(memfd_create) \
+	X(mkstemp) X(mkstemp64) X(mkostemp) X(mkostemp64) \
+	X(mkstemps) X(mkstemps64) X(mkostemps) X(mkostemps64) \
+	X(eventfd) X(timerfd_create) X(signalfd) X(inotify_init) X(inotify_init1) X(fanotify_init) \
+	X(posix_openpt) X(getpt) X(openpty) X(pipe) X(pipe2) X(socketpair) X(opendir) STREAM_OPENERS(X) \
+	OPENERS_2_36(X)
+#if __GLIBC_PREREQ(2, 36)
+#define OPENERS_2_36(X) X(pidfd_open)
+#else
+#define OPENERS_2_36(X)
+#endif
+#if __GLIBC_PREREQ(2, 39)
+#define SPAWNERS_2_39(X) X(pidfd_spawn) X(pidfd_spawnp)
+#else
+#define SPAWNERS_2_39(X)
+#endif
 #define REAL_FUNCTIONS(X) \
+	OPENERS(X) SPAWNERS_2_39(X) \
 	X(socket) X(bind) X(connect) X(listen) X(accept) X(accept4) X(shutdown) X(setsockopt) X(sockatmark) \
 	X(read) X(readv) X(preadv2) X(recv) X(recvfrom) X(recvmsg) X(recvmmsg) \
 	X(write) X(writev) X(pwritev2) X(send) X(sendto) X(sendmsg) X(sendmmsg) \
@@ -37,7 +57,7 @@ int __vdprintf_chk(int fd, int flag, const char *format, va_list arguments);
 	X(epoll_create) X(epoll_create1) X(epoll_ctl) X(epoll_wait) X(epoll_pwait) X(epoll_pwait2) \
 	X(fdopen) X(fclose) X(freopen) X(__vdprintf_chk) \
 	X(execve) X(execveat) X(fexecve) X(execvpe) X(_Fork) X(clone) X(_exit) \
-	X(posix_spawn) X(posix_spawnp) X(posix_spawn_file_actions_adddup2) X(system) X(popen) \
+	X(posix_spawn) X(posix_spawnp) X(system) X(popen) X(wordexp) X(vfork) \
 	X(setuid) X(seteuid) X(setreuid) X(setresuid) X(setgid) X(setegid) X(setregid) \
 	X(setresgid) X(setgroups) X(initgroups) X(setfsuid) X(setfsgid) X(unshare) X(setns) X(prctl) \
 	X(chroot) X(sigaction) X(signal) X(sysv_signal) X(sigset) X(sigprocmask) X(pthread_sigmask) \

@@ -20,6 +20,7 @@ libshunt_so_SOURCES += \
 	src/socket/relay/start.c \
 	src/socket/sandbox.c src/socket/sandbox.h \
 	src/socket/select.c src/socket/select.h \
+	src/socket/spawn_actions.c src/socket/spawn_actions.h \
 	src/socket/splice.c \
 	src/socket/status.c src/socket/status.h \
 	src/socket/tcp.c src/socket/tcp.h \

@@ -5,6 +5,8 @@
 
 #include "base/ownfd.h"
 #include "base/sys.h"
+#include "socket/descriptor.h"
+#include "socket/hand_off.h"
 #include "socket/process.h"
 #include "socket/tcp.h"
 #include "socket/udp.h"
@@ -27,80 +29,109 @@ static uint64_t served_inode(int fd, bool *is_udp)
 	return *is_udp || tcp_is_kind(domain, type, protocol) ? status.st_ino : 0;
 }
 
-/* Only a socket that has left the process can come back to it, and those are all locked. */
+/* With a reference. */
 static struct file *get_by_inode(uint64_t inode)
 {
-	struct file *found = NULL;
+	struct file *file;
 
 	lock_take(&files_lock);
-	list_for_each(node, &files) {
-		struct file *file = container_of(node, struct file, node);
-
-		if (!file->descriptors || !file_has_holder_lock(file))
-			continue;
-		if (!file->inode)
-			file->inode = socket_inode(file->pollable->fd);
-		if (file->inode == inode) {
-			found = file;
-			file_hold(found);
-			break;
-		}
-	}
+	file = file_with_inode(inode);
+	if (file && !file_try_hold(file))
+		file = NULL;
 	lock_drop(&files_lock);
-	return found;
+	return file;
 }
 
-static void adopt(int fd, bool inherited)
+enum adoption {
+	ADOPTED_NOTHING,
+	ADOPTED_COPY, /* of a socket that this process has already */
+	ADOPTED_SOCKET
+};
+
+static enum adoption adopt(int fd, bool inherited)
 {
 	bool is_udp = false;
 	const uint64_t inode = ownfd_is(fd) ? 0 : served_inode(fd, &is_udp);
 	struct file *file;
 
-	if (inode && process_is_vfork_child())
-		return;
-	file = inode ? get_by_inode(inode) : NULL;
-	if (inode && !file) {
-		(is_udp ? udp_adopt : tcp_adopt)(fd, inherited);
-		return;
-	}
-	file_alias(file, fd);
-	if (file)
+	if (!inode)
+		file_enter_plain(fd);
+	if (!inode || process_is_vfork_child())
+		return ADOPTED_NOTHING;
+	file = get_by_inode(inode);
+	if (file) {
+		file_alias(file, fd);
 		file_put(file);
+		return ADOPTED_COPY;
+	}
+	/* Another thread has begun to close it. */
+	if (inherited && file_is_changing(fd))
+		return ADOPTED_NOTHING;
+	if (inherited)
+		holders_note_inherited(fd);
+	(is_udp ? udp_adopt : tcp_adopt)(fd, inherited);
+	return ADOPTED_SOCKET;
 }
 
 static void adopt_if_unseen(int fd)
 {
-	if (!fdmap_get(&file_table, fd))
+	if (!fdmap_get(&file_table, fd) && !file_is_changing(fd))
 		adopt(fd, true);
+}
+
+static struct file *probe(int fd)
+{
+	struct file *file;
+
+	if (!process_is_tracking() || fdmap_get(&file_table, fd))
+		return fdmap_get(&file_table, fd);
+	lock_take(&adopt_lock);
+	adopt_if_unseen(fd);
+	file = fdmap_get(&file_table, fd);
+	/* libc may be using the same socket, and would never pass through a wrapper. */
+	for (int standard = 0; file != &plain_file && standard <= STDERR_FILENO; standard++)
+		adopt_if_unseen(standard);
+	lock_drop(&adopt_lock);
+	return file;
 }
 
 struct file *file_probe(int fd)
 {
-	struct file *file;
+	struct file *file = NULL;
 
-	if ((unsigned int)fd >= FDMAP_LIMIT || !process_is_tracking())
+	if ((unsigned int)fd >= FDMAP_LIMIT || !load_acquire(&process_is_started))
 		return NULL;
+	if (vfork_is_child()) {
+		hand_off_to_vfork_child(fd);
+		return NULL;
+	}
 	thread_enter();
-	lock_take(&adopt_lock);
-	adopt_if_unseen(fd);
-	file = fdmap_get(&file_table, fd);
-	/* Stdio may be using the same socket, and would never pass through a wrapper. */
-	for (int standard = 0; file != &plain_file && standard <= STDERR_FILENO; standard++)
-		adopt_if_unseen(standard);
-	lock_drop(&adopt_lock);
+	while (file_await_change(fd) && !(file = probe(fd)) &&
+	       (file_is_changing(fd) || fdmap_get(&file_table, fd)))
+		continue;
 	thread_leave();
 	return file == &plain_file ? NULL : file;
 }
 
-void adopt_descriptor(int fd)
+static void adopt_new(int fd, int carrier, bool only_peeked)
 {
-	if (fd < 0 || thread_is_inside() || !process_is_tracking())
+	enum adoption adoption;
+
+	descriptor_reused(fd);
+	if (fd < 0 || thread_is_inside() || !process_is_tracking() || vfork_is_child())
 		return;
 	thread_enter();
 	lock_take(&adopt_lock);
-	adopt(fd, false);
+	adoption = adopt(fd, false);
+	if (adoption == ADOPTED_SOCKET || (adoption == ADOPTED_COPY && carrier >= 0))
+		holders_note_received(fd, carrier, only_peeked);
 	lock_drop(&adopt_lock);
 	thread_leave();
+}
+
+void adopt_descriptor(int fd)
+{
+	adopt_new(fd, -1, false);
 }
 
 void adopt_forget(void)
@@ -131,15 +162,20 @@ bool message_visit_descriptors(struct msghdr *message, bool (*visit)(int *fd, vo
 	return true;
 }
 
+struct receipt {
+	int carrier, flags;
+};
+
 /* NOLINTNEXTLINE(readability-non-const-parameter): other visitors write through it. */
 static bool adopt_one(int *fd, void *context)
 {
-	(void)context;
-	adopt_descriptor(*fd);
+	const struct receipt *receipt = context;
+
+	adopt_new(*fd, receipt->carrier, receipt->flags & MSG_PEEK);
 	return true;
 }
 
-void adopt_received(struct msghdr *message)
+void adopt_received(int carrier, struct msghdr *message, int flags)
 {
-	message_visit_descriptors(message, adopt_one, NULL);
+	message_visit_descriptors(message, adopt_one, &(struct receipt){ carrier, flags });
 }

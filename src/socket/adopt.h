@@ -5,8 +5,8 @@
 
 #include "socket/file.h"
 
-/* Looks at the descriptors that came with a received message. */
-void adopt_received(struct msghdr *message);
+/* Looks at the descriptors that came with a message. The arguments are recvmsg's. */
+void adopt_received(int carrier, struct msghdr *message, int flags);
 /* A call made this descriptor from another process's. */
 void adopt_descriptor(int fd);
 

@@ -3,42 +3,78 @@
 #include <errno.h>
 #include <limits.h>
 #include <linux/close_range.h>
+#include <sys/resource.h>
 
 #include "base/ownfd.h"
 #include "base/sys.h"
 #include "socket/fork.h"
-#include "socket/vfork.h"
+#include "socket/process.h"
+#include "socket/tcp.h"
 #include "transport/hub.h"
 #include "wait/sleep.h"
 
+/* Time for calls that other threads began on a number's earlier file to reach the kernel. */
+#define STRAGGLER_HOLD (100 * MILLISECOND)
+
+static bool has_file(int fd)
+{
+	const struct file *entry = fdmap_get(&file_table, fd);
+
+	return entry && entry != &plain_file;
+}
+
 /* Another library's fork handler may close descriptors in a child before Shunt's has run. */
-static struct file *peek_for_change(int fd)
+static bool may_change_table(void)
 {
 	if (unlikely(thread_is_inside()))
 		fork_catch_up();
-	return file_peek(fd);
+	return !thread_is_inside() && !vfork_is_child();
 }
 
-int descriptor_closing(int fd)
+void descriptor_reused(int fd)
 {
-	int survivor;
+	int saved_errno;
 
-	if (!peek_for_change(fd) || process_is_vfork_child())
-		return -1;
+	if (likely(!has_file(fd) && !file_is_changing(fd)) || !may_change_table() ||
+	    process_is_vfork_child())
+		return;
+	saved_errno = errno;
 	thread_enter();
-	survivor = file_begin_close(fd);
+	file_clear_stale(fd);
 	this_thread.touched_kernel = true;
 	thread_leave();
-	return survivor;
+	errno = saved_errno;
 }
 
-void descriptor_closed(int token)
+void descriptor_opened(int fd)
 {
-	if (token < 0)
-		return;
+	descriptor_reused(fd);
+	if (process_is_tracking() && !thread_is_inside() && !vfork_is_child())
+		file_enter_plain(fd);
+}
+
+bool descriptor_close_concerns_shunt(int fd)
+{
+	if (!may_change_table())
+		return false;
+	if (file_peek(fd))
+		return !process_is_vfork_child();
+	file_forget_plain(fd);
+	return false;
+}
+
+int descriptor_close(int fd)
+{
+	struct file_change change;
+	int result;
+
 	thread_enter();
-	file_finish_close(token);
+	file_begin_change(&change, fd, NULL);
+	result = (int)sys_call6(SYS_close, fd, 0, 0, 0, 0, 0);
+	file_finish_change(&change);
+	this_thread.touched_kernel = true;
 	thread_leave();
+	return result;
 }
 
 static int close_stretch(unsigned int first, unsigned int last, int flags)
@@ -76,13 +112,9 @@ int descriptor_close_range(unsigned int first, unsigned int last, int flags)
 	/* A thread that takes a table of its own closes nothing for the others. */
 	if (first <= INT_MAX && (!flags || __libc_single_threaded) && !process_is_vfork_child()) {
 		for (int fd = fdmap_next(&file_table, (int)first);
-		     fd >= 0 && (unsigned int)fd <= last; fd = fdmap_next(&file_table, fd + 1)) {
-			const int token = peek_for_change(fd) ? descriptor_closing(fd) : -1;
-
-			if (token >= 0)
-				sys_close(fd);
-			descriptor_closed(token);
-		}
+		     fd >= 0 && (unsigned int)fd <= last; fd = fdmap_next(&file_table, fd + 1))
+			if (descriptor_close_concerns_shunt(fd))
+				descriptor_close(fd);
 	}
 	thread_enter();
 	error = close_around_own(first, last, flags);
@@ -90,38 +122,95 @@ int descriptor_close_range(unsigned int first, unsigned int last, int flags)
 	return error;
 }
 
-static void note_copy(int fd, int copy)
+/* Whether another thread may be on its way to the kernel with that number. */
+static bool may_have_stragglers(int fd)
 {
-	struct file *file;
+	struct file *entry = fdmap_get(&file_table, fd);
 
-	if (process_is_vfork_child()) {
-		vfork_note(copy, vfork_file_at(true, fd));
-		return;
+	if (!entry || __libc_single_threaded)
+		return false;
+	return entry == &plain_file || pollable_is_pinned(entry->pollable, RX) ||
+	       pollable_is_pinned(entry->pollable, TX);
+}
+
+/* What they read or write goes past the rings, so those have to close first. */
+static void make_way_for_stragglers(struct file *file, int fd)
+{
+	struct tcp *tcp = tcp_of(file);
+
+	if (tcp && !file_is_at(file, fd) && may_have_stragglers(fd))
+		stream_hold(&tcp->stream, BOTH_DIRECTIONS, REASON_KERNEL_CALL, STRAGGLER_HOLD);
+}
+
+/* Another thread may have replaced the original just before it was copied. */
+static bool is_copy(struct file *file, int fd, int copy)
+{
+	bool same;
+
+	if (!file_is_socket(file) || __libc_single_threaded || process_is_sandboxed)
+		return file_is_at(file, fd);
+	lock_take(&files_lock);
+	same = file_inode(file) == socket_inode(copy);
+	lock_drop(&files_lock);
+	return same;
+}
+
+/* A copy that is left without an entry is looked at when it is first used. */
+static void enter_copy(struct file *file, int fd, int copy)
+{
+	const bool is_known = file && is_copy(file, fd, copy);
+
+	if (!is_known || !file_is_at(file, copy))
+		file_clear_stale(copy);
+	if (is_known) {
+		make_way_for_stragglers(file, copy);
+		file_alias(file, copy);
+	} else {
+		file_forget_plain(copy);
 	}
+}
+
+static int give_result(int result, int saved_errno)
+{
+	errno = result < 0 ? -result : saved_errno;
+	return result < 0 ? -1 : result;
+}
+
+/* In a vfork child, or for Shunt itself. */
+static int copy_untracked(copy_function real_call, int fd, int first, int second)
+{
+	const int copy = real_call(fd, first, second);
+
+	vfork_note_copy(copy);
+	return copy;
+}
+
+int descriptor_copy(copy_function real_call, int fd, int command, int lowest)
+{
+	const int saved_errno = errno;
+	struct file *file;
+	int copy;
+
+	if (!may_change_table() || (file_peek(fd) && process_is_vfork_child()))
+		return copy_untracked(real_call, fd, command, lowest);
+	if (ownfd_is(fd))
+		return give_result(-EBADF, 0);
+	thread_enter();
+	/* The reference keeps the rings if another thread closes the original meanwhile. */
 	file = file_get(fd);
-	file_alias(file, copy);
+	copy = real_call(fd, command, lowest);
+	if (copy < 0)
+		copy = -errno;
+	else if (file || !has_file(copy) || !process_is_vfork_child())
+		enter_copy(file, fd, copy);
 	if (file)
 		file_put(file);
-}
-
-static bool may_concern_shunt(int fd, int other)
-{
-	const struct file *entry = fdmap_get(&file_table, other);
-
-	return peek_for_change(fd) ||
-	       (!thread_is_inside() && ((entry && entry != &plain_file) || vfork_has_notes()));
-}
-
-void descriptor_copied(int fd, int copy)
-{
-	if (copy < 0 || !may_concern_shunt(fd, copy))
-		return;
-	thread_enter();
-	note_copy(fd, copy);
 	thread_leave();
+	return give_result(copy, saved_errno);
 }
 
-static int make_way(int fd)
+/* Leaves the old number open, for the caller to replace. */
+static int move_own(int fd, struct file_change *change)
 {
 	const int error = hub_move_own_fd(fd);
 
@@ -130,40 +219,74 @@ static int make_way(int fd)
 	list_for_each(node, &files) {
 		struct file *file = container_of(node, struct file, node);
 
-		if (file->private_fd >= 0 && file->pollable->fd != file->private_fd)
-			file_move(file, file->private_fd);
+		if (file->private_fd < 0 || file->pollable->fd == file->private_fd)
+			continue;
+		file->ops->move(file, file->private_fd);
+		if (!change->survivor && file_try_hold(file)) {
+			change->survivor = file;
+			change->claim = file_cover_lock(file);
+		}
 	}
 	lock_drop(&files_lock);
 	sleepers_wake_all();
 	return error;
 }
 
-bool descriptor_pair_concerns_shunt(int fd, int to)
+/* Nothing may be undone for a call that is going to fail. */
+static int check_replacement(int fd, int to, int flags)
 {
-	return may_concern_shunt(fd, to) || file_peek(to) ||
-	       ((ownfd_is(fd) || ownfd_is(to)) && !thread_is_inside());
+	struct rlimit limit = { 0 };
+
+	if (flags & ~O_CLOEXEC)
+		return -EINVAL;
+	if (ownfd_is(fd) || sys_fcntl(fd, F_GETFD, 0) == -EBADF)
+		return -EBADF;
+	/* The limit may have been lowered since the number was given out. */
+	lock_take(&ownfd_lock);
+	if (!has_file(to) || sys_call(SYS_prlimit64, 0, RLIMIT_NOFILE, NULL, &limit))
+		limit.rlim_cur = RLIM_INFINITY;
+	lock_drop(&ownfd_lock);
+	return to < 0 || (rlim_t)to >= limit.rlim_cur ? -EBADF : 0;
 }
 
-int descriptor_replace(int fd, int to, int flags, int (*real_call)(int, int, int))
+static int replace(copy_function real_call, int fd, int to, int flags)
 {
-	int result = 0, survivor = -1;
+	struct file *file = file_get(fd);
+	struct file_change change;
+	int result;
 
-	/* Nothing may be undone for a call that is going to fail. */
-	if (flags & ~O_CLOEXEC || ownfd_is(fd) || sys_fcntl(fd, F_GETFD, 0) == -EBADF)
-		return flags & ~O_CLOEXEC ? -EINVAL : -EBADF;
-	thread_enter();
-	if (!process_is_vfork_child()) {
-		result = ownfd_is(to) ? make_way(to) : 0;
-		survivor = file_begin_close(to);
-	}
+	make_way_for_stragglers(file, to);
+	file_begin_change(&change, to, file);
+	result = ownfd_is(to) ? move_own(to, &change) : 0;
 	if (!result)
 		result = real_call(fd, to, flags) < 0 ? -errno : to;
-	file_finish_close(survivor);
 	if (result >= 0)
-		note_copy(fd, to);
+		enter_copy(file, fd, to);
+	file_finish_change(&change);
+	if (file)
+		file_put(file);
 	this_thread.touched_kernel = true;
-	thread_leave();
 	return result;
+}
+
+int descriptor_replace(copy_function real_call, int fd, int to, int flags)
+{
+	const int saved_errno = errno;
+	int result;
+
+	if (!may_change_table())
+		return copy_untracked(real_call, fd, to, flags);
+	if (fd == to || (!file_peek(fd) && !has_file(to) && file_await_change(to) &&
+			 !ownfd_is(fd) && !ownfd_is(to)))
+		return real_call(fd, to, flags);
+	if (process_is_vfork_child())
+		return copy_untracked(real_call, fd, to, flags);
+	thread_enter();
+	result = check_replacement(fd, to, flags);
+	if (!result)
+		result = replace(real_call, fd, to, flags);
+	thread_leave();
+	return give_result(result, saved_errno);
 }
 
 void descriptor_put_behind(const struct file *file, int by, bool in_vfork_child)
@@ -172,11 +295,8 @@ void descriptor_put_behind(const struct file *file, int by, bool in_vfork_child)
 		const int flags =
 			vfork_file_at(in_vfork_child, fd) == file ? sys_fcntl(fd, F_GETFD, 0) : -1;
 
-		if (flags < 0 || fd == by)
-			continue;
-		sys_call(SYS_dup3, by, fd, flags & FD_CLOEXEC ? O_CLOEXEC : 0);
-		if (in_vfork_child)
-			vfork_note(fd, NULL);
+		if (flags >= 0 && fd != by)
+			sys_call(SYS_dup3, by, fd, flags & FD_CLOEXEC ? O_CLOEXEC : 0);
 	}
 }
 

@@ -12,27 +12,30 @@ static inline void descriptor_prepare_close(void)
 	mirror_settle();
 }
 
-/*
- * Before a descriptor is closed by other means, such as fclose. Afterwards pass the result to
- * descriptor_closed().
- */
-int descriptor_closing(int fd);
-void descriptor_closed(int token);
+/* A call has given out this number, or failed, for a file that is not Shunt's. Keeps errno. */
+void descriptor_opened(int fd);
+/* The same for a file that may be closed unseen. */
+void descriptor_reused(int fd);
+
+/* Before a descriptor closes. If this is false, that needs nothing more. */
+bool descriptor_close_concerns_shunt(int fd);
+/* As close(), but no cancellation point. Returns 0 or a negative errno. */
+int descriptor_close(int fd);
 
 /* As close_range(), sparing Shunt's own descriptors. Returns 0 or a negative errno. */
 int descriptor_close_range(unsigned int first, unsigned int last, int flags);
 
-/* After a call made `copy` from `fd`. */
-void descriptor_copied(int fd, int copy);
-bool descriptor_pair_concerns_shunt(int fd, int to);
-/* As dup3(), for two different numbers that do. Returns `to` or a negative errno. */
-int descriptor_replace(int fd, int to, int flags, int (*real_call)(int, int, int));
+typedef int (*copy_function)(int fd, int first, int second);
+
+/* Each makes the real call, and gives its result and errno. The first is for dup and F_DUPFD. */
+int descriptor_copy(copy_function real_call, int fd, int command, int lowest);
+int descriptor_replace(copy_function real_call, int fd, int to, int flags);
 
 /* Stdio is about to use the descriptor in those directions (POLLIN, POLLOUT). */
 void descriptor_use_stdio(int fd, uint32_t directions);
 
 /*
- * For a thread that is inside: puts the socket `by` behind every descriptor of the file. The table
- * is left as it is.
+ * For a thread that is inside, with files_lock: puts the socket `by` behind every descriptor of the
+ * file. The table is left as it is.
  */
 void descriptor_put_behind(const struct file *file, int by, bool in_vfork_child);

@@ -2,15 +2,20 @@
 
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "base/ownfd.h"
 #include "base/sys.h"
-#include "transport/holders.h"
 #include "wait/epoll.h"
+
+#define CHANGE_POLL_INTERVAL (20 * MICROSECOND)
 
 struct lock files_lock;
 struct list files = LIST_INIT(files);
 struct fdmap file_table;
 struct file plain_file;
+
+/* For each descriptor that is being closed or replaced, the thread that does it. */
+static struct fdmap changers;
 
 /* For each descriptor that stdio uses, a pointer into this array that tells the directions. */
 static struct fdmap stdio_marks;
@@ -122,36 +127,64 @@ static int find_descriptor(const struct file *file)
 	return fd;
 }
 
-bool file_has_holder_lock(struct file *file)
+uint64_t file_inode(struct file *file)
 {
-	return file_is_socket(file) && file->ops->holders(file)->locked;
+	if (!file->inode && file_is_socket(file))
+		file->inode = socket_inode(file->pollable->fd);
+	return file->inode;
+}
+
+struct file *file_with_inode(uint64_t inode)
+{
+	/* A vfork child's numbers may mean other files than the table's. */
+	const bool may_look = !process_is_vfork_child();
+
+	list_for_each(node, &files) {
+		struct file *file = container_of(node, struct file, node);
+
+		if (file->pollable->fd >= 0 && (may_look ? file_inode(file) : file->inode) == inode)
+			return file;
+	}
+	return NULL;
 }
 
 /* Closing any descriptor of a socket drops the process's locks on it, and a child has none. */
-static void relock(struct file *file)
+static int relock(struct file *file)
 {
-	if (file_is_socket(file))
-		holders_relock(file->ops->holders(file), file->pollable->fd);
+	return holders_relock(file->ops->holders(file), file->pollable->fd);
 }
 
-void file_move(struct file *file, int fd)
+struct claim file_cover_lock(struct file *file)
 {
-	file->ops->move(file, fd);
-	/* Making a private copy closes a temporary one. */
-	if (fd >= 0 && fd == file->private_fd)
-		relock(file);
+	struct claim claim = { 0 };
+
+	if (file_is_socket(file) && file->ops->holders(file)->locked && !process_is_sandboxed) {
+		claim = claim_for_self();
+		claim_place(file->pollable->fd, claim);
+	}
+	return claim;
+}
+
+void file_restore_lock(struct file *file, struct claim claim)
+{
+	if (claim.length && !relock(file))
+		claim_release(file->pollable->fd, claim);
 }
 
 /* Needs files_lock. */
 static int go_private(struct file *file)
 {
+	struct claim claim;
 	int error;
 
 	if (file->private_fd >= 0)
 		return 0;
+	/* Making a private copy closes a temporary one. */
+	claim = file_cover_lock(file);
 	error = ownfd_open(&file->private_fd, sys_fcntl(file->pollable->fd, F_DUPFD_CLOEXEC, 0));
 	if (!error)
-		file_move(file, file->private_fd);
+		file->ops->move(file, file->private_fd);
+	file_restore_lock(file, claim);
 	return error;
 }
 
@@ -169,93 +202,147 @@ void file_go_public(struct file *file)
 {
 	lock_take(&files_lock);
 	if (file->descriptors && file->private_fd >= 0) {
-		file_move(file, find_descriptor(file));
+		file->ops->move(file, find_descriptor(file));
 		ownfd_close(&file->private_fd);
 	}
 	lock_drop(&files_lock);
 }
 
+void file_enter_plain(int fd)
+{
+	fdmap_swap(&file_table, fd, NULL, &plain_file);
+}
+
+void file_forget_plain(int fd)
+{
+	fdmap_swap(&file_table, fd, &plain_file, NULL);
+}
+
+/* Needs files_lock. */
+static void note_survivor(struct file_change *change, struct file *file)
+{
+	change->claim = file_cover_lock(file);
+	if (change->claim.length) {
+		file_hold(file);
+		change->survivor = file;
+	}
+}
+
 /* Like the kernel, keeps the file open for the calls that are still blocked on it. */
-static void lose_last_descriptor(struct file *file, int fd, bool still_open)
+static void lose_last_descriptor(struct file_change *change, struct file *file, bool still_open)
 {
 	int alone = 1;
 
 	if (!still_open)
-		file_move(file, file->private_fd);
+		file->ops->move(file, file->private_fd);
 	if (atomic_compare_exchange_strong(&file->references, &alone, 0)) {
 		lock_drop(&files_lock);
 		destroy(file);
 		return;
 	}
-	epoll_strand(file->pollable, fd);
+	epoll_strand(file->pollable, change->fd);
 	if (!still_open || go_private(file)) {
 		file->ops->close(file);
-		file_move(file, -1);
+		file->ops->move(file, -1);
+	} else {
+		note_survivor(change, file);
 	}
 	lock_drop(&files_lock);
 	file_put(file);
 }
 
-static int remove_descriptor(int fd, bool still_open)
+/* Needs files_lock, and drops it. */
+static void remove_descriptor(struct file_change *change, bool still_open)
 {
-	struct file *file;
-	int survivor = -1;
+	const int fd = change->fd;
+	struct file *file = fdmap_get(&file_table, fd);
 
-	lock_take(&files_lock);
-	file = fdmap_get(&file_table, fd);
+	if (file)
+		fdmap_set(&file_table, fd, NULL);
 	if (!file || file == &plain_file) {
 		lock_drop(&files_lock);
-		return -1;
+		return;
 	}
-	fdmap_set(&file_table, fd, &plain_file);
 	unmark_stdio(file, fd);
 	if (!--file->descriptors) {
-		lose_last_descriptor(file, fd, still_open);
-		return -1;
+		lose_last_descriptor(change, file, still_open);
+		return;
 	}
 	if (file->pollable->fd == fd)
-		file_move(file, find_descriptor(file));
+		file->ops->move(file, find_descriptor(file));
 	epoll_strand(file->pollable, fd);
-	if (file_has_holder_lock(file) && !process_is_sandboxed) {
-		holders_begin_change();
-		survivor = find_descriptor(file);
-	}
+	note_survivor(change, file);
 	lock_drop(&files_lock);
-	return survivor;
 }
 
-int file_begin_close(int fd)
+bool file_is_changing(int fd)
 {
-	return remove_descriptor(fd, true);
+	return fdmap_get(&changers, fd);
 }
 
-void file_finish_close(int survivor)
+bool file_await_change(int fd)
 {
-	struct file *file = file_get(survivor);
-
-	if (!file)
-		return;
-	if (file_is_socket(file)) {
-		relock(file);
-		holders_end_change();
+	for (const void *changer; (changer = fdmap_get(&changers, fd));) {
+		if (changer == &this_thread || sys_fcntl(fd, F_GETFD, 0) == -EBADF)
+			return false;
+		sys_sleep(CHANGE_POLL_INTERVAL);
 	}
-	file_put(file);
+	return true;
 }
 
-/* The kernel gave out a number that the table still has, so it was closed behind the wrappers. */
-static void clear_stale_entry(int fd)
+void file_begin_change(struct file_change *change, int fd, const struct file *successor)
+{
+	*change = (struct file_change){ .fd = fd };
+	do
+		if (!file_await_change(fd))
+			fdmap_set(&changers, fd, NULL);
+	while (!fdmap_swap(&changers, fd, NULL, &this_thread) && fdmap_get(&changers, fd));
+	lock_take(&files_lock);
+	if (!successor || !file_is_at(successor, fd)) {
+		remove_descriptor(change, true);
+		return;
+	}
+	note_survivor(change, fdmap_get(&file_table, fd));
+	lock_drop(&files_lock);
+}
+
+static void release_survivor(const struct file_change *change)
+{
+	if (!change->survivor)
+		return;
+	lock_take(&files_lock);
+	file_restore_lock(change->survivor, change->claim);
+	lock_drop(&files_lock);
+	file_put(change->survivor);
+}
+
+void file_finish_change(const struct file_change *change)
+{
+	release_survivor(change);
+	fdmap_swap(&changers, change->fd, &this_thread, NULL);
+}
+
+void file_clear_stale(int fd)
 {
 	const struct file *stale = fdmap_get(&file_table, fd);
+	void *changer = fdmap_get(&changers, fd);
+	struct file_change change = { .fd = fd };
 
-	if (unlikely(stale && stale != &plain_file))
-		file_finish_close(remove_descriptor(fd, false));
+	/* A close that lingers has given up the number long before it returns. */
+	if (unlikely(changer) && changer != &this_thread)
+		fdmap_swap(&changers, fd, changer, NULL);
+	if (likely(!stale || stale == &plain_file))
+		return;
+	lock_take(&files_lock);
+	remove_descriptor(&change, false);
+	release_survivor(&change);
 }
 
 bool file_install(struct file *file, const struct file_ops *ops, struct pollable *pollable, int fd)
 {
 	bool entered;
 
-	clear_stale_entry(fd);
+	file_clear_stale(fd);
 	file->ops = ops;
 	file->pollable = pollable;
 	file->private_fd = -1;
@@ -274,13 +361,10 @@ bool file_install(struct file *file, const struct file_ops *ops, struct pollable
 
 void file_alias(struct file *file, int fd)
 {
-	clear_stale_entry(fd);
-	if (!file) {
-		fdmap_set(&file_table, fd, &plain_file);
-		return;
-	}
 	lock_take(&files_lock);
-	if (fdmap_set(&file_table, fd, file)) {
+	if (file_is_at(file, fd)) {
+		/* A thread that used the number at once has entered it. */
+	} else if (fdmap_set(&file_table, fd, file)) {
 		/* Another thread closed the original while it was being copied. */
 		if (!file->descriptors++)
 			file_hold(file);
@@ -291,9 +375,11 @@ void file_alias(struct file *file, int fd)
 	lock_drop(&files_lock);
 }
 
-void files_inherit(void)
+void files_inherit(struct claim claim)
 {
 	lock_reset(&files_lock);
+	for (int fd = fdmap_next(&changers, 0); fd >= 0; fd = fdmap_next(&changers, fd + 1))
+		fdmap_set(&changers, fd, NULL);
 	/* Other threads' watchers and pins are gone; the epoll sets put their own back. */
 	list_for_each(node, &files) {
 		struct file *file = container_of(node, struct file, node);
@@ -307,8 +393,9 @@ void files_inherit(void)
 	list_for_each(node, &files) {
 		struct file *file = container_of(node, struct file, node);
 
-		if (!process_is_sandboxed)
-			relock(file);
+		if (file_is_socket(file) && file->ops->holders(file)->locked &&
+		    !process_is_sandboxed && !relock(file) && claim.length)
+			claim_release(file->pollable->fd, claim);
 		file->ops->inherit(file);
 	}
 	list_for_each_safe(node, &files) {

@@ -10,15 +10,16 @@
 #include "base/fdmap.h"
 #include "base/pollable.h"
 #include "base/thread.h"
+#include "socket/vfork.h"
+#include "transport/holders.h"
 
 struct file;
-struct holders;
 
 struct file_ops {
 	/* The last descriptor is about to close, or pollable->fd is -1 because it already has. */
 	void (*close)(struct file *file);
 	void (*free)(struct file *file);
-	/* Makes pollable->fd another descriptor of the same file. */
+	/* Needs files_lock. Makes pollable->fd another descriptor of the same file, or -1. */
 	void (*move)(struct file *file, int fd);
 	/* Who else holds it. NULL for a kind of file that is not a socket. */
 	struct holders *(*holders)(struct file *file);
@@ -49,8 +50,6 @@ struct file {
 	 */
 	int private_fd;
 	uint64_t inode; /* 0 until needed */
-	/* In posix_spawn's file actions, so a child may get it although it is close-on-exec. */
-	bool named_for_spawn;
 };
 
 /* Comes before every other lock. */
@@ -65,13 +64,13 @@ struct file *file_probe(int fd);
 
 static inline struct file *file_entry(int fd)
 {
-	return fdmap_get(&file_table, fd);
+	return unlikely(vfork_is_suspected) ? NULL : fdmap_get(&file_table, fd);
 }
 
 /* The descriptor's file or NULL, with no reference. For a thread that is not inside Shunt. */
 static inline struct file *file_peek(int fd)
 {
-	struct file *file = fdmap_get(&file_table, fd);
+	struct file *file = file_entry(fd);
 
 	if (file == &plain_file || unlikely(thread_is_inside()))
 		return NULL;
@@ -103,6 +102,10 @@ static ALWAYS_INLINE bool file_enter(const struct file *file, int fd, struct loc
 	return false;
 }
 
+/* These take no lock, and change the entry only if it is NULL, or only if it is plain. */
+void file_enter_plain(int fd);
+void file_forget_plain(int fd);
+
 /* The rest are for a thread that is inside. */
 
 /* The descriptor's file with a reference, or NULL. */
@@ -115,25 +118,43 @@ void file_put(struct file *file);
 
 /* Enters a new file under its first descriptor, or frees it and returns false. */
 bool file_install(struct file *file, const struct file_ops *ops, struct pollable *pollable, int fd);
-/* Enters another descriptor of a file that the caller holds. NULL enters a plain descriptor. */
+/* Enters another descriptor of a file that the caller holds. */
 void file_alias(struct file *file, int fd);
+/* The kernel has given out the number, so whatever the table has there was closed unseen. */
+void file_clear_stale(int fd);
 /* Marks a descriptor as used through stdio in those directions, until it closes. */
 void file_mark_stdio(struct file *file, int fd, uint32_t directions);
 
-/*
- * Before a descriptor closes. The result goes to file_finish_close() after it has, and only if it
- * is not negative: it names a descriptor through which the file lives on.
- */
-int file_begin_close(int fd);
-void file_finish_close(int survivor);
+struct file_change {
+	int fd;
+	/* A socket that lives on, and loses this process's lock meanwhile. With a reference. */
+	struct file *survivor;
+	struct claim claim;
+};
 
-/* Whether it is a socket on which this process has taken a holder's lock. */
-bool file_has_holder_lock(struct file *file);
-/* Needs files_lock. Makes `fd`, or -1, the descriptor through which Shunt uses the file. */
-void file_move(struct file *file, int fd);
+/*
+ * Bracket a call that closes a descriptor, or puts `successor` in its place. In between it has no
+ * entry, and other threads that look it up wait.
+ */
+void file_begin_change(struct file_change *change, int fd, const struct file *successor);
+void file_finish_change(const struct file_change *change);
+/* Waits for such a change. False if the number is closed now, or this thread is changing it. */
+bool file_await_change(int fd);
+bool file_is_changing(int fd);
+
+/* These need files_lock. A file that is not a socket has the inode 0. */
+uint64_t file_inode(struct file *file);
+struct file *file_with_inode(uint64_t inode);
+
+/* Bracket closing descriptors of a file that lives on: each drops this process's lock on it. */
+struct claim file_cover_lock(struct file *file);
+void file_restore_lock(struct file *file, struct claim claim);
 /* Moves a file to a descriptor of Shunt's own, and back to one of the application's. */
 int file_go_private(struct file *file);
 void file_go_public(struct file *file);
 
-/* In a forked child, where no call is in progress and Shunt's descriptors are closed. */
-void files_inherit(void);
+/*
+ * In a forked child, where no call is in progress and Shunt's descriptors are closed. Takes the
+ * locks that the parent has claimed for it.
+ */
+void files_inherit(struct claim claim);

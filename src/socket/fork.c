@@ -1,5 +1,6 @@
 #include "socket/fork.h"
 
+#include <limits.h>
 #include <pthread.h>
 
 #include "base/ownfd.h"
@@ -12,11 +13,21 @@
 
 #define FIRST_PATIENCE (2 * MILLISECOND)
 
+/* libc takes its own locks within microseconds, unless it has to wait for one. */
+#define STUCK_AFTER MILLISECOND
+#define SURELY_STUCK_AFTER SECOND
+/* The clock of a thread's processor time, as pthread_getcpuclockid() makes it. */
+#define THREAD_CLOCK(task) ((int)(~(unsigned int)(task) << 3) | 6)
+
 static THREAD_LOCAL struct {
 	bool active;
-	bool shares_sockets;
-	int last_pid;
+	int task;
+	struct claim claim;
 } forking;
+
+/* The thread that holds every lock for its fork, or 0, and what those who wait have seen of it. */
+static _Atomic int freezer;
+static _Atomic uint64_t freezer_time, freezer_ran;
 
 static void unlock_files_before(const struct list *end)
 {
@@ -63,13 +74,11 @@ static void lock_files(void)
 
 static void add_holder(struct holders *holders, int fd)
 {
-	if (!forking.shares_sockets) {
-		forking.shares_sockets = true;
-		forking.last_pid = procfs_last_pid();
-		/* The child closes this bracket, when it has taken its locks. */
-		holders_begin_change();
-	}
-	holders_share(holders, fd, forking.last_pid);
+	if (!forking.claim.length)
+		forking.claim = claim_for_child();
+	/* The child does not keep Shunt's own descriptors. */
+	if (!ownfd_is(fd))
+		holders_add_claimed(holders, fd, forking.claim);
 }
 
 static void share_udp(struct udp *udp, void *context)
@@ -93,7 +102,7 @@ static void share(struct tcp *tcp, void *context)
 
 bool fork_is_like(uint64_t clone_flags)
 {
-	return !(clone_flags & (CLONE_VM | CLONE_FILES | CLONE_VFORK | CLONE_SETTLS));
+	return !(clone_flags & (CLONE_VM | CLONE_FILES | CLONE_SETTLS));
 }
 
 void fork_prepare(void)
@@ -106,7 +115,9 @@ void fork_prepare(void)
 		return;
 	thread_enter();
 	forking.active = true;
-	forking.shares_sockets = false;
+	forking.claim.length = 0;
+	forking.task = process_is_sandboxed ? INT_MAX : (int)sys_call(SYS_gettid);
+	holders_begin_hand_off();
 	lock_take(&files_lock);
 	lock_files();
 	if (!process_is_sandboxed) {
@@ -116,13 +127,14 @@ void fork_prepare(void)
 	lock_take(&hub_lock);
 	lock_take(&ownfd_lock);
 	lock_take(&pool_lock);
+	freezer_ran = clock_now();
+	freezer = forking.task;
 }
 
-static void finish_in_parent(void)
+static void thaw(int task)
 {
-	/* Copying a large process takes longer than the bracket lasts. */
-	if (forking.shares_sockets)
-		holders_renew_change();
+	if (!atomic_compare_exchange_strong(&freezer, &task, 0))
+		return;
 	lock_drop(&pool_lock);
 	lock_drop(&ownfd_lock);
 	lock_drop(&hub_lock);
@@ -130,10 +142,56 @@ static void finish_in_parent(void)
 	lock_drop(&files_lock);
 }
 
+/*
+ * libc takes the locks of stdio and malloc, and runs older fork handlers, only after Shunt's. A
+ * thread that has one of those and uses a socket would wait for ever, and so would the fork. So a
+ * thread that waits lets go of Shunt's locks for a fork that has gone to sleep. Every socket is
+ * sealed and claimed by then.
+ */
+static void thaw_if_stuck(void)
+{
+	const int task = freezer;
+	struct timespec time = { 0 };
+	uint64_t now, idle;
+	char state;
+
+	if (!task)
+		return;
+	now = clock_now();
+	sys_call(SYS_clock_gettime, THREAD_CLOCK(task), &time);
+	if (atomic_exchange(&freezer_time, clock_from_timespec(&time)) !=
+	    clock_from_timespec(&time))
+		freezer_ran = now;
+	idle = now - min_u64(freezer_ran, now);
+	if (idle < STUCK_AFTER)
+		return;
+	state = procfs_state(task);
+	if (state == 'S' || (state != 'R' && idle >= SURELY_STUCK_AFTER))
+		thaw(task);
+}
+
+/* After a thaw, another thread may have been in the middle of letting go of a link. */
+static void drop_doubtful_link(struct tcp *tcp, void *context)
+{
+	struct stream *stream = &tcp->stream;
+
+	(void)context;
+	if (stream->side[RX].lock.state && stream->side[TX].lock.state)
+		stream->link = NULL;
+}
+
+static void finish_in_parent(void)
+{
+	thaw(forking.task);
+	holders_end_hand_off();
+}
+
 static void finish_in_child(void)
 {
 	if (!process_is_sandboxed)
 		process_id = sys_getpid();
+	if (!atomic_exchange(&freezer, 0))
+		tcp_for_each(drop_doubtful_link, NULL);
 	lock_reset(&pool_lock);
 	lock_reset(&ownfd_lock);
 	ownfd_close_all();
@@ -143,9 +201,8 @@ static void finish_in_child(void)
 	shm_transport.forget();
 	rdma_transport.forget();
 	stats_forget();
-	files_inherit();
-	if (forking.shares_sockets)
-		holders_end_change();
+	holders_forget();
+	files_inherit(forking.claim);
 }
 
 void fork_finish(bool in_child)
@@ -178,5 +235,6 @@ static void after_in_child(void)
 
 void fork_register(void)
 {
+	lock_on_long_wait = thaw_if_stuck;
 	pthread_atfork(fork_prepare, after_in_parent, after_in_child);
 }

@@ -134,10 +134,8 @@ void tcp_adopt(int fd, bool inherited)
 	state = tcp_state(fd);
 	tcp->listening = state == STATE_LISTEN;
 	stream_lock(stream);
-	if (inherited)
-		holders_inherit(&stream->holders, fd);
-	else
-		holders_share(&stream->holders, fd, 0);
+	holders_add(&stream->holders, fd);
+	stream->holders.foreign = inherited;
 	stream_unlock(stream);
 	if (sys_fcntl(fd, F_GETFL, 0) & O_ASYNC)
 		stream_hold(stream, BOTH_DIRECTIONS, REASON_SOCKET_OPTION, FOREVER);

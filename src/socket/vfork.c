@@ -1,59 +1,75 @@
 #include "socket/vfork.h"
 
 #include "base/sys.h"
+#include "socket/file.h"
+#include "socket/process.h"
 
-#define VFORK_NOTES 32
+THREAD_LOCAL bool vfork_is_suspected;
 
-static THREAD_LOCAL struct {
-	int pid, count;
-	struct {
-		int fd;
-		struct file *file;
-	} notes[VFORK_NOTES];
-} vfork_child;
+/* One past the highest number that a child of this thread has made a copy on. */
+static THREAD_LOCAL int copies_end;
 
-/* The notes that an earlier child left behind do not count. */
-static int count_notes(void)
+/* What the child could not do for its parent. */
+static void prepare_socket(struct file *file)
 {
-	const int pid = sys_getpid();
+	struct holders *holders = file->ops->holders(file);
 
-	if (vfork_child.pid != pid)
-		vfork_child.count = 0;
-	vfork_child.pid = pid;
-	return vfork_child.count;
+	file_inode(file);
+	if (!holders->locked && file->ops->try_lock(file)) {
+		holders_lock(holders, file->pollable->fd);
+		file->ops->unlock(file);
+	}
 }
 
-struct file *vfork_file_at(bool in_child, int fd)
+void vfork_prepare(void)
 {
-	const int count = in_child ? count_notes() : 0;
-	struct file *file = fdmap_get(&file_table, fd);
+	if (thread_is_inside() || !process_is_tracking() || process_is_vfork_child())
+		return;
+	thread_enter();
+	lock_take(&files_lock);
+	list_for_each(node, &files) {
+		struct file *file = container_of(node, struct file, node);
 
-	for (int i = 0; i < count; i++)
-		if (vfork_child.notes[i].fd == fd)
-			file = vfork_child.notes[i].file;
-	return file == &plain_file ? NULL : file;
+		if (file_is_socket(file) && file->descriptors)
+			prepare_socket(file);
+	}
+	lock_drop(&files_lock);
+	copies_end = 0;
+	thread_leave();
+	vfork_is_suspected = true;
+}
+
+bool vfork_confirm(void)
+{
+	return vfork_is_suspected = process_is_vfork_child();
+}
+
+void vfork_note_copy(int fd)
+{
+	if (fd >= copies_end)
+		copies_end = fd + 1;
 }
 
 int vfork_table_end(bool in_child)
 {
-	const int count = in_child ? count_notes() : 0;
-	int end = load_relaxed(&file_table.end);
+	const int end = load_relaxed(&file_table.end);
 
-	for (int i = 0; i < count; i++)
-		if (vfork_child.notes[i].fd >= end)
-			end = vfork_child.notes[i].fd + 1;
-	return end;
+	return in_child && copies_end > end ? copies_end : end;
 }
 
-void vfork_note(int fd, struct file *file)
+struct file *vfork_file_at(bool in_child, int fd)
 {
-	if (vfork_file_at(true, fd) == file || vfork_child.count == VFORK_NOTES)
-		return;
-	vfork_child.notes[vfork_child.count].fd = fd;
-	vfork_child.notes[vfork_child.count++].file = file;
-}
+	struct file *file = fdmap_get(&file_table, fd);
+	const uint64_t inode = in_child ? socket_inode(fd) : 0;
 
-bool vfork_has_notes(void)
-{
-	return vfork_child.count != 0;
+	if (file == &plain_file)
+		file = NULL;
+	if (!in_child)
+		return file;
+	if (!inode)
+		return NULL;
+	/* After an unseen vfork the inode may be unknown. */
+	return file_is_socket(file) && (!file->inode || file->inode == inode)
+		       ? file
+		       : file_with_inode(inode);
 }

@@ -12,20 +12,19 @@
 #include "stream/stream.h"
 
 /* Bits of the receive ring's `recall` word. */
-#define LOAN_LENT 1U   /* a relay was started; its lock says whether it still runs */
-#define LOAN_FLUSH 2U  /* a holder is about to write: forward what the borrower wrote */
-#define LOAN_LANDED 4U /* the stand-in has left the lender, and a search would find it */
+#define LOAN_LENT 1U /* a relay was started; its lock says whether it still runs */
 /* The rest counts holders' reads, at each of which a relay gives up its turn for a while. */
-#define LOAN_WANTED 8U
+#define LOAN_WANTED 2U
 
 /* Tells a relay to look at the word. */
 #define LOAN_SIGNAL SIGUSR1
 
 bool loan_is_running(const struct stream *stream);
-void loan_report_landing(const struct stream *stream);
 void loan_take_turn(const struct stream *stream);
 void loan_end_turn(const struct stream *stream);
 /* Brings the ring and the kernel socket up to date with what a borrower has read. */
 void loan_settle(const struct stream *stream);
 /* Returns -EAGAIN if the borrower's bytes do not fit into the kernel socket yet. */
 int loan_flush(const struct stream *stream);
+/* With no lock held: waits until they do. */
+void loan_drain(struct stream *stream);

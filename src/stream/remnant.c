@@ -116,3 +116,11 @@ void stream_end_transplant(struct stream *stream)
 	stream->failed_offers = 0;
 	stream->next_upkeep = 0;
 }
+
+void stream_leave_to_relay(struct stream *stream)
+{
+	if (stream->link)
+		stream_drop_link(stream);
+	socket_watch_stop(&stream->watch);
+	store_relaxed(&stream->pollable.managed, false);
+}

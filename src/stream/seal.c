@@ -129,6 +129,9 @@ static bool outlasts_connection(enum reason reason)
 
 void stream_hold(struct stream *stream, uint32_t directions, enum reason reason, uint64_t duration)
 {
+	/* What a borrower has written comes before the end of the stream. */
+	if (directions & POLLOUT && reason == REASON_SHUTDOWN)
+		loan_drain(stream);
 	stream_lock(stream);
 	for (enum direction direction = RX; direction <= TX; direction++) {
 		struct stream_side *side = &stream->side[direction];
@@ -237,9 +240,7 @@ void stream_inherit(struct stream *stream)
 
 static bool is_last_holder(const struct stream *stream)
 {
-	return !stream->holders.shared ||
-	       (!stream->holders.foreign && !holders_have_lock(stream_fd(stream)) &&
-		!loan_is_running(stream));
+	return !stream->holders.shared || !holders_have_lock(stream_fd(stream));
 }
 
 void stream_expect_close(struct stream *stream)

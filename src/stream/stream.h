@@ -165,6 +165,9 @@ bool stream_is_idle(struct stream *stream);
  */
 struct ring *stream_begin_transplant(struct stream *stream);
 void stream_end_transplant(struct stream *stream);
+/* Lets go of the link and the watch, before a relay's stand-in takes the socket's place for good.
+ */
+void stream_leave_to_relay(struct stream *stream);
 /* In a forked child: keeps only the right to read what is left in the ring. */
 void stream_inherit(struct stream *stream);
 

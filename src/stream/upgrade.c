@@ -1,7 +1,6 @@
 /* A stream's upkeep: when to offer, taking the link, and noticing that it has ended. */
 #include "base/sys.h"
 #include "stream/internal.h"
-#include "stream/loan.h"
 #include "stream/position.h"
 
 /* A stream in use is looked after this often, or once a tick of the coarse clock. */
@@ -296,8 +295,6 @@ static void tend_link(struct stream *stream, uint64_t now)
 		link->ops->tend(link, stream_fd(stream));
 	if (stream->side[TX].settling)
 		stream_settle_tx(stream);
-	if (stream->holders.sent && !stream->holders.carrier_inode)
-		loan_report_landing(stream);
 	if (!link->ended)
 		return;
 	stream_seal_tx(stream);

@@ -1,18 +1,21 @@
 /*
  * Whether another process holds a socket too, in which case it must stay on the kernel.
  *
- * Every Shunt process that may share a socket takes a POSIX read lock on it. The kernel keeps those
- * locks for each process and drops them at close or death, so no count can go stale. Programs that
- * may not run Shunt take none, and are looked for in /proc.
+ * The evidence lies on the socket itself, where every holder sees it. A Shunt process that may
+ * share a socket takes a POSIX read lock on it, which the kernel drops at close or death. A holder
+ * without one is announced beforehand by a claim: an open file description lock, which belongs to
+ * no process and stays until it is released or /proc proves that it stands for nobody.
  */
 #pragma once
 
 #include "base/procfs.h"
 #include "stats/reason.h"
 
-/* The bytes of the socket that are locked. */
+/* The bytes of the socket that are locked. Claims lie far above them. */
 enum socket_lock {
-	SOCKET_LOCK_HOLDER = 0x5348554e,
+	SOCKET_LOCK_FLUSH_WANTED = 0x5348554c,
+	SOCKET_LOCK_FLUSHING,
+	SOCKET_LOCK_HOLDER,
 	SOCKET_LOCK_TURN,
 	SOCKET_LOCK_RELAY
 };
@@ -20,41 +23,79 @@ enum socket_lock {
 struct holders {
 	bool locked;
 	bool shared;  /* as far as is known */
-	bool sent;    /* in a message, last time */
-	bool foreign; /* some holder may have no lock */
-	uint32_t family_hand_offs;
-	struct procfs_search search;
-	/* The Unix socket that it was sent through, which may still carry it. */
-	int carrier;
-	uint64_t carrier_inode;
+	bool foreign; /* with a program that may not run Shunt, or its relay */
+	bool lost;    /* a lock or claim was refused, so they prove nothing */
+	struct procfs_query query;
 	uint64_t next_check, check_interval;
 };
 
-void holders_lock(struct holders *holders, int fd);
-/* Before a fork, or on getting the socket from elsewhere. after_pid is as in procfs_search. */
-void holders_share(struct holders *holders, int fd, int after_pid);
-/* Before another program gets the socket, by inheritance (carrier -1) or through a Unix socket. */
-void holders_hand_off(struct holders *holders, int fd, int after_pid, int carrier);
-/* In a forked child, and after any descriptor of the socket was closed: both lose the lock. */
-void holders_relock(const struct holders *holders, int fd);
+/* A range of bytes, whose place says what kind of holder it announces. */
+struct claim {
+	uint64_t start, length;
+};
 
-/* REASON_NONE once this process is the only holder. Looks only now and then. */
-enum reason holders_check(struct holders *holders, int fd, uint64_t now);
-/* The socket came through exec, from a process that may not run Shunt. */
-void holders_inherit(struct holders *holders, int fd);
-/* Whether another Shunt process holds it now, or may be about to. */
-bool holders_have_lock(int fd);
+/* A Shunt process that will soon have its lock: a child about to be forked, or this one again. */
+struct claim claim_for_child(void);
+struct claim claim_for_self(void);
+/* Any programs that start from that time on (see procfs.h). */
+struct claim claim_for_programs(uint64_t since);
+/* Whoever receives a message that is sent through that Unix socket. */
+struct claim claim_for_message(int carrier);
+int claim_place(int fd, struct claim claim);
+void claim_release(int fd, struct claim claim);
+
+/* A socket's own locks guard its `holders`. */
+void holders_lock(struct holders *holders, int fd);
+/* In a forked child, and after any descriptor of the socket was closed: both lose the lock. */
+int holders_relock(const struct holders *holders, int fd);
+/* Another process holds it, or is about to: a Shunt process with a lock, or one that is claimed. */
+void holders_add(struct holders *holders, int fd);
+void holders_add_claimed(struct holders *holders, int fd, struct claim claim);
 
 /*
- * Bracket a moment in which some process holds a socket without showing it. The bracket is seen by
- * all processes related by fork, may be closed by another of them, and lapses after a second.
+ * After holders_add(), on getting a socket from elsewhere. Unless a Shunt process claimed it for
+ * this one, anybody may hold it. `carrier` is the Unix socket that a message came through, or -1.
  */
-void holders_begin_change(void);
-/* Gives the open brackets their second afresh. */
-void holders_renew_change(void);
-void holders_end_change(void);
-bool holders_are_changing(void);
+void holders_note_inherited(int fd);
+void holders_note_received(int fd, int carrier, bool only_peeked);
+
+/* Bracket the time between placing a claim and the call that creates its holder. */
+void holders_begin_hand_off(void);
+void holders_end_hand_off(void);
+/* In a new process. */
+void holders_forget(void);
+
+enum others {
+	OTHERS_NONE,
+	OTHERS_POSSIBLE, /* there is a claim that can be neither confirmed nor ruled out */
+	OTHERS_PRESENT
+};
+
+/* Releases all claims if it finds that they stand for nobody. */
+enum others holders_find_others(struct holders *holders, int fd);
+/* REASON_NONE once this process is the only holder. Looks only now and then. */
+enum reason holders_check(struct holders *holders, int fd, uint64_t now);
+/* Whether there is any claim, or any lock of another process. */
+bool holders_have_lock(int fd);
+/* Whether another Shunt process, other than a relay, holds it or is about to. */
+bool holders_include_shunt(int fd);
 
 /* fcntl's lock commands on one of the bytes. F_GETLK gives a holder's pid, at least 1, or 0. */
 int socket_lock(int fd, int command, short type, enum socket_lock byte);
 uint64_t socket_inode(int fd);
+
+static inline void holders_share(struct holders *holders, int fd, int unused)
+{
+	(void)unused;
+	holders_add(holders, fd);
+}
+
+static inline void holders_inherit(struct holders *holders, int fd)
+{
+	holders_add(holders, fd);
+}
+
+static inline void holders_hand_off(struct holders *holders, int fd, int unused, int carrier)
+{
+	(void)holders, (void)fd, (void)unused, (void)carrier;
+}

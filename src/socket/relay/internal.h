@@ -15,8 +15,6 @@
 struct relay_setup {
 	struct stream *stream;
 	int near, stand_in; /* the relay's end of the new connection, and the borrower's */
-	int after_pid, giver_pid;
-	bool travels;
 };
 
 enum mode {
@@ -36,14 +34,15 @@ struct relay {
 	int real, near, stand_in, signals, listener;
 	enum mode mode;
 	struct flow_buffer in, out;
-	bool reset;
+	bool reset, flushing;
 
 	size_t lent;	/* bytes shown to the borrower that are still in the stream */
 	uint64_t shown; /* all that was ever sent to the stand-in */
 	uint32_t reads_seen;
 	uint64_t quiet_until, look_interval, next_check;
-	struct procfs_search borrower;
-	bool borrower_seen, travels;
+	uint64_t stand_in_inode;
+	struct holders lenders, borrowers; /* of the real socket, and of the stand-in */
+	struct linger linger;		   /* the real socket's own, once it is forwarded */
 };
 
 static inline _Atomic uint32_t *recall_word(const struct relay *relay)
@@ -60,6 +59,15 @@ static inline long receive_now(int fd, char *bytes, size_t size)
 {
 	return sys_call(SYS_recvfrom, fd, bytes, size, MSG_DONTWAIT, NULL, NULL);
 }
+
+/* With a zero linger, a relay that is killed gives that end a reset and not a short stream. */
+static inline void set_linger(int fd, struct linger linger)
+{
+	sys_setsockopt(fd, SOL_SOCKET, SO_LINGER, &linger, sizeof(linger));
+}
+
+#define LINGER_RESET ((struct linger){ .l_onoff = 1 })
+#define LINGER_OFF ((struct linger){ 0 })
 
 /* process.c */
 _Noreturn void relay_run(const struct relay_setup *setup);

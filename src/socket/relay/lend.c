@@ -7,15 +7,22 @@
 #define QUIET_TIME (200 * MILLISECOND)
 #define CHECK_INTERVAL (20 * MILLISECOND)
 
+/* Takes out of the stream what the borrower has read. */
+static void consume(struct relay *relay, size_t size)
+{
+	relay->lent -= size;
+	for (long got = 1; size && got > 0; size -= (size_t)got)
+		got = relay_read_stream(relay, size, 0);
+}
+
 static void settle(struct relay *relay, size_t read_by_borrower)
 {
-	for (long got = 1; read_by_borrower && got > 0; read_by_borrower -= (size_t)got)
-		got = relay_read_stream(relay, read_by_borrower, 0);
+	consume(relay, read_by_borrower);
 	relay->lent = 0;
 	loan_end_turn(relay->stream);
 }
 
-bool relay_borrower_has_read_all(const struct relay *relay)
+static uint64_t unread_by_borrower(const struct relay *relay)
 {
 	uint64_t position = 0;
 	int error;
@@ -23,7 +30,12 @@ bool relay_borrower_has_read_all(const struct relay *relay)
 	do
 		error = position_read(relay->stand_in, &position);
 	while (error == -EAGAIN);
-	return error || position >= relay->shown;
+	return error || position >= relay->shown ? 0 : relay->shown - position;
+}
+
+bool relay_borrower_has_read_all(const struct relay *relay)
+{
+	return !unread_by_borrower(relay);
 }
 
 /*
@@ -35,13 +47,15 @@ void relay_recall(struct relay *relay)
 
 	if (!relay->lent)
 		return;
-	for (int attempt = 0; attempt < 1000 && !relay_borrower_has_read_all(relay); attempt++) {
+	while (!relay_borrower_has_read_all(relay)) {
 		const long got = receive_now(relay->stand_in, relay->in.bytes, BUFFER_SIZE);
 
 		if (got > 0)
 			taken_back += (size_t)got;
-		else
+		else if (tcp_state(relay->stand_in) != STATE_CLOSE)
 			sys_sleep(FIRST_LOOK);
+		else
+			break;
 	}
 	settle(relay, relay->lent - min_size(taken_back, relay->lent));
 }
@@ -50,8 +64,12 @@ void relay_lend(struct relay *relay, uint64_t now)
 {
 	long got;
 
-	if (relay->lent && relay_borrower_has_read_all(relay))
-		settle(relay, relay->lent);
+	/* At each look, or the holders would read them again if the relay were killed. */
+	if (relay->lent) {
+		consume(relay, relay->lent - min_size(unread_by_borrower(relay), relay->lent));
+		if (!relay->lent)
+			loan_end_turn(relay->stream);
+	}
 	if (relay->lent || relay->in.done || now < relay->quiet_until)
 		return;
 	if (socket_lock(relay->real, F_SETLK, F_WRLCK, SOCKET_LOCK_TURN)) {
@@ -79,40 +97,57 @@ void relay_lend(struct relay *relay, uint64_t now)
 		relay_end_input(relay, got < 0);
 }
 
-/* The relay's own copy of the stand-in hides the borrower's close, so it has to be looked for. */
-static bool borrower_is_gone(struct relay *relay)
+/*
+ * The relay's own copy of the stand-in hides the borrower's close, so it has to be looked for.
+ * Where that cannot be done, closing the copy tells: but only once no Shunt process needs bytes
+ * read back.
+ */
+static enum mode choose_mode(struct relay *relay)
 {
-	enum procfs_verdict verdict;
+	const enum others lenders = holders_find_others(&relay->lenders, relay->real);
+	const bool is_needed_back = lenders && holders_include_shunt(relay->real);
+	enum others borrowers;
 
-	if (!(atomic_load(recall_word(relay)) & LOAN_LANDED))
-		return false;
-	verdict = procfs_find_holder(&relay->borrower);
-	relay->borrower_seen |= verdict == PROCFS_FOUND;
-	/* A search of every process is dear. */
-	if (verdict != PROCFS_FOUND && relay->travels)
-		relay->next_check += 10 * CHECK_INTERVAL;
-	return verdict == PROCFS_NONE || (verdict == PROCFS_NONE_VISIBLE && relay->borrower_seen);
+	if (!lenders)
+		return FORWARDING;
+	if (relay->mode == WAITING)
+		return is_needed_back ? WAITING : FORWARDING;
+	borrowers = holders_find_others(&relay->borrowers, relay->stand_in);
+	return !borrowers || (borrowers == OTHERS_POSSIBLE && !is_needed_back) ? WAITING : LENDING;
 }
 
 void relay_review_mode(struct relay *relay, uint64_t now)
 {
-	enum mode mode = relay->mode;
+	enum mode mode;
 
-	if (mode == FORWARDING || now < relay->next_check || holders_are_changing())
+	if (relay->mode == FORWARDING || now < relay->next_check)
 		return;
-	relay->next_check = now + CHECK_INTERVAL;
-	/*
-	 * A stand-in that was sent, and is still open although nobody has it, is in some message.
-	 */
-	if (!holders_have_lock(relay->real) || (mode == WAITING && relay->travels))
-		mode = FORWARDING;
-	else if (mode == LENDING && borrower_is_gone(relay))
-		mode = WAITING;
+	mode = choose_mode(relay);
 	if (relay->mode == LENDING && mode != LENDING) {
 		relay_recall(relay);
 		sys_close(relay->stand_in);
 	}
+	if (mode == FORWARDING) {
+		sys_getsockopt(relay->real, SOL_SOCKET, SO_LINGER, &relay->linger,
+			       sizeof(relay->linger));
+		set_linger(relay->real, LINGER_RESET);
+	}
 	relay->mode = mode;
+	relay->next_check = clock_now() + CHECK_INTERVAL;
+}
+
+/* In two stages, so that a request that comes meanwhile is not taken for served. */
+static void serve_flush(struct relay *relay)
+{
+	if (socket_lock(relay->real, F_GETLK, F_WRLCK, SOCKET_LOCK_FLUSH_WANTED) > 0) {
+		socket_lock(relay->real, F_OFD_SETLK, F_RDLCK, SOCKET_LOCK_FLUSHING);
+		socket_lock(relay->real, F_OFD_SETLK, F_UNLCK, SOCKET_LOCK_FLUSH_WANTED);
+		relay->flushing = true;
+	}
+	if (relay_forward_output(relay) && relay->flushing) {
+		socket_lock(relay->real, F_OFD_SETLK, F_UNLCK, SOCKET_LOCK_FLUSHING);
+		relay->flushing = false;
+	}
 }
 
 void relay_serve_holders(struct relay *relay, uint64_t now)
@@ -124,6 +159,8 @@ void relay_serve_holders(struct relay *relay, uint64_t now)
 		relay->quiet_until = now + QUIET_TIME;
 		relay_recall(relay);
 	}
-	if (relay_forward_output(relay) && word & LOAN_FLUSH)
-		atomic_fetch_and(recall_word(relay), ~LOAN_FLUSH);
+	if (relay->mode == FORWARDING)
+		relay_forward_output(relay);
+	else
+		serve_flush(relay);
 }

@@ -38,7 +38,9 @@ static void detach(struct relay *relay)
 	sys_call(SYS_rt_sigaction, SIGTERM, default_action, NULL, SYS_SIGSET_SIZE);
 	sys_call(SYS_rt_sigprocmask, SIG_UNBLOCK, &term, NULL, SYS_SIGSET_SIZE);
 	relay->signals = (int)sys_call(SYS_signalfd4, -1, &pokes, SYS_SIGSET_SIZE, SFD_NONBLOCK);
-	relay->listener = reclaim_listen(relay->borrower.socket_inode);
+	relay->listener = reclaim_listen(relay->stand_in_inode);
+	holders_forget();
+	set_linger(relay->near, LINGER_RESET);
 	beacon_init(&relay->stream->pollable.beacon);
 	stream_inherit(relay->stream);
 	/* The relay takes its turns itself. */
@@ -67,10 +69,7 @@ _Noreturn void relay_run(const struct relay_setup *setup)
 		relay->real = setup->stream->pollable.fd;
 		relay->near = setup->near;
 		relay->stand_in = setup->stand_in;
-		relay->borrower.socket_inode = socket_inode(setup->stand_in);
-		relay->borrower.after_pid = setup->after_pid;
-		relay->borrower.giver_pid = setup->giver_pid;
-		relay->travels = setup->travels;
+		relay->stand_in_inode = socket_inode(setup->stand_in);
 		detach(relay);
 	}
 	if (relay && relay->stream->link &&

@@ -12,8 +12,7 @@
 #include "stream/stream.h"
 
 /*
- * Needs the stream's locks, with both rings sealed. after_pid bounds the search for the borrower,
- * as in procfs_search. `carrier` is the Unix socket that the stand-in is to be sent through, or -1.
- * Returns the stand-in, close-on-exec, or a negative errno.
+ * Needs the stream's locks, with both rings sealed. The claim announces the borrower. Returns the
+ * stand-in, close-on-exec, or a negative errno.
  */
-int relay_start(struct stream *stream, int after_pid, int carrier);
+int relay_start(struct stream *stream, struct claim claim);

@@ -9,14 +9,16 @@ static bool give_back(struct relay *relay)
 {
 	const bool ready = relay->mode == FORWARDING && !relay->in.done &&
 			   relay_forward_output(relay) && !relay->out.done;
-	const int connection = reclaim_grant(relay->listener, relay->borrower.socket_inode,
+	const int connection = reclaim_grant(relay->listener, relay->stand_in_inode,
 					     ready ? relay->near : -1, relay->real);
 
 	if (connection < 0)
 		return false;
 	relay_forward_rest(relay);
-	if (!relay->reset)
-		reclaim_finish(connection, relay->near);
+	if (relay->reset)
+		return true;
+	set_linger(relay->near, LINGER_OFF);
+	reclaim_finish(connection, relay->near);
 	return true;
 }
 
@@ -58,8 +60,6 @@ static bool is_finished(const struct relay *relay)
 
 void relay_serve(struct relay *relay)
 {
-	const struct linger reset = { .l_onoff = 1 };
-
 	for (;;) {
 		const uint64_t now = clock_now();
 
@@ -75,9 +75,9 @@ void relay_serve(struct relay *relay)
 			return;
 	}
 	relay_recall(relay);
-	if (!relay->reset)
+	if (relay->reset)
 		return;
-	sys_setsockopt(relay->near, SOL_SOCKET, SO_LINGER, &reset, sizeof(reset));
+	set_linger(relay->near, LINGER_OFF);
 	if (relay->mode == FORWARDING)
-		sys_setsockopt(relay->real, SOL_SOCKET, SO_LINGER, &reset, sizeof(reset));
+		set_linger(relay->real, relay->linger);
 }

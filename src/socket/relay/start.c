@@ -121,26 +121,18 @@ static int await_relay(int stand_in)
 											 : -EAGAIN;
 }
 
-/* A message to another user may end up with any process that we cannot see into. */
-static int giver_of(int carrier)
+int relay_start(struct stream *stream, struct claim claim)
 {
-	struct ucred peer = { 0 };
-
-	if (carrier >= 0 &&
-	    (sys_getsockopt(carrier, SOL_SOCKET, SO_PEERCRED, &peer, sizeof(peer)) ||
-	     peer.uid != sys_call(SYS_geteuid)))
-		return 0;
-	return sys_getpid();
-}
-
-int relay_start(struct stream *stream, int after_pid, int carrier)
-{
-	struct relay_setup setup = { stream, -1, -1, after_pid, giver_of(carrier), carrier >= 0 };
+	struct relay_setup setup = { stream, -1, -1 };
 	int error = connect_pair(&setup, stream->pollable.fd);
 
+	/* The lock lasts until the borrower has the stand-in, and the caller closes it. */
+	if (!error)
+		error = socket_lock(setup.stand_in, F_SETLK, F_RDLCK, SOCKET_LOCK_HOLDER);
+	if (!error)
+		error = claim_place(setup.stand_in, claim);
 	if (!error) {
 		copy_settings(&setup, stream->pollable.fd);
-		atomic_fetch_and(&stream->link->rx.control->recall, ~LOAN_LANDED);
 		atomic_fetch_or(&stream->link->rx.control->recall, LOAN_LENT);
 		error = spawn(&setup);
 	}

@@ -1,0 +1,59 @@
+/*
+ * The calls that give out a descriptor of some other kind. If the table still has a socket on that
+ * number, it was closed unseen, and must not get the new file's bytes.
+ */
+#include "wrap.h"
+
+#include <dirent.h>
+
+#include "socket/descriptor.h"
+
+union word {
+	long number;
+	int fd, *fds;
+	FILE *stream;
+	DIR *folder;
+};
+
+/* All of them take at most five arguments, in integer registers, so one type serves. */
+typedef long (*opener)(long, long, long, long, long);
+
+static NOINLINE long open_with(long a, long b, long c, long d, long e, enum real_function function)
+{
+	const union word result = { ((opener)real_get(function))(a, b, c, d, e) };
+	const union word first = { a }, second = { b }, fourth = { d };
+
+	switch (function) {
+#define X(name) case REAL_##name:
+		STREAM_OPENERS(X)
+#undef X
+		if (result.stream)
+			descriptor_opened(result.stream->_fileno);
+		break;
+	case REAL_opendir:
+		if (result.folder)
+			descriptor_reused(dirfd(result.folder));
+		break;
+	case REAL_pipe:
+	case REAL_pipe2:
+	case REAL_socketpair:
+		for (int i = 0; i < 2 && !result.fd; i++)
+			descriptor_opened((function == REAL_socketpair ? fourth : first).fds[i]);
+		break;
+	case REAL_openpty:
+		for (int i = 0; i < 2 && !result.fd; i++)
+			descriptor_opened(*(i ? second : first).fds);
+		break;
+	default:
+		descriptor_opened(result.fd);
+	}
+	return result.number;
+}
+
+#define X(name)                                                                         \
+	EXPORT long wrap_##name(long a, long b, long c, long d, long e) __asm__(#name); \
+	EXPORT long wrap_##name(long a, long b, long c, long d, long e)                 \
+	{                                                                               \
+		return open_with(a, b, c, d, e, REAL_##name);                           \
+	}
+OPENERS(X)
