@@ -101,7 +101,11 @@ ALSO_KNOWN_AS(connect, __connect);
 
 EXPORT int shutdown(int fd, int how)
 {
-	KEEPING_ERRNO(tcp_shutting_down(fd, how));
+	bool deferred;
+
+	KEEPING_ERRNO(deferred = tcp_shutting_down(fd, how));
+	if (deferred)
+		return how == SHUT_WR ? 0 : REAL(shutdown)(fd, SHUT_RD);
 	if (how >= SHUT_RD && how <= SHUT_RDWR)
 		KEEPING_ERRNO(udp_hold(
 			fd, (how != SHUT_WR ? POLLIN : 0U) | (how != SHUT_RD ? POLLOUT : 0U),

@@ -260,14 +260,20 @@ bool tcp_hold(int fd, uint32_t directions, enum reason reason, uint64_t duration
 	return true;
 }
 
-void tcp_shutting_down(int fd, int how)
+bool tcp_shutting_down(int fd, int how)
 {
 	static const uint32_t directions[] = {
 		[SHUT_RD] = POLLIN, [SHUT_WR] = POLLOUT, [SHUT_RDWR] = BOTH_DIRECTIONS
 	};
+	struct tcp *tcp = (size_t)how < ARRAY_SIZE(directions) ? enter(fd) : NULL;
+	bool deferred;
 
-	if ((size_t)how < ARRAY_SIZE(directions))
-		tcp_hold(fd, directions[how], REASON_SHUTDOWN, FOREVER);
+	if (!tcp)
+		return false;
+	stream_hold(&tcp->stream, directions[how], REASON_SHUTDOWN, FOREVER);
+	deferred = how != SHUT_RD && stream_defer_fin(&tcp->stream);
+	leave(tcp);
+	return deferred;
 }
 
 /* Options that transform the bytes, filter them or report on each packet. */

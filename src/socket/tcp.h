@@ -47,7 +47,8 @@ void tcp_accepted(int listener, int fd);
 void tcp_connected(int fd);
 /* Before connect with AF_UNSPEC, which resets the connection. */
 void tcp_disconnecting(int fd);
-void tcp_shutting_down(int fd, int how);
+/* Returns true if the sending side is seen to, and must be left out of the real call. */
+bool tcp_shutting_down(int fd, int how);
 /* Before setsockopt, and after it or any call that may change O_NONBLOCK. */
 void tcp_setting_option(int fd, int level, int name, const void *value, socklen_t size);
 void tcp_settings_changed(int fd);

@@ -1,5 +1,6 @@
 libshunt_so_SOURCES += \
 	src/stream/bulk.c src/stream/bulk.h \
+	src/stream/courier.c src/stream/courier.h \
 	src/stream/internal.h \
 	src/stream/loan.c src/stream/loan.h \
 	src/stream/poll.c \

@@ -222,6 +222,8 @@ static uint32_t poll_tx(struct stream *stream, struct poll_query *query)
 	writable = side->open && ring_is_writable(stream, query);
 	if (side->settling)
 		stream_settle_tx(stream);
+	if (unlikely(side->courier))
+		look_again_soon(query);
 	kernel = socket_watch_events(&stream->watch,
 				     side->open ? STATE_EVENTS : STATE_EVENTS | POLL_OUTPUT);
 	if (side->open ? kernel & POLLHUP : kernel & POLLOUT && !side->settling)

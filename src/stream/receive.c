@@ -31,8 +31,11 @@ static long call_kernel(const struct stream *stream, const struct transfer *tran
 /* The kernel resets a connection whose process dies with bytes unread, but it never had these. */
 static int end_or_reset(struct stream *stream, int result)
 {
-	const bool owed = stream->reset_owed || (stream->link && stream->link->abandoned);
+	bool owed;
 
+	if (!result && stream->link && stream->link->ops->kernel_readable)
+		stream->link->ops->kernel_readable(stream->link, stream_fd(stream));
+	owed = stream->reset_owed || (stream->link && stream->link->abandoned);
 	stream->reset_owed = false;
 	if (stream->link)
 		stream->link->abandoned = false;

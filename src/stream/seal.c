@@ -1,9 +1,9 @@
 /* The way back to the kernel: sealing, and letting go of a link at close, exit and fork. */
 #include <errno.h>
-#include <limits.h>
 
 #include "base/sys.h"
 #include "base/thread.h"
+#include "stream/courier.h"
 #include "stream/internal.h"
 #include "stream/loan.h"
 #include "stream/position.h"
@@ -57,7 +57,9 @@ int stream_settle_tx(struct stream *stream)
 	struct link *link = stream->link;
 	int error = 0;
 
-	if (link && link->tx_unsettled)
+	if (courier_is_busy(stream))
+		error = -EAGAIN;
+	else if (link && link->tx_unsettled)
 		error = link->ops->settle_tx(link, stream_fd(stream));
 	stream->side[TX].settling = error == -EAGAIN;
 	if (!error && link && stream->holders.shared)
@@ -84,15 +86,16 @@ void stream_restore_linger(struct stream *stream)
 	stream->linger_replaced = false;
 }
 
-/* Someone else is about to write to the socket or end it, and will not wait their turn. */
-static bool settle_tx_now(struct stream *stream)
+/* Someone else is about to write to the socket or end it. Returns false if bytes are lost. */
+static bool settle_tx_now(struct stream *stream, enum reason reason)
 {
-	const int largest = INT_MAX / 2;
-
-	if (!stream_settle_tx(stream) || !stream->side[TX].settling)
-		return true;
-	sys_setsockopt(stream_fd(stream), SOL_SOCKET, SO_SNDBUF, &largest, sizeof(largest));
-	return !stream_settle_tx(stream);
+	stream_settle_tx(stream);
+	if (stream->side[TX].settling && !courier_take_over(stream))
+		return false;
+	/* Writers that the wrappers do not see would not wait their turn. */
+	if (reason != REASON_SHUTDOWN && reason != REASON_SHARED)
+		courier_await(stream);
+	return true;
 }
 
 static void note_bypass(struct stream *stream)
@@ -114,11 +117,15 @@ static void stream_seal(struct stream *stream, uint32_t directions, enum reason 
 	if (stream->link && directions & POLLOUT) {
 		stream_seal_tx(stream);
 		/* Bytes that can be neither delivered nor kept must not go missing in silence. */
-		if (!settle_tx_now(stream))
+		if (!settle_tx_now(stream, reason))
 			sys_call(SYS_connect, stream_fd(stream), &disconnect, sizeof(disconnect));
 	}
-	if (stream->link && directions & POLLIN)
+	if (stream->link && directions & POLLIN) {
+		/* The writer may have closed the ring, and still has to hear of this. */
+		if (!(load_acquire(&stream->link->rx.control->tail) & (RING_OPEN | RING_WELCOME)))
+			stream->link->ops->seal_rx(stream->link);
 		stream_seal_rx(stream);
+	}
 	stream_set_reason(stream, reason);
 }
 
@@ -143,6 +150,9 @@ void stream_hold(struct stream *stream, uint32_t directions, enum reason reason,
 		else if (!side->kept || outlasts_connection(reason))
 			side->kept = reason;
 	}
+	if (reason == REASON_SHUTDOWN && directions & POLLOUT && stream->link &&
+	    stream->link->ops->shut_down)
+		stream->link->ops->shut_down(stream->link);
 	stream_seal(stream, directions, reason);
 	/* Every shutdown wakes edge-triggered waiters, even one that changes nothing. */
 	if (reason == REASON_SHUTDOWN) {
@@ -187,7 +197,7 @@ bool stream_link_is_spent(struct stream *stream)
 	const struct link *link = stream->link;
 
 	return !rx_look(link).unread && !link->rx_unsettled && !link->tx_unsettled &&
-	       !(stream->holders.shared && loan_is_running(stream));
+	       !courier_is_busy(stream) && !(stream->holders.shared && loan_is_running(stream));
 }
 
 void stream_drop_link(struct stream *stream)
@@ -195,6 +205,7 @@ void stream_drop_link(struct stream *stream)
 	stream_seal_tx(stream);
 	stream_seal_rx(stream);
 	stream->reset_owed |= stream->link->abandoned;
+	courier_forget(stream);
 	stream->link->ops->close(stream->link);
 	stream->link = NULL;
 	stream->side[TX].settling = false;
@@ -243,7 +254,7 @@ static bool is_last_holder(const struct stream *stream)
 	return !stream->holders.shared || !holders_have_lock(stream_fd(stream));
 }
 
-void stream_expect_close(struct stream *stream)
+static void expect_close(struct stream *stream, bool certain)
 {
 	stream_bar(stream, REASON_SHUTDOWN);
 	if (!stream->link)
@@ -256,12 +267,21 @@ void stream_expect_close(struct stream *stream)
 		replace_linger(stream);
 	else
 		stream_restore_linger(stream);
+	if (certain && (stream->side[TX].courier || stream->link->rx_unsettled) &&
+	    is_last_holder(stream))
+		courier_close(stream);
 }
 
-static void end_connection(struct stream *stream)
+void stream_expect_close(struct stream *stream)
+{
+	/* An exec may fail. */
+	expect_close(stream, barrier_for_process == REASON_SHUTDOWN);
+}
+
+static void end_connection(struct stream *stream, bool closes)
 {
 	if (stream->link) {
-		stream_expect_close(stream);
+		expect_close(stream, closes);
 		stream_drop_link(stream);
 	}
 	stream_withdraw_offer(stream);
@@ -276,7 +296,7 @@ static void end_connection(struct stream *stream)
 void stream_close(struct stream *stream)
 {
 	stream_lock(stream);
-	end_connection(stream);
+	end_connection(stream, true);
 	window_close(&stream->side[RX].window);
 	window_close(&stream->side[TX].window);
 	stream_unlock(stream);
@@ -285,7 +305,7 @@ void stream_close(struct stream *stream)
 void stream_disconnect(struct stream *stream)
 {
 	stream_lock(stream);
-	end_connection(stream);
+	end_connection(stream, false);
 	stream_restore_linger(stream);
 	for (enum direction direction = RX; direction <= TX; direction++)
 		if (!outlasts_connection(stream->side[direction].kept))

@@ -62,6 +62,7 @@ struct stream_side {
 	bool settling;	     /* settle_tx has more to send */
 	bool bypassed;	     /* splice, stdio or the like may write, until the ring opens again */
 	uint64_t bypass_reports;
+	struct courier *courier; /* see courier.h */
 };
 
 struct stream {
@@ -131,6 +132,8 @@ void stream_read_send_buffer(struct stream *stream);
 void stream_move(struct stream *stream, int fd);
 /* Seals directions (POLLIN, POLLOUT) and keeps them on the kernel for that long. */
 void stream_hold(struct stream *stream, uint32_t directions, enum reason reason, uint64_t duration);
+/* After a hold for shutdown: true if bytes must go first, and the FIN will follow by itself. */
+bool stream_defer_fin(struct stream *stream);
 /* Counts descriptors through which stdio may use those directions, out of the wrappers' sight. */
 void stream_count_stdio(struct stream *stream, uint32_t directions, int change);
 /* Bytes that a read would get now. */

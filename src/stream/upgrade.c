@@ -61,9 +61,13 @@ static void attend(struct beacon *beacon)
 {
 	struct stream *stream = container_of(beacon, struct stream, pollable.beacon);
 
-	lock_take(&stream->side[TX].lock);
-	if (stream->link && stream->link->tx_unsettled)
-		stream_settle_tx(stream);
+	if (!lock_try(&stream->side[TX].lock))
+		return;
+	if (stream->link && stream->link->tx_unsettled && stream->link->ops->tend) {
+		stream->link->ops->tend(stream->link, stream_fd(stream));
+		if (stream->side[TX].settling && !stream->link->tx_unsettled)
+			beacon_signal(beacon);
+	}
 	lock_drop(&stream->side[TX].lock);
 }
 
@@ -263,6 +267,8 @@ static void collect_offer(struct stream *stream, uint64_t now, bool runs_hub)
 		note_failure(stream, reason, now);
 		return;
 	}
+	if (stream->side[TX].kept == REASON_SHUTDOWN && stream->link->ops->shut_down)
+		stream->link->ops->shut_down(stream->link);
 	stream->failed_offers = 0;
 	stream->last_kernel_look = now;
 	stream_set_reason(stream, REASON_SWITCHING);

@@ -60,6 +60,8 @@ struct link_ops {
 	 * set. May be called in a vfork child.
 	 */
 	void (*seal_tx)(struct link *link);
+	/* The socket's sending side is shut down, or about to be. It may close tx. May be NULL. */
+	void (*shut_down)(struct link *link);
 	/*
 	 * Called while tx_unsettled is set, before anything else is written to the kernel socket:
 	 * sends it the committed bytes that the link could not deliver. Returns 0, or -EAGAIN when
@@ -68,7 +70,8 @@ struct link_ops {
 	int (*settle_tx)(struct link *link, int fd);
 
 	/*
-	 * Called every few milliseconds while the stream is in use, with both locks. May be NULL.
+	 * Called every few milliseconds while the stream is in use, and for needs_attention. May
+	 * be NULL.
 	 */
 	void (*tend)(struct link *link, int fd);
 	/*
@@ -124,8 +127,8 @@ struct offer_request {
 	/* Earlier offers went unanswered: look for one of the peer's, and spend little on it. */
 	bool only_look;
 	/*
-	 * For a transport's own thread, with none of its locks held: has the stream call settle_tx
-	 * while the application is away. Harmless if the beacon's stream has gone.
+	 * For a transport's own thread, with none of its locks held: has the stream call tend
+	 * while the application is away, unless it is busy. Harmless if the stream has gone.
 	 */
 	void (*needs_attention)(struct beacon *beacon);
 };

@@ -5,7 +5,7 @@
 static void forget(void)
 {
 	rc_offers_forget();
-	rc_life_forget();
+	rc_health_forget();
 	rc_queues_forget();
 	ud_forget();
 	backoff_forget();

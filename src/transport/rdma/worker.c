@@ -9,6 +9,7 @@
 
 #include "base/annex.h"
 #include "base/clock.h"
+#include "base/fatal_signals.h"
 #include "base/log.h"
 #include "base/own_thread.h"
 #include "base/ownfd.h"
@@ -22,6 +23,8 @@
 #define LINGER (5 * SECOND)
 #define HOUSEKEEPING_INTERVAL SECOND
 #define WORK_SLICE MILLISECOND
+/* A generous bound on the time that sealing one link takes on a working fabric. */
+#define SEAL_TIME (50 * MILLISECOND)
 #define MAX_WATCHES 64
 #define BELL_WATCH MAX_WATCHES
 
@@ -336,6 +339,7 @@ enum reason worker_hold(void)
 {
 	const int saved_errno = errno;
 	enum reason reason = REASON_NONE;
+	unsigned int holds = 0;
 	bool starts;
 
 	lock_take(&worker.lock);
@@ -351,11 +355,13 @@ enum reason worker_hold(void)
 	else if (starts)
 		reason = start();
 	if (!reason)
-		worker.holds++;
+		holds = ++worker.holds;
 	lock_drop(&worker.lock);
 	/* The hub's set and the log's file are opened here, where they take no number in use. */
 	if (!reason)
 		hub_prepare();
+	if (!reason && !process_is_vfork_child())
+		fatal_signals_catch(2 * config.rdma.timeout + SECOND + holds * SEAL_TIME);
 	if (!reason && starts)
 		log_info("the RDMA thread has started");
 	errno = saved_errno;
@@ -388,6 +394,7 @@ void worker_suspend(void)
 		mirror_hurriers--;
 		own_thread_await_gone(worker.task);
 	}
+	fatal_signals_release();
 	lock_drop(&worker.suspend_lock);
 }
 

@@ -26,7 +26,10 @@ tests_hosts_CPPFLAGS = $(TEST_CPPFLAGS)
 tests_hosts_LDADD = $(TEST_LIBS)
 nodist_EXTRA_tests_hosts_SOURCES = tests/link-as-c++.cc
 tests_hosts_SOURCES = $(HOSTS_HARNESS) \
+	tests/transport/rdma/hosts/chaos.c \
+	tests/transport/rdma/hosts/deaths.c \
 	tests/transport/rdma/hosts/faults.c \
+	tests/transport/rdma/hosts/outages.c \
 	tests/transport/rdma/hosts/limits.c \
 	tests/transport/rdma/hosts/packets.c \
 	tests/transport/rdma/hosts/costs.c \

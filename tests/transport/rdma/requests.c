@@ -113,7 +113,7 @@ TEST_IN_C(RcRequests, NoteNeverOvertakesWhatItTellsOf)
 	for (int i = 0; i < 200; i++) {
 		send_many(a, 1);
 		lock_take(&seen.rc->lock);
-		AWAIT((rc_advance(seen.rc), !rc_has_backlog(seen.rc)));
+		AWAIT((rc_advance(seen.rc), !rc_send_queue_is_half_full(seen.rc)));
 		lock_drop(&seen.rc->lock);
 	}
 	side_receive_to(b, 3000);

@@ -1,6 +1,7 @@
 #include "transport/rdma/stopped_clock.h"
 
 #include <dlfcn.h>
+#include <sys/auxv.h>
 #include <time.h>
 
 #include "base/compiler.h"
@@ -19,6 +20,14 @@ EXPORT int clock_gettime(clockid_t clock, struct timespec *time)
 	if (!real)
 		real = (__typeof__(clock_gettime) *)dlsym(RTLD_NEXT, "clock_gettime");
 	return real(clock, time);
+}
+
+/* Without the vDSO, Shunt reads the clock through the function above. */
+EXPORT unsigned long getauxval(unsigned long type)
+{
+	extern unsigned long __getauxval(unsigned long type);
+
+	return type == AT_SYSINFO_EHDR ? 0 : __getauxval(type);
 }
 
 void clock_stop(void)

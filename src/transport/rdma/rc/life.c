@@ -1,24 +1,9 @@
 #include "base/clock.h"
-#include "base/log.h"
 #include "base/sys.h"
 #include "transport/rdma/backoff.h"
 #include "transport/rdma/rc/rc.h"
 
-#define TICKS_PER_TIMEOUT 8
-#define LONGEST_TICK (100 * MILLISECOND)
-/* How long a link must have been idle to give way to another. */
-#define EVICTION_AGE SECOND
-#define COLLECTION_TIME (10 * SECOND)
-/* A link that never sends would not notice that its peer left while the fabric was down. */
-#define KEEPALIVE_INTERVAL (10 * SECOND)
-
-static struct list links = LIST_INIT(links);
-static struct job tick_job;
-
-static uint64_t tick_length(void)
-{
-	return min_u64(config.rdma.timeout / TICKS_PER_TIMEOUT, LONGEST_TICK);
-}
+#define LONGEST_RESEND_PAUSE (100 * MILLISECOND)
 
 void rc_break(struct rc *rc, enum reason reason)
 {
@@ -66,36 +51,45 @@ void rc_end(struct rc *rc, enum reason reason)
 	lock_drop(&rc->lock);
 }
 
-/* Ends the link if need be, and gives back all that is scarce. */
-static void retire(struct rc *rc, enum reason reason)
+/* The application may never call again, as when it only waits for the reply. */
+static void resend(struct job *job)
 {
-	void (*const needs_attention)(struct beacon *) = rc->needs_attention;
+	struct rc *rc = container_of(job, struct rc, job);
+	const uint64_t now = clock_now(), pause = (now - rc->end_time) / 8 + MILLISECOND;
 	struct beacon *beacon;
 	bool closed;
 
-	rc_end(rc, reason);
-	list_remove(&rc->node);
-	list_remove(&rc->user.node);
-	if (list_is_empty(&links))
-		worker_cancel(&tick_job);
-	rc_release(rc);
 	lock_take(&rc->lock);
-	/* A header that brings no bytes can wait, and would reset a peer that has closed. */
-	beacon = atomic_load(&rc->link.tx_unsettled) &&
-				 max_u64(rc->tx.head, rc->tx.delivered) < rc->tx.committed
+	beacon = rc->link.tx_unsettled && !rc->header_is_moot && rc->needs_attention
 			 ? rc->link.beacon
 			 : NULL;
-	if (!rc->collected)
-		sys_call(SYS_madvise, rc->link.mapping, rc->link.mapping_size, MADV_REMOVE);
-	worker_cancel(&rc->job);
-	rc->released = true;
+	worker_cancel(job);
+	rc->released = !beacon;
 	closed = rc->closed;
 	lock_drop(&rc->lock);
+	if (beacon) {
+		worker_post(job, now + min_u64(pause, LONGEST_RESEND_PAUSE));
+		worker_call_out(rc->needs_attention, beacon);
+		return;
+	}
 	if (closed)
 		rc_free(rc);
 	worker_release();
-	if (beacon && needs_attention)
-		worker_call_out(needs_attention, beacon);
+}
+
+/* Ends the link if need be, and gives back all that is scarce. */
+static void retire(struct rc *rc, enum reason reason)
+{
+	rc_end(rc, reason);
+	rc_unwatch(rc);
+	list_remove(&rc->user.node);
+	rc_release(rc);
+	lock_take(&rc->lock);
+	if (!rc->collected)
+		sys_call(SYS_madvise, rc->link.mapping, rc->link.mapping_size, MADV_REMOVE);
+	lock_drop(&rc->lock);
+	rc->job.run = resend;
+	resend(&rc->job);
 }
 
 static void attend(struct job *job)
@@ -113,7 +107,7 @@ static void attend(struct job *job)
 		rc_begin_seal_tx(rc);
 	}
 	rc_advance(rc);
-	if (rc->evicting && rc->rx.stage == RX_CLOSED && rc->tx.stage <= TX_WELCOME)
+	if (rc->evicting && rc_rx_is_sealed(rc) && rc->tx.stage <= TX_WELCOME)
 		rc_break(rc, REASON_IDLE);
 	reason = load_relaxed(&rc->broken);
 	lock_drop(&rc->lock);
@@ -158,68 +152,6 @@ static void connection_event(struct fabric_client *client, const struct fabric_e
 	}
 }
 
-/* A probe on top of such a request would prove no more, and add to a congested fabric's load. */
-static bool awaits_proof(const struct rc *rc)
-{
-	const struct rc_sending *sending = &rc->sending;
-
-	return sending->probes_wanted != sending->probes_done ||
-	       (!rc->queues.iwarp && sending->last_signalled != sending->completed);
-}
-
-/* Most sends ask for no completion, so silence alone says nothing until a probe has gone out. */
-static void check_for_stall(struct rc *rc)
-{
-	struct rc_sending *sending = &rc->sending;
-	const bool moved = sending->proven != rc->last_proven;
-
-	rc->last_proven = sending->proven;
-	sending->signal_next = true;
-	if (moved || sending->proven == sending->posted) {
-		rc->stalled_ticks = 0;
-	} else if (++rc->stalled_ticks * tick_length() >= config.rdma.timeout) {
-		log_info("queue pair %u: no answer within rdma.timeout", rc->queues.qp->qp_num);
-		rc_break_fabric(rc);
-	} else if (!awaits_proof(rc)) {
-		rc_announce(rc, NOTE_NONE);
-	}
-}
-
-static void check_idleness(struct rc *rc)
-{
-	const uint64_t traffic = rc->tx.committed + rc->rx.tail;
-	const bool unused = rc->tx.stage != TX_OPEN;
-
-	rc->idle_ticks = traffic == rc->last_traffic ? rc->idle_ticks + 1 : 0;
-	rc->last_traffic = traffic;
-	if (!rc->collected && rc->idle_ticks * tick_length() >= COLLECTION_TIME)
-		rc_break(rc, REASON_IDLE);
-	if (rc->rx.starved ||
-	    (unused && (rc->idle_ticks + 1) % (KEEPALIVE_INTERVAL / tick_length()) == 0))
-		rc_announce(rc, NOTE_NONE);
-}
-
-static void tick(struct job *job)
-{
-	list_for_each(node, &links) {
-		struct rc *rc = container_of(node, struct rc, node);
-
-		lock_take(&rc->lock);
-		if (rc->sending.proven != rc->sending.posted)
-			rc_advance(rc);
-		if (!load_relaxed(&rc->broken)) {
-			check_for_stall(rc);
-			check_idleness(rc);
-		}
-		if (rc_has_backlog(rc))
-			rc_advance(rc);
-		if (rc->evicting)
-			worker_post(&rc->job, 0);
-		lock_drop(&rc->lock);
-	}
-	worker_post(job, clock_now() + tick_length());
-}
-
 void rc_init(struct rc *rc)
 {
 	rc->link.ops = &rc_ops;
@@ -243,10 +175,8 @@ void rc_start(struct rc *rc, struct rdma_cm_id *id)
 	rc->handshake = NULL;
 	lock_drop(&rc->lock);
 	take_id(rc, id);
-	list_append(&links, &rc->node);
+	rc_watch(rc);
 	worker_post(&rc->job, 0);
-	tick_job.run = tick;
-	worker_post(&tick_job, clock_now() + tick_length());
 }
 
 void rc_discard(struct rc *rc)
@@ -279,38 +209,4 @@ void rc_discard_at_next_event(struct rc *rc, struct rdma_cm_id *id)
 	rc->fabric_client.event = discard_client;
 	rc->user.lost = discard_user;
 	take_id(rc, id);
-}
-
-bool rc_evict_one(void)
-{
-	struct rc *oldest = NULL;
-
-	list_for_each(node, &links) {
-		struct rc *rc = container_of(node, struct rc, node);
-
-		if (!rc->evicting && (!oldest || rc->idle_ticks > oldest->idle_ticks))
-			oldest = rc;
-	}
-	if (!oldest || oldest->idle_ticks * tick_length() < EVICTION_AGE)
-		return false;
-	lock_take(&oldest->lock);
-	oldest->evicting = true;
-	lock_drop(&oldest->lock);
-	worker_post(&oldest->job, 0);
-	return true;
-}
-
-bool rc_is_evicting(void)
-{
-	list_for_each(node, &links) {
-		if (container_of(node, struct rc, node)->evicting)
-			return true;
-	}
-	return false;
-}
-
-void rc_life_forget(void)
-{
-	list_init(&links);
-	tick_job = (struct job){ 0 };
 }

@@ -65,7 +65,8 @@ static bool needs_worker(const struct rc *rc)
 	const bool probing = rc->sending.probes_wanted > rc->sending.probes_done;
 
 	return rc->tx.sent != rc->tx.committed || rc->sending.note_due ||
-	       (probing && (rc->rx.starved || rc->evicting || rc->handshake || rc->delegated));
+	       (probing && (rc->rx.starved || rc->rx.backlog_ticket || rc->evicting ||
+			    rc->handshake || rc->delegated));
 }
 
 void rc_advance(struct rc *rc)

@@ -7,19 +7,14 @@
 #define SPIN_TIME (20 * MICROSECOND)
 #define FIRST_NAP (50 * MICROSECOND)
 #define LONGEST_NAP MILLISECOND
-/* Time during which this thread did not run is not held against the peer. */
-#define LONGEST_COUNTED_TURN (20 * MILLISECOND)
+/* After this part of rdma.timeout the fabric may be dead, and other links with it. */
+#define SUSPICIOUS_FRACTION 8
 /* A full ring must have time to cross the link, and its credit to come back. */
 #define PATIENCE_IN_ROUND_TRIPS 32
 
 static struct rc *rc_of(struct link *link)
 {
 	return container_of(link, struct rc, link);
-}
-
-static bool rx_is_closed(const struct rc *rc)
-{
-	return rc->rx.stage == RX_CLOSED;
 }
 
 /* Closed, open or welcome: no step is under way. */
@@ -33,6 +28,8 @@ static void pause_for(uint64_t waited)
 	const struct timespec nap =
 		clock_to_timespec(min_u64(max_u64(waited / 4, FIRST_NAP), LONGEST_NAP));
 
+	if (waited > config.rdma.timeout / SUSPICIOUS_FRACTION)
+		rc_probe_all();
 	if (waited < SPIN_TIME)
 		cpu_relax();
 	else
@@ -46,7 +43,7 @@ static void pause_for(uint64_t waited)
 static void await(struct rc *rc, bool (*is_done)(const struct rc *))
 {
 	const bool delegates = process_is_vfork_child();
-	uint64_t last_turn = clock_now(), waited = 0;
+	uint64_t since = rc_wait_clock();
 	uint32_t proven = rc->sending.proven;
 
 	if (delegates && !load_relaxed(&rc->broken)) {
@@ -54,18 +51,20 @@ static void await(struct rc *rc, bool (*is_done)(const struct rc *))
 		worker_post(&rc->job, 0);
 	}
 	for (;;) {
-		uint64_t now;
+		uint64_t now, waited;
 
 		if (!delegates)
 			rc_advance(rc);
 		if (is_done(rc))
 			break;
-		now = clock_now();
-		waited += min_u64(now - last_turn, LONGEST_COUNTED_TURN);
-		last_turn = now;
+		now = rc_wait_clock();
 		if (proven != rc->sending.proven && rc->tx.stage != TX_DECIDING)
-			waited = 0;
+			since = now;
 		proven = rc->sending.proven;
+		/* A delegate takes no completions, and the answer may be among them. */
+		if (rc->sending.silent_since && !delegates)
+			since = min_u64(since, rc->sending.silent_since);
+		waited = now - since;
 		if (waited > config.rdma.timeout)
 			rc_break_fabric(rc);
 		lock_drop(&rc->lock);
@@ -157,20 +156,56 @@ static void seal_rx(struct link *link)
 	if (!process_is_vfork_child())
 		progress(link);
 	lock_take(&rc->lock);
-	if (!rx_is_closed(rc)) {
-		rc_begin_seal_rx(rc);
-		await(rc, rx_is_closed);
-	}
+	rc_begin_seal_rx(rc);
+	if (!rc_rx_is_sealed(rc))
+		await(rc, rc_rx_is_sealed);
 	lock_drop(&rc->lock);
 }
 
-/* A resume header spares this end from waiting out a timeout of its own. */
+static bool fin_is_explained(const struct rc *rc)
+{
+	return rc->peer.shut_down || !rc_may_have_unread(rc);
+}
+
+/*
+ * A peer that ends in an orderly way seals or says so first. One that dies may close its socket a
+ * moment before its QP, so only the link's end tells that from a shutdown that it did not see.
+ */
+static void await_death(struct rc *rc)
+{
+	const uint64_t since = rc_wait_clock();
+
+	lock_take(&rc->lock);
+	rc_advance(rc);
+	if (!fin_is_explained(rc) && !rc->awaited_death) {
+		rc->awaited_death = true;
+		rc_announce(rc, NOTE_NONE);
+		for (uint64_t waited = 0; waited <= config.rdma.timeout && !fin_is_explained(rc) &&
+					  !load_relaxed(&rc->broken);
+		     waited = rc_wait_clock() - since) {
+			lock_drop(&rc->lock);
+			pause_for(waited);
+			lock_take(&rc->lock);
+			rc_advance(rc);
+		}
+	}
+	lock_drop(&rc->lock);
+	if (load_relaxed(&rc->broken))
+		rc_end(rc, REASON_LINK_FAILED);
+}
+
 static void kernel_readable(struct link *link, int fd)
 {
 	struct rc *rc = rc_of(link);
 
-	if (rc_resume_has_arrived(link, fd))
+	/* A resume header spares this end from waiting out a timeout of its own. */
+	if (rc_resume_has_arrived(link, fd)) {
 		rc_end(rc, REASON_LINK_FAILED);
+	} else if (rc_has_fin(rc, fd) && !process_is_vfork_child()) {
+		shared_cq_drain(rc->queues.receive_cq);
+		await_death(rc);
+		rc_judge_end(rc, fd);
+	}
 }
 
 static bool open_tx(struct link *link, uint64_t kernel_start)
@@ -225,14 +260,29 @@ static NOINLINE bool crossed_seal(struct rc *rc)
 	return true;
 }
 
+static bool is_nudged(const struct rc *rc)
+{
+	return !rc->sending.nudge_due || load_relaxed(&rc->end_time) || worker_awaits_fork();
+}
+
+/* The process may be stopped as soon as the commit returns, and the bytes must still arrive. */
+static NOINLINE void secure_commit(struct rc *rc)
+{
+	rc_advance(rc);
+	if (rc->tx.told != rc->tx.committed)
+		rc_post_backlog(rc);
+	if (!is_nudged(rc))
+		await(rc, is_nudged);
+}
+
 /* After the post, so that it adds nothing to this message's latency. */
 static ALWAYS_INLINE void keep_house(struct rc *rc)
 {
 	rc_take_head(rc);
 	if (unlikely(rc_may_repost(rc)))
 		rc_repost(rc);
-	if (unlikely(rc_send_queue_is_half_full(rc) || rc->peer_changed))
-		rc_advance(rc);
+	if (unlikely(rc_send_queue_is_half_full(rc) || rc->peer_changed || rc->sending.nudge_due))
+		secure_commit(rc);
 }
 
 /* Needs the lock. */
@@ -274,6 +324,27 @@ static void seal_tx(struct link *link)
 	lock_drop(&rc->lock);
 }
 
+static bool is_told(const struct rc *rc)
+{
+	return (tx_is_steady(rc) && rc_is_proven(rc, rc->tx.shut_down_ticket)) ||
+	       load_relaxed(&rc->end_time);
+}
+
+static void shut_down(struct link *link)
+{
+	struct rc *rc = rc_of(link);
+
+	lock_take(&rc->lock);
+	if (!rc->own.shut_down) {
+		rc->own.shut_down = true;
+		/* One note and one probe serve both. */
+		rc_begin_seal_tx(rc);
+		rc->tx.shut_down_ticket = rc_announce(rc, NOTE_QUIET);
+		await(rc, is_told);
+	}
+	lock_drop(&rc->lock);
+}
+
 static void close_link(struct link *link)
 {
 	struct rc *rc = rc_of(link);
@@ -301,6 +372,7 @@ const struct link_ops rc_ops = { .progress = progress,
 				 .open = open_tx,
 				 .commit = commit,
 				 .seal_tx = seal_tx,
+				 .shut_down = shut_down,
 				 .settle_tx = rc_settle_tx,
 				 .tend = rc_tend,
 				 .close = close_link };

@@ -10,10 +10,17 @@
 #define COMPLETION_BATCH 16
 #define RECEIVE_BATCH 16
 
-static bool has_room(const struct rc *rc)
+static bool has_room_for(const struct rc *rc, uint32_t steps)
 {
 	return !load_relaxed(&rc->broken) &&
-	       rc->sending.posted - rc->sending.completed + STEP_REQUESTS <= rc->queues.send_depth;
+	       rc->sending.posted - rc->sending.completed + steps * STEP_REQUESTS <=
+		       rc->queues.send_depth;
+}
+
+/* The last step's room is for rc_post_backlog(). */
+static bool has_room(const struct rc *rc)
+{
+	return has_room_for(rc, 2);
 }
 
 static union rc_slot *next_slot(const struct rc *rc)
@@ -210,6 +217,14 @@ void rc_post_due(struct rc *rc)
 		post_control(rc);
 }
 
+void rc_post_backlog(struct rc *rc)
+{
+	if (rc->own.backlogged || !has_room_for(rc, 1))
+		return;
+	rc->own.backlogged = true;
+	post_note(rc);
+}
+
 uint64_t rc_announce(struct rc *rc, enum note_urgency urgency)
 {
 	rc_note_is_due(rc, urgency);
@@ -255,6 +270,7 @@ static void completed(struct rc *rc, const struct ibv_wc *entry)
 	if (rc->queues.iwarp && entry->opcode != IBV_WC_RDMA_READ)
 		return;
 	sending->proven = sending->completed;
+	sending->silent_since = 0;
 	rc->tx.delivered = rc->tx.told - ((uint32_t)rc->tx.told - told);
 	if (sending->probes_posted > sending->probes_done &&
 	    sending->completed == sending->last_probe)

@@ -10,7 +10,8 @@
  *   writer.c   opens and closes the tx ring
  *   ops.c      what the stream calls
  *   resume.c   moves undelivered bytes to the TCP connection after a failure
- *   life.c     the worker's part: deadlines, eviction, the end of a link
+ *   life.c     the end of a link
+ *   health.c   deadlines, eviction, and what else is due while nobody calls
  */
 #pragma once
 
@@ -89,6 +90,8 @@ struct rc_sending {
 	 */
 	uint64_t probes_wanted, probes_posted, probes_done;
 	uint64_t probe_time, round_trip;
+	/* A probe has gone unanswered since then, by rc_wait_clock(). 0 once anything is proven. */
+	uint64_t silent_since;
 	/* The probe's result, out of the peer's reach. */
 	struct wire_window seen;
 	/* Receives of the peer's: granted by bell or at the start, and used. */
@@ -102,7 +105,7 @@ struct rc_receiving {
 	enum rx_stage stage;
 	bool opened, saw_end;
 	unsigned int bad_intents;
-	uint64_t ticket, round_start, tail, pull_from, pull_to;
+	uint64_t ticket, seal_ticket, round_start, tail, pull_from, pull_to;
 	/* Totals from bells. */
 	uint64_t rung_bytes, bells_heard;
 	/* Receives: posted after the first lot, and how many of those the peer was told of. */
@@ -113,22 +116,26 @@ struct rc_receiving {
 	bool starved;
 	uint64_t starved_ticket;
 	unsigned int starved_probes;
+	/* A probe of a backlogged writer from which nothing comes, or 0. */
+	uint64_t backlog_ticket;
 };
 
 struct rc_transmitting {
 	enum tx_stage stage;
-	uint64_t round, ticket;
+	uint64_t round, ticket, shut_down_ticket;
 	/* In rising order: known to the reader, told by a posted bell or note, posted, ... */
 	uint64_t delivered, told, sent, committed, intent;
 	uint64_t round_start, head;
 	uint64_t rung_head;
+	/* The peer vanished with bytes unread. Cleared once the TCP connection has shown why. */
+	_Atomic bool left_unread;
 };
 
 /* The stream's lock for that direction guards each of these two. */
 struct rc_resume_out {
 	struct wire_resume header;
-	/* Bytes moved through the TCP socket so far, the header's included. */
-	uint64_t done;
+	/* Bytes moved through the TCP socket so far, and in all, the header's included. */
+	uint64_t done, size;
 };
 
 struct rc_resume_in {
@@ -171,12 +178,17 @@ struct rc {
 	bool evicting;
 	/* A vfork child, which cannot post, waits for the worker to seal. */
 	bool delegated;
+	/* The peer has been given its time to explain a FIN. */
+	bool awaited_death;
 	struct wire_note own, peer;
 	struct rc_queues queues;
 	struct rc_sending sending;
 	struct rc_receiving rx;
 	struct rc_transmitting tx;
 	struct rc_resume_out resume_out;
+	/* It brings no bytes and the peer has ended, so it waits for the application's next write.
+	 */
+	_Atomic bool header_is_moot;
 	struct cq_client cq_client;
 	struct job job;
 	struct endpoint remote;
@@ -189,7 +201,7 @@ struct rc {
 	/* Told of send completions and failures until the link is connected. */
 	struct job *handshake;
 	uint32_t last_proven, stalled_ticks;
-	uint64_t last_traffic, idle_ticks;
+	uint64_t last_traffic, idle_ticks, last_tail, last_announced;
 };
 
 /* queues.c: worker only. */
@@ -212,6 +224,8 @@ void rc_queues_forget(void);
 
 /* Posts all that is due and fits. */
 void rc_post_due(struct rc *rc);
+/* Tells the reader that bytes may stay unposted, in room that is kept for that. */
+void rc_post_backlog(struct rc *rc);
 /* For the worker: starts the requests that another thread could queue but not announce. */
 void rc_nudge(struct rc *rc);
 void rc_take_completions(struct rc *rc);
@@ -299,6 +313,18 @@ static inline bool rc_reader_has_closed(const struct rc *rc)
 	return rc->peer.reader_round != rc->tx.round || rc->peer.reader_phase == WIRE_CLOSED;
 }
 
+static inline bool rc_rx_is_sealed(const struct rc *rc)
+{
+	return rc->rx.stage == RX_CLOSED &&
+	       (rc_is_proven(rc, rc->rx.seal_ticket) || load_relaxed(&rc->end_time));
+}
+
+/* The reader has neither sealed nor said that it has read everything. */
+static inline bool rc_may_have_unread(const struct rc *rc)
+{
+	return !rc->peer.sealed && rc->tx.head < rc->tx.committed;
+}
+
 /* The reader has at least begun to. */
 static inline bool rc_reader_is_sealing(const struct rc *rc)
 {
@@ -337,6 +363,25 @@ bool rc_resume_has_arrived(const struct link *link, int fd);
 ssize_t rc_settle_rx(struct link *link, int fd);
 int rc_settle_tx(struct link *link, int fd);
 void rc_tend(struct link *link, int fd);
+/* The peer has ended the TCP stream, and not by a reset. */
+bool rc_has_fin(const struct rc *rc, int fd);
+/* Sets link.abandoned if the TCP connection has ended as it would at the peer's death. */
+void rc_judge_end(struct rc *rc, int fd);
+
+/* health.c */
+
+/* Worker: a link is watched from the end of its handshake to its own. */
+void rc_watch(struct rc *rc);
+void rc_unwatch(struct rc *rc);
+/* Runs only while threads wait for peers, since other time is not held against those. */
+uint64_t rc_wait_clock(void);
+/* With no link's lock: starts every link's deadline, so that they run out together. */
+void rc_probe_all(void);
+/* Worker: begins to end the link that has been idle longest. False if none is idle enough. */
+bool rc_evict_one(void);
+/* Worker: whether such a link has yet to end. */
+bool rc_is_evicting(void);
+void rc_health_forget(void);
 
 /* life.c */
 
@@ -357,8 +402,3 @@ void rc_discard(struct rc *rc);
  * the answer. Takes over the id and a hold on the worker.
  */
 void rc_discard_at_next_event(struct rc *rc, struct rdma_cm_id *id);
-/* Worker: begins to end the link that has been idle longest. False if none is idle enough. */
-bool rc_evict_one(void);
-/* Worker: whether such a link has yet to end. */
-bool rc_is_evicting(void);
-void rc_life_forget(void);

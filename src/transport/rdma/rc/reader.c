@@ -85,6 +85,7 @@ void rc_begin_welcome(struct rc *rc)
 		return;
 	rc->rx.stage = RX_WELCOME;
 	rc->rx.saw_end = false;
+	rc->own.sealed = false;
 	rc->rx.round_start = rc->rx.tail;
 	rc->own.reader_round++;
 	rc->own.reader_phase = WIRE_OPEN;
@@ -94,6 +95,11 @@ void rc_begin_welcome(struct rc *rc)
 
 void rc_begin_seal_rx(struct rc *rc)
 {
+	/* The writer has closed the ring, but would take this end's leaving for its death. */
+	if (rc->rx.stage == RX_CLOSED && !rc->own.sealed &&
+	    load_relaxed(&rc->rx.announced_head) != rc->rx.tail)
+		rc->rx.seal_ticket = rc_announce(rc, NOTE_QUIET);
+	rc->own.sealed = true;
 	if (rc->rx.stage != RX_WELCOME)
 		return;
 	rc->rx.stage = RX_SEALING;

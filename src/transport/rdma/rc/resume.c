@@ -1,3 +1,4 @@
+#include <linux/tcp.h>
 #include <string.h>
 #include <sys/ioctl.h>
 #include <sys/uio.h>
@@ -178,14 +179,40 @@ static long send_rest(const struct rc *rc, int fd)
 	return sys_call(SYS_sendmsg, fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
+bool rc_has_fin(const struct rc *rc, int fd)
+{
+	const uint32_t events = sys_poll_one(fd, POLLRDHUP);
+
+	return events == POLLRDHUP || (events == (POLLRDHUP | POLLHUP) && rc->own.shut_down);
+}
+
+/*
+ * A peer whose QP merely failed disconnects too. But a death ends the TCP connection at the same
+ * moment, and no byte follows it.
+ */
+void rc_judge_end(struct rc *rc, int fd)
+{
+	struct tcp_info info = { 0 };
+	uint64_t age;
+
+	if (!atomic_exchange(&rc->tx.left_unread, false) || !rc_has_fin(rc, fd) ||
+	    sys_getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, sizeof(info)))
+		return;
+	age = clock_now() - load_acquire(&rc->end_time);
+	if (info.tcpi_last_data_recv * MILLISECOND >= age &&
+	    info.tcpi_last_ack_recv * MILLISECOND + config.rdma.timeout >= age)
+		rc->link.abandoned = true;
+}
+
 int rc_settle_tx(struct link *link, int fd)
 {
 	struct rc *rc = container_of(link, struct rc, link);
 	struct rc_resume_out *out = &rc->resume_out;
 
+	/* If the peer's socket is still open, its kernel will judge the bytes that follow. */
+	rc_judge_end(rc, fd);
 	/* On a dead connection there is nobody to tell, and its error is the application's. */
-	while (out->done < HEADER_SIZE + out->header.end - out->header.start &&
-	       !(sys_poll_one(fd, 0) & (POLLHUP | POLLERR))) {
+	while (out->done < out->size && !(sys_poll_one(fd, 0) & (POLLHUP | POLLERR))) {
 		const long count = send_rest(rc, fd);
 
 		if (count == -EAGAIN || count == -ENOBUFS || count == -ENOMEM)
@@ -205,10 +232,16 @@ int rc_settle_tx(struct link *link, int fd)
  */
 void rc_tend(struct link *link, int fd)
 {
-	const struct rc *rc = container_of(link, struct rc, link);
+	struct rc *rc = container_of(link, struct rc, link);
 
-	if (unlikely(link->tx_unsettled) &&
-	    clock_now() - load_acquire(&rc->end_time) > HEADER_DELAY && !has_bytes(fd) &&
-	    !has_ended(fd))
-		rc_settle_tx(link, fd);
+	if (likely(!link->tx_unsettled) || !load_acquire(&rc->end_time))
+		return;
+	if (max_u64(rc->tx.head, rc->tx.delivered) >= rc->tx.committed && !rc->resume_out.done) {
+		if (clock_now() - rc->end_time <= HEADER_DELAY)
+			return;
+		rc->header_is_moot = has_ended(fd);
+		if (rc->header_is_moot || has_bytes(fd))
+			return;
+	}
+	rc_settle_tx(link, fd);
 }

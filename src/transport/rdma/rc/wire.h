@@ -10,7 +10,7 @@
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "fields are sent as they lie in memory");
 
-#define WIRE_VERSION 1
+#define WIRE_VERSION 2
 #define WIRE_REQUEST_MAGIC UINT32_C(0x51746853) /* "ShtQ" */
 #define WIRE_REPLY_MAGIC UINT32_C(0x50746853)	/* "ShtP" */
 #define WIRE_NONCE_SIZE 16
@@ -96,6 +96,12 @@ struct wire_note {
 	uint64_t reader_round, reader_end;
 	uint64_t writer_round, writer_end, kernel_start;
 	uint32_t reader_phase, writer_phase;
+	/* Committed bytes may be waiting for room in the send queue, and so for this process. */
+	uint32_t backlogged;
+	/* A FIN on the TCP connection comes from shutdown(), and not from this process's death. */
+	uint16_t shut_down;
+	/* The reader has let go of this round, so the link may end with bytes still to be read. */
+	uint16_t sealed;
 	/* A write is not atomic, and a note that is half in place must not be believed. */
 	uint64_t checksum;
 };

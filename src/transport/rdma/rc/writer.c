@@ -105,12 +105,18 @@ void rc_abandon_tx(struct rc *rc)
 {
 	struct rc_transmitting *tx = &rc->tx;
 
+	tx->left_unread = load_relaxed(&rc->broken) == REASON_PEER_LEFT && rc_may_have_unread(rc) &&
+			  !rc->peer.shut_down && !rc->link.rx_unsettled;
 	if (tx->stage >= TX_OPEN && tx->stage != TX_CONFIRMING) {
 		tx->committed = tx->intent;
 		/* What the stream may have overwritten, the reader has said that it has. */
 		rc->resume_out.header.start = max_u64(tx->head, tx->round_start);
 		rc->resume_out.header.end = tx->committed;
-		atomic_store(&rc->link.tx_unsettled, true);
+		rc->resume_out.size =
+			sizeof(struct wire_resume) + tx->committed - rc->resume_out.header.start;
 	}
+	/* The second keeps the stream from dropping the link before the verdict. */
+	if (rc->resume_out.size || tx->left_unread)
+		atomic_store(&rc->link.tx_unsettled, true);
 	close_tx(rc);
 }

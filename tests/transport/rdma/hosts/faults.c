@@ -7,13 +7,6 @@
 
 #define BURST (64 * KIB)
 
-/* tests/run allows a busy lab much longer than the default. */
-static void begin_with_default_timeout(void)
-{
-	case_restart_with("SHUNT_RDMA_TIMEOUT=750ms", NULL);
-	hosts_begin();
-}
-
 /* The pause leaves the guest's one processor to the command that is injecting the fault. */
 static void exchange_burst(const struct end *end)
 {
@@ -59,14 +52,14 @@ static void survive_black_hole(bool at_this_end)
 
 TEST_IN_C(BlackHole, BothWaysMovesATransferToTheKernelAndBack)
 {
-	begin_with_default_timeout();
+	hosts_begin_with_default_timeout();
 	survive_black_hole(true);
 }
 
 /* The server's bytes arrive, but it hears no acknowledgement. */
 TEST_IN_C(BlackHole, OneWayRepeatsNothing)
 {
-	begin_with_default_timeout();
+	hosts_begin_with_default_timeout();
 	survive_black_hole(is_server);
 }
 
@@ -74,7 +67,7 @@ static struct end connect_and_cut(void)
 {
 	struct end end;
 
-	begin_with_default_timeout();
+	hosts_begin_with_default_timeout();
 	end = hosts_connect_fast();
 	hosts_meet();
 	packets_rule("drop");
@@ -165,7 +158,7 @@ static void die_in_a_black_hole(int how, int status)
 	pid_t child;
 	char byte;
 
-	begin_with_default_timeout();
+	hosts_begin_with_default_timeout();
 	child = is_server ? MUST(fork()) : 0;
 	if (child) {
 		CHECK_EQ(child_wait(child), status);
@@ -204,7 +197,7 @@ TEST_IN_C(Device, RemovalFinishesAndTheConnectionComesBack)
 {
 	struct end end;
 
-	begin_with_default_timeout();
+	hosts_begin_with_default_timeout();
 	end = hosts_connect_fast();
 	if (is_server)
 		device_remove_start();
@@ -229,7 +222,7 @@ TEST_IN_C(Device, AddressChangeLosesNothing)
 	struct end end;
 	uint64_t upgrades;
 
-	begin_with_default_timeout();
+	hosts_begin_with_default_timeout();
 	end = hosts_connect_fast();
 	upgrades = status_of(end.fd).upgrades;
 	if (is_server)
@@ -260,7 +253,7 @@ static void transfer_with_loss(const char *rule)
 {
 	struct end end;
 
-	begin_with_default_timeout();
+	hosts_begin_with_default_timeout();
 	end = hosts_connect_fast();
 	packets_rule(rule);
 	hosts_exchange(&end, 4 * MIB);
@@ -289,7 +282,7 @@ TEST_IN_C(Loss, LinkThatKeepsFailingSettlesOnTheKernel)
 	struct end end;
 	uint64_t start, upgrades;
 
-	begin_with_default_timeout();
+	hosts_begin_with_default_timeout();
 	end = hosts_connect_fast();
 	upgrades = status_of(end.fd).upgrades;
 	packets_rule("meta length > 1000 drop");

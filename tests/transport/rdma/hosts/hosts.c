@@ -136,6 +136,12 @@ void hosts_begin(void)
 	port = (uint16_t)hosts_trade(is_server ? net_port(listener) : 0);
 }
 
+void hosts_begin_with_default_timeout(void)
+{
+	case_restart_with("SHUNT_RDMA_TIMEOUT=750ms", NULL);
+	hosts_begin();
+}
+
 void hosts_end(void)
 {
 	hosts_meet();
@@ -167,13 +173,20 @@ int hosts_connect_socket(void)
 	return fd;
 }
 
-struct end hosts_connect(void)
+struct end hosts_new_end(void)
 {
 	struct end ends[2];
 
 	ends_init(&ends[0], &ends[1]);
-	ends[is_server].fd = hosts_connect_socket();
 	return ends[is_server];
+}
+
+struct end hosts_connect(void)
+{
+	struct end end = hosts_new_end();
+
+	end.fd = hosts_connect_socket();
+	return end;
 }
 
 struct end hosts_connect_fast(void)
@@ -182,6 +195,14 @@ struct end hosts_connect_fast(void)
 
 	end_make_fast(&end, !is_server);
 	return end;
+}
+
+void hosts_connect_many_fast(struct end *ends, size_t count)
+{
+	for (size_t i = 0; i < count; i++) {
+		ends[i].fd = hosts_connect_socket();
+		end_make_fast(&ends[i], !is_server);
+	}
 }
 
 void hosts_ping(const struct end *end, size_t size)

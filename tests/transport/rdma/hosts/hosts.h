@@ -18,6 +18,8 @@ extern bool is_server;
 
 /* Call it first, but after case_restart_with(). Undoes the faults of earlier cases. */
 void hosts_begin(void);
+/* tests/run allows a busy lab much longer than the default rdma.timeout. */
+void hosts_begin_with_default_timeout(void);
 /* Call it last. */
 void hosts_end(void);
 bool fabric_is_iwarp(void);
@@ -29,10 +31,14 @@ static inline void hosts_meet(void)
 	hosts_trade(0);
 }
 
+/* With no descriptor yet. Both guests must make their ends in the same order. */
+struct end hosts_new_end(void);
 /* A new connection, still on the kernel. */
 int hosts_connect_socket(void);
 struct end hosts_connect(void);
 struct end hosts_connect_fast(void);
+/* For ends from hosts_new_end(). */
+void hosts_connect_many_fast(struct end *ends, size_t count);
 /* The client sends that much, and the server sends as much back. */
 void hosts_ping(const struct end *end, size_t size);
 /* Each end sends and receives that much, both at once. */

@@ -28,7 +28,7 @@ static void begin(void)
 	FILE *file = fopen(SETTINGS_FILE, "we");
 
 	CHECK(file);
-	fputs("rules = ({ address = \"" GROUP "\"; path = \"rdma\"; });\n", file);
+	fputs("rules = ({ address = \"" GROUP "\"; path = \"rdma\"; mirror = false; });\n", file);
 	CHECK_EQ(fclose(file), 0);
 	case_restart_with("SHUNT_CONFIG=" SETTINGS_FILE,
 			  "SHUNT_RDMA_PEERS=" PLAIN_NETWORK ".0/24," NETWORK ".0/24", NULL);

@@ -1,0 +1,21 @@
+/*
+ * Finishes a failed link's resend when the stream cannot wait for room in the kernel socket. If a
+ * larger buffer is not enough, a small process takes the bytes over, and may outlive this one.
+ *
+ * Each call needs the send lock and a link.
+ */
+#pragma once
+
+#include "stream/stream.h"
+
+/* Returns false if the bytes neither fit nor could be handed over. */
+bool courier_take_over(struct stream *stream);
+/* Nothing else may be written to the socket meanwhile, by this process or a forked one. */
+bool courier_is_busy(struct stream *stream);
+void courier_await(struct stream *stream);
+/*
+ * With both locks, before the last holder closes. The peer's resume header would reset a closed
+ * socket and destroy what it has not sent yet, so a courier holds the socket until then.
+ */
+void courier_close(struct stream *stream);
+void courier_forget(struct stream *stream);
