@@ -54,7 +54,7 @@ struct dgram_receiver {
 	uint32_t kernel_owed;
 	bool kernel_turn;
 	uint32_t since_kernel; /* datagrams from the queue */
-	bool asks_times;       /* by ioctl */
+	bool asks_times;       /* by ioctl, or for epoll's order */
 	uint64_t last_time;    /* of the datagram last read, if it came by a fast path */
 	uint64_t last_empty;
 	uint64_t spin;

@@ -59,6 +59,7 @@ void inlets_revoke(struct dgram *dgram, enum reason reason)
 		sink_reconsider(dgram);
 	if (!moved && (revoked || !refusal))
 		return;
+	dgram_keep_order(dgram);
 	for (enum inlet_kind kind = INLET_SHM; kind <= INLET_RDMA; kind++) {
 		if (!receiver->inlets[kind])
 			continue;

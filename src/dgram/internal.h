@@ -75,6 +75,11 @@ enum choice dgram_choose(struct dgram *dgram);
  * queue to the kernel socket. Unless that `is_needed`, it takes no risk with order or a firewall.
  */
 void dgram_requeue(struct dgram *dgram, int fd, bool is_needed);
+/*
+ * Before lanes are closed. One that still waits for the kernel's earlier datagrams is moved behind
+ * them, since they could not be told from its sender's next ones.
+ */
+void dgram_keep_order(struct dgram *dgram);
 
 /* carry.c, with both locks: for what is still queued at a hand-off, and for the next holder. */
 void carry_leave(struct dgram *dgram);

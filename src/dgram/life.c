@@ -59,6 +59,7 @@ static void apply_options(struct dgram *dgram, bool outlets_are_wrong)
 		routes_close(dgram, false);
 	if (capacity == load_relaxed(&dgram->sink.capacity))
 		return;
+	dgram_keep_order(dgram);
 	lock_take(&dgram->sink_lock);
 	store_relaxed(&dgram->sink.capacity, capacity);
 	/* The writer of a lane that is outgrown makes or asks for another. */

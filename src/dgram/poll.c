@@ -45,6 +45,26 @@ static void wake_for_expiry(const struct twins *twins, struct poll_query *query)
 	query->deadline = min_u64(query->deadline, clock_add(due, LONGEST_TICK));
 }
 
+static NOINLINE void ask_for_times(struct dgram *dgram)
+{
+	dgram->receiver.asks_times = true;
+	lock_take(&dgram->sink_lock);
+	queue_advise(&dgram->queue, load_relaxed(&dgram->sink.capacity), true);
+	lock_drop(&dgram->sink_lock);
+}
+
+static void describe_input(const struct dgram *dgram, struct poll_query *query)
+{
+	const struct queued *next = &dgram->receiver.next;
+
+	if (dgram->receiver.choice == CHOICE_KERNEL) {
+		query->arrival = load_relaxed(&dgram->watch.input_report);
+		return;
+	}
+	query->arrival = next->record.time;
+	query->writer_epoch = load_relaxed(&next->lane->control->writer_epoch);
+}
+
 static bool is_readable(struct dgram *dgram, struct poll_query *query)
 {
 	if (query->arm)
@@ -56,8 +76,12 @@ static bool is_readable(struct dgram *dgram, struct poll_query *query)
 	    !(socket_watch_events(&dgram->watch, POLLIN) & POLLIN))
 		dgram->receiver.choice = CHOICE_NONE;
 	suggest_waiting(dgram, query);
-	if (dgram_choose(dgram))
+	if (query->ordered && unlikely(!dgram->receiver.asks_times))
+		ask_for_times(dgram);
+	if (dgram_choose(dgram)) {
+		describe_input(dgram, query);
 		return true;
+	}
 	if (unlikely(dgram->receiver.twins))
 		wake_for_expiry(dgram->receiver.twins, query);
 	return false;

@@ -248,6 +248,19 @@ bool queue_peek_preceding(const struct queue *queue, struct queued *next)
 	return false;
 }
 
+bool queue_follows_kernel(const struct queue *queue)
+{
+	queue_for_each(lane, queue) {
+		const uint64_t head = load_acquire(&lane->control->head);
+		struct queued first;
+
+		if (!lane->prefix_size && read_record(&first, lane, head, head) &&
+		    first.record.flags & DATAGRAM_AFTER_KERNEL)
+			return true;
+	}
+	return false;
+}
+
 void queue_arm(const struct queue *queue)
 {
 	queue_for_each(lane, queue) {

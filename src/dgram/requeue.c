@@ -179,23 +179,30 @@ static void move_all(struct dgram *dgram, int fd, bool from_other_hosts)
 	resender_close(&resender);
 }
 
+/* Moved now, they would come after what their senders have sent through the kernel since. */
+static bool would_be_overtaken(const struct queue *queue, int fd)
+{
+	return queue_precedes_kernel(queue) && sys_poll_one(fd, POLLIN) & POLLIN;
+}
+
 void dgram_requeue(struct dgram *dgram, int fd, bool is_needed)
 {
 	struct queue *queue = &dgram->queue;
+	bool moves;
 
-	/* They would come after what their senders have sent through the kernel since. */
-	if (!load_relaxed(&queue->count) ||
-	    (!is_needed && queue_precedes_kernel(queue) && sys_poll_one(fd, POLLIN) & POLLIN))
+	if (!load_relaxed(&queue->count))
 		return;
 	dgram_progress(dgram);
 	lock_take(&dgram->sink_lock);
-	queue_for_each(lane, queue) {
-		if (lane->prefix_size)
-			continue;
+	/* First, so that a writer that turns to the kernel either waits or is seen to have turned.
+	 */
+	queue_for_each(lane, queue)
 		atomic_store(&lane->control->requeuing, 1);
-		lane_close(lane);
-	}
-	if (!queue_is_empty(queue))
+	moves = is_needed || !would_be_overtaken(queue, fd);
+	queue_for_each(lane, queue)
+		if (!lane->prefix_size)
+			lane_close(lane);
+	if (moves && !queue_is_empty(queue))
 		move_all(dgram, fd, is_needed);
 	queue_for_each(lane, queue) {
 		lane->stuck = false;
@@ -204,4 +211,12 @@ void dgram_requeue(struct dgram *dgram, int fd, bool is_needed)
 	lock_drop(&dgram->sink_lock);
 	dgram->receiver.choice = CHOICE_NONE;
 	socket_watch_doubt(&dgram->watch, POLLIN);
+}
+
+void dgram_keep_order(struct dgram *dgram)
+{
+	/* A new filter would judge them again. */
+	if (!dgram->options.value[DGRAM_FILTER] && queue_follows_kernel(&dgram->queue) &&
+	    sys_poll_one(dgram_fd(dgram), POLLIN) & POLLIN)
+		dgram_requeue(dgram, dgram_fd(dgram), false);
 }

@@ -18,6 +18,7 @@
 struct lane_control {
 	/* As a ring's: the position, RING_OPEN and RING_ARMED. */
 	alignas(CACHE_LINE) _Atomic uint64_t tail;
+	_Atomic uint32_t writer_epoch; /* as a ring's */
 	alignas(CACHE_LINE) _Atomic uint64_t head;
 	alignas(CACHE_LINE) _Atomic uint32_t drops;
 

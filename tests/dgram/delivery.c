@@ -206,6 +206,17 @@ TEST_IN_C(ShmDelivery, OrderHoldsAcrossTwoMovesUnderAReaderThatIsBehind)
 	CHECK_EQ(recv(pair.receiver, text, sizeof(text), 0), 2);
 }
 
+TEST_IN_C(ShmDelivery, OrderHoldsWhenAReaderThatIsBehindLeavesTheFastPath)
+{
+	struct pair pair = pair_open(NET_IPV4);
+
+	CHECK(send_across_the_move(&pair));
+	net_set_option(pair.receiver, SOL_IP, IP_RECVTTL, 1);
+	pair_send(&pair, SMALL);
+	while (pair.received < pair.sent)
+		pair_receive(&pair, SMALL);
+}
+
 TEST_IN_C(ShmDelivery, AnotherSendersMoveLetsNothingOvertake)
 {
 	struct pair first = pair_fast(NET_IPV4), second = pair_beside(&first);

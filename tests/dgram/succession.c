@@ -289,7 +289,7 @@ TEST_IN_C(ShmSuccession, TheSuccessorOfAKilledReceiverHearsTheVeryNextDatagram)
 		do {
 			pair_send(&pair, SMALL);
 			AWAIT(*received == pair.sent);
-		} while (status_of(pair.sender).send_path != test_path());
+		} while (test_has_shunt() && !status_of(pair.sender).fast_bytes_sent);
 		kill(child, SIGKILL);
 		CHECK_EQ(child_wait(child), -SIGKILL);
 		pair.receiver = net_socket(NET_IPV4, SOCK_DGRAM);

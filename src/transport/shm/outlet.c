@@ -262,6 +262,7 @@ static size_t send_datagrams(struct outlet *base, const struct datagram *datagra
 		lane_put(lane, NULL, &datagrams[put++], now);
 		if (put < count && !reader_lags(lane, size))
 			continue;
+		store_relaxed(&lane->control->writer_epoch, thread_kernel_epoch());
 		must_wake = lane_publish(lane);
 		if (unlikely(must_wake < 0))
 			return taken;
