@@ -73,6 +73,7 @@ tests_cases_SOURCES = \
 	tests/transport/shm/rendezvous.cc \
 	tests/wait/epoll.cc \
 	tests/wait/epoll_edges.cc \
+	tests/wait/epoll_processes.cc \
 	tests/wait/epoll_sharing.cc \
 	tests/wait/order.cc \
 	tests/wait/readiness.cc \

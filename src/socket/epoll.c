@@ -47,7 +47,10 @@ static void move_file(struct file *file, int fd)
 
 static bool try_lock_file(struct file *file)
 {
-	return lock_try(&set_of(file)->lock);
+	if (!lock_try(&set_of(file)->lock))
+		return false;
+	epoll_set_prepare_fork(set_of(file));
+	return true;
 }
 
 static void unlock_file(struct file *file)
@@ -75,14 +78,21 @@ static bool is_set(const struct file *file)
 	return file && file->ops == &epoll_file_ops;
 }
 
-static void create(int fd)
+static struct pollable *find_target(int fd)
+{
+	const struct file *file = file_entry(fd);
+
+	return file ? file->pollable : NULL;
+}
+
+static void create(int fd, bool adopted)
 {
 	struct epoll_file *epoll =
 		process_is_sandboxed || process_is_vfork_child() ? NULL : pool_alloc(&epoll_pool);
 
 	if (!epoll)
 		return;
-	epoll_set_init(&epoll->set, fd);
+	epoll_set_init(&epoll->set, fd, find_target, adopted);
 	file_install(&epoll->file, &epoll_file_ops, &epoll->set.pollable, fd);
 }
 
@@ -92,7 +102,7 @@ void epoll_created(int fd)
 		return;
 	process_start();
 	thread_enter();
-	create(fd);
+	create(fd, false);
 	thread_leave();
 }
 
@@ -104,7 +114,7 @@ static void adopt_set(int fd)
 	if (stranger < 0)
 		return;
 	if (sys_call(SYS_epoll_ctl, fd, EPOLL_CTL_DEL, stranger, NULL) == -ENOENT)
-		create(fd);
+		create(fd, true);
 	sys_close(stranger);
 }
 
@@ -191,6 +201,8 @@ static int wait_managed(const struct epoll_call *call, struct file *file)
 /* With one thread nothing can change the set during the call, since a handler would end it. */
 static bool leave_to_kernel(struct epoll_call *call, struct epoll_set *set)
 {
+	if (!set->pollable.managed)
+		epoll_set_note_use(set);
 	if (set->pollable.managed)
 		return false;
 	call->set = set;

@@ -2,6 +2,7 @@ libshunt_so_SOURCES += \
 	src/wait/epoll.c src/wait/epoll.h \
 	src/wait/epoll_item.h \
 	src/wait/epoll_kick.c \
+	src/wait/epoll_share.c \
 	src/wait/epoll_wait.c \
 	src/wait/poll.c src/wait/poll.h \
 	src/wait/sleep.c src/wait/sleep.h \

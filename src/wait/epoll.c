@@ -34,7 +34,7 @@ static struct epoll_item *item_of(struct list *node)
 	return watcher->notify == notify ? container_of(watcher, struct epoll_item, watcher) : NULL;
 }
 
-static struct epoll_item *find_item(const struct epoll_set *set, struct pollable *target, int fd)
+struct epoll_item *item_find(const struct epoll_set *set, struct pollable *target, int fd)
 {
 	struct epoll_item *found = NULL;
 
@@ -64,7 +64,7 @@ void item_cool(struct epoll_item *item)
 	list_remove(&item->hot_node);
 }
 
-static struct epoll_item *create_item(struct epoll_set *set, struct pollable *target, int fd)
+struct epoll_item *item_create(struct epoll_set *set, struct pollable *target, int fd)
 {
 	struct epoll_item *item;
 
@@ -90,7 +90,7 @@ static struct epoll_item *create_item(struct epoll_set *set, struct pollable *ta
 	return item;
 }
 
-static void destroy_item(struct epoll_item *item)
+void item_destroy(struct epoll_item *item)
 {
 	struct epoll_set *set = item->set;
 
@@ -100,18 +100,12 @@ static void destroy_item(struct epoll_item *item)
 	lock_drop(&set->incoming_lock);
 	item_cool(item);
 	pollable_unpin(&item->pin);
+	item_set_published(item, false);
 	set->item_count--;
 	set->listener_count -= item->listens;
 	set->managed_count -= item->managed;
 	list_remove(&item->set_node);
 	list_append(&set->spare_items, &item->set_node);
-}
-
-/* Inline, with its callers, since each frame around a system call shows in a plain epoll_ctl. */
-static ALWAYS_INLINE int tell_kernel(const struct epoll_set *set, int operation, int fd,
-				     const struct epoll_event *event)
-{
-	return (int)sys_call(SYS_epoll_ctl, set->pollable.fd, operation, fd, event);
 }
 
 static NOINLINE void start_ordering(struct epoll_set *set)
@@ -125,8 +119,7 @@ static NOINLINE void start_ordering(struct epoll_set *set)
 	}
 }
 
-/* From here on the item is judged afresh, as after EPOLL_CTL_MOD. */
-static void manage(struct epoll_item *item, struct epoll_event event)
+void item_manage(struct epoll_item *item, struct epoll_event event)
 {
 	struct epoll_set *set = item->set;
 
@@ -158,27 +151,47 @@ static bool pin_target(const struct epoll_item *item, uint32_t events, struct pi
 	return false;
 }
 
-static ALWAYS_INLINE int leave_to_kernel(struct epoll_item *item, int operation,
-					 const struct epoll_event *event, struct pin *pin)
+static ALWAYS_INLINE void unmanage(struct epoll_item *item, const struct pin *pin)
+{
+	struct epoll_set *set = item->set;
+
+	item_cool(item);
+	pollable_unpin(&item->pin);
+	item_set_published(item, false);
+	set->managed_count -= item->managed;
+	item->managed = item->disabled = item->dated = false;
+	item->pin = *pin;
+}
+
+static ALWAYS_INLINE int register_in_kernel(struct epoll_item *item, int operation,
+					    const struct epoll_event *event)
 {
 	struct epoll_set *set = item->set;
 	const uint32_t harvests = set->harvests;
-	const int error = tell_kernel(set, operation, item->fd, event);
+	const int error = set_tell_kernel(set, operation, item->fd, event);
+
+	if (error)
+		return error;
+	set->kernel_busy = true;
+	if (!item->listens)
+		set->vigil = VIGIL_REPORTS;
+	item->harvests = harvests;
+	if (unlikely(load_relaxed(&set->family)))
+		set_note_change(set);
+	return 0;
+}
+
+static ALWAYS_INLINE int leave_to_kernel(struct epoll_item *item, int operation,
+					 const struct epoll_event *event, struct pin *pin)
+{
+	const int error = register_in_kernel(item, operation, event);
 
 	if (error) {
 		pollable_unpin(pin);
 		return error;
 	}
-	item_cool(item);
-	pollable_unpin(&item->pin);
-	set->managed_count -= item->managed;
-	set->kernel_busy = true;
-	if (!item->listens)
-		set->vigil = VIGIL_REPORTS;
-	item->managed = item->disabled = item->dated = false;
+	unmanage(item, pin);
 	item->event = *event;
-	item->pin = *pin;
-	item->harvests = harvests;
 	return 0;
 }
 
@@ -186,24 +199,51 @@ bool item_give_back(struct epoll_item *item)
 {
 	struct pin pin;
 
-	return !item->stranded && !item->disabled && pin_target(item, item->event.events, &pin) &&
-	       !leave_to_kernel(item, EPOLL_CTL_ADD, &item->event, &pin);
+	if (!item->published && (item->stranded || item->disabled))
+		return false;
+	if (!pin_target(item, item->event.events, &pin))
+		return false;
+	if (!item->published)
+		return !leave_to_kernel(item, EPOLL_CTL_ADD, &item->event, &pin);
+	unmanage(item, &pin);
+	return true;
 }
 
-static void take_from_kernel(struct epoll_item *item)
+/* For an item that the kernel keeps. */
+static void manage_published(struct epoll_item *item, struct epoll_event event)
+{
+	item_manage(item, event);
+	item_set_published(item, true);
+	item_review_pin(item);
+}
+
+static bool is_stuck_in_kernel(const struct epoll_item *item)
 {
 	struct epoll_set *set = item->set;
 
-	/* Whether a one-shot item has fired cannot be asked; its next EPOLL_CTL_MOD settles it. */
-	if (item->stranded ||
-	    (item->event.events & EPOLLONESHOT &&
-	     (pollable_is_pinned(&set->pollable, RX) || item->harvests != set->harvests)))
-		return;
+	/* Whether a one-shot item has fired is dear to ask; its next EPOLL_CTL_MOD settles it. */
+	return item->stranded || (item->event.events & EPOLLONESHOT &&
+				  (item->disabled || pollable_is_pinned(&set->pollable, RX) ||
+				   item->harvests != set->harvests));
+}
+
+static bool take_from_kernel(struct epoll_item *item)
+{
 	/* Another process that shares the set may have removed it. */
-	if (tell_kernel(set, EPOLL_CTL_DEL, item->fd, NULL))
-		destroy_item(item);
-	else
-		manage(item, item->event);
+	if (set_tell_kernel(item->set, EPOLL_CTL_DEL, item->fd, NULL) == -ENOENT) {
+		item_destroy(item);
+		return false;
+	}
+	set_note_change(item->set);
+	item_set_published(item, false);
+	item_manage(item, item->event);
+	return true;
+}
+
+bool item_withdraw(struct epoll_item *item)
+{
+	return item->set->handed_off || is_stuck_in_kernel(item) || item_must_publish(item) ||
+	       take_from_kernel(item);
 }
 
 /* The kernel cannot see a loop that runs through managed items. */
@@ -223,67 +263,87 @@ static bool is_within(struct pollable *inner, const struct pollable *outer, int 
 	return found;
 }
 
-static int add(struct epoll_set *set, struct pollable *target, int fd,
-	       const struct epoll_event *event)
+static NOINLINE int register_published(struct epoll_item *item, int operation,
+				       const struct epoll_event *event)
 {
-	struct epoll_item *item = create_item(set, target, fd);
+	const int error = register_in_kernel(item, operation, event);
+
+	if (error)
+		return error;
+	manage_published(item, *event);
+	if (item->set->contested && item_hides_input(item))
+		set_nudge(item->set);
+	return 0;
+}
+
+/* `in_kernel` is whether the kernel's set has the item now. */
+static ALWAYS_INLINE int change(struct epoll_item *item, const struct epoll_event *event,
+				bool in_kernel)
+{
+	const int operation = in_kernel ? EPOLL_CTL_MOD : EPOLL_CTL_ADD;
 	struct pin pin;
-	int error;
+
+	if (pin_target(item, event->events, &pin))
+		return leave_to_kernel(item, operation, event, &pin);
+	if (unlikely(item_must_publish(item)))
+		return register_published(item, operation, event);
+	if (unlikely(in_kernel)) {
+		const int error = set_tell_kernel(item->set, EPOLL_CTL_DEL, item->fd, NULL);
+
+		if (error)
+			return error;
+		set_note_change(item->set);
+		item_set_published(item, false);
+	}
+	item_manage(item, *event);
+	return 0;
+}
+
+/* A socket that has no item may yet be in the kernel's set, by another process's doing. */
+static int control_new(struct epoll_set *set, int operation, int fd, struct pollable *target,
+		       const struct epoll_event *event)
+{
+	struct epoll_item *item = item_create(set, target, fd);
+	int error = -ENOENT;
 
 	if (!item)
 		return -ENOMEM;
-	if (!pin_target(item, event->events, &pin)) {
-		manage(item, *event);
-		return 0;
-	}
-	error = leave_to_kernel(item, EPOLL_CTL_ADD, event, &pin);
-	if (error)
-		destroy_item(item);
+	if (operation == EPOLL_CTL_ADD || !target->managed || item_must_publish(item))
+		error = operation == EPOLL_CTL_DEL
+				? set_tell_kernel(set, operation, fd, NULL)
+				: change(item, event, operation == EPOLL_CTL_MOD);
+	if (error || operation == EPOLL_CTL_DEL)
+		item_destroy(item);
 	return error;
-}
-
-static ALWAYS_INLINE int modify(struct epoll_item *item, const struct epoll_event *event)
-{
-	struct pin pin;
-	int error = 0;
-
-	if (item->event.events & EPOLLEXCLUSIVE)
-		return -EINVAL;
-	if (pin_target(item, event->events, &pin))
-		return leave_to_kernel(item, item->managed ? EPOLL_CTL_ADD : EPOLL_CTL_MOD, event,
-				       &pin);
-	if (!item->managed)
-		error = tell_kernel(item->set, EPOLL_CTL_DEL, item->fd, NULL);
-	if (error)
-		return error;
-	manage(item, *event);
-	return 0;
 }
 
 static int control(struct epoll_set *set, int operation, int fd, struct pollable *target,
 		   const struct epoll_event *event)
 {
-	struct epoll_item *item = find_item(set, target, fd);
+	struct epoll_item *item = item_find(set, target, fd);
 	int error = 0;
 
-	if (item)
-		item->stranded = false;
-	if (operation == EPOLL_CTL_ADD && item && item->managed)
-		return -EEXIST;
-	if (operation == EPOLL_CTL_ADD && item) {
-		/* The kernel says EEXIST, unless another process has removed it. */
-		error = tell_kernel(set, operation, fd, event);
-		return error ? error : modify(item, event);
-	}
-	if (operation == EPOLL_CTL_ADD)
-		return add(set, target, fd, event);
 	if (!item)
-		return target->managed ? -ENOENT : tell_kernel(set, operation, fd, event);
-	if (operation == EPOLL_CTL_MOD)
-		return modify(item, event);
-	if (!item->managed)
-		error = tell_kernel(set, operation, fd, NULL);
-	destroy_item(item);
+		return control_new(set, operation, fd, target, event);
+	item->stranded = false;
+	if (operation == EPOLL_CTL_ADD) {
+		/* The kernel says EEXIST, unless another process has removed it. */
+		error = item_is_in_kernel(item) ? set_tell_kernel(set, operation, fd, event)
+						: -EEXIST;
+		if (error)
+			return error;
+	}
+	if (operation != EPOLL_CTL_DEL) {
+		error = item->event.events & EPOLLEXCLUSIVE
+				? -EINVAL
+				: change(item, event, item_is_in_kernel(item));
+		if (error != -ENOENT)
+			return error;
+	} else if (item_is_in_kernel(item)) {
+		error = set_tell_kernel(set, operation, fd, NULL);
+		set_note_change(set);
+	}
+	item_destroy(item);
 	return error;
 }
 
@@ -319,6 +379,18 @@ static void unlock_and_announce(struct epoll_set *set, bool was_managed)
 	lock_drop(&set->lock);
 }
 
+void epoll_set_note_use(struct epoll_set *set)
+{
+	bool was_managed;
+
+	if (likely(!load_relaxed(&set->family)))
+		return;
+	lock_take(&set->lock);
+	was_managed = load_relaxed(&set->pollable.managed);
+	set_catch_up(set);
+	unlock_and_announce(set, was_managed);
+}
+
 int epoll_set_control(struct epoll_set *set, int operation, int fd, struct pollable *target,
 		      const struct epoll_event *event)
 {
@@ -329,6 +401,7 @@ int epoll_set_control(struct epoll_set *set, int operation, int fd, struct polla
 		return error;
 	lock_take(&set->lock);
 	was_managed = load_relaxed(&set->pollable.managed);
+	set_catch_up(set);
 	error = control(set, operation, fd, target, event);
 	if (!error && operation != EPOLL_CTL_DEL && event->events & POLL_INPUT)
 		pollable_note_wait(target);
@@ -337,7 +410,7 @@ int epoll_set_control(struct epoll_set *set, int operation, int fd, struct polla
 }
 
 /* A set's lock comes before the beacon's, so each item is noted first and found again under it. */
-static void for_each_item(struct pollable *target, void (*visit)(struct epoll_item *, int), int fd)
+void target_for_each_item(struct pollable *target, void (*visit)(struct epoll_item *, int), int fd)
 {
 	for (uintptr_t last = 0;;) {
 		struct epoll_item *next = NULL;
@@ -362,11 +435,19 @@ static void for_each_item(struct pollable *target, void (*visit)(struct epoll_it
 		last = (uintptr_t)next;
 		lock_take(&set->lock);
 		was_managed = load_relaxed(&set->pollable.managed);
-		next = find_item(set, target, next_fd);
+		next = item_find(set, target, next_fd);
 		if (next)
 			visit(next, fd);
 		unlock_and_announce(set, was_managed);
 	}
+}
+
+static void take_over(struct epoll_item *item)
+{
+	if (item->set->handed_off || item_must_publish(item))
+		manage_published(item, item->event);
+	else
+		take_from_kernel(item);
 }
 
 static void review_item(struct epoll_item *item, int unused)
@@ -374,40 +455,44 @@ static void review_item(struct epoll_item *item, int unused)
 	(void)unused;
 	if (item->managed)
 		item_give_back(item);
-	else if (item->target->managed)
-		take_from_kernel(item);
+	else if (item->target->managed && !is_stuck_in_kernel(item))
+		take_over(item);
 	set_review_managed(item->set);
 }
 
 static void strand_item(struct epoll_item *item, int fd)
 {
 	item->stranded |= item->fd == fd;
+	if (item->published)
+		item_review_pin(item);
 }
 
 static void forget_item(struct epoll_item *item, int unused)
 {
 	(void)unused;
-	destroy_item(item);
+	item_destroy(item);
 }
 
 void epoll_review(struct pollable *target)
 {
-	for_each_item(target, review_item, -1);
+	target_for_each_item(target, review_item, -1);
 }
 
 void epoll_strand(struct pollable *target, int fd)
 {
-	for_each_item(target, strand_item, fd);
+	target_for_each_item(target, strand_item, fd);
 }
 
 void epoll_forget(struct pollable *target)
 {
-	for_each_item(target, forget_item, -1);
+	target_for_each_item(target, forget_item, -1);
 }
 
-void epoll_set_init(struct epoll_set *set, int fd)
+void epoll_set_init(struct epoll_set *set, int fd, target_finder *find_target, bool adopted)
 {
 	lock_take(&set->lock);
+	set->find_target = find_target;
+	set->reread_due = adopted;
 	pollable_init(&set->pollable, fd, set_poll);
 	list_init(&set->items);
 	list_init(&set->spare_items);
@@ -440,12 +525,13 @@ void epoll_set_close(struct epoll_set *set)
 {
 	lock_take(&set->lock);
 	list_for_each_safe(node, &set->items)
-		destroy_item(container_of(node, struct epoll_item, set_node));
+		item_destroy(container_of(node, struct epoll_item, set_node));
 	list_for_each_safe(node, &set->spare_items)
 		pool_free(&item_pool, container_of(node, struct epoll_item, set_node));
 	/* A set that is closed under a call, or during a fork, is closed again after it. */
 	list_init(&set->spare_items);
 	set_forget_kick(set);
+	set_leave_family(set);
 	move(set, -1);
 	lock_drop(&set->lock);
 }
@@ -457,16 +543,15 @@ void epoll_set_inherit(struct epoll_set *set)
 	list_init(&set->incoming);
 	set->watched = false;
 	set->kicked_until = set->kernel_looked = 0;
+	set->user = NULL;
+	set->contested = false;
 	list_for_each(node, &set->items) {
 		struct epoll_item *item = container_of(node, struct epoll_item, set_node);
 
 		item->incoming_node = (struct list){ 0 };
 		beacon_watch(&item->target->beacon, &item->watcher);
-		/*
-		 * The kernel's set is the parent's too, which still judges the managed items
-		 * itself.
-		 */
-		item->stranded |= item->managed;
+		/* The parent goes on judging such an item by itself. */
+		item->stranded |= !item_is_in_kernel(item);
 		if (item->managed)
 			item_heat(item);
 		else

@@ -13,13 +13,16 @@
 #include "transport/hub.h"
 #include "wait/wait.h"
 
+/* What a descriptor refers to now, with no reference, or NULL. */
+typedef struct pollable *target_finder(int fd);
+
 struct epoll_set {
 	alignas(CACHE_LINE) struct lock lock;
 	struct pollable pollable;
 
 	/* What comes before this must outlive the set in its pool. */
 	struct list items, spare_items;
-	size_t item_count, listener_count, managed_count;
+	size_t item_count, listener_count, managed_count, published_count;
 	/* At least as many as the kernel's set has of descriptors that are no sockets or sets. */
 	_Atomic uint32_t other_count;
 	/* Managed items that are looked at in every pass. */
@@ -53,6 +56,16 @@ struct epoll_set {
 	uint64_t asked_at; /* on the coarse clock */
 	uint64_t kicked_until;
 
+	/* From its first fork on. `user` is this process's place there, once it has used the set.
+	 */
+	_Atomic(struct epoll_family *) family;
+	_Atomic int *user;
+	uint64_t changes; /* the family's, when they were last taken in */
+	bool contested;	  /* another process uses it too */
+	bool handed_off;  /* another program has got one of its sockets, and perhaps the set */
+	bool reread_due;
+	target_finder *find_target;
+
 	/* For when this set is inside another, or in a poll. */
 	struct hub_fd watch;
 	bool watched;
@@ -68,12 +81,17 @@ struct epoll_wait {
 	struct pollfd fds[1 + SLEEP_EXTRA_FDS];
 };
 
-void epoll_set_init(struct epoll_set *set, int fd);
+/* One that is `adopted` may have members already. */
+void epoll_set_init(struct epoll_set *set, int fd, target_finder *find_target, bool adopted);
 void epoll_set_close(struct epoll_set *set);
 void epoll_set_move(struct epoll_set *set, int fd);
+/* With the set's lock, which is held until the fork is over. */
+void epoll_set_prepare_fork(struct epoll_set *set);
 /* In a forked child, after every beacon was emptied and every pin voided. */
 void epoll_set_inherit(struct epoll_set *set);
 
+/* Before a use of the set that may be left to the kernel. */
+void epoll_set_note_use(struct epoll_set *set);
 /* epoll_ctl for a target that is or may become managed. */
 int epoll_set_control(struct epoll_set *set, int operation, int fd, struct pollable *target,
 		      const struct epoll_event *event);
@@ -93,6 +111,13 @@ int epoll_set_sift(struct epoll_set *set, struct epoll_event *events, int count)
 /* These take no lock of the target's, and none may be held. */
 /* The target turned managed or back: moves its registrations accordingly. */
 void epoll_review(struct pollable *target);
+/*
+ * Another program gets the target, and may get its sets too. A vfork child names the one descriptor
+ * that it knows to be the target's; others pass -1.
+ */
+void epoll_share(struct pollable *target, int only_fd);
+/* Before an exec: its descriptors now refer to a stand-in, which gets its registrations. */
+void epoll_share_stand_in(struct pollable *target);
 /* One of several descriptors of the target is closing. The kernel keeps its registrations. */
 void epoll_strand(struct pollable *target, int fd);
 /* The last one is closing. */

@@ -1,7 +1,10 @@
 /* One registration in an epoll set. Everything here needs the set's lock. */
 #pragma once
 
+#include "base/sys.h"
 #include "wait/epoll.h"
+
+#define EPOLL_MODES ((uint32_t)(EPOLLET | EPOLLONESHOT | EPOLLEXCLUSIVE | EPOLLWAKEUP))
 
 /*
  * Input in the kernel costs a system call to find. After a socket there has been active, this many
@@ -26,6 +29,8 @@ struct epoll_item {
 	bool disabled; /* a one-shot item that has fired */
 	bool stranded; /* the kernel cannot be told of it again, until the next epoll_ctl */
 	_Atomic bool managed;
+	bool published; /* managed, and in the kernel's set too: see epoll_share.c */
+	bool listed;	/* while the kernel's set is read: it is there */
 
 	struct epoll_set *set;
 	int fd;
@@ -37,12 +42,34 @@ struct epoll_item {
 	uint64_t reported_edge; /* what an outer set has seen of it */
 };
 
+struct epoll_item *item_find(const struct epoll_set *set, struct pollable *target, int fd);
+struct epoll_item *item_create(struct epoll_set *set, struct pollable *target, int fd);
+void item_destroy(struct epoll_item *item);
+/* From here on the item is judged afresh, as after EPOLL_CTL_MOD. */
+void item_manage(struct epoll_item *item, struct epoll_event event);
 void item_heat(struct epoll_item *item);
 void item_cool(struct epoll_item *item);
 /*
  * Gives a managed item whose target is no longer managed back to the kernel, if that can be done.
  */
 bool item_give_back(struct epoll_item *item);
+
+/* Takes a published item out of the kernel's set if it may. False if it turns out to be deleted. */
+bool item_withdraw(struct epoll_item *item);
+/* With no lock held. Takes each set's for the visit. */
+void target_for_each_item(struct pollable *target, void (*visit)(struct epoll_item *, int), int fd);
+
+static inline bool item_is_in_kernel(const struct epoll_item *item)
+{
+	return !item->managed || item->published;
+}
+
+/* Inline, with its callers, since each frame around a system call shows in a plain epoll_ctl. */
+static ALWAYS_INLINE int set_tell_kernel(const struct epoll_set *set, int operation, int fd,
+					 const struct epoll_event *event)
+{
+	return (int)sys_call(SYS_epoll_ctl, set->pollable.fd, operation, fd, event);
+}
 
 /* Leaves the set to the real epoll_wait, which would not end a kick but spin on it. */
 static inline void set_review_managed(struct epoll_set *set)
@@ -54,10 +81,36 @@ static inline void set_review_managed(struct epoll_set *set)
 /* epoll_kick.c */
 /* Gets threads out of the real epoll_wait, which would not tell them of managed items. */
 void set_kick(struct epoll_set *set);
+/* Wakes one waiter, even in another process. */
+void set_nudge(struct epoll_set *set);
 void set_end_kick(struct epoll_set *set);
 void set_forget_kick(struct epoll_set *set);
 
+/* epoll_share.c */
+bool item_must_publish(const struct epoll_item *item);
+void item_set_published(struct epoll_item *item, bool published);
+/*
+ * Keeps a managed item's socket on the kernel for as long as the item cannot leave the kernel's
+ * set: while another process uses the set, or its descriptor is gone.
+ */
+void item_review_pin(struct epoll_item *item);
+/* Uses up a published one-shot item. False if the kernel or another process already has. */
+bool item_claim_shot(struct epoll_item *item);
+/* After a change to the kernel's set. */
+void set_note_change(struct epoll_set *set);
+void set_follow_others(struct epoll_set *set);
+void set_leave_family(struct epoll_set *set);
+
+/* Before every use. It may add and destroy items. */
+static inline void set_catch_up(struct epoll_set *set)
+{
+	if (unlikely(load_relaxed(&set->family) || set->reread_due || set->handed_off))
+		set_follow_others(set);
+}
+
 /* epoll_wait.c */
+/* Whether its target has input that the kernel does not show. */
+bool item_hides_input(const struct epoll_item *item);
 /* Before a managed item gets these events: sees to it that its place in the order is known. */
 void item_date(struct epoll_item *item, uint32_t events);
 uint32_t set_poll(struct pollable *pollable, struct poll_query *query);

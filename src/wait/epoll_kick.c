@@ -16,23 +16,34 @@
 
 static int kick_fd = -1;
 
-static int control(const struct epoll_set *set, int operation)
+static int control(const struct epoll_set *set, int operation, uint32_t events)
 {
-	struct epoll_event event = { .events = EPOLLIN, .data.u64 = KICK_DATA };
+	const struct epoll_event event = { .events = events, .data.u64 = KICK_DATA };
 
-	return (int)sys_call(SYS_epoll_ctl, set->pollable.fd, operation, ownfd_number(&kick_fd),
-			     &event);
+	return set_tell_kernel(set, operation, ownfd_number(&kick_fd), &event);
 }
 
-void set_kick(struct epoll_set *set)
+static int add_kick(const struct epoll_set *set, uint32_t events)
 {
-	if (set->kicked_until || !pollable_is_pinned(&set->pollable, RX))
-		return;
+	int error;
+
 	lock_take(&hub_lock);
 	if (kick_fd < 0)
 		ownfd_open(&kick_fd, sys_call(SYS_eventfd2, 1, EFD_CLOEXEC));
 	lock_drop(&hub_lock);
-	if (control(set, EPOLL_CTL_ADD))
+	error = control(set, EPOLL_CTL_ADD, events);
+	return error == -EEXIST ? control(set, EPOLL_CTL_MOD, events) : error;
+}
+
+void set_nudge(struct epoll_set *set)
+{
+	if (!set->kicked_until)
+		add_kick(set, EPOLLIN | EPOLLONESHOT);
+}
+
+void set_kick(struct epoll_set *set)
+{
+	if (set->kicked_until || !pollable_is_pinned(&set->pollable, RX) || add_kick(set, EPOLLIN))
 		return;
 	set->kicked_until = clock_coarse() + KICK_TIMEOUT;
 	/* Its last managed item may have gone again already. */
@@ -42,7 +53,7 @@ void set_kick(struct epoll_set *set)
 void set_forget_kick(struct epoll_set *set)
 {
 	if (set->kicked_until)
-		control(set, EPOLL_CTL_DEL);
+		control(set, EPOLL_CTL_DEL, 0);
 	set->kicked_until = 0;
 }
 

@@ -13,7 +13,6 @@
 #include "wait/epoll_item.h"
 #include "wait/spin.h"
 
-#define EPOLL_MODES (EPOLLET | EPOLLONESHOT | EPOLLEXCLUSIVE | EPOLLWAKEUP)
 /* Passes before a wait is set up. Few and short, since they hold the lock. */
 #define QUICK_TURNS 24
 #define QUICK_ITEMS 2
@@ -78,12 +77,38 @@ void item_date(struct epoll_item *item, uint32_t events)
 	item->dated = true;
 }
 
+static bool kernel_shows_input(const struct epoll_item *item)
+{
+	return sys_poll_one(item->target->fd, POLLIN) & POLLIN;
+}
+
+bool item_hides_input(const struct epoll_item *item)
+{
+	struct poll_query query = { .events = item->event.events & POLL_INPUT,
+				    .deadline = FOREVER };
+
+	return item->target->poll(item->target, &query) & POLL_INPUT && !kernel_shows_input(item);
+}
+
+/* Of what was found for a published item, leaves to the kernel all that it can see. */
+static NOINLINE void defer_to_kernel(struct epoll_item *item, struct poll_query *query)
+{
+	if (!item->found)
+		return;
+	item->set->kernel_busy = true;
+	if (item->found & POLL_INPUT && !kernel_shows_input(item))
+		return;
+	/* It stays hot, since no signal comes when only the ring's bytes are left. */
+	query->arm &= !(item->found & POLL_INPUT);
+	item->found = 0;
+}
+
 /* Returns whether the item has events to report, and notes them. Cools an item that stays idle. */
 static ALWAYS_INLINE bool examine(struct epoll_item *item, struct harvest *harvest)
 {
 	struct poll_query *outer = harvest->query;
 	struct poll_query query = {
-		.events = item->event.events & ~(uint32_t)EPOLL_MODES,
+		.events = item->event.events & ~EPOLL_MODES,
 		.arm = outer->arm || item->idle_passes >= patience(item->set),
 		.ordered = outer->ordered || item->set->ordered,
 		.edge_triggered = item->event.events & EPOLLET,
@@ -93,7 +118,11 @@ static ALWAYS_INLINE bool examine(struct epoll_item *item, struct harvest *harve
 
 	if (unlikely(!load_relaxed(&item->target->managed)) && item_give_back(item))
 		return false;
+	if (unlikely(item->published) && !item_withdraw(item))
+		return false;
 	item->found = item->target->poll(item->target, &query);
+	if (unlikely(item->published))
+		defer_to_kernel(item, &query);
 	outer->spin = max_u64(outer->spin, query.spin);
 	outer->deadline = min_u64(outer->deadline, query.deadline);
 	if (item->found && (!query.edge_triggered || item->fresh || item->edge != query.edge)) {
@@ -162,9 +191,14 @@ static NOINLINE void find_earlier(struct harvest *harvest)
 	}
 }
 
+static size_t count_kernel_items(const struct epoll_set *set)
+{
+	return set->item_count - set->managed_count + set->published_count;
+}
+
 static size_t count_kernel_members(const struct epoll_set *set)
 {
-	return set->item_count - set->managed_count + load_relaxed(&set->other_count);
+	return count_kernel_items(set) + load_relaxed(&set->other_count);
 }
 
 /* Whether to ask the kernel although no writer has said so. The tick catches a preempted spin. */
@@ -190,7 +224,7 @@ static NOINLINE int harvest_kernel(struct epoll_set *set, struct epoll_event *ev
 	set->kernel_looked = last_refresh;
 	/* A level-triggered descriptor that was ready may well be ready again. */
 	set->kernel_busy = count > 0;
-	if (count > 0 && set->item_count > set->managed_count + set->listener_count)
+	if (count > 0 && count_kernel_items(set) > set->listener_count)
 		set->vigil = VIGIL_REPORTS;
 	return count;
 }
@@ -222,17 +256,34 @@ static int report_kernel(struct epoll_set *set, struct epoll_event *events, int 
 	return count;
 }
 
+/* False if the kernel has just reported the item too, or has used it up. */
+static NOINLINE bool is_news(struct epoll_item *item, struct epoll_event *events, int count)
+{
+	for (int i = 0; i < count; i++) {
+		if (events[i].data.u64 == item->event.data.u64 &&
+		    !(events[i].events & POLL_INPUT)) {
+			events[i].events |= item->found;
+			return false;
+		}
+	}
+	return !(item->event.events & EPOLLONESHOT) || item_claim_shot(item);
+}
+
+/* Returns how many events it has added to the `count` that there are. */
 static ALWAYS_INLINE int report_item(struct epoll_item *item, struct harvest *harvest,
-				     struct epoll_event *event)
+				     struct epoll_event *events, int count)
 {
 	struct epoll_set *set = item->set;
+	bool adds;
 
-	if (unlikely(!event))
+	if (unlikely(!events))
 		return -EFAULT;
 	move_to(&set->hot, &item->hot_node);
 	if (item->pass != set->pass && !examine(item, harvest))
 		return 0;
-	*event = (struct epoll_event){ item->found, item->event.data };
+	adds = likely(!item->published) || is_news(item, events, count);
+	if (adds)
+		events[count] = (struct epoll_event){ item->found, item->event.data };
 	if (unlikely(item->arrival - 1 < EARLIEST_STAMP) && set->ordered)
 		set->vigil = VIGIL_REPORTS;
 	item->edge = item->found_edge;
@@ -241,7 +292,7 @@ static ALWAYS_INLINE int report_item(struct epoll_item *item, struct harvest *ha
 	item->disabled = item->event.events & EPOLLONESHOT;
 	if (item->disabled)
 		item_cool(item);
-	return 1;
+	return adds;
 }
 
 static ALWAYS_INLINE int report(struct harvest *harvest, struct epoll_event *events, int room)
@@ -253,7 +304,7 @@ static ALWAYS_INLINE int report(struct harvest *harvest, struct epoll_event *eve
 		const int more =
 			set->ready.next == &set->kernel_node
 				? report_kernel(set, events + count, room - count)
-				: report_item(item_at(set->ready.next), harvest, events + count);
+				: report_item(item_at(set->ready.next), harvest, events, count);
 
 		if (unlikely(more < 0))
 			return count ? count : more;
@@ -274,6 +325,7 @@ static ALWAYS_INLINE int harvest_set(struct epoll_set *set, struct epoll_event *
 
 	set->pass++;
 	take_incoming(set);
+	set_catch_up(set);
 	/* With every item armed, what the last of them said of spinning still goes. */
 	if (list_is_empty(&set->hot)) {
 		query->spin = set->managed_count ? set->spin : 0;
@@ -287,7 +339,7 @@ static ALWAYS_INLINE int harvest_set(struct epoll_set *set, struct epoll_event *
 			find_earlier(&harvest);
 		kernel_due |= harvest.after_kernel && count_kernel_members(set);
 	}
-	if (kernel_due && !list_is_linked(&set->kernel_node))
+	if ((kernel_due || set->kernel_busy) && !list_is_linked(&set->kernel_node))
 		list_append(&set->ready, &set->kernel_node);
 	if (harvest.found_count == 1)
 		move_to(&set->ready, harvest.found.next);
@@ -402,6 +454,7 @@ uint32_t set_poll(struct pollable *pollable, struct poll_query *query)
 	if (!watch_kernel_set(set))
 		query->deadline = min_u64(query->deadline, clock_now() + MILLISECOND);
 	take_incoming(set);
+	set_catch_up(set);
 	examine_in_place(&harvest, &set->ready);
 	examine_in_place(&harvest, &set->hot);
 	/* The wait that follows will not see these writers' news again. */

@@ -13,10 +13,12 @@
  *   echo                 send back all that arrives, until the stream ends
  *   eof                  expect the end of the stream
  *   await FD             wait for a byte or the end of a pipe
+ *   epoll FD             wait for an event in an inherited epoll set
  *   close
  */
 #include <stdlib.h>
 #include <string.h>
+#include <sys/epoll.h>
 #include <unistd.h>
 
 #include "harness/harness.h"
@@ -56,6 +58,8 @@ static bool run_setup_step(const char *step, struct end *end)
 		end->fd = net_accept((int)number());
 	else if (!strcmp(step, "take"))
 		end->fd = net_receive_descriptor((int)number());
+	else if (!strcmp(step, "epoll"))
+		CHECK_EQ(epoll_wait((int)number(), &(struct epoll_event){ 0 }, 1, 5000), 1);
 	else if (!strcmp(step, "in"))
 		set_pattern(end->in);
 	else if (!strcmp(step, "out"))

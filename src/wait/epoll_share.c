@@ -1,0 +1,413 @@
+/*
+ * A set that other processes may use. All that they can see is the kernel's set, so a managed item
+ * is published there while another process may hold its socket, or is known to use the set. The
+ * kernel's registration is then the true one, and Shunt reports only input that is still in a ring.
+ */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/lines.h"
+#include "base/sys.h"
+#include "dgram/internal.h"
+#include "stream/internal.h"
+#include "wait/epoll_item.h"
+
+#define MAX_USERS 1000
+/* A user whose pid the others cannot look up. */
+#define UNKNOWN_USER (-1)
+
+/* Shared by the processes that a fork has given the set. */
+struct epoll_family {
+	_Atomic uint64_t changes;
+	uint64_t pid_namespace;
+	/* Those that have used it since. Merely holding it, as most children do, costs nothing. */
+	_Atomic int users[MAX_USERS];
+};
+
+_Static_assert(sizeof(struct epoll_family) <= 4096, "the family outgrew its page");
+
+static uint64_t find_inode(int fd, const char *path)
+{
+	struct stat status = { 0 };
+
+	sys_call(SYS_newfstatat, fd, path, &status, AT_EMPTY_PATH);
+	return status.st_ino;
+}
+
+static uint64_t find_pid_namespace(void)
+{
+	return find_inode(AT_FDCWD, "/proc/self/ns/pid");
+}
+
+static bool read_shared(struct lock *lock, const struct holders *holders)
+{
+	bool shared;
+
+	lock_take(lock);
+	shared = holders->shared;
+	lock_drop(lock);
+	return shared;
+}
+
+static bool is_shared(struct pollable *target)
+{
+	struct stream *stream = container_of(target, struct stream, pollable);
+	struct dgram *dgram = container_of(target, struct dgram, pollable);
+
+	if (target->poll == stream_poll)
+		return read_shared(&stream->side[RX].lock, &stream->holders);
+	if (target->poll == dgram_poll)
+		return read_shared(&dgram->side[RX].lock, &dgram->holders);
+	return load_relaxed(&container_of(target, struct epoll_set, pollable)->family) != NULL;
+}
+
+static void seal(struct pollable *target)
+{
+	struct dgram *dgram = container_of(target, struct dgram, pollable);
+
+	if (target->poll == stream_poll) {
+		stream_hold(container_of(target, struct stream, pollable), BOTH_DIRECTIONS,
+			    REASON_SHARED, 0);
+	} else if (target->poll == dgram_poll) {
+		dgram_lock(dgram);
+		dgram_bar(dgram, REASON_SHARED);
+		dgram_unlock(dgram);
+	}
+}
+
+static bool has_news(const struct epoll_set *set)
+{
+	const struct epoll_family *family = load_relaxed(&set->family);
+
+	return family && (!set->user || family->changes != set->changes);
+}
+
+bool item_must_publish(const struct epoll_item *item)
+{
+	return item->set->contested || has_news(item->set) || is_shared(item->target);
+}
+
+void set_note_change(struct epoll_set *set)
+{
+	struct epoll_family *family = load_relaxed(&set->family);
+
+	if (family && family->changes++ == set->changes)
+		set->changes++;
+}
+
+void item_set_published(struct epoll_item *item, bool published)
+{
+	item->set->published_count += (size_t)(published - item->published);
+	item->published = published;
+}
+
+static void publish(struct epoll_item *item)
+{
+	struct epoll_set *set = item->set;
+
+	/* The kernel cannot be given a one-shot item that has fired. Its next change will do. */
+	if (item_is_in_kernel(item) || item->stranded || item->disabled ||
+	    set_tell_kernel(set, EPOLL_CTL_ADD, item->fd, &item->event))
+		return;
+	item->harvests = set->harvests;
+	item_set_published(item, true);
+	item_heat(item);
+	set->kernel_busy = true;
+	set_note_change(set);
+}
+
+void item_review_pin(struct epoll_item *item)
+{
+	if (!item->managed)
+		return;
+	pollable_unpin(&item->pin);
+	item_heat(item);
+	if (!item->set->contested && !(item->stranded && item->published))
+		return;
+	item->pin = pollable_pin(item->target, item->event.events);
+	seal(item->target);
+	publish(item);
+}
+
+struct registration {
+	int fd;
+	struct epoll_event event;
+	uint64_t inode;
+};
+
+struct listing {
+	void (*visit)(const struct registration *registration, void *context);
+	void *context;
+	bool is_read;
+};
+
+static uint64_t read_field(const char *line, const char *name, int base)
+{
+	const char *at = strstr(line, name);
+
+	return at ? strtoull(at + strlen(name), NULL, base) : 0;
+}
+
+static void read_line(const char *line, void *context)
+{
+	struct listing *listing = context;
+	const struct registration registration = {
+		.fd = (int)read_field(line, "tfd:", 10),
+		.event = { (uint32_t)read_field(line, "events:", 16),
+			   { .u64 = read_field(line, "data:", 16) } },
+		.inode = read_field(line, " ino:", 16),
+	};
+
+	listing->is_read = true;
+	if (!strncmp(line, "tfd:", 4))
+		listing->visit(&registration, listing->context);
+}
+
+/* False where there is no /proc. */
+static bool list_registrations(const struct epoll_set *set,
+			       void (*visit)(const struct registration *, void *), void *context)
+{
+	struct listing listing = { .visit = visit, .context = context };
+	char path[48];
+
+	snprintf(path, sizeof(path), "/proc/thread-self/fdinfo/%d", set->pollable.fd);
+	lines_visit(path, read_line, &listing);
+	return listing.is_read;
+}
+
+/* The kernel clears all of a one-shot item's events, even those that are always set. */
+static bool has_fired(const struct registration *registration)
+{
+	return !(registration->event.events & ~EPOLL_MODES);
+}
+
+static struct epoll_item *follow(struct epoll_set *set, struct pollable *target,
+				 const struct registration *registration)
+{
+	struct epoll_item *item = item_create(set, target, registration->fd);
+
+	if (!item)
+		return NULL;
+	/* A close takes the target from the table before it looks for its items. */
+	if (set->find_target(item->fd) != target) {
+		item_destroy(item);
+		return NULL;
+	}
+	return item;
+}
+
+static void learn(const struct registration *registration, void *context)
+{
+	struct epoll_set *set = context;
+	struct pollable *target = set->find_target(registration->fd);
+	struct epoll_item *item;
+
+	if (!target || find_inode(registration->fd, "") != registration->inode)
+		return;
+	item = item_find(set, target, registration->fd);
+	if (!item)
+		item = follow(set, target, registration);
+	if (!item)
+		return;
+	item->listed = true;
+	item->fresh |=
+		item->disabled || (item->event.events | POLL_ALWAYS) != registration->event.events;
+	item->event = registration->event;
+	/* So that a one-shot item stays in the kernel's set until its next change. */
+	item->harvests = set->harvests - 1;
+	if (!item->managed) {
+		struct pin old = item->pin;
+
+		item->pin = pollable_pin(target, item->event.events);
+		pollable_unpin(&old);
+		if (!target->managed)
+			return;
+		item_manage(item, item->event);
+	}
+	item_set_published(item, true);
+	item->disabled = has_fired(registration);
+	if (item->disabled)
+		item_cool(item);
+	item_review_pin(item);
+}
+
+/* Takes in what other processes have done to the kernel's set. */
+static void reread(struct epoll_set *set)
+{
+	set->reread_due = false;
+	if (!list_registrations(set, learn, set))
+		return;
+	list_for_each_safe(node, &set->items) {
+		struct epoll_item *item = container_of(node, struct epoll_item, set_node);
+		const bool listed = item->listed;
+
+		item->listed = false;
+		if (!listed && item_is_in_kernel(item) && !item->stranded)
+			item_destroy(item);
+	}
+}
+
+static void join(struct epoll_set *set, struct epoll_family *family)
+{
+	const int self =
+		find_pid_namespace() == family->pid_namespace ? sys_getpid() : UNKNOWN_USER;
+
+	for (size_t i = 0; i < MAX_USERS && !set->user; i++)
+		if (atomic_compare_exchange_strong(&family->users[i], &(int){ 0 }, self))
+			set->user = &family->users[i];
+	set_note_change(set);
+}
+
+static long find_mapping(int pid, const struct epoll_family *family)
+{
+	const uintptr_t start = (uintptr_t)family, page = (uintptr_t)getpagesize();
+	struct stat status;
+	char path[80];
+
+	snprintf(path, sizeof(path), "/proc/%d/map_files/%lx-%lx", pid, start, start + page);
+	return sys_call(SYS_newfstatat, AT_FDCWD, path, &status, AT_SYMLINK_NOFOLLOW);
+}
+
+/* A zombie still has its pid, and so has a process that has run another program. */
+static bool is_gone(int user, int self, const struct epoll_family *family)
+{
+	const long error = find_mapping(user, family);
+
+	if (error != -ENOENT && error != -ESRCH)
+		return false;
+	return sys_call(SYS_kill, user, 0) == -ESRCH || !find_mapping(self, family);
+}
+
+static bool has_other_user(const struct epoll_set *set, struct epoll_family *family)
+{
+	for (size_t i = 0; i < MAX_USERS; i++) {
+		int user = family->users[i];
+
+		if (!user || &family->users[i] == set->user)
+			continue;
+		if (!set->user || *set->user <= 0 || user < 0 || !is_gone(user, *set->user, family))
+			return true;
+		atomic_compare_exchange_strong(&family->users[i], &user, 0);
+	}
+	return false;
+}
+
+/* The program that was handed a socket has let go of it, but may have changed the set first. */
+static bool is_handed_back(struct epoll_set *set)
+{
+	list_for_each(node, &set->hot) {
+		const struct epoll_item *item = container_of(node, struct epoll_item, hot_node);
+
+		if (item->published && !is_shared(item->target))
+			return true;
+	}
+	return false;
+}
+
+void set_follow_others(struct epoll_set *set)
+{
+	struct epoll_family *family = load_relaxed(&set->family);
+	const bool was_contested = set->contested;
+
+	if (has_news(set) || was_contested) {
+		uint64_t changes;
+
+		if (!set->user)
+			join(set, family);
+		changes = family->changes;
+		set->contested = has_other_user(set, family);
+		/* The last user may have used up one-shot items, which counts as no change. */
+		set->reread_due |= changes != set->changes || was_contested > set->contested;
+		set->changes = changes;
+	}
+	if (set->handed_off && set->published_count && is_handed_back(set)) {
+		set->handed_off = false;
+		set->reread_due = true;
+	}
+	if (set->reread_due)
+		reread(set);
+	if (set->contested == was_contested)
+		return;
+	list_for_each(node, &set->items)
+		item_review_pin(container_of(node, struct epoll_item, set_node));
+}
+
+struct armed_search {
+	const struct epoll_item *item;
+	bool is_armed;
+};
+
+static void note_if_armed(const struct registration *registration, void *context)
+{
+	struct armed_search *search = context;
+
+	search->is_armed |= registration->fd == search->item->fd && !has_fired(registration) &&
+			    registration->event.data.u64 == search->item->event.data.u64;
+}
+
+bool item_claim_shot(struct epoll_item *item)
+{
+	const struct epoll_event spent = { EPOLLONESHOT, item->event.data };
+	struct armed_search search = { .item = item };
+
+	item->harvests = item->set->harvests - 1;
+	if (list_registrations(item->set, note_if_armed, &search) && !search.is_armed)
+		return false;
+	set_tell_kernel(item->set, EPOLL_CTL_MOD, item->fd, &spent);
+	set_note_change(item->set);
+	return true;
+}
+
+void epoll_set_prepare_fork(struct epoll_set *set)
+{
+	if (process_is_sandboxed)
+		return;
+	list_for_each(node, &set->items)
+		publish(container_of(node, struct epoll_item, set_node));
+	if (!set->family) {
+		struct epoll_family *family = sys_map_shared(sizeof(*family));
+
+		if (family)
+			family->pid_namespace = find_pid_namespace();
+		set->family = family;
+	}
+}
+
+void set_leave_family(struct epoll_set *set)
+{
+	struct epoll_family *family = atomic_exchange(&set->family, NULL);
+
+	if (set->user)
+		*set->user = 0;
+	if (family)
+		sys_unmap(family, sizeof(*family));
+	set->user = NULL;
+	set->contested = false;
+}
+
+static void share_item(struct epoll_item *item, int fd)
+{
+	item->set->handed_off = true;
+	if (fd < 0 || fd == item->fd)
+		publish(item);
+}
+
+void epoll_share(struct pollable *target, int only_fd)
+{
+	target_for_each_item(target, share_item, only_fd);
+}
+
+static void share_stand_in(struct epoll_item *item, int unused)
+{
+	(void)unused;
+	if (!item->stranded && !item->disabled)
+		set_tell_kernel(item->set, EPOLL_CTL_ADD, item->fd, &item->event);
+}
+
+void epoll_share_stand_in(struct pollable *target)
+{
+	target_for_each_item(target, share_stand_in, -1);
+}

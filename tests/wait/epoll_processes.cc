@@ -1,0 +1,192 @@
+/* An epoll set that several processes hold. */
+#include <sys/socket.h>
+
+#include <utility>
+
+#include "wait/waiters.h"
+
+namespace
+{
+using Events = Epoll::Events;
+
+class EpollFamily : public Fast
+{
+protected:
+	Events readable() const
+	{
+		return { { server.fd, EPOLLIN } };
+	}
+
+	static void run_in_child(const std::function<void()> &body)
+	{
+		EXPECT_EQ(child_wait(in_child(body)), 0);
+	}
+
+	/* Returns with the child asleep in the body's wait. */
+	pid_t start_waiter(const std::function<void()> &body)
+	{
+		const pid_t child = in_child([&] {
+			stage_reach(steps, 1);
+			body();
+		});
+
+		stage_await(steps, 1);
+		AWAIT(task_is_asleep(child));
+		return child;
+	}
+
+	void expect_fast_again(const Events &expected)
+	{
+		EXPECT_EQ(set.wait(0), Events{});
+		ends_make_fast(&client, &server);
+		end_deliver(&client, &server, 10);
+		EXPECT_EQ(set.wait(0), expected);
+	}
+
+	const Epoll set{};
+	stage *const steps = stage_new();
+};
+
+TEST_F(EpollFamily, ChildHearsOfWhatTheParentAdds)
+{
+	const pid_t child = start_waiter([&] { EXPECT_EQ(set.wait(5000), readable()); });
+
+	set.add(server.fd, EPOLLIN);
+	end_send(&client, 10);
+	EXPECT_EQ(child_wait(child), 0);
+	end_receive(&server, 10);
+	expect_fast_again(readable());
+}
+
+TEST_F(EpollFamily, ChildHearsOfBytesThatWereInTheRingAtTheFork)
+{
+	end_deliver(&client, &server, 10);
+
+	const pid_t child = start_waiter([&] { EXPECT_EQ(set.wait(5000), readable()); });
+
+	set.add(server.fd, EPOLLIN);
+	EXPECT_EQ(child_wait(child), 0);
+}
+
+TEST_F(EpollFamily, ChildHearsOfASocketThatItDoesNotHold)
+{
+	const pid_t child = start_waiter([&] { EXPECT_EQ(set.wait(5000).size(), 1U); });
+	end a, b;
+
+	ends_connect(&a, &b);
+	ends_make_fast(&a, &b);
+	set.add(b.fd, EPOLLIN);
+	for (int round = 0; round < 20; round++)
+		ends_exchange(&a, &b);
+	end_send(&a, 10);
+	EXPECT_EQ(child_wait(child), 0);
+	end_receive(&b, 10);
+	EXPECT_EQ(set.wait(0), Events{});
+	ends_make_fast(&a, &b);
+}
+
+TEST_F(EpollFamily, ChildDoesNotHearOfWhatTheParentDeletes)
+{
+	set.add(server.fd, EPOLLIN);
+	end_deliver(&client, &server, 10);
+
+	const pid_t child = in_child([&] {
+		stage_await(steps, 1);
+		EXPECT_EQ(set.wait(10), Events{});
+		EXPECT_EQ(set.control(EPOLL_CTL_MOD, server.fd, EPOLLIN), -ENOENT);
+	});
+
+	EXPECT_EQ(set.control(EPOLL_CTL_DEL, server.fd, 0), 0);
+	end_send(&client, 10);
+	stage_reach(steps, 1);
+	EXPECT_EQ(child_wait(child), 0);
+}
+
+TEST_F(EpollFamily, ChildsChangesOutlastIt)
+{
+	run_in_child([&] { set.add(server.fd, EPOLLIN); });
+	ends_make_fast(&client, &server);
+	end_send(&client, 10);
+	EXPECT_EQ(set.wait(5000), readable());
+	EXPECT_EQ(set.control(EPOLL_CTL_ADD, server.fd, EPOLLIN), -EEXIST);
+	end_receive(&server, 10);
+
+	run_in_child([&] {
+		epoll_event event = { EPOLLIN, {} };
+
+		event.data.fd = 999;
+		MUST(epoll_ctl(set.fd, EPOLL_CTL_MOD, server.fd, &event));
+	});
+	expect_fast_again({ { 999, EPOLLIN } });
+	end_receive(&server, 10);
+
+	run_in_child([&] { EXPECT_EQ(set.control(EPOLL_CTL_DEL, server.fd, 0), 0); });
+	expect_fast_again({});
+}
+
+TEST_F(EpollFamily, OneshotFiresInOneProcess)
+{
+	set.add(server.fd, EPOLLIN | EPOLLONESHOT);
+	for (const bool in_ring : { true, false }) {
+		if (in_ring)
+			end_deliver(&client, &server, 10);
+		run_in_child([&] {
+			if (!in_ring)
+				end_send(&client, 10);
+			EXPECT_EQ(set.wait(5000), readable());
+		});
+		EXPECT_EQ(set.wait(1), Events{});
+		EXPECT_EQ(set.control(EPOLL_CTL_MOD, server.fd, EPOLLIN | EPOLLONESHOT), 0);
+		EXPECT_EQ(set.wait(0), readable());
+		EXPECT_EQ(set.wait(0), Events{});
+		end_receive(&server, 10);
+		run_in_child([&] {
+			EXPECT_EQ(set.control(EPOLL_CTL_MOD, server.fd, EPOLLIN | EPOLLONESHOT), 0);
+		});
+	}
+	expect_fast_again(readable());
+}
+
+TEST_F(EpollFamily, EdgeGoesToOneProcess)
+{
+	set.add(server.fd, EPOLLIN | EPOLLET);
+	end_deliver(&client, &server, 10);
+	EXPECT_EQ(set.wait(0), readable());
+
+	const pid_t child = in_child([&] {
+		EXPECT_EQ(set.wait(0), Events{});
+		end_send(&client, 10);
+		EXPECT_EQ(set.wait(5000), readable());
+		stage_reach(steps, 1);
+		stage_await(steps, 2);
+	});
+
+	stage_await(steps, 1);
+	EXPECT_EQ(set.wait(1), Events{});
+	stage_reach(steps, 2);
+	EXPECT_EQ(child_wait(child), 0);
+}
+
+TEST_F(EpollFamily, RingBytesAndRoomMakeOneEvent)
+{
+	epoll_event events[2];
+
+	set.add(server.fd, EPOLLIN | EPOLLOUT);
+	end_deliver(&client, &server, 10);
+	run_in_child([&] {
+		ASSERT_EQ(epoll_wait(set.fd, events, 2, 0), 1);
+		EXPECT_EQ((uint32_t)events[0].events, (uint32_t)(EPOLLIN | EPOLLOUT));
+	});
+}
+
+TEST_F(EpollFamily, ChildThatOnlyHoldsItKeepsNoNewSocketOnTheKernel)
+{
+	const pid_t child = in_child([&] { stage_await(steps, 1); });
+
+	ends_connect(&client, &server);
+	set.add(server.fd, EPOLLIN);
+	expect_fast_again(readable());
+	stage_reach(steps, 1);
+	EXPECT_EQ(child_wait(child), 0);
+}
+} // namespace
