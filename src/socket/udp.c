@@ -103,10 +103,8 @@ void udp_adopt(int fd, bool inherited)
 
 	if (!udp)
 		return;
-	if (inherited)
-		holders_inherit(&udp->dgram.holders, fd);
-	else
-		holders_share(&udp->dgram.holders, fd, 0);
+	holders_add(&udp->dgram.holders, fd);
+	udp->dgram.holders.foreign = inherited;
 	dgram_lock(&udp->dgram);
 	dgram_adopted(&udp->dgram);
 	dgram_unlock(&udp->dgram);
@@ -124,7 +122,8 @@ void udp_upkeep(struct udp *udp)
 void udp_hand_off(struct udp *udp, int fd, int after_pid, int carrier, bool in_vfork_child)
 {
 	dgram_lock(&udp->dgram);
-	holders_hand_off(&udp->dgram.holders, fd, after_pid, carrier);
+	(void)after_pid;
+	(void)carrier;
 	blocking_forget(&udp->blocking);
 	dgram_hand_off(&udp->dgram, fd, in_vfork_child);
 	dgram_unlock(&udp->dgram);

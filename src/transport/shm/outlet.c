@@ -31,7 +31,8 @@ struct shm_outlet {
 	struct peer *peer;
 	struct peer_client client;
 	struct throttle throttle;
-	uint64_t stalled_since, next_yield;
+	uint64_t stalled; /* time spent waiting since the reader last took anything */
+	uint64_t next_yield;
 	uint64_t run_start; /* where the first datagram after the kernel's lies */
 	int source_fd;
 
@@ -205,7 +206,7 @@ static bool reader_still_lags(struct shm_outlet *outlet, size_t size)
 
 	if (head != lane->known_head) {
 		throttle_earn(&outlet->throttle, (head - lane->known_head) / record_size);
-		outlet->stalled_since = 0;
+		outlet->stalled = 0;
 		lane->known_head = head;
 	}
 	return reader_lags(lane, size);
@@ -215,13 +216,9 @@ static NOINLINE void hold_back(struct shm_outlet *outlet, size_t size, uint32_t 
 {
 	uint64_t start, now;
 
-	if (!reader_still_lags(outlet, size))
+	if (!reader_still_lags(outlet, size) || outlet->stalled >= READER_PATIENCE)
 		return;
 	now = start = clock_now();
-	if (!outlet->stalled_since)
-		outlet->stalled_since = start;
-	if (start - outlet->stalled_since >= READER_PATIENCE)
-		return;
 	/* A reader that waits by yielding gets no wake-up that would put it ahead of this thread.
 	 */
 	if (load_relaxed(&outlet->lane->control->reader_cpu) == cpu &&
@@ -234,6 +231,8 @@ static NOINLINE void hold_back(struct shm_outlet *outlet, size_t size, uint32_t 
 	do {
 		for (const uint64_t next = now + LOOK_INTERVAL; now < next; now = clock_now())
 			cpu_relax();
+		/* Not by the clock, which also runs while neither end has a CPU. */
+		outlet->stalled += LOOK_INTERVAL;
 	} while (reader_still_lags(outlet, size) &&
 		 throttle_holds(&outlet->throttle, size, now - start));
 	throttle_charge(&outlet->throttle, size, now - start);
