@@ -1,10 +1,12 @@
-/* close, dup and their families. */
+/* close, dup and their families, and the calls that tell which socket a descriptor is. */
 #include "wrap.h"
 
 #include <limits.h>
 
 #include "base/ownfd.h"
+#include "base/user_memory.h"
 #include "socket/descriptor.h"
+#include "socket/relay/relay.h"
 
 /* To the application, Shunt's own descriptors are not open. */
 static bool is_hidden(int fd)
@@ -80,4 +82,32 @@ EXPORT int dup3(int fd, int to, int flags)
 {
 	descriptor_prepare_close();
 	return descriptor_replace(REAL(dup3), fd, to, flags);
+}
+
+static int get_address(int (*real_call)(int, __SOCKADDR_ARG, socklen_t *), int fd, bool remote,
+		       __SOCKADDR_ARG address, socklen_t *size)
+{
+	const struct file *file = vfork_is_child() ? NULL : file_peek(fd);
+	struct sockaddr_in6 real;
+	socklen_t room, real_size;
+
+	if (likely(!file || !file->is_stand_in) || !user_copy(&room, size, sizeof(room)))
+		return real_call(fd, address, size);
+	/* The kernel checks the arguments. Both sockets are of one family. */
+	if (real_call(fd, address, size))
+		return -1;
+	real_size = relay_real_address(fd, remote, &real);
+	if (room)
+		memcpy(address.__sockaddr__, &real, min_size(room, real_size));
+	return 0;
+}
+
+EXPORT int getsockname(int fd, __SOCKADDR_ARG address, socklen_t *size)
+{
+	return get_address(REAL(getsockname), fd, false, address, size);
+}
+
+EXPORT int getpeername(int fd, __SOCKADDR_ARG address, socklen_t *size)
+{
+	return get_address(REAL(getpeername), fd, true, address, size);
 }

@@ -18,6 +18,12 @@ union word {
 /* All of them take at most five arguments, in integer registers, so one type serves. */
 typedef long (*opener)(long, long, long, long, long);
 
+static void note_standard_replaced(bool replaced)
+{
+	for (int fd = STDIN_FILENO; replaced && fd <= STDERR_FILENO; fd++)
+		descriptor_opened(fd);
+}
+
 static NOINLINE long open_with(long a, long b, long c, long d, long e, enum real_function function)
 {
 	const union word result = { ((opener)real_get(function))(a, b, c, d, e) };
@@ -43,6 +49,15 @@ static NOINLINE long open_with(long a, long b, long c, long d, long e, enum real
 	case REAL_openpty:
 		for (int i = 0; i < 2 && !result.fd; i++)
 			descriptor_opened(*(i ? second : first).fds);
+		break;
+	case REAL_forkpty:
+		if (result.fd > 0)
+			descriptor_opened(*first.fds);
+		note_standard_replaced(!result.fd);
+		break;
+	case REAL_login_tty:
+	case REAL_daemon:
+		note_standard_replaced(!result.fd && (function == REAL_login_tty || !second.fd));
 		break;
 	default:
 		descriptor_opened(result.fd);

@@ -147,7 +147,8 @@ static void vacate(FILE *stream)
 	if (!descriptor_close_concerns_shunt(fd))
 		return;
 	fflush(stream);
-	placeholder = (int)sys_call(SYS_openat, AT_FDCWD, "/", O_PATH | O_CLOEXEC);
+	/* Like a socket, it cannot be opened again by a call without a path. */
+	placeholder = (int)sys_call(SYS_eventfd2, 0, O_CLOEXEC);
 	if (placeholder >= 0) {
 		descriptor_opened(placeholder);
 		dup2(placeholder, fd);
@@ -157,13 +158,10 @@ static void vacate(FILE *stream)
 
 EXPORT FILE *freopen(const char *path, const char *mode, FILE *stream)
 {
-	const int fd = stream->_fileno;
-
-	/* Without a path libc opens the same file again, which fails for a socket. */
-	if (path)
-		KEEPING_ERRNO(vacate(stream));
+	KEEPING_ERRNO(vacate(stream));
 	stream = REAL(freopen)(path, mode, stream);
-	descriptor_reused(stream ? stream->_fileno : fd);
+	if (stream)
+		descriptor_opened(stream->_fileno);
 	return stream;
 }
 ALSO_KNOWN_AS(freopen, freopen64);

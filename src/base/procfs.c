@@ -15,6 +15,7 @@
 /* Searches get one part in so many of the time, and may use up that of a few seconds at once. */
 #define SEARCH_SHARE 20
 #define SEARCH_CREDIT (4 * SECOND)
+#define LONGEST_QUERY_REST (5 * SECOND)
 #define FRUITLESS_SEARCH_REST (30 * SECOND)
 /* USER_HZ is 100 on every architecture that Shunt supports. */
 #define TICK (10 * MILLISECOND)
@@ -287,6 +288,8 @@ static enum procfs_verdict judge(struct procfs_query *query)
 	if (search.complete && search.hidden_until <= query->since)
 		return PROCFS_NONE;
 	query->first_search = search.number + 1;
+	query->rest = min_u64(2 * query->rest + MILLISECOND, LONGEST_QUERY_REST);
+	query->rests_until = clock_now() + query->rest;
 	return PROCFS_UNKNOWN;
 }
 
@@ -294,6 +297,8 @@ enum procfs_verdict procfs_find_holder(struct procfs_query *query)
 {
 	enum procfs_verdict verdict = PROCFS_LATER;
 
+	if (clock_now() < query->rests_until)
+		return PROCFS_UNKNOWN;
 	if (!lock_try(&search.lock))
 		return verdict;
 	verdict = judge(query);

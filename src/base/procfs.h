@@ -16,6 +16,8 @@ struct procfs_query {
 	uint64_t since;
 	/* The earliest search that may answer, from 1 on. Set it to 0 to rule out all so far. */
 	uint64_t first_search;
+	/* An answer of PROCFS_UNKNOWN stands for longer each time. */
+	uint64_t rest, rests_until;
 };
 
 /* Looks for a holder other than the calling process. */

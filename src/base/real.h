@@ -34,7 +34,8 @@ int __vdprintf_chk(int fd, int flag, const char *format, va_list arguments);
 	X(mkstemp) X(mkstemp64) X(mkostemp) X(mkostemp64) \
 	X(mkstemps) X(mkstemps64) X(mkostemps) X(mkostemps64) \
 	X(eventfd) X(timerfd_create) X(signalfd) X(inotify_init) X(inotify_init1) X(fanotify_init) \
-	X(posix_openpt) X(getpt) X(openpty) X(pipe) X(pipe2) X(socketpair) X(opendir) STREAM_OPENERS(X) \
+	X(posix_openpt) X(getpt) X(openpty) X(forkpty) X(login_tty) X(daemon) \
+	X(pipe) X(pipe2) X(socketpair) X(opendir) STREAM_OPENERS(X) \
 	OPENERS_2_36(X)
 #if __GLIBC_PREREQ(2, 36)
 #define OPENERS_2_36(X) X(pidfd_open)
@@ -58,6 +59,7 @@ int __vdprintf_chk(int fd, int flag, const char *format, va_list arguments);
 	X(fdopen) X(fclose) X(freopen) X(__vdprintf_chk) \
 	X(execve) X(execveat) X(fexecve) X(execvpe) X(_Fork) X(clone) X(_exit) \
 	X(posix_spawn) X(posix_spawnp) X(system) X(popen) X(wordexp) X(vfork) \
+	X(getsockname) X(getpeername) \
 	X(setuid) X(seteuid) X(setreuid) X(setresuid) X(setgid) X(setegid) X(setregid) \
 	X(setresgid) X(setgroups) X(initgroups) X(setfsuid) X(setfsgid) X(unshare) X(setns) X(prctl) \
 	X(chroot) X(sigaction) X(signal) X(sysv_signal) X(sigset) X(sigprocmask) X(pthread_sigmask) \

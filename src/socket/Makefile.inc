@@ -11,6 +11,7 @@ libshunt_so_SOURCES += \
 	src/socket/process.c src/socket/process.h \
 	src/socket/quick.c src/socket/quick.h \
 	src/socket/reclaim.c src/socket/reclaim.h \
+	src/socket/relay/address.c \
 	src/socket/relay/forward.c \
 	src/socket/relay/internal.h \
 	src/socket/relay/lend.c \

@@ -176,7 +176,6 @@ static int give_result(int result, int saved_errno)
 	return result < 0 ? -1 : result;
 }
 
-/* In a vfork child, or for Shunt itself. */
 static int copy_untracked(copy_function real_call, int fd, int first, int second)
 {
 	const int copy = real_call(fd, first, second);
@@ -269,17 +268,20 @@ static int replace(copy_function real_call, int fd, int to, int flags)
 	return result;
 }
 
+static bool replacement_concerns_shunt(int fd, int to)
+{
+	/* Another thread may be putting a socket on either number. */
+	return file_peek(fd) || has_file(to) || ownfd_is(fd) || ownfd_is(to) ||
+	       (!__libc_single_threaded && !list_is_empty(&files));
+}
+
 int descriptor_replace(copy_function real_call, int fd, int to, int flags)
 {
 	const int saved_errno = errno;
 	int result;
 
-	if (!may_change_table())
-		return copy_untracked(real_call, fd, to, flags);
-	if (fd == to || (!file_peek(fd) && !has_file(to) && file_await_change(to) &&
-			 !ownfd_is(fd) && !ownfd_is(to)))
-		return real_call(fd, to, flags);
-	if (process_is_vfork_child())
+	if (fd == to || !may_change_table() || !replacement_concerns_shunt(fd, to) ||
+	    process_is_vfork_child())
 		return copy_untracked(real_call, fd, to, flags);
 	thread_enter();
 	result = check_replacement(fd, to, flags);

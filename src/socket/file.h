@@ -49,7 +49,8 @@ struct file {
 	 * place.
 	 */
 	int private_fd;
-	uint64_t inode; /* 0 until needed */
+	uint64_t inode;		  /* 0 until needed */
+	_Atomic bool is_stand_in; /* see socket/relay/relay.h */
 };
 
 /* Comes before every other lock. */

@@ -264,6 +264,25 @@ int hand_off_begin_spawn(struct hand_off *hand_off, const posix_spawn_file_actio
 	return hand_off_set_actions(hand_off, actions);
 }
 
+void hand_off_to_sandbox(void)
+{
+	struct hand_off hand_off;
+	struct claim claim = { 0 };
+
+	if (!enter(&hand_off))
+		return;
+	list_for_each(node, &files) {
+		struct file *file = container_of(node, struct file, node);
+
+		if (!file_is_socket(file) || !file->ops->holders(file)->shared)
+			continue;
+		if (!claim.length)
+			claim = claim_for_programs(procfs_start_time(process_id));
+		claim_place(file->pollable->fd, claim);
+	}
+	leave();
+}
+
 void hand_off_to_vfork_child(int fd)
 {
 	struct hand_off hand_off;
@@ -295,6 +314,7 @@ static void leave_to_relay(struct tcp *tcp, void *context)
 		descriptor_put_behind(&tcp->file, stand_in, false);
 		sys_close(stand_in);
 		tcp->file.inode = 0;
+		tcp->file.is_stand_in = true;
 		tcp->may_be_stand_in = false;
 		holders_relock(&stream->holders, stream->pollable.fd);
 	}

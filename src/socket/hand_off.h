@@ -51,6 +51,8 @@ int hand_off_begin_message(struct hand_off *hand_off, int carrier, struct msghdr
 int hand_off_in_place(struct hand_off *hand_off);
 void hand_off_end(struct hand_off *hand_off);
 
+/* Before a filter that may keep this process from taking locks, for itself or for a child. */
+void hand_off_to_sandbox(void);
 /* In a vfork child, before a call on the descriptor goes to the kernel. */
 void hand_off_to_vfork_child(int fd);
 /*

@@ -8,6 +8,7 @@
 #include "base/sys.h"
 #include "base/unix.h"
 #include "socket/descriptor.h"
+#include "socket/relay/relay.h"
 #include "stream/position.h"
 #include "wait/epoll.h"
 
@@ -115,17 +116,14 @@ static int call_relay(int fd)
 
 void reclaim_consider(struct tcp *tcp)
 {
-	struct flow flow;
-
-	tcp->may_be_stand_in =
-		!flow_of_socket(&flow, tcp->stream.pollable.fd) &&
-		!memcmp(flow.local.address, flow.remote.address, sizeof(flow.local.address));
+	tcp->may_be_stand_in = tcp->file.is_stand_in = relay_is_stand_in(tcp->stream.pollable.fd);
 }
 
 /* What the borrower may have set. TCP_NODELAY is left out, since the stand-in came with it. */
 static void copy_settings(int from, int to)
 {
-	static const int options[] = { SO_RCVTIMEO, SO_SNDTIMEO, SO_RCVLOWAT, SO_LINGER };
+	static const int options[] = { SO_RCVTIMEO, SO_SNDTIMEO, SO_RCVLOWAT, SO_LINGER,
+				       SO_OOBINLINE };
 
 	for (size_t i = 0; i < ARRAY_SIZE(options); i++) {
 		struct timeval value;
@@ -172,7 +170,7 @@ static void trade(struct tcp *tcp, int connection)
 			sys_call(SYS_connect, real, &nowhere, sizeof(nowhere));
 		descriptor_put_behind(&tcp->file, real, false);
 		tcp->file.inode = 0;
-		tcp->may_be_stand_in = false;
+		tcp->may_be_stand_in = tcp->file.is_stand_in = false;
 	}
 	sys_close(real);
 	if (ring)

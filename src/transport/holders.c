@@ -13,7 +13,6 @@
 
 #define FIRST_CHECK_INTERVAL MILLISECOND
 #define LAST_CHECK_INTERVAL (200 * MILLISECOND)
-#define UNSURE_CHECK_INTERVAL SECOND
 
 /*
  * Each kind of claim has a range, and these fields within it:
@@ -62,11 +61,8 @@ int socket_lock(int fd, int command, short type, enum socket_lock byte)
 	return lock.l_pid > 0 ? lock.l_pid : 1;
 }
 
-/*
- * The first byte in the range that is claimed, or that another process has locked; otherwise 0. A
- * failure counts as a lock on the first byte. The kernel keeps one owner's locks in order.
- */
-static uint64_t find_lock(int fd, uint64_t start, uint64_t length)
+/* The kernel keeps one owner's locks in order. */
+uint64_t socket_find_lock(int fd, uint64_t start, uint64_t length)
 {
 	struct flock lock = { .l_type = F_WRLCK };
 
@@ -170,7 +166,7 @@ static bool is_for_message(struct claim claim)
 int claim_place(int fd, struct claim claim)
 {
 	/* Each receiver releases one, so each message needs its own. */
-	while (is_for_message(claim) && find_lock(fd, claim.start, 1))
+	while (is_for_message(claim) && socket_find_lock(fd, claim.start, 1))
 		if (!LOW_BITS(++claim.start, MESSAGE_SERIAL_BITS))
 			claim.start = OUTSIDER_CLAIM;
 	return lock_range(fd, F_OFD_SETLK, &(struct flock){ .l_type = F_RDLCK }, claim);
@@ -199,7 +195,7 @@ void holders_add(struct holders *holders, int fd)
 	holders_lock(holders, fd);
 	holders->shared = true;
 	procfs_outdate();
-	holders->query.first_search = 1;
+	holders->query = (struct procfs_query){ .first_search = 1 };
 	holders->check_interval = FIRST_CHECK_INTERVAL;
 	holders->next_check = 0;
 }
@@ -219,14 +215,14 @@ static void claim_for_anybody(int fd, bool may_be_outsider)
 
 void holders_note_inherited(int fd)
 {
-	if (!find_lock(fd, PROGRAM_CLAIMS, 0))
+	if (!socket_find_lock(fd, PROGRAM_CLAIMS, 0))
 		claim_for_anybody(fd, !sys_call(SYS_getppid));
 }
 
 static uint64_t find_message_claim(int fd, uint64_t receiver)
 {
-	return find_lock(fd, MESSAGE_CLAIMS + (LOW_BITS(receiver, 32) << INODE_SHIFT),
-			 UINT64_C(1) << INODE_SHIFT);
+	return socket_find_lock(fd, MESSAGE_CLAIMS + (LOW_BITS(receiver, 32) << INODE_SHIFT),
+				UINT64_C(1) << INODE_SHIFT);
 }
 
 void holders_note_received(int fd, int carrier, bool only_peeked)
@@ -262,14 +258,15 @@ void holders_forget(void)
 
 bool holders_have_lock(int fd)
 {
-	return find_lock(fd, SOCKET_LOCK_HOLDER, 0);
+	return socket_find_lock(fd, SOCKET_LOCK_HOLDER, 0);
 }
 
 bool holders_include_shunt(int fd)
 {
 	/* A claim is placed while a lock is held, and released once one is held again. */
-	return find_lock(fd, SOCKET_LOCK_HOLDER, 1) || find_lock(fd, PENDING_CLAIMS, RANGE_SIZE) ||
-	       find_lock(fd, SOCKET_LOCK_HOLDER, 1);
+	return socket_find_lock(fd, SOCKET_LOCK_HOLDER, 1) ||
+	       socket_find_lock(fd, PENDING_CLAIMS, RANGE_SIZE) ||
+	       socket_find_lock(fd, SOCKET_LOCK_HOLDER, 1);
 }
 
 /* What a claim says without a search. Lowers `since` to when its holders may have started. */
@@ -305,7 +302,7 @@ static enum others weigh_claims(struct holders *holders, int fd)
 	enum others others = OTHERS_NONE;
 
 	holders->query.since = UINT64_MAX;
-	for (uint64_t byte = PENDING_CLAIMS; !others && (byte = find_lock(fd, byte, 0));) {
+	for (uint64_t byte = PENDING_CLAIMS; !others && (byte = socket_find_lock(fd, byte, 0));) {
 		holders->foreign |= byte >= PROGRAM_CLAIMS;
 		/* An earlier search may have been made while the message was on its way. */
 		if (byte >= MESSAGE_CLAIMS && holders->query.first_search == 1)
@@ -326,7 +323,7 @@ enum others holders_find_others(struct holders *holders, int fd)
 	/* In one call, so that a claim cannot turn into a lock unseen. */
 	if (!holders_have_lock(fd))
 		return OTHERS_NONE;
-	others = open_hand_offs || find_lock(fd, SOCKET_LOCK_HOLDER, PENDING_CLAIMS / 2)
+	others = open_hand_offs || socket_find_lock(fd, SOCKET_LOCK_HOLDER, PENDING_CLAIMS / 2)
 			 ? OTHERS_PRESENT
 			 : weigh_claims(holders, fd);
 	if (others) {
@@ -338,7 +335,7 @@ enum others holders_find_others(struct holders *holders, int fd)
 	if (verdict != PROCFS_NONE)
 		return verdict == PROCFS_UNKNOWN ? OTHERS_POSSIBLE : OTHERS_PRESENT;
 	/* A holder that the search could not look into may have taken its lock meanwhile. */
-	if (find_lock(fd, SOCKET_LOCK_HOLDER, PENDING_CLAIMS / 2))
+	if (socket_find_lock(fd, SOCKET_LOCK_HOLDER, PENDING_CLAIMS / 2))
 		return OTHERS_PRESENT;
 	claim_release(fd, (struct claim){ PENDING_CLAIMS, 0 });
 	return OTHERS_NONE;
@@ -347,13 +344,9 @@ enum others holders_find_others(struct holders *holders, int fd)
 enum reason holders_check(struct holders *holders, int fd, uint64_t now)
 {
 	if (holders->shared && now >= holders->next_check) {
-		const enum others others = holders_find_others(holders, fd);
-
 		holders->next_check = now + holders->check_interval;
-		holders->check_interval = min_u64(2 * holders->check_interval,
-						  others == OTHERS_POSSIBLE ? UNSURE_CHECK_INTERVAL
-									    : LAST_CHECK_INTERVAL);
-		if (!others)
+		holders->check_interval = min_u64(2 * holders->check_interval, LAST_CHECK_INTERVAL);
+		if (!holders_find_others(holders, fd))
 			holders->shared = holders->foreign = false;
 	}
 	if (!holders->shared)

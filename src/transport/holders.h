@@ -82,6 +82,11 @@ bool holders_include_shunt(int fd);
 
 /* fcntl's lock commands on one of the bytes. F_GETLK gives a holder's pid, at least 1, or 0. */
 int socket_lock(int fd, int command, short type, enum socket_lock byte);
+/*
+ * The first byte in the range that is claimed, or that another process has locked; otherwise 0. A
+ * length of 0 has no end. A failure counts as a lock on the first byte.
+ */
+uint64_t socket_find_lock(int fd, uint64_t start, uint64_t length);
 uint64_t socket_inode(int fd);
 
 static inline void holders_share(struct holders *holders, int fd, int unused)

@@ -1,4 +1,6 @@
 /* Moves bytes between the real socket and the borrower's connection. */
+#include <linux/sockios.h>
+
 #include "socket/relay/internal.h"
 
 long relay_read_stream(struct relay *relay, size_t size, int flags)
@@ -24,8 +26,9 @@ void relay_end_input(struct relay *relay, bool reset)
 static bool flush(struct flow_buffer *buffer, int fd, bool *failed)
 {
 	while (buffer->start < buffer->end) {
-		const long sent =
-			send_now(fd, buffer->bytes + buffer->start, buffer->end - buffer->start);
+		const long sent = sys_call(
+			SYS_sendto, fd, buffer->bytes + buffer->start, buffer->end - buffer->start,
+			MSG_DONTWAIT | MSG_NOSIGNAL | (buffer->is_urgent ? MSG_OOB : 0), NULL, 0);
 
 		if (sent == -EAGAIN)
 			return false;
@@ -33,7 +36,34 @@ static bool flush(struct flow_buffer *buffer, int fd, bool *failed)
 		buffer->start = sent < 0 ? buffer->end : buffer->start + (size_t)sent;
 	}
 	buffer->start = buffer->end = 0;
+	buffer->is_urgent = false;
 	return true;
+}
+
+/* How much to read, or 0 for nothing yet. A read stops at the urgent mark unless it starts there.
+ */
+static size_t next_size(struct flow_buffer *buffer, int fd)
+{
+	if (!sys_poll_one(fd, POLLIN))
+		return 0;
+	buffer->is_urgent = sys_ioctl_count(fd, SIOCATMARK) > 0;
+	return buffer->is_urgent ? 1 : BUFFER_SIZE;
+}
+
+static long read_output(struct relay *relay)
+{
+	const size_t size = next_size(&relay->out, relay->near);
+
+	return size ? receive_now(relay->near, relay->out.bytes, size) : -EAGAIN;
+}
+
+static long read_input(struct relay *relay)
+{
+	const size_t size = stream_needs_wrappers(relay->stream)
+				    ? BUFFER_SIZE
+				    : next_size(&relay->in, relay->real);
+
+	return size ? relay_read_stream(relay, size, 0) : -EAGAIN;
 }
 
 bool relay_forward_output(struct relay *relay)
@@ -41,9 +71,7 @@ bool relay_forward_output(struct relay *relay)
 	struct flow_buffer *out = &relay->out;
 
 	while (flush(out, relay->real, &relay->reset)) {
-		const long got = out->done || relay->reset
-					 ? 0
-					 : receive_now(relay->near, out->bytes, BUFFER_SIZE);
+		const long got = out->done || relay->reset ? 0 : read_output(relay);
 
 		if (got == -EAGAIN)
 			return true;
@@ -70,7 +98,7 @@ void relay_forward_input(struct relay *relay)
 	bool failed = false;
 
 	while (flush(in, relay->near, &failed) && !in->done) {
-		const long got = failed ? -EPIPE : relay_read_stream(relay, BUFFER_SIZE, 0);
+		const long got = failed ? -EPIPE : read_input(relay);
 
 		if (got == -EAGAIN)
 			return;

@@ -27,6 +27,7 @@ struct flow_buffer {
 	char bytes[BUFFER_SIZE];
 	size_t start, end;
 	bool done;
+	bool is_urgent; /* and then it holds one byte */
 };
 
 struct relay {
@@ -66,8 +67,17 @@ static inline void set_linger(int fd, struct linger linger)
 	sys_setsockopt(fd, SOL_SOCKET, SO_LINGER, &linger, sizeof(linger));
 }
 
+/* Otherwise a read would step over an urgent byte. */
+static inline void keep_urgent_inline(int fd)
+{
+	sys_setsockopt(fd, SOL_SOCKET, SO_OOBINLINE, &(int){ 1 }, sizeof(int));
+}
+
 #define LINGER_RESET ((struct linger){ .l_onoff = 1 })
 #define LINGER_OFF ((struct linger){ 0 })
+
+/* address.c */
+void relay_note_addresses(int stand_in, int real);
 
 /* process.c */
 _Noreturn void relay_run(const struct relay_setup *setup);

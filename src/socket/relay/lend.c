@@ -131,6 +131,7 @@ void relay_review_mode(struct relay *relay, uint64_t now)
 		sys_getsockopt(relay->real, SOL_SOCKET, SO_LINGER, &relay->linger,
 			       sizeof(relay->linger));
 		set_linger(relay->real, LINGER_RESET);
+		keep_urgent_inline(relay->real);
 	}
 	relay->mode = mode;
 	relay->next_check = clock_now() + CHECK_INTERVAL;

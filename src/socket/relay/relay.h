@@ -9,6 +9,8 @@
  */
 #pragma once
 
+#include <netinet/in.h>
+
 #include "stream/stream.h"
 
 /*
@@ -16,3 +18,8 @@
  * stand-in, close-on-exec, or a negative errno.
  */
 int relay_start(struct stream *stream, struct claim claim);
+
+/* Whether a relay was started for this socket as its stand-in. */
+bool relay_is_stand_in(int fd);
+/* One of the addresses of the socket that it stands in for. Returns its size, or 0. */
+socklen_t relay_real_address(int stand_in, bool remote, struct sockaddr_in6 *address);

@@ -7,7 +7,7 @@
 /* Returns whether the borrower has the real socket now. */
 static bool give_back(struct relay *relay)
 {
-	const bool ready = relay->mode == FORWARDING && !relay->in.done &&
+	const bool ready = relay->mode == FORWARDING && !relay->in.done && !relay->in.is_urgent &&
 			   relay_forward_output(relay) && !relay->out.done;
 	const int connection = reclaim_grant(relay->listener, relay->stand_in_inode,
 					     ready ? relay->near : -1, relay->real);

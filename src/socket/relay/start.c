@@ -68,16 +68,17 @@ static int connect_pair(struct relay_setup *setup, int fd)
 
 static void copy_settings(const struct relay_setup *setup, int fd)
 {
-	static const int timeouts[] = { SO_RCVTIMEO, SO_SNDTIMEO };
+	static const int options[] = { SO_RCVTIMEO, SO_SNDTIMEO, SO_OOBINLINE };
 	const int on = 1;
 
-	for (size_t i = 0; i < ARRAY_SIZE(timeouts); i++) {
-		struct timeval time = { 0 };
+	for (size_t i = 0; i < ARRAY_SIZE(options); i++) {
+		struct timeval value = { 0 };
 
-		if (!sys_getsockopt(fd, SOL_SOCKET, timeouts[i], &time, sizeof(time)))
-			sys_setsockopt(setup->stand_in, SOL_SOCKET, timeouts[i], &time,
-				       sizeof(time));
+		if (!sys_getsockopt(fd, SOL_SOCKET, options[i], &value, sizeof(value)))
+			sys_setsockopt(setup->stand_in, SOL_SOCKET, options[i], &value,
+				       sizeof(value));
 	}
+	keep_urgent_inline(setup->near);
 	sys_fcntl(setup->stand_in, F_SETFL, sys_fcntl(fd, F_GETFL, 0) & O_NONBLOCK);
 	/* Nagle's algorithm is the real socket's business. */
 	sys_setsockopt(setup->stand_in, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
@@ -133,6 +134,7 @@ int relay_start(struct stream *stream, struct claim claim)
 		error = claim_place(setup.stand_in, claim);
 	if (!error) {
 		copy_settings(&setup, stream->pollable.fd);
+		relay_note_addresses(setup.stand_in, stream->pollable.fd);
 		atomic_fetch_or(&stream->link->rx.control->recall, LOAN_LENT);
 		error = spawn(&setup);
 	}
