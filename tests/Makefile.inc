@@ -54,6 +54,7 @@ tests_cases_SOURCES = \
 	tests/socket/descriptors.cc \
 	tests/socket/fork.cc \
 	tests/socket/handoff.cc \
+	tests/socket/holders.cc \
 	tests/socket/numbers.cc \
 	tests/socket/refusals.cc \
 	tests/socket/sandbox.cc \

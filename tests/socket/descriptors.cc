@@ -1,5 +1,15 @@
 /* Duplicating and closing descriptors, and stdio on a socket. */
+#include <dirent.h>
+#include <sys/eventfd.h>
+#include <sys/inotify.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/signalfd.h>
+#include <sys/timerfd.h>
+
+#include <atomic>
+#include <cwchar>
+#include <iostream>
 
 #include "harness/cases.h"
 #include "preload/fortified.h"
@@ -87,6 +97,170 @@ const Call closers[] = {
 };
 
 INSTANTIATE_TEST_SUITE_P(By, Closed, testing::ValuesIn(closers), ByName());
+
+using Reused = Descriptor;
+
+TEST_P(Reused, NumberIsNoLongerTheSocketThatWasClosedUnseen)
+{
+	const int number = server.fd;
+	const uint64_t one = 1;
+
+	while (MUST(open("/dev/null", O_RDONLY)) < number)
+		continue;
+	end_send_fast(&server, 100);
+	ASSERT_EQ(KERNEL_CALL(SYS_close, number), 0);
+	ASSERT_EQ(GetParam().on(number), number);
+
+	const long expected = KERNEL_CALL(SYS_write, number, &one, sizeof(one));
+
+	EXPECT_EQ(outcome(write(number, &one, sizeof(one))), expected);
+	end_receive_to_eof(&client);
+}
+
+template <class Maker> long first_of_pair(Maker make)
+{
+	int ends[2];
+
+	MUST(make(ends));
+	return ends[0];
+}
+
+long make_temporary(int)
+{
+	char name[] = "/tmp/shunt-test-XXXXXX";
+	const int fd = MUST(mkstemp(name));
+
+	unlink(name);
+	return fd;
+}
+
+long accept_unix(int number)
+{
+	sockaddr_storage name = { AF_UNIX, {}, 0 };
+	auto *const address = reinterpret_cast<sockaddr *>(&name);
+	socklen_t size = sizeof(name);
+	const long placeholder = KERNEL_CALL(SYS_eventfd2);
+	const int listener = MUST(socket(AF_UNIX, SOCK_STREAM, 0));
+
+	CHECK_EQ(placeholder, number);
+	MUST(bind(listener, address, sizeof(sa_family_t)));
+	MUST(listen(listener, 1));
+	MUST(getsockname(listener, address, &size));
+	MUST(connect(MUST(socket(AF_UNIX, SOCK_STREAM, 0)), address, size));
+	KERNEL_CALL(SYS_close, placeholder);
+	return accept(listener, nullptr, nullptr);
+}
+
+const sigset_t no_signals = {};
+
+#define OPENER(name, call)                              \
+	{                                               \
+#name, [](int) -> long { return call; } \
+	}
+
+const Call openers[] = {
+	OPENER(open, open("/dev/full", O_WRONLY)),
+	OPENER(openat64, openat64(AT_FDCWD, "/dev/full", O_WRONLY)),
+	OPENER(creat, creat("/dev/full", 0)),
+	OPENER(pipe, first_of_pair(pipe)),
+	OPENER(socketpair,
+	       first_of_pair([](int *ends) { return socketpair(AF_UNIX, SOCK_STREAM, 0, ends); })),
+	OPENER(unix_socket, socket(AF_UNIX, SOCK_DGRAM, 0)),
+	OPENER(eventfd, eventfd(0, 0)),
+	OPENER(memfd_create, memfd_create("file", 0)),
+	OPENER(timerfd_create, timerfd_create(CLOCK_MONOTONIC, 0)),
+	OPENER(signalfd, signalfd(-1, &no_signals, 0)),
+	OPENER(inotify_init1, inotify_init1(0)),
+	OPENER(fopen, fileno(fopen("/dev/full", "w"))),
+	OPENER(tmpfile, fileno(tmpfile())),
+	OPENER(popen, fileno(popen("exit", "r"))),
+	OPENER(opendir, dirfd(opendir("/"))),
+	{ "mkstemp", make_temporary },
+	{ "unix_accept", accept_unix },
+};
+
+INSTANTIATE_TEST_SUITE_P(By, Reused, testing::ValuesIn(openers), ByName());
+
+/* One thread changes descriptors without pause, while another uses them. */
+class DescriptorsRace : public Fast
+{
+protected:
+	void race(const std::function<void()> &change, const std::function<void()> &use)
+	{
+		std::atomic<bool> stop{ false };
+		const Thread changer([&] {
+			while (!stop)
+				change();
+		});
+
+		for (const uint64_t until = time_now_ms() + 150;
+		     time_now_ms() < until && !HasFailure();)
+			use();
+		stop = true;
+	}
+};
+
+TEST_F(DescriptorsRace, Dup2OfTheSameSocketChangesNothing)
+{
+	const int copy = MUST(dup(server.fd));
+
+	race([&] { MUST(dup2(copy, server.fd)); },
+	     [&] {
+		     for (int i = 0; i < 50; i++)
+			     end_send_fast(&server, 10);
+		     end_receive(&client, 500);
+	     });
+}
+
+TEST_F(DescriptorsRace, Dup3OfAnotherSocketSendsEachRecordToOneInOrder)
+{
+	end other_client, other_server;
+	uint32_t next = 0, last[2] = {}, received = 0;
+
+	ends_connect(&other_client, &other_server);
+	ends_make_fast(&other_client, &other_server);
+
+	const int number = MUST(dup(server.fd));
+
+	race(
+		[&] {
+			MUST(dup3(other_server.fd, number, 0));
+			MUST(dup3(server.fd, number, 0));
+		},
+		[&] {
+			for (int i = 0; i < 50; i++)
+				ASSERT_EQ(write(number, &++next, sizeof(next)), 4);
+			for (uint32_t record; received < next;)
+				for (const int which : { 0, 1 }) {
+					if (recv(which ? client.fd : other_client.fd, &record, 4,
+						 MSG_DONTWAIT) != 4)
+						continue;
+					ASSERT_GT(record, last[which]);
+					last[which] = record;
+					received++;
+				}
+		});
+}
+
+TEST_F(DescriptorsRace, CopyThatComesAndGoesTakesBytesInOrderOrNone)
+{
+	const end copy = { 100, server.in, server.out };
+
+	race(
+		[&] {
+			CHECK_EQ(fcntl(server.fd, F_DUPFD, copy.fd), copy.fd);
+			MUST(close(copy.fd));
+		},
+		[&] {
+			for (int i = 0; i < 20; i++) {
+				const long sent = outcome(end_try_send(&copy, 10, 0));
+
+				ASSERT_TRUE(sent == 10 || sent == -EBADF) << sent;
+				end_send(&server, 10);
+			}
+			end_receive(&client, end_unread(&client));
+		});
+}
 
 using Descriptors = Fast;
 
@@ -305,6 +479,52 @@ TEST_F(Stdio, StandardInputReadsWhatWasUnread)
 	end_deliver(&client, &server, 10000);
 	MUST(dup2(server.fd, STDIN_FILENO));
 	read_from(stdin);
+}
+
+TEST_F(Stdio, FileThatIsRedirectedKeepsItsPlaceAmongUnreadBytes)
+{
+	FILE *const stream = fopen("/dev/null", "w");
+	char data[10];
+
+	MUST(dup2(client.fd, fileno(stream)));
+	for (int round = 0; round < 50; round++) {
+		end_prepare(&client, data, sizeof(data));
+		ASSERT_EQ(fwrite(data, sizeof(data), 1, stream), 1U);
+		ASSERT_EQ(fflush(stream), 0);
+		end_sent(&client, sizeof(data));
+		end_send_fast(&client, 10);
+	}
+	end_receive(&server, 1000);
+}
+
+TEST_F(Stdio, FileThatIsRedirectedReadsWhatWasUnread)
+{
+	FILE *const stream = fopen("/dev/null", "r");
+
+	end_deliver(&client, &server, 10000);
+	MUST(dup2(server.fd, fileno(stream)));
+	read_from(stream);
+}
+
+TEST_F(Stdio, CinReadsWhatWasUnread)
+{
+	std::string line;
+
+	ASSERT_EQ(write(client.fd, "first\n", 6), 6);
+	AWAIT(net_count(server.fd, FIONREAD) == 6);
+	MUST(dup2(server.fd, STDIN_FILENO));
+	ASSERT_EQ(write(client.fd, "second\n", 7), 7);
+	EXPECT_TRUE(std::getline(std::cin, line) && line == "first") << line;
+}
+
+TEST_F(Stdio, WideStreamReadsWhatWasUnread)
+{
+	wchar_t line[10] = L"";
+
+	ASSERT_EQ(write(client.fd, "wide\n", 5), 5);
+	AWAIT(net_count(server.fd, FIONREAD) == 5);
+	ASSERT_TRUE(fgetws(line, 10, fdopen(server.fd, "r")));
+	EXPECT_STREQ(line, L"wide\n");
 }
 
 TEST_F(Stdio, SocketThatIsBornAsStandardInputWorks)

@@ -1,4 +1,5 @@
 /* Sockets that a fork leaves in two processes. */
+#include <malloc.h>
 #include <sched.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -229,6 +230,128 @@ TEST_F(Fork, VforkChildChangesNothingInTheParent)
 }
 
 using ForkLocal = Fast;
+
+/* The child may not return from the function that made it. */
+__attribute__((noinline)) int in_vfork_child(const std::function<bool()> &body)
+{
+	const pid_t child = vfork();
+
+	if (!child)
+		_exit(!body());
+	return child_wait(child);
+}
+
+TEST_F(ForkLocal, VforkChildUsesTheFileThatItPutOnTheNumber)
+{
+	int ends[2];
+	char byte = 0;
+
+	MUST(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends));
+	ASSERT_EQ(write(ends[0], "r", 1), 1);
+	end_deliver(&client, &server, 100);
+	EXPECT_EQ(in_vfork_child([&] {
+			  return dup2(ends[1], server.fd) >= 0 && read(server.fd, &byte, 1) == 1 &&
+				 write(server.fd, "w", 1) == 1;
+		  }),
+		  0);
+	EXPECT_EQ(byte, 'r');
+	EXPECT_EQ(read(ends[0], &byte, 1), 1);
+	end_receive(&server, 100);
+	ends_check_fast(&client, &server);
+}
+
+TEST_F(ForkLocal, VforkChildSharesTheStreamThroughACopy)
+{
+	const end copy = { MUST(open("/dev/null", O_RDWR | O_NONBLOCK)), server.in, server.out };
+
+	net_set_timeout(server.fd, SO_RCVTIMEO, 5000000);
+	end_deliver(&client, &server, 100);
+	end_send_fast(&server, 10);
+	EXPECT_EQ(in_vfork_child([&] {
+			  return dup2(server.fd, copy.fd) >= 0 && !close(server.fd) &&
+				 end_try_receive(&copy, 40, MSG_WAITALL) == 40 &&
+				 end_try_send(&copy, 10, 0) == 10;
+		  }),
+		  0);
+	end_send(&server, 10);
+	end_receive(&client, 30);
+	end_receive(&server, 60);
+	ends_make_fast(&client, &server);
+}
+
+TEST_F(ForkLocal, VforkChildCannotUseWhatItHasClosed)
+{
+	EXPECT_EQ(in_vfork_child([&] {
+			  return !close(server.fd) && outcome(write(server.fd, "x", 1)) == -EBADF;
+		  }),
+		  0);
+	ends_check_fast(&client, &server);
+}
+
+/* Another thread holds a lock that libc's fork takes, and uses a socket once the fork waits. */
+class ForkAgainstLock : public Fast
+{
+protected:
+	void meet_fork()
+	{
+		stage_reach(steps, 1);
+		AWAIT(forking && task_is_asleep(getpid()));
+		end_send(&client, 10);
+		close(net_socket(NET_IPV4, SOCK_STREAM));
+	}
+
+	void fork_beside(const std::function<void()> &holder)
+	{
+		const Thread other(holder);
+
+		stage_await(steps, 1);
+		forking = true;
+		EXPECT_EQ(child_wait(in_child([&] { end_receive(&server, 10); })), 0);
+	}
+
+	static ssize_t write_cookie(void *self, const char *, size_t size)
+	{
+		auto *const test = static_cast<ForkAgainstLock *>(self);
+
+		if (!test->met.exchange(true))
+			test->meet_fork();
+		return static_cast<ssize_t>(size);
+	}
+
+	FILE *open_cookie()
+	{
+		return fopencookie(this, "w", { nullptr, write_cookie, nullptr, nullptr });
+	}
+
+	stage *const steps = stage_new();
+	std::atomic<bool> forking{ false }, met{ false };
+};
+
+TEST_F(ForkAgainstLock, OfStdio)
+{
+	fork_beside([&] {
+		fputs("x", open_cookie());
+		fflush(nullptr);
+	});
+	ends_make_fast(&client, &server);
+}
+
+/* malloc_stats() prints with an arena locked, which is where a signal handler may find itself. */
+TEST_F(ForkAgainstLock, OfMalloc)
+{
+	if (test_is_sanitized())
+		case_skip("a sanitizer has its own malloc");
+
+	FILE *const stream = open_cookie(), *const original = stderr;
+
+	setbuf(stream, nullptr);
+	fork_beside([&] {
+		stderr = stream;
+		malloc_stats();
+		stderr = original;
+	});
+	ends_make_fast(&client, &server);
+}
 
 TEST_F(ForkLocal, ModeSetByTheChildHoldsInTheParent)
 {

@@ -1,6 +1,8 @@
 /* Sockets that pass to another program, which may not run Shunt. */
 #include <spawn.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
+#include <wordexp.h>
 
 #include <cinttypes>
 
@@ -61,6 +63,14 @@ struct Launch {
 		return status;
 	}
 
+	int expanded() const
+	{
+		const std::string words = std::string("$(") + command.line + " && echo done)";
+		wordexp_t result;
+
+		return wordexp(words.c_str(), &result, WRDE_SHOWERR) || result.we_wordc != 1;
+	}
+
 	int passed()
 	{
 		int channel[2];
@@ -113,6 +123,7 @@ const Way rarer_ways[] = {
 	EXEC(execveat, execveat(AT_FDCWD, l.argv[0], l.argv, environ, 0)),
 	EXEC(syscall_execve, syscall(SYS_execve, l.argv[0], l.argv, environ)),
 	WAY(posix_spawnp, l.spawned(posix_spawnp)),
+	WAY(wordexp, l.inheriting([&] { return l.expanded(); })),
 	WAY(popen, l.inheriting([&] { return pclose(popen(l.command.line, "r")); })),
 };
 // clang-format on
@@ -373,6 +384,89 @@ TEST_F(Spawn, CancelledSystemGivesTheSocketBack)
 	EXPECT_EQ(caller.join(), PTHREAD_CANCELED);
 	ASSERT_EQ(net_port(server.fd), port);
 	end_receive(&server, 1000);
+	ends_make_fast(&client, &server);
+}
+
+TEST_F(Spawn, OtherThreadsKeepTheRealSocketDuringSystem)
+{
+	const uint16_t port = net_port(server.fd);
+	struct stat before = {}, during = {};
+	int gate[2];
+	char byte;
+
+	MUST(socketpair(AF_UNIX, SOCK_STREAM, 0, gate));
+	MUST(dup2(gate[1], TARGET));
+	MUST(fstat(server.fd, &before));
+	end_deliver(&client, &server, 1000);
+
+	Thread caller([] { EXPECT_EQ(system("echo >&9; read line <&9; exit 5"), 5 << 8); });
+
+	ASSERT_EQ(read(gate[0], &byte, 1), 1);
+	MUST(fstat(server.fd, &during));
+	EXPECT_EQ(during.st_ino, before.st_ino);
+	EXPECT_EQ(net_port(server.fd), port);
+	net_set_blocking(server.fd, false);
+	end_receive(&server, 1000);
+	ASSERT_EQ(write(gate[0], "\n", 1), 1);
+	caller.join();
+	EXPECT_TRUE(fcntl(server.fd, F_GETFL) & O_NONBLOCK);
+	ends_make_fast(&client, &server);
+}
+
+TEST_F(Spawn, SystemWithUnreadBytesTreatsSignalsAsEver)
+{
+	struct sigaction action = {};
+	sigset_t mask;
+
+	signal(SIGINT, SIG_DFL);
+	end_deliver(&client, &server, 1000);
+	EXPECT_EQ(system("kill -INT $PPID; kill -INT $$; exit 1"), SIGINT);
+	MUST(sigaction(SIGINT, nullptr, &action));
+	EXPECT_EQ(action.sa_handler, SIG_DFL);
+	MUST(sigprocmask(SIG_BLOCK, nullptr, &mask));
+	EXPECT_FALSE(sigismember(&mask, SIGCHLD));
+	end_receive(&server, 1000);
+}
+
+TEST_F(Spawn, PipeStreamsWithAndWithoutUnreadBytesDoNotKeepEachOtherOpen)
+{
+	const char *const command = "read line; cat; exit $line";
+	FILE *streams[3];
+
+	end_deliver(&client, &server, 1000);
+	MUST(fcntl(server.fd, F_SETFD, FD_CLOEXEC));
+	streams[0] = popen(command, "w");
+	MUST(fcntl(server.fd, F_SETFD, 0));
+	streams[1] = popen(command, "w");
+	EXPECT_FALSE(popen(command, "rw"));
+	end_receive(&server, 1000);
+	streams[2] = popen(command, "we");
+	for (int i = 0; i < 3; i++) {
+		EXPECT_EQ(fcntl(fileno(streams[i]), F_GETFD), i == 2 ? FD_CLOEXEC : 0);
+		fprintf(streams[i], "%d\n", i);
+		EXPECT_EQ(pclose(streams[i]), i << 8);
+	}
+	ends_make_fast(&client, &server);
+}
+
+TEST_F(Spawn, CloseOnExecSocketReachesTheChildOnlyWhereAnActionPutsIt)
+{
+	const std::string command = "test ! -e /proc/self/fd/" + std::to_string(server.fd) +
+				    " && test $(head -c 1000 | wc -c) = 1000";
+	const char *const arguments[] = { "sh", "-c", command.c_str(), nullptr };
+	posix_spawn_file_actions_t actions;
+	pid_t child;
+
+	MUST(fcntl(server.fd, F_SETFD, FD_CLOEXEC));
+	end_deliver(&client, &server, 1000);
+	posix_spawn_file_actions_init(&actions);
+	posix_spawn_file_actions_addopen(&actions, TARGET, "/dev/null", O_RDONLY, 0);
+	posix_spawn_file_actions_adddup2(&actions, server.fd, STDIN_FILENO);
+	ASSERT_EQ(posix_spawn(&child, "/bin/sh", &actions, nullptr,
+			      const_cast<char *const *>(arguments), environ),
+		  0);
+	EXPECT_EQ(child_wait(child), 0);
+	server.in->read += 1000;
 	ends_make_fast(&client, &server);
 }
 

@@ -1,0 +1,342 @@
+/* A socket is fast only on evidence that nobody else holds it, however long that takes to come. */
+#include <sched.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+
+#include <cinttypes>
+#include <fstream>
+
+#include "harness/cases.h"
+
+namespace
+{
+/* Longer than any of the library's own periods. */
+constexpr uint64_t LONG_MS = 1300, SHORT_MS = 60;
+
+class Holders : public Fast
+{
+protected:
+	void SetUp() override
+	{
+		MUST(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, channel));
+		Fast::SetUp();
+		MUST(fcntl(client.fd, F_SETFD, FD_CLOEXEC));
+	}
+
+	void expect_kernel_for(uint64_t duration)
+	{
+		for (const uint64_t stop = time_now_ms() + duration; time_now_ms() < stop;) {
+			ends_exchange(&client, &server);
+			ASSERT_EQ(status_of(server.fd).send_path, SHUNT_PATH_KERNEL);
+			usleep(1000);
+		}
+	}
+
+	/* What a process without Shunt does. */
+	static long pass_unseen(long call, int carrier, int fd)
+	{
+		alignas(cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {};
+		char byte = 0;
+		iovec part = { &byte, 1 };
+		msghdr message = { nullptr, 0, &part, 1, control, sizeof(control), 0 };
+		cmsghdr *const header = CMSG_FIRSTHDR(&message);
+
+		header->cmsg_len = CMSG_LEN(sizeof(int));
+		header->cmsg_level = SOL_SOCKET;
+		header->cmsg_type = SCM_RIGHTS;
+		memcpy(CMSG_DATA(header), &fd, sizeof(fd));
+		CHECK_EQ(KERNEL_CALL(call, carrier, &message, 0), 1);
+		memcpy(&fd, CMSG_DATA(header), sizeof(fd));
+		return fd;
+	}
+
+	/* Runs the body in a child that Shunt does not know of. */
+	template <class Body> pid_t in_plain_child(Body body)
+	{
+		const auto child = static_cast<pid_t>(KERNEL_CALL(SYS_clone, SIGCHLD));
+
+		if (child)
+			return child;
+		body();
+		for (;;)
+			KERNEL_CALL(SYS_ppoll, nullptr, 0, nullptr, nullptr, 8);
+	}
+
+	static void end_child(pid_t child)
+	{
+		MUST(kill(child, SIGKILL));
+		EXPECT_EQ(child_wait(child), -SIGKILL);
+	}
+
+	/* On one processor the parent goes on first, so Shunt has had no time to act in the child.
+	 */
+	static pid_t fork_stopped(const std::function<void()> &body)
+	{
+		cpu_set_t one;
+
+		CPU_ZERO(&one);
+		CPU_SET(static_cast<size_t>(sched_getcpu()), &one);
+		MUST(sched_setaffinity(0, sizeof(one), &one));
+
+		const pid_t child = in_child(body);
+
+		child_stop(child);
+		return child;
+	}
+
+	int channel[2]{};
+};
+
+TEST_F(Holders, ChildThatIsStoppedAtBirthCountsUntilItIsGone)
+{
+	const pid_t child = fork_stopped([] { pause(); });
+
+	expect_kernel_for(LONG_MS);
+	end_child(child);
+	ends_make_fast(&client, &server);
+}
+
+TEST_F(Holders, PlainSenderThatKeepsTheSocketCounts)
+{
+	const int listener = net_listen(NET_IPV4);
+	const pid_t sender = in_plain_child([&] {
+		pass_unseen(SYS_sendmsg, channel[0],
+			    static_cast<int>(KERNEL_CALL(SYS_accept, listener)));
+	});
+
+	ends_init(&client, &server);
+	client.fd = net_connect(NET_IPV4, net_port(listener));
+	server.fd = net_receive_descriptor(channel[1]);
+	expect_kernel_for(SHORT_MS);
+	end_child(sender);
+}
+
+TEST_F(Holders, PlainProcessThatPassesTheSocketOnAndKeepsItCounts)
+{
+	int back[2];
+
+	MUST(socketpair(AF_UNIX, SOCK_STREAM, 0, back));
+
+	const pid_t middle = in_plain_child([&] {
+		KERNEL_CALL(SYS_close, server.fd);
+		pass_unseen(SYS_sendmsg, back[0],
+			    static_cast<int>(pass_unseen(SYS_recvmsg, channel[1], -1)));
+	});
+
+	net_send_descriptor(channel[0], server.fd);
+	end_close(&server);
+	server.fd = net_receive_descriptor(back[1]);
+	expect_kernel_for(SHORT_MS);
+	end_child(middle);
+}
+
+TEST_F(Holders, MessageCountsAfterItsSenderHasClosedTheChannel)
+{
+	net_send_descriptor(channel[0], server.fd);
+	close(channel[0]);
+	expect_kernel_for(SHORT_MS);
+	close(channel[1]);
+	ends_make_fast(&client, &server);
+}
+
+TEST_F(Holders, ProgramThatCannotBeLookedIntoCounts)
+{
+	process_require_root();
+	MUST(fcntl(channel[1], F_SETFD, 0));
+
+	const pid_t helper = peer_start(PEER_PLAIN, "await %d", channel[1]);
+
+	/* The links stay as they are, and root's descriptors are hidden from now on. */
+	MUST(setresuid(1, 1, 0));
+	expect_kernel_for(SHORT_MS);
+	close(channel[0]);
+	EXPECT_EQ(child_wait(helper), 0);
+	MUST(setresuid(0, 0, 0));
+	ends_make_fast(&client, &server);
+}
+
+using ShmHolders = Holders;
+
+TEST_F(ShmHolders, ReceiverUnderShuntNeedsNoSearch)
+{
+	process_require_root();
+	net_send_descriptor(channel[0], server.fd);
+	end_close(&server);
+	MUST(chroot("/dev"));
+	server.fd = net_receive_descriptor(channel[1]);
+	ends_make_fast(&client, &server);
+}
+
+/* The server's end has bytes in its ring, and a helper has a stand-in for it. */
+class Lent : public Holders
+{
+protected:
+	void SetUp() override
+	{
+		MUST(prctl(PR_SET_CHILD_SUBREAPER, 1));
+		Holders::SetUp();
+		MUST(fcntl(channel[1], F_SETFD, 0));
+		end_deliver(&client, &server, 1000);
+	}
+
+	/* It comes to this process as an orphan. There is none in the reference run. */
+	static pid_t find_relay()
+	{
+		std::ifstream children("/proc/self/task/" + std::to_string(getpid()) + "/children");
+		std::string name;
+
+		for (pid_t child; children >> child;)
+			if (std::ifstream("/proc/" + std::to_string(child) + "/comm") >> name &&
+			    name == "shunt-relay")
+				return child;
+		if (test_has_shunt())
+			case_skip("this kernel does not list a task's children");
+		return 0;
+	}
+
+	pid_t start_helper(const std::string &actions)
+	{
+		return peer_start(PEER_PLAIN,
+				  "use %d in %" PRIu64 " %" PRIu64 " out %" PRIu64 " %" PRIu64
+				  " %s",
+				  server.fd, server.in->seed, server.in->read, server.out->seed,
+				  server.out->written, actions.c_str());
+	}
+
+	std::string awaiting() const
+	{
+		return "await " + std::to_string(channel[1]);
+	}
+};
+
+TEST_F(Lent, BytesWaitForAChildThatIsStoppedAtBirth)
+{
+	const pid_t helper = start_helper(awaiting());
+	const pid_t child = fork_stopped([&] {
+		net_await(channel[1], POLLIN);
+		net_set_timeout(server.fd, SO_RCVTIMEO, 5000000);
+		EXPECT_EQ(outcome(end_try_receive(&server, 1000, MSG_WAITALL)), 1000);
+	});
+
+	end_close(&server);
+	usleep(LONG_MS * 1000);
+	MUST(kill(child, SIGCONT));
+	MUST(write(channel[0], "gg", 2));
+	EXPECT_EQ(child_wait(child), 0);
+	EXPECT_EQ(child_wait(helper), 0);
+}
+
+TEST_F(Lent, WritesKeepTheirOrderWhileTheRelayIsStopped)
+{
+	const pid_t helper = start_helper(awaiting() + " send 100"), relay = find_relay();
+
+	if (relay)
+		child_stop(relay);
+	MUST(write(channel[0], "g", 1));
+	EXPECT_EQ(child_wait(helper), 0);
+	end_sent(&server, 100);
+
+	const Thread writer([&] { end_send(&server, 100); });
+
+	usleep(LONG_MS * 1000);
+	if (relay)
+		MUST(kill(relay, SIGCONT));
+	end_receive(&client, 200);
+	end_receive(&server, 1000);
+}
+
+TEST_F(Lent, ShutdownComesAfterAllThatTheHelperWrote)
+{
+	const size_t size = test_scaled(16 * MiB);
+	const Thread reader([&] {
+		for (size_t left = size; left; usleep(200)) {
+			const long got =
+				outcome(end_try_receive(&client, std::min(left, 64 * KiB), 0));
+
+			ASSERT_GT(got, 0);
+			left -= static_cast<size_t>(got);
+		}
+	});
+
+	EXPECT_EQ(child_wait(start_helper("send " + std::to_string(size))), 0);
+	MUST(shutdown(server.fd, SHUT_WR));
+}
+
+TEST_F(Lent, RelayThatIsKilledRepeatsNothing)
+{
+	const pid_t helper = start_helper("receive 400 send 1 " + awaiting());
+	const pid_t relay = find_relay();
+
+	end_receive(&client, 1);
+	end_sent(&server, 1);
+	server.in->read += 400;
+	/* It looks at the loan before it sleeps. */
+	if (relay) {
+		usleep(SHORT_MS * 1000);
+		AWAIT(task_is_asleep(relay));
+		end_child(relay);
+	}
+	end_receive(&server, 600);
+	end_child(helper);
+}
+
+TEST_F(Lent, RelayThatIsKilledEndsNeitherStreamCleanly)
+{
+	if (!test_has_shunt())
+		return;
+	net_send_descriptor(channel[0], server.fd);
+	end_close(&server);
+	server.fd = static_cast<int>(pass_unseen(SYS_recvmsg, channel[1], -1));
+
+	const pid_t relay = find_relay();
+	char bytes[2000];
+
+	EXPECT_EQ(KERNEL_CALL(SYS_recvfrom, server.fd, bytes, 1000, MSG_WAITALL), 1000);
+	usleep(SHORT_MS * 1000);
+	AWAIT(task_is_asleep(relay));
+	end_child(relay);
+	EXPECT_EQ(KERNEL_CALL(SYS_read, server.fd, bytes, 1), -ECONNRESET);
+	EXPECT_EQ(outcome(end_try_receive(&client, 1, 0)), -ECONNRESET);
+}
+
+TEST_F(Lent, StandInTellsTheRealAddresses)
+{
+	sockaddr_storage real[2] = {}, told[2] = {};
+	const auto ask = [&](sockaddr_storage *answers) {
+		socklen_t size = sizeof(*answers);
+
+		MUST(getsockname(server.fd, reinterpret_cast<sockaddr *>(&answers[0]), &size));
+		MUST(getpeername(server.fd, reinterpret_cast<sockaddr *>(&answers[1]), &size));
+	};
+
+	ask(real);
+	net_send_descriptor(channel[0], server.fd);
+	server.fd = net_receive_descriptor(channel[1]);
+	ask(told);
+	EXPECT_EQ(memcmp(real, told, sizeof(real)), 0);
+	end_receive(&server, 1000);
+}
+
+TEST_F(Lent, UrgentBytesPassThroughTheRelay)
+{
+	char bytes[1000];
+
+	net_send_descriptor(channel[0], server.fd);
+	end_close(&server);
+
+	const long fd = pass_unseen(SYS_recvmsg, channel[1], -1);
+	pollfd urgent = { static_cast<int>(fd), POLLPRI, 0 };
+
+	EXPECT_EQ(KERNEL_CALL(SYS_recvfrom, fd, bytes, sizeof(bytes), MSG_WAITALL), 1000);
+	ASSERT_EQ(KERNEL_CALL(SYS_sendto, fd, "ab!", 3, MSG_OOB), 3);
+	ASSERT_EQ(net_await(client.fd, POLLPRI), POLLPRI);
+	EXPECT_EQ(recv(client.fd, bytes, 1, MSG_OOB), 1);
+	EXPECT_EQ(recv(client.fd, bytes + 1, 2, MSG_WAITALL), 2);
+	EXPECT_EQ(std::string(bytes, 3), "!ab");
+	ASSERT_EQ(send(client.fd, "cd?", 3, MSG_OOB), 3);
+	ASSERT_EQ(KERNEL_CALL(SYS_ppoll, &urgent, 1, nullptr, nullptr, 8), 1);
+	EXPECT_EQ(KERNEL_CALL(SYS_recvfrom, fd, bytes, 1, MSG_OOB), 1);
+	EXPECT_EQ(KERNEL_CALL(SYS_recvfrom, fd, bytes + 1, 2, MSG_WAITALL), 2);
+	EXPECT_EQ(std::string(bytes, 3), "?cd");
+}
+} // namespace
