@@ -106,9 +106,11 @@ struct file *file_probe(int fd)
 		return NULL;
 	}
 	thread_enter();
-	while (file_await_change(fd) && !(file = probe(fd)) &&
-	       (file_is_changing(fd) || fdmap_get(&file_table, fd)))
-		continue;
+	while (file_await_change(fd)) {
+		file = probe(fd);
+		if (!file_is_changing(fd) && fdmap_get(&file_table, fd) == file)
+			break;
+	}
 	thread_leave();
 	return file == &plain_file ? NULL : file;
 }

@@ -69,7 +69,7 @@ int descriptor_close(int fd)
 	int result;
 
 	thread_enter();
-	file_begin_change(&change, fd, NULL);
+	file_begin_close(&change, fd);
 	result = (int)sys_call6(SYS_close, fd, 0, 0, 0, 0, 0);
 	file_finish_change(&change);
 	this_thread.touched_kernel = true;
@@ -122,24 +122,12 @@ int descriptor_close_range(unsigned int first, unsigned int last, int flags)
 	return error;
 }
 
-/* Whether another thread may be on its way to the kernel with that number. */
-static bool may_have_stragglers(int fd)
+/* What they read or write goes past the rings, so those have to be closed. */
+static void make_way_for_stragglers(struct file *file, const struct file_change *change)
 {
-	struct file *entry = fdmap_get(&file_table, fd);
-
-	if (!entry || __libc_single_threaded)
-		return false;
-	return entry == &plain_file || pollable_is_pinned(entry->pollable, RX) ||
-	       pollable_is_pinned(entry->pollable, TX);
-}
-
-/* What they read or write goes past the rings, so those have to close first. */
-static void make_way_for_stragglers(struct file *file, int fd)
-{
-	struct tcp *tcp = tcp_of(file);
-
-	if (tcp && !file_is_at(file, fd) && may_have_stragglers(fd))
-		stream_hold(&tcp->stream, BOTH_DIRECTIONS, REASON_KERNEL_CALL, STRAGGLER_HOLD);
+	if (change->has_stragglers && tcp_of(file))
+		stream_hold(&tcp_of(file)->stream, BOTH_DIRECTIONS, REASON_KERNEL_CALL,
+			    STRAGGLER_HOLD);
 }
 
 /* Another thread may have replaced the original just before it was copied. */
@@ -162,12 +150,10 @@ static void enter_copy(struct file *file, int fd, int copy)
 
 	if (!is_known || !file_is_at(file, copy))
 		file_clear_stale(copy);
-	if (is_known) {
-		make_way_for_stragglers(file, copy);
+	if (is_known)
 		file_alias(file, copy);
-	} else {
+	else
 		file_forget_plain(copy);
-	}
 }
 
 static int give_result(int result, int saved_errno)
@@ -184,24 +170,51 @@ static int copy_untracked(copy_function real_call, int fd, int first, int second
 	return copy;
 }
 
+/* The reference keeps the rings if another thread closes the original meanwhile. */
+static struct file *enter_with_file(int fd)
+{
+	file_peek(fd);
+	thread_enter();
+	return file_get(fd);
+}
+
+/* The number is not known beforehand, so nothing may enter the rings until it is. */
+static int copy_file(copy_function real_call, struct file *file, int fd, int command, int lowest)
+{
+	struct tcp *tcp = tcp_of(file);
+	struct file_change change = { .fd = -1 };
+	int copy;
+
+	if (tcp)
+		stream_lock(&tcp->stream);
+	copy = real_call(fd, command, lowest);
+	if (copy >= 0)
+		file_begin_copy(&change, copy);
+	else
+		copy = -errno;
+	if (tcp && change.has_stragglers && tcp->stream.link && !tcp->stream.barrier)
+		stream_bar(&tcp->stream, REASON_KERNEL_CALL);
+	if (tcp)
+		stream_unlock(&tcp->stream);
+	make_way_for_stragglers(file, &change);
+	if (copy >= 0)
+		enter_copy(file, fd, copy);
+	file_finish_change(&change);
+	return copy;
+}
+
 int descriptor_copy(copy_function real_call, int fd, int command, int lowest)
 {
 	const int saved_errno = errno;
 	struct file *file;
 	int copy;
 
-	if (!may_change_table() || (file_peek(fd) && process_is_vfork_child()))
+	if (!may_change_table() || process_is_vfork_child())
 		return copy_untracked(real_call, fd, command, lowest);
 	if (ownfd_is(fd))
 		return give_result(-EBADF, 0);
-	thread_enter();
-	/* The reference keeps the rings if another thread closes the original meanwhile. */
-	file = file_get(fd);
-	copy = real_call(fd, command, lowest);
-	if (copy < 0)
-		copy = -errno;
-	else if (file || !has_file(copy) || !process_is_vfork_child())
-		enter_copy(file, fd, copy);
+	file = enter_with_file(fd);
+	copy = copy_file(real_call, file, fd, command, lowest);
 	if (file)
 		file_put(file);
 	thread_leave();
@@ -254,8 +267,8 @@ static int replace(copy_function real_call, int fd, int to, int flags)
 	struct file_change change;
 	int result;
 
-	make_way_for_stragglers(file, to);
-	file_begin_change(&change, to, file);
+	file_begin_replace(&change, to, file);
+	make_way_for_stragglers(file, &change);
 	result = ownfd_is(to) ? move_own(to, &change) : 0;
 	if (!result)
 		result = real_call(fd, to, flags) < 0 ? -errno : to;

@@ -14,8 +14,12 @@ struct list files = LIST_INIT(files);
 struct fdmap file_table;
 struct file plain_file;
 
-/* For each descriptor that is being closed or replaced, the thread that does it. */
+/* For each descriptor that is being closed or replaced, the mark of the thread that does it. */
 static struct fdmap changers;
+static THREAD_LOCAL alignas(2) char marks[2];
+
+#define CLOSE_MARK (&marks[0])
+#define COPY_MARK (&marks[1])
 
 /* For each descriptor that stdio uses, a pointer into this array that tells the directions. */
 static struct fdmap stdio_marks;
@@ -280,30 +284,73 @@ bool file_is_changing(int fd)
 	return fdmap_get(&changers, fd);
 }
 
+static bool is_own_mark(const void *mark)
+{
+	return mark == CLOSE_MARK || mark == COPY_MARK;
+}
+
 bool file_await_change(int fd)
 {
-	for (const void *changer; (changer = fdmap_get(&changers, fd));) {
-		if (changer == &this_thread || sys_fcntl(fd, F_GETFD, 0) == -EBADF)
+	for (void *mark; (mark = fdmap_get(&changers, fd));) {
+		if (is_own_mark(mark))
 			return false;
-		sys_sleep(CHANGE_POLL_INTERVAL);
+		/* A close that lingers gives up the number long before it returns. */
+		if (!((uintptr_t)mark & 1) && !process_is_sandboxed && !socket_inode(fd))
+			fdmap_swap(&changers, fd, mark, NULL);
+		else
+			sys_sleep(CHANGE_POLL_INTERVAL);
 	}
 	return true;
 }
 
-void file_begin_change(struct file_change *change, int fd, const struct file *successor)
+/* Whether another thread may be on its way to the kernel with that number. */
+static bool may_have_stragglers(int fd)
+{
+	struct file *entry;
+
+	/* A lookup enters a number as plain before it looks for the mark. */
+	entry = fdmap_get(&file_table, fd);
+	if (!entry || __libc_single_threaded)
+		return false;
+	return entry == &plain_file || pollable_is_pinned(entry->pollable, RX) ||
+	       pollable_is_pinned(entry->pollable, TX);
+}
+
+void file_begin_copy(struct file_change *change, int fd)
+{
+	while (!fdmap_swap(&changers, fd, fdmap_get(&changers, fd), COPY_MARK) &&
+	       file_is_changing(fd))
+		continue;
+	*change = (struct file_change){ .fd = fd, .has_stragglers = may_have_stragglers(fd) };
+}
+
+static void mark_in_turn(int fd, void *mark)
+{
+	while (file_await_change(fd) && !fdmap_swap(&changers, fd, NULL, mark) &&
+	       file_is_changing(fd))
+		continue;
+}
+
+void file_begin_close(struct file_change *change, int fd)
 {
 	*change = (struct file_change){ .fd = fd };
-	do
-		if (!file_await_change(fd))
-			fdmap_set(&changers, fd, NULL);
-	while (!fdmap_swap(&changers, fd, NULL, &this_thread) && fdmap_get(&changers, fd));
+	mark_in_turn(fd, CLOSE_MARK);
 	lock_take(&files_lock);
-	if (!successor || !file_is_at(successor, fd)) {
-		remove_descriptor(change, true);
+	remove_descriptor(change, true);
+}
+
+void file_begin_replace(struct file_change *change, int fd, struct file *successor)
+{
+	*change = (struct file_change){ .fd = fd };
+	mark_in_turn(fd, COPY_MARK);
+	lock_take(&files_lock);
+	if (successor && file_is_at(successor, fd)) {
+		note_survivor(change, successor);
+		lock_drop(&files_lock);
 		return;
 	}
-	note_survivor(change, fdmap_get(&file_table, fd));
-	lock_drop(&files_lock);
+	change->has_stragglers = may_have_stragglers(fd);
+	remove_descriptor(change, true);
 }
 
 static void release_survivor(const struct file_change *change)
@@ -319,7 +366,8 @@ static void release_survivor(const struct file_change *change)
 void file_finish_change(const struct file_change *change)
 {
 	release_survivor(change);
-	fdmap_swap(&changers, change->fd, &this_thread, NULL);
+	if (!fdmap_swap(&changers, change->fd, CLOSE_MARK, NULL))
+		fdmap_swap(&changers, change->fd, COPY_MARK, NULL);
 }
 
 void file_clear_stale(int fd)
@@ -328,8 +376,7 @@ void file_clear_stale(int fd)
 	void *changer = fdmap_get(&changers, fd);
 	struct file_change change = { .fd = fd };
 
-	/* A close that lingers has given up the number long before it returns. */
-	if (unlikely(changer) && changer != &this_thread)
+	if (unlikely(changer) && !is_own_mark(changer))
 		fdmap_swap(&changers, fd, changer, NULL);
 	if (likely(!stale || stale == &plain_file))
 		return;

@@ -131,15 +131,20 @@ struct file_change {
 	/* A socket that lives on, and loses this process's lock meanwhile. With a reference. */
 	struct file *survivor;
 	struct claim claim;
+	/* Another thread may be on its way to the kernel with the number. */
+	bool has_stragglers;
 };
 
 /*
- * Bracket a call that closes a descriptor, or puts `successor` in its place. In between it has no
- * entry, and other threads that look it up wait.
+ * These begin a change: before a call closes a descriptor or puts `successor` in its place, and
+ * right after one has made a copy. Until it is finished, other threads that look the number up
+ * wait.
  */
-void file_begin_change(struct file_change *change, int fd, const struct file *successor);
+void file_begin_close(struct file_change *change, int fd);
+void file_begin_replace(struct file_change *change, int fd, struct file *successor);
+void file_begin_copy(struct file_change *change, int fd);
 void file_finish_change(const struct file_change *change);
-/* Waits for such a change. False if the number is closed now, or this thread is changing it. */
+/* Waits for such a change. False if it is this thread's own. */
 bool file_await_change(int fd);
 bool file_is_changing(int fd);
 
