@@ -7,8 +7,11 @@ libshunt_so_SOURCES += \
 	preload/io.h \
 	preload/limit.c \
 	preload/open.c \
+	preload/loader.c \
 	preload/poll.c \
 	preload/process.c \
+	preload/raw.h \
+	preload/rebind.c preload/rebind.h \
 	preload/receive.c \
 	preload/select.c \
 	preload/send.c \
@@ -18,4 +21,5 @@ libshunt_so_SOURCES += \
 	preload/stdio.c \
 	preload/syscall.c \
 	preload/udp.c preload/udp.h \
+	preload/uring.c \
 	preload/wrap.h

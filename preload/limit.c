@@ -9,12 +9,9 @@
 #include "base/ownfd.h"
 #include "base/sys.h"
 #include "base/thread.h"
+#include "raw.h"
 
-/* A sanitizer's runtime reads limits before code that it has instrumented can run. */
-#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
-
-/* The system call that libc makes for all of these. */
-static int exchange_limit(pid_t pid, int resource, const struct rlimit *wanted, struct rlimit *old)
+long limit_call(long number, int resource, long a, long b, long c, long d)
 {
 	const bool excludes_shunt = resource == RLIMIT_NOFILE && !thread_is_inside();
 	long result;
@@ -23,12 +20,21 @@ static int exchange_limit(pid_t pid, int resource, const struct rlimit *wanted, 
 		thread_enter();
 		lock_take(&ownfd_lock);
 	}
-	result = sys_call6(SYS_prlimit64, pid, resource, (long)wanted, (long)old, 0, 0);
+	result = sys_call6(number, a, b, c, d, 0, 0);
 	if (excludes_shunt) {
 		lock_drop(&ownfd_lock);
 		thread_leave();
 	}
-	return (int)with_errno(result);
+	return with_errno(result);
+}
+
+/* A sanitizer's runtime reads limits before code that it has instrumented can run. */
+#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+
+/* The system call that libc makes for all of these. */
+static int exchange_limit(pid_t pid, int resource, const struct rlimit *wanted, struct rlimit *old)
+{
+	return (int)limit_call(SYS_prlimit64, resource, pid, resource, (long)wanted, (long)old);
 }
 
 EXPORT int prlimit(pid_t pid, enum __rlimit_resource resource, const struct rlimit *wanted,

@@ -4,6 +4,7 @@
 #include <linux/seccomp.h>
 #include <stdarg.h>
 
+#include "rebind.h"
 #include "socket/fork.h"
 #include "socket/process.h"
 #include "socket/sandbox.h"
@@ -11,6 +12,7 @@
 __attribute__((constructor)) static void start(void)
 {
 	process_start();
+	KEEPING_ERRNO(loader_start());
 	at_quick_exit(process_exiting);
 }
 
@@ -74,14 +76,14 @@ EXPORT int clone(int (*function)(void *), void *stack, int flags, void *argument
 	return pid;
 }
 
-#define WITHOUT_RDMA(name, parameters, arguments, afterwards)            \
-	EXPORT int name parameters                                       \
-	{                                                                \
-		int result;                                              \
-		KEEPING_ERRNO(process_suspend_rdma(REASON_CREDENTIALS)); \
-		result = REAL(name) arguments;                           \
-		KEEPING_ERRNO(process_resume_rdma(); afterwards);        \
-		return result;                                           \
+#define WITHOUT_RDMA(name, parameters, arguments, afterwards)                       \
+	EXPORT int name parameters                                                  \
+	{                                                                           \
+		int result;                                                         \
+		KEEPING_ERRNO(process_suspend_rdma(REASON_CREDENTIALS));            \
+		result = REAL(name) arguments;                                      \
+		KEEPING_ERRNO(process_resume_rdma(REASON_CREDENTIALS); afterwards); \
+		return result;                                                      \
 	}
 #define CHANGING_CREDENTIALS(...) WITHOUT_RDMA(__VA_ARGS__, (void)0)
 /* Entering a user namespace also needs the process to have one thread. */
@@ -136,7 +138,7 @@ EXPORT int prctl(int option, ...)
 		KEEPING_ERRNO(process_suspend_rdma(REASON_CREDENTIALS));
 	result = REAL(prctl)(option, values[0], values[1], values[2], values[3]);
 	if (changes_credentials(option))
-		KEEPING_ERRNO(process_resume_rdma());
+		KEEPING_ERRNO(process_resume_rdma(REASON_CREDENTIALS));
 	if (filters)
 		KEEPING_ERRNO(sandbox_after_filter(!result));
 	return result;

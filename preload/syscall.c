@@ -1,14 +1,23 @@
-/* syscall(), for the numbers whose libc functions are wrapped. */
+/*
+ * syscall(). A call that concerns Shunt goes to the wrapper of libc's function, with whatever it
+ * takes to behave as the system call does. Any other goes on as it came.
+ */
 #include "wrap.h"
 
 #include <linux/sched.h>
 #include <linux/seccomp.h>
 #include <stdarg.h>
+#include <string.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
 
+#include "base/ownfd.h"
 #include "base/sys.h"
+#include "base/user_memory.h"
+#include "raw.h"
+#include "rebind.h"
 #include "socket/adopt.h"
+#include "socket/file.h"
 #include "socket/fork.h"
 #include "socket/process.h"
 #include "socket/sandbox.h"
@@ -25,90 +34,311 @@ union argument {
 typedef long (*long_function)(long, long, long, long, long, long);
 typedef int (*int_function)(long, long, long, long, long, long);
 
+enum trait {
+	RETURNS_LONG = 1,
+	/* It concerns Shunt only if its first argument is one of Shunt's sockets. */
+	ON_SOCKET = 2,
+	/* libc's function is a cancellation point, which no system call is. */
+	MAY_WAIT = 4,
+};
+
 struct route {
-	long number;
 	any_function function;
-	bool returns_long;
+	unsigned int traits;
 };
 
-#define ROUTE(number, function)                               \
-	{                                                     \
-		SYS_##number, (any_function)(function), false \
-	}
-#define LONG_ROUTE(number, function)                         \
-	{                                                    \
-		SYS_##number, (any_function)(function), true \
-	}
-
-static const struct route routes[] = {
-	LONG_ROUTE(read, read),
-	LONG_ROUTE(write, write),
-	LONG_ROUTE(readv, readv),
-	LONG_ROUTE(writev, writev),
-	LONG_ROUTE(recvfrom, recvfrom),
-	LONG_ROUTE(sendto, sendto),
-	LONG_ROUTE(recvmsg, recvmsg),
-	LONG_ROUTE(sendmsg, sendmsg),
-	LONG_ROUTE(sendfile, sendfile),
-	LONG_ROUTE(splice, splice),
-	ROUTE(recvmmsg, recvmmsg),
-	ROUTE(sendmmsg, sendmmsg),
-	ROUTE(socket, socket),
-	ROUTE(bind, bind),
-	ROUTE(listen, listen),
-	ROUTE(accept, accept),
-	ROUTE(accept4, accept4),
-	ROUTE(connect, connect),
-	ROUTE(shutdown, shutdown),
-	ROUTE(setsockopt, setsockopt),
-	ROUTE(fcntl, fcntl),
-	ROUTE(ioctl, ioctl),
-	ROUTE(close, close),
-	ROUTE(close_range, close_range),
-	ROUTE(dup, dup),
-	ROUTE(dup3, dup3),
-	ROUTE(ppoll, ppoll),
-	ROUTE(epoll_create1, epoll_create1),
-	ROUTE(epoll_ctl, epoll_ctl),
-	ROUTE(epoll_pwait, epoll_pwait),
-	ROUTE(epoll_pwait2, epoll_pwait2),
-	ROUTE(execve, execve),
-	ROUTE(execveat, execveat),
-	ROUTE(exit_group, _exit),
-	ROUTE(prctl, prctl),
-	ROUTE(prlimit64, prlimit),
-	ROUTE(getrlimit, getrlimit),
-	ROUTE(setrlimit, setrlimit),
-	ROUTE(setfsuid, setfsuid),
-	ROUTE(setfsgid, setfsgid),
-	ROUTE(unshare, unshare),
-	ROUTE(setns, setns),
-	ROUTE(chroot, chroot),
-#ifdef SYS_poll
-	ROUTE(poll, poll),
-	ROUTE(select, select),
-	ROUTE(dup2, dup2),
-	ROUTE(epoll_create, epoll_create),
-	ROUTE(epoll_wait, epoll_wait),
-#endif
-};
+#define ROUTE(number, function, traits) [SYS_##number] = { (any_function)(function), traits }
 
 static long call_real(long number, const union argument *a)
 {
-	const long result = sys_call6(number, a[0].number, a[1].number, a[2].number, a[3].number,
-				      a[4].number, a[5].number);
+	return REAL(syscall)(number, a[0].number, a[1].number, a[2].number, a[3].number,
+			     a[4].number, a[5].number);
+}
 
-	/* Lower values are addresses. */
-	return result < -4095 ? result : with_errno(result);
+static long raw_preadv2(int fd, const struct iovec *parts, int count, off_t offset, long high,
+			int flags)
+{
+	(void)high;
+	return preadv2(fd, parts, count, offset, flags);
+}
+
+static long raw_pwritev2(int fd, const struct iovec *parts, int count, off_t offset, long high,
+			 int flags)
+{
+	(void)high;
+	return pwritev2(fd, parts, count, offset, flags);
+}
+
+#ifdef SYS_poll
+static int raw_poll(struct pollfd *fds, unsigned int count, int milliseconds)
+{
+	return poll(fds, count, milliseconds);
+}
+#endif
+
+/* libc's functions work on a copy of the timeout, where the kernel says what is left of it. */
+#define COUNTING_DOWN(time, call)                                                             \
+	__extension__({                                                                       \
+		const uint64_t deadline = deadline_of(time);                                  \
+		const int result = (call);                                                    \
+		if (deadline != FOREVER) {                                                    \
+			const struct timespec left =                                          \
+				clock_to_timespec(deadline - min_u64(deadline, clock_now())); \
+			user_copy(time, &left, sizeof(left));                                 \
+		}                                                                             \
+		result;                                                                       \
+	})
+
+static uint64_t deadline_of(const struct timespec *time)
+{
+	return time && clock_is_valid(time) && (time->tv_sec || time->tv_nsec)
+		       ? clock_add(clock_now(), clock_from_timespec(time))
+		       : FOREVER;
+}
+
+static int raw_ppoll(struct pollfd *fds, unsigned int count, struct timespec *time,
+		     const sigset_t *mask)
+{
+	return COUNTING_DOWN(time, ppoll(fds, count, time, mask));
+}
+
+struct sized_mask {
+	const sigset_t *mask;
+	size_t size;
+};
+
+static int raw_pselect(int end, fd_set *readable, fd_set *writable, fd_set *exceptional,
+		       struct timespec *time, const struct sized_mask *sized)
+{
+	return COUNTING_DOWN(time, pselect(end, readable, writable, exceptional, time,
+					   sized ? sized->mask : NULL));
+}
+
+/* The kernel's struct sigaction. */
+struct raw_action {
+	sighandler_t handler;
+	unsigned long flags;
+	void (*restorer)(void);
+	uint64_t mask;
+};
+
+#define RAW_SA_RESTORER 0x04000000UL
+
+/* libc has put in its own way back from the handler. */
+static void keep_restorer(int number, const struct raw_action *wanted)
+{
+	struct raw_action action = { 0 };
+
+	if (sys_call(SYS_rt_sigaction, number, NULL, &action, SYS_SIGSET_SIZE) ||
+	    (!(wanted->flags & RAW_SA_RESTORER) && action.handler != wanted->handler))
+		return;
+	action.flags = (action.flags & ~RAW_SA_RESTORER) | (wanted->flags & RAW_SA_RESTORER);
+	action.restorer = wanted->restorer;
+	sys_call(SYS_rt_sigaction, number, &action, NULL, SYS_SIGSET_SIZE);
+}
+
+static int raw_sigaction(int number, const struct raw_action *given, struct raw_action *old)
+{
+	const struct raw_action wanted = given ? *given : (struct raw_action){ 0 };
+	struct sigaction action = { .sa_handler = wanted.handler, .sa_flags = (int)wanted.flags };
+	struct raw_action replaced;
+	struct sigaction before;
+
+	memcpy(&action.sa_mask, &wanted.mask, sizeof(wanted.mask));
+	if (sigaction(number, given ? &action : NULL, &before))
+		return -1;
+	if (given)
+		keep_restorer(number, &wanted);
+	replaced = (struct raw_action){ before.sa_handler, (unsigned int)before.sa_flags,
+					before.sa_restorer, 0 };
+	memcpy(&replaced.mask, &before.sa_mask, sizeof(replaced.mask));
+	return !old || user_copy(old, &replaced, sizeof(replaced)) ? 0 : (int)with_errno(-EFAULT);
+}
+
+/* libc's would keep its own signals from being blocked. */
+static int set_raw_mask(int how, const sigset_t *set, sigset_t *old)
+{
+	return (int)with_errno(
+		sys_call6(SYS_rt_sigprocmask, how, (long)set, (long)old, SYS_SIGSET_SIZE, 0, 0));
+}
+
+static int raw_sigprocmask(int how, const void *given, void *old)
+{
+	sigset_t set = { 0 }, before;
+
+	if (given)
+		memcpy(&set, given, SYS_SIGSET_SIZE);
+	if (user_guard_set_mask(set_raw_mask, how, given ? &set : NULL, &before))
+		return -1;
+	return !old || user_copy(old, &before, SYS_SIGSET_SIZE) ? 0 : (int)with_errno(-EFAULT);
+}
+
+static const struct route routes[] = {
+	ROUTE(read, read, RETURNS_LONG | ON_SOCKET | MAY_WAIT),
+	ROUTE(write, write, RETURNS_LONG | ON_SOCKET | MAY_WAIT),
+	ROUTE(readv, readv, RETURNS_LONG | ON_SOCKET | MAY_WAIT),
+	ROUTE(writev, writev, RETURNS_LONG | ON_SOCKET | MAY_WAIT),
+	ROUTE(preadv2, raw_preadv2, RETURNS_LONG | ON_SOCKET | MAY_WAIT),
+	ROUTE(pwritev2, raw_pwritev2, RETURNS_LONG | ON_SOCKET | MAY_WAIT),
+	ROUTE(recvfrom, recvfrom, RETURNS_LONG | ON_SOCKET | MAY_WAIT),
+	ROUTE(sendto, sendto, RETURNS_LONG | ON_SOCKET | MAY_WAIT),
+	ROUTE(recvmsg, recvmsg, RETURNS_LONG | MAY_WAIT),
+	ROUTE(sendmsg, sendmsg, RETURNS_LONG | MAY_WAIT),
+	ROUTE(sendfile, sendfile, RETURNS_LONG | MAY_WAIT),
+	ROUTE(splice, splice, RETURNS_LONG | MAY_WAIT),
+	ROUTE(recvmmsg, recvmmsg, MAY_WAIT),
+	ROUTE(sendmmsg, sendmmsg, MAY_WAIT),
+	ROUTE(socket, socket, 0),
+	ROUTE(bind, bind, ON_SOCKET),
+	ROUTE(listen, listen, ON_SOCKET),
+	ROUTE(accept, accept, MAY_WAIT),
+	ROUTE(accept4, accept4, MAY_WAIT),
+	ROUTE(connect, connect, ON_SOCKET | MAY_WAIT),
+	ROUTE(shutdown, shutdown, ON_SOCKET),
+	ROUTE(getsockopt, getsockopt, ON_SOCKET),
+	ROUTE(setsockopt, setsockopt, ON_SOCKET),
+	ROUTE(fcntl, fcntl, MAY_WAIT),
+	ROUTE(ioctl, ioctl, ON_SOCKET),
+	ROUTE(close, close, MAY_WAIT),
+	ROUTE(close_range, close_range, 0),
+	ROUTE(dup, dup, 0),
+	ROUTE(dup3, dup3, 0),
+	ROUTE(ppoll, raw_ppoll, MAY_WAIT),
+	ROUTE(pselect6, raw_pselect, MAY_WAIT),
+	ROUTE(epoll_create1, epoll_create1, 0),
+	ROUTE(epoll_ctl, epoll_ctl, 0),
+	ROUTE(epoll_pwait, epoll_pwait, MAY_WAIT),
+	ROUTE(epoll_pwait2, epoll_pwait2, MAY_WAIT),
+	ROUTE(execve, execve, 0),
+	ROUTE(execveat, execveat, 0),
+	ROUTE(rt_sigaction, raw_sigaction, 0),
+	ROUTE(rt_sigprocmask, raw_sigprocmask, 0),
+	ROUTE(prctl, prctl, 0),
+	ROUTE(setfsuid, setfsuid, 0),
+	ROUTE(setfsgid, setfsgid, 0),
+	ROUTE(unshare, unshare, 0),
+	ROUTE(setns, setns, 0),
+	ROUTE(chroot, chroot, 0),
+#ifdef SYS_poll
+	ROUTE(poll, raw_poll, MAY_WAIT),
+	ROUTE(select, select, MAY_WAIT),
+	ROUTE(dup2, dup2, 0),
+	ROUTE(epoll_create, epoll_create, 0),
+	ROUTE(epoll_wait, epoll_wait, MAY_WAIT),
+#endif
+};
+
+static bool is_null_or_readable(const void *pointer, size_t size)
+{
+	return !pointer || user_can_read(pointer, size);
+}
+
+static bool is_good_mask(const void *mask, size_t size)
+{
+	return !mask || (size == SYS_SIGSET_SIZE && user_can_read(mask, size));
+}
+
+static bool is_good_time(const void *time)
+{
+	return is_null_or_readable(time, sizeof(struct timespec));
+}
+
+/* False for what the kernel refuses at once, and for what libc's function would answer otherwise.
+ */
+static bool suits_wrapper(long number, const union argument *a)
+{
+	const struct sized_mask *sized = a[5].pointer;
+
+	switch (number) {
+	case SYS_ppoll:
+		return is_good_time(a[2].pointer) && is_good_mask(a[3].pointer, a[4].size);
+	case SYS_pselect6:
+		return is_good_time(a[4].pointer) &&
+		       (!sized || (user_can_read(sized, sizeof(*sized)) &&
+				   is_good_mask(sized->mask, sized->size)));
+#ifdef SYS_select
+	case SYS_select:
+		return is_good_time(a[4].pointer);
+#endif
+	case SYS_epoll_pwait:
+		return is_good_mask(a[4].pointer, a[5].size);
+	case SYS_epoll_pwait2:
+		return is_good_time(a[3].pointer) && is_good_mask(a[4].pointer, a[5].size);
+	case SYS_rt_sigaction:
+		/* libc keeps the first real-time signals to itself. */
+		return a[3].size == SYS_SIGSET_SIZE && (a[0].fd < 32 || a[0].fd >= SIGRTMIN) &&
+		       is_null_or_readable(a[1].pointer, sizeof(struct raw_action));
+	case SYS_rt_sigprocmask:
+		/* With another `how`, unwinders ask whether an address can be read. */
+		return (user_guard.ready || user_guard.blocked) && a[0].flags <= SIG_SETMASK &&
+		       a[3].size == SYS_SIGSET_SIZE && is_good_mask(a[1].pointer, a[3].size);
+	case SYS_fcntl:
+		return a[1].fd != F_GETOWN || ownfd_is(a[0].fd);
+	case SYS_prctl:
+		return a[0].fd != PR_GET_TIMERSLACK;
+	default:
+		return true;
+	}
+}
+
+/*
+ * A library between Shunt and libc may do a function's work with syscall(), which then comes from
+ * the very wrapper that it would be sent to.
+ */
+static THREAD_LOCAL struct routed_call {
+	const struct route *route;
+	int first_argument;
+} in_progress;
+
+/* A thread that may be cancelled at any instruction may be cancelled in a system call too. */
+static bool defers_cancellation(void)
+{
+	int type;
+
+	pthread_setcanceltype(PTHREAD_CANCEL_DEFERRED, &type);
+	if (type != PTHREAD_CANCEL_DEFERRED)
+		pthread_setcanceltype(type, NULL);
+	return type == PTHREAD_CANCEL_DEFERRED;
 }
 
 static long follow(const struct route *route, const union argument *a)
 {
-	if (route->returns_long)
-		return ((long_function)route->function)(a[0].number, a[1].number, a[2].number,
-							a[3].number, a[4].number, a[5].number);
-	return ((int_function)route->function)(a[0].number, a[1].number, a[2].number, a[3].number,
-					       a[4].number, a[5].number);
+	const bool shields =
+		!__libc_single_threaded && route->traits & MAY_WAIT && defers_cancellation();
+	const struct routed_call outer = in_progress;
+	int cancel_state;
+	long result;
+
+	if (shields)
+		pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+	if (real_is_interposed)
+		in_progress = (struct routed_call){ route, a[0].fd };
+	if (route->traits & RETURNS_LONG)
+		result = ((long_function)route->function)(a[0].number, a[1].number, a[2].number,
+							  a[3].number, a[4].number, a[5].number);
+	else
+		result = ((int_function)route->function)(a[0].number, a[1].number, a[2].number,
+							 a[3].number, a[4].number, a[5].number);
+	if (real_is_interposed)
+		in_progress = outer;
+	if (shields)
+		pthread_setcancelstate(cancel_state, NULL);
+	return result;
+}
+
+static long call_by_route(long number, const union argument *a)
+{
+	const struct route *route = &routes[number];
+
+	if (in_progress.route == route && in_progress.first_argument == a[0].fd) {
+		in_progress.route = NULL;
+		return call_real(number, a);
+	}
+	if (route->traits & ON_SOCKET && !file_peek(a[0].fd)) {
+		this_thread.touched_kernel = true;
+		return call_real(number, a);
+	}
+	return suits_wrapper(number, a) ? follow(route, a) : call_real(number, a);
 }
 
 static long call_forking(long number, const union argument *a)
@@ -127,28 +357,8 @@ static long call_changing_credentials(long number, const union argument *a)
 
 	KEEPING_ERRNO(process_suspend_rdma(REASON_CREDENTIALS));
 	result = call_real(number, a);
-	KEEPING_ERRNO(process_resume_rdma());
+	KEEPING_ERRNO(process_resume_rdma(REASON_CREDENTIALS));
 	return result;
-}
-
-static long set_up_io_uring(const union argument *a)
-{
-	long fd;
-
-	if (process_refuses_io_uring())
-		return with_errno(-ENOSYS);
-	fd = call_real(SYS_io_uring_setup, a);
-	if (fd >= 0)
-		KEEPING_ERRNO(process_bar(REASON_IO_URING));
-	return fd;
-}
-
-static long call_pselect(const union argument *a)
-{
-	const sigset_t *const *mask = a[5].pointer;
-
-	return pselect(a[0].fd, a[1].pointer, a[2].pointer, a[3].pointer, a[4].pointer,
-		       mask ? *mask : NULL);
 }
 
 static bool installs_filter(const union argument *a)
@@ -174,37 +384,52 @@ static long install_filter(const union argument *a)
 
 static bool is_fork(long number, const union argument *a)
 {
-	const struct clone_args *clone3 = a[0].pointer;
+	struct clone_args clone3;
 
 #ifdef SYS_fork
 	if (number == SYS_fork)
 		return true;
 #endif
 	if (number == SYS_clone3)
-		return clone3 && a[1].size >= CLONE_ARGS_SIZE_VER0 && !clone3->stack &&
-		       fork_is_like(clone3->flags);
+		return a[1].size >= CLONE_ARGS_SIZE_VER0 && a[0].pointer &&
+		       user_copy(&clone3, a[0].pointer, CLONE_ARGS_SIZE_VER0) && !clone3.stack &&
+		       fork_is_like(clone3.flags);
 	return number == SYS_clone && !a[1].pointer && fork_is_like(a[0].size);
 }
 
-static long dispatch(long number, const union argument *a)
+static bool is_last_thread(void)
+{
+	return __libc_single_threaded || process_count_threads() == own_threads + 1;
+}
+
+static long dispatch(long number, const union argument *a, uintptr_t caller)
 {
 	long result;
 
+	if ((size_t)number < ARRAY_SIZE(routes) && routes[number].function)
+		return call_by_route(number, a);
 	switch (number) {
-	case SYS_preadv2:
-		return preadv2(a[0].fd, a[1].pointer, a[2].fd, a[3].number, a[5].fd);
-	case SYS_pwritev2:
-		return pwritev2(a[0].fd, a[1].pointer, a[2].fd, a[3].number, a[5].fd);
-	case SYS_pselect6:
-		return call_pselect(a);
 	case SYS_io_uring_setup:
-		return set_up_io_uring(a);
+		return with_errno(uring_set_up(a[0].number, a[1].pointer, caller));
+	case SYS_io_submit:
+		return aio_submit(a[0].size, a[1].number, a[2].pointer);
 	case SYS_seccomp:
 		return installs_filter(a) ? install_filter(a) : call_real(number, a);
 	case SYS_pidfd_getfd:
 		result = call_real(number, a);
 		KEEPING_ERRNO(adopt_descriptor((int)result));
 		return result;
+	case SYS_getrlimit:
+	case SYS_setrlimit:
+		return limit_call(number, a[0].fd, a[0].number, a[1].number, 0, 0);
+	case SYS_prlimit64:
+		return limit_call(number, a[1].fd, a[0].number, a[1].number, a[2].number,
+				  a[3].number);
+	case SYS_exit:
+	case SYS_exit_group:
+		if (number == SYS_exit_group || is_last_thread())
+			process_exiting();
+		return call_real(number, a);
 	case SYS_setuid:
 	case SYS_setgid:
 	case SYS_setreuid:
@@ -215,12 +440,8 @@ static long dispatch(long number, const union argument *a)
 	case SYS_capset:
 		return call_changing_credentials(number, a);
 	default:
-		break;
+		return is_fork(number, a) ? call_forking(number, a) : call_real(number, a);
 	}
-	for (size_t i = 0; i < ARRAY_SIZE(routes); i++)
-		if (routes[i].number == number)
-			return follow(&routes[i], a);
-	return is_fork(number, a) ? call_forking(number, a) : call_real(number, a);
 }
 
 EXPORT long syscall(long number, ...)
@@ -233,7 +454,11 @@ EXPORT long syscall(long number, ...)
 		arguments[i].number = va_arg(list, long);
 	va_end(list);
 	/* Allocators and locks come this way, before start-up too. */
-	if (number == SYS_futex || !load_acquire(&process_is_started) || thread_is_inside())
+	if (number == SYS_futex || thread_is_inside())
 		return call_real(number, arguments);
-	return dispatch(number, arguments);
+	/* The kernel looks only at the low half, which is all that a caller with an int has set. */
+	number = (int)number;
+	if (!load_acquire(&process_is_started) && number != SYS_io_uring_setup)
+		return call_real(number, arguments);
+	return dispatch(number, arguments, (uintptr_t)__builtin_return_address(0));
 }

@@ -5,6 +5,7 @@ libcommon_a_SOURCES += \
 	src/base/compiler.h \
 	src/base/confinement.c src/base/confinement.h \
 	src/base/direction.h \
+	src/base/elf.c src/base/elf.h \
 	src/base/endpoint.c src/base/endpoint.h \
 	src/base/fatal_signals.c src/base/fatal_signals.h \
 	src/base/fdmap.c src/base/fdmap.h \

@@ -1,9 +1,13 @@
 #include "base/real.h"
 
-#include <dlfcn.h>
 #include <errno.h>
 
+#include "base/elf.h"
+
 _Atomic(any_function) real_functions[REAL_FUNCTION_COUNT];
+_Atomic bool real_is_interposed;
+
+static _Atomic uintptr_t libc_iterator;
 
 static long unavailable(void)
 {
@@ -11,25 +15,64 @@ static long unavailable(void)
 	return -1;
 }
 
-any_function real_find(enum real_function function)
+/* The first answer stands: libc's symbols may since have been pointed at the wrappers. */
+static bool settle(enum real_function function, any_function found)
+{
+	any_function none = NULL;
+
+	return found && atomic_compare_exchange_strong(&real_functions[function], &none, found);
+}
+
+/* True if the object is libc, where the search ends. */
+static bool search(const struct link_map *map, bool only_libc)
 {
 	static const char *const names[] = {
 #define X(name) #name,
 		REAL_FUNCTIONS(X)
 #undef X
 	};
-	const int saved_errno = errno;
-	any_function found = (any_function)dlsym(RTLD_NEXT, names[function]);
+	struct elf_object object;
+	bool is_libc;
 
-	if (!found)
-		found = (any_function)unavailable;
-	store_relaxed(&real_functions[function], found);
-	errno = saved_errno;
-	return found;
+	elf_from_map(&object, map);
+	is_libc = elf_is_libc(&object);
+	if (is_libc)
+		atomic_compare_exchange_strong(&libc_iterator, &(uintptr_t){ 0 },
+					       elf_find(&object, "dl_iterate_phdr"));
+	for (enum real_function i = 0; i < REAL_FUNCTION_COUNT && (is_libc || !only_libc); i++)
+		/* NOLINTNEXTLINE(performance-no-int-to-ptr): ELF has addresses as numbers. */
+		if (settle(i, (any_function)elf_find(&object, names[i])) && !is_libc)
+			real_is_interposed = true;
+	return is_libc;
 }
 
+/* Finds what dlsym(RTLD_NEXT) would, which is itself among the functions to be found. */
 void real_find_all(void)
 {
-	for (enum real_function function = 0; function < REAL_FUNCTION_COUNT; function++)
-		real_get(function);
+	static _Atomic bool done;
+	const struct link_map *map;
+
+	if (load_acquire(&done))
+		return;
+	for (map = elf_own_map(); map && (map = map->l_next) && !search(map, false);)
+		continue;
+	/* Loaded by dlopen, Shunt comes after libc. */
+	for (map = map ? NULL : _r_debug.r_map; map && !search(map, true);)
+		map = map->l_next;
+	for (enum real_function i = 0; i < REAL_FUNCTION_COUNT; i++)
+		settle(i, (any_function)unavailable);
+	store_release(&done, true);
+}
+
+int real_for_each_object(int (*visit)(struct dl_phdr_info *, size_t, void *), void *context)
+{
+	real_find_all();
+	/* NOLINTNEXTLINE(performance-no-int-to-ptr): ELF has addresses as numbers. */
+	return ((__typeof__(&dl_iterate_phdr))libc_iterator)(visit, context);
+}
+
+any_function real_find(enum real_function function)
+{
+	real_find_all();
+	return real_functions[function];
 }

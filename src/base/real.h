@@ -2,8 +2,10 @@
 #pragma once
 
 #include <aio.h>
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <grp.h>
+#include <link.h>
 #include <poll.h>
 #include <sched.h>
 #include <signal.h>
@@ -63,6 +65,7 @@ int __vdprintf_chk(int fd, int flag, const char *format, va_list arguments);
 	X(setuid) X(seteuid) X(setreuid) X(setresuid) X(setgid) X(setegid) X(setregid) \
 	X(setresgid) X(setgroups) X(initgroups) X(setfsuid) X(setfsgid) X(unshare) X(setns) X(prctl) \
 	X(chroot) X(sigaction) X(signal) X(sysv_signal) X(sigset) X(sigprocmask) X(pthread_sigmask) \
+	X(dlopen) X(dlmopen) X(dlsym) X(dlvsym) X(dl_iterate_phdr) X(syscall) \
 	X(aio_read) X(aio_write) X(lio_listio)
 /* clang-format on */
 
@@ -79,8 +82,11 @@ extern _Atomic(any_function) real_functions[REAL_FUNCTION_COUNT];
 
 /* A function that this libc lacks is replaced by one that fails with ENOSYS. */
 __attribute__((cold)) any_function real_find(enum real_function function);
-/* Looking a name up is not safe in a signal handler, so it is done for all at start-up. */
 void real_find_all(void);
+/* Whether some of them belong to a library between Shunt and libc. */
+extern _Atomic bool real_is_interposed;
+/* libc's own dl_iterate_phdr(), past any such library. The visits hold the loader's lock. */
+int real_for_each_object(int (*visit)(struct dl_phdr_info *, size_t, void *), void *context);
 
 static inline any_function real_get(enum real_function function)
 {

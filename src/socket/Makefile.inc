@@ -27,4 +27,5 @@ libshunt_so_SOURCES += \
 	src/socket/tcp.c src/socket/tcp.h \
 	src/socket/udp.c src/socket/udp.h \
 	src/socket/udp_quick.c src/socket/udp_receive.c src/socket/udp_send.c \
+	src/socket/unseen.c src/socket/unseen.h src/socket/unseen_code.c \
 	src/socket/vfork.c src/socket/vfork.h

@@ -1,34 +1,21 @@
 #include "socket/process.h"
 
-#include <dlfcn.h>
 #include <errno.h>
 #include <pthread.h>
 
 #include "base/owner.h"
-#include "base/procfs.h"
 #include "base/real.h"
 #include "base/sys.h"
 #include "socket/fork.h"
 #include "socket/sandbox.h"
 #include "socket/tcp.h"
 #include "socket/udp.h"
+#include "socket/unseen.h"
 #include "wait/epoll.h"
 
 _Atomic bool process_is_started;
 
 static _Atomic unsigned int rdma_suspensions;
-
-/* Only their presence matters. A dlsym() that fails would cost every program a heap. */
-extern char io_uring_queue_init __attribute__((weak, visibility("default")));
-extern char uv_version __attribute__((weak, visibility("default")));
-
-/* A program with io_uring may read its sockets where no wrapper sees it. */
-static enum reason vet(void)
-{
-	return &io_uring_queue_init && procfs_has_descriptor("anon_inode:[io_uring]")
-		       ? REASON_IO_URING
-		       : REASON_NONE;
-}
 
 static void start(void)
 {
@@ -42,7 +29,7 @@ static void start(void)
 		process_id = sys_getpid();
 	/* The application's next dlerror() must not report our look-ups. */
 	dlerror();
-	barrier_vet_process = vet;
+	barrier_vet_socket = unseen_vet;
 	fork_register();
 	store_release(&process_is_started, true);
 	thread_leave();
@@ -101,8 +88,7 @@ void process_exiting(void)
 	 * Later exit handlers and other threads may still write, and nothing would flush a ring
 	 * again.
 	 */
-	if (!barrier_for_process)
-		barrier_for_process = REASON_SHUTDOWN;
+	barrier_add(BARRIER_PROCESS, REASON_SHUTDOWN);
 	for_each_connection(expect_close, NULL);
 	retire_datagrams(barrier_for_process, false);
 }
@@ -122,7 +108,7 @@ void process_bar(enum reason reason)
 {
 	if (thread_is_inside() || process_is_vfork_child())
 		return;
-	barrier_for_process = reason;
+	barrier_add(BARRIER_PROCESS, reason);
 	for_each_connection(retire, NULL);
 	retire_datagrams(reason, false);
 	review_datagrams();
@@ -152,8 +138,7 @@ void process_suspend_rdma(enum reason reason)
 		return;
 	/* Another thread must not make a new offer in between. */
 	rdma_suspensions++;
-	if (barrier_for_rdma != REASON_SANDBOX)
-		barrier_for_rdma = reason;
+	barrier_add(BARRIER_RDMA, reason);
 	for_each_connection(leave_rdma, NULL);
 	retire_datagrams(reason, true);
 	thread_enter();
@@ -161,13 +146,14 @@ void process_suspend_rdma(enum reason reason)
 	thread_leave();
 }
 
-void process_resume_rdma(void)
+void process_resume_rdma(enum reason reason)
 {
-	if (!may_have_rdma() || --rdma_suspensions)
+	if (!may_have_rdma())
 		return;
 	thread_enter();
-	rdma_transport.resume();
-	barrier_for_rdma = REASON_NONE;
+	if (!--rdma_suspensions)
+		rdma_transport.resume();
+	barrier_remove(BARRIER_RDMA, reason);
 	thread_leave();
 	review_datagrams();
 }
@@ -176,11 +162,4 @@ void process_review_surroundings(void)
 {
 	if (process_is_tracking() && !process_is_vfork_child())
 		owner_review_users();
-}
-
-/* libuv uses io_uring only to batch epoll_ctl and file calls, and does as well without. */
-bool process_refuses_io_uring(void)
-{
-	process_start();
-	return &uv_version != NULL;
 }

@@ -23,12 +23,7 @@ void process_bar(enum reason reason);
 
 /* Bracket a change, as of credentials, that RDMA's open handles would not survive. */
 void process_suspend_rdma(enum reason reason);
-void process_resume_rdma(void);
+void process_resume_rdma(enum reason reason);
 
 /* Before a chroot, which may hide /proc, and after a change of namespace. */
 void process_review_surroundings(void);
-
-/*
- * Whether io_uring_setup should fail, so that the caller goes on making calls that Shunt can see.
- */
-bool process_refuses_io_uring(void);

@@ -80,7 +80,7 @@ void sandbox_start(void)
 	if (config.sandbox.trust_inherited ||
 	    !confinement_exceeds_init("/proc/self/status", "/proc/1/status"))
 		return;
-	barrier_for_process = REASON_SANDBOX;
+	barrier_add(BARRIER_PROCESS, REASON_SANDBOX);
 	process_is_sandboxed = true;
 	log_info("on the kernel: %s (%s)", reason_name(REASON_SANDBOX),
 		 reason_cause(REASON_SANDBOX));
@@ -121,8 +121,8 @@ void sandbox_after_filter(bool installed)
 		seccomp_remove(pending.copy);
 	if (pending.ended_links) {
 		process_is_sandboxed = false;
-		barrier_for_process = REASON_NONE;
+		barrier_remove(BARRIER_PROCESS, REASON_SANDBOX);
 	}
 	if (pending.ended_rdma)
-		process_resume_rdma();
+		process_resume_rdma(REASON_SANDBOX);
 }

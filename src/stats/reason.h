@@ -91,7 +91,9 @@ enum path {
 	  "the UDP socket has too many fast senders or destinations", "")                          \
 	X(LINK_LOCAL, "link_local", "the address is link-local", "use an address of wider scope")  \
 	X(NO_ENTROPY, "no_entropy", "the kernel has not seeded its random source since it booted", \
-	  "wait, or give the machine a source such as virtio-rng")
+	  "wait, or give the machine a source such as virtio-rng")                                 \
+	X(UNSEEN_CALLS, "unseen_calls", "the process makes system calls that pass no wrapper", "") \
+	X(SANITIZER, "sanitizer", "a sanitizer could not check the program on this path", "")
 
 enum reason {
 #define X(constant, name, cause, remedy) REASON_##constant,

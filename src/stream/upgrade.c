@@ -127,7 +127,7 @@ static enum reason make_offer(struct stream *stream)
 		.needs_attention = attend,
 	};
 	const int state = tcp_state(request.fd);
-	enum reason reason;
+	enum reason reason = REASON_NONE;
 
 	if (state == STATE_SYN_SENT || state == STATE_SYN_RECV)
 		return REASON_NOT_ESTABLISHED;
@@ -137,7 +137,10 @@ static enum reason make_offer(struct stream *stream)
 	    flow_of_socket(&request.flow, request.fd))
 		return REASON_SHUTDOWN;
 	stream->policy = request.policy = config_policy(IPPROTO_TCP, stream->role, &request.flow);
-	reason = stream->policy.path == ALLOW_KERNEL ? REASON_RULE : barrier_vet_process();
+	/* Most peers never answer, so a socket is vetted with its link, unless that failed before.
+	 */
+	if (stream->reason == REASON_UNSEEN_CALLS || stream->reason == REASON_IO_URING)
+		reason = barrier_vet_socket(&stream->pollable);
 	return reason ? reason : choose_transport(stream, &request);
 }
 
@@ -257,7 +260,9 @@ static void collect_offer(struct stream *stream, uint64_t now, bool runs_hub)
 	store_relaxed(&stream->awaits_answer, false);
 	stream->offer = NULL;
 	if (reason == REASON_NONE) {
-		reason = manage(stream);
+		reason = barrier_vet_socket(&stream->pollable);
+		if (!reason)
+			reason = manage(stream);
 		if (reason)
 			stream_drop_link(stream);
 	} else {

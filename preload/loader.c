@@ -1,0 +1,161 @@
+/* The loader's functions, through which a program gets at code that the wrappers do not cover. */
+#include "wrap.h"
+
+#include "rebind.h"
+#include "socket/process.h"
+#include "socket/unseen.h"
+
+/* How often an object was asked for, and how often when the objects were last listed. */
+static _Atomic uint64_t loads, listed_loads;
+
+static int list_object(struct dl_phdr_info *info, size_t size, void *at_start)
+{
+	struct elf_object object;
+
+	(void)size;
+	elf_from_info(&object, info);
+	if (!elf_is_own(&object) && !elf_is_libc(&object) &&
+	    !(at_start && uring_wrap(&object, info->dlpi_name)))
+		unseen_add_code(&object);
+	return 0;
+}
+
+void loader_start(void)
+{
+	/* What dlopen has brought may go again. */
+	real_for_each_object(list_object, loads ? NULL : &loads);
+}
+
+#if WRAPS_LOADER
+
+/* dlopen cannot be followed to its end, but its caller goes on to look a name up. */
+static void list_new_objects(void *handle)
+{
+	static _Atomic(void *) last_handle;
+	const uint64_t count = loads;
+	enum reason reason;
+
+	if (!count || !process_is_tracking() || (count == listed_loads && handle == last_handle))
+		return;
+	real_for_each_object(list_object, NULL);
+	listed_loads = count;
+	last_handle = handle;
+	reason = unseen_review_code();
+	if (reason)
+		process_bar(reason);
+}
+
+static void prepare_load(Lmid_t space, int flags)
+{
+	if (thread_is_inside())
+		return;
+	/* Another namespace has a libc of its own. */
+	if (space != LM_ID_BASE || (flags & RTLD_DEEPBIND && rebind_libc() != REBINDING_WHOLE))
+		process_bar(REASON_UNSEEN_CALLS);
+	loads++;
+}
+
+static bool is_wrapped(const char *name)
+{
+	struct elf_object own;
+
+	elf_from_map(&own, elf_own_map());
+	return elf_find(&own, name);
+}
+
+static void prepare_look_up(void *handle, const char *name)
+{
+	if (handle == RTLD_DEFAULT || handle == _r_debug.r_map || !name || thread_is_inside())
+		return;
+	if (handle != RTLD_NEXT)
+		list_new_objects(handle);
+	if (libc_rebinding == REBINDING_WHOLE || !is_wrapped(name))
+		return;
+	/* The library for whose sake a name was left out asks for the next definition. */
+	if (rebind_libc() == REBINDING_REFUSED ||
+	    (handle != RTLD_NEXT && rebind_has_left_out(name)))
+		process_bar(REASON_UNSEEN_CALLS);
+}
+
+/*
+ * The loader's answer depends on who calls, which it tells by the return address. So each wrapper
+ * has `before_NAME` see the arguments, and then jumps to the function that this returns.
+ */
+#if defined(__x86_64__)
+#define PASS_ON(name)                           \
+	"endbr64\n"                             \
+	"push %rdi\n.cfi_adjust_cfa_offset 8\n" \
+	"push %rsi\n.cfi_adjust_cfa_offset 8\n" \
+	"push %rdx\n.cfi_adjust_cfa_offset 8\n" \
+	"call before_" #name "\n"               \
+	"pop %rdx\n.cfi_adjust_cfa_offset -8\n" \
+	"pop %rsi\n.cfi_adjust_cfa_offset -8\n" \
+	"pop %rdi\n.cfi_adjust_cfa_offset -8\n" \
+	"jmp *%rax\n"
+#else
+#define PASS_ON(name)                                         \
+	"hint 34\n" /* bti c */                               \
+	"stp x0, x1, [sp, -32]!\n.cfi_adjust_cfa_offset 32\n" \
+	"stp x2, x30, [sp, 16]\n.cfi_offset x30, -8\n"        \
+	"bl before_" #name "\n"                               \
+	"mov x16, x0\n"                                       \
+	"ldp x2, x30, [sp, 16]\n.cfi_restore x30\n"           \
+	"ldp x0, x1, [sp], 32\n.cfi_adjust_cfa_offset -32\n"  \
+	"br x16\n"
+#endif
+
+#define LOADER_WRAPPER(name, parameters, statement)                              \
+	any_function before_##name parameters;                                   \
+	__attribute__((used)) any_function before_##name parameters              \
+	{                                                                        \
+		KEEPING_ERRNO(statement);                                        \
+		return real_get(REAL_##name);                                    \
+	}                                                                        \
+	__asm__(".pushsection .text\n.balign 16\n.globl " #name "\n.type " #name \
+		", %function\n" #name                                            \
+		":\n.cfi_startproc\n" PASS_ON(name) ".cfi_endproc\n"             \
+						    ".size " #name ", . - " #name "\n.popsection")
+
+LOADER_WRAPPER(dlopen, (const char *path, int flags), (void)path; prepare_load(LM_ID_BASE, flags));
+LOADER_WRAPPER(dlmopen, (Lmid_t space, const char *path, int flags), (void)path;
+	       prepare_load(space, flags));
+LOADER_WRAPPER(dlsym, (void *handle, const char *name), prepare_look_up(handle, name));
+LOADER_WRAPPER(dlvsym, (void *handle, const char *name), prepare_look_up(handle, name));
+
+struct visitor {
+	int (*visit)(struct dl_phdr_info *, size_t, void *);
+	void *context;
+};
+
+static int visit_others(struct dl_phdr_info *info, size_t size, void *context)
+{
+	const struct visitor *visitor = context;
+
+	return info->dlpi_addr == elf_own_map()->l_addr
+		       ? 0
+		       : visitor->visit(info, size, visitor->context);
+}
+
+static bool is_ahead_of_asan(void)
+{
+	const struct link_map *next = elf_own_map()->l_next;
+	struct elf_object object;
+
+	if (!next)
+		return false;
+	elf_from_map(&object, next);
+	return elf_find(&object, "__asan_init");
+}
+
+/*
+ * AddressSanitizer begins by making sure that it is the first library, so that it gets every call
+ * first. rebind_libc() sees to that when the runtime looks libc's functions up, as it does next.
+ */
+EXPORT int dl_iterate_phdr(int (*visit)(struct dl_phdr_info *, size_t, void *), void *context)
+{
+	if (likely(load_relaxed(&process_is_started)) || libc_rebinding || !is_ahead_of_asan())
+		return REAL(dl_iterate_phdr)(visit, context);
+	return real_for_each_object(visit_others, &(struct visitor){ visit, context });
+}
+
+#endif
