@@ -6,6 +6,8 @@
 
 #include "base/clock.h"
 
+_Atomic bool sys_has_lacked_memory;
+
 long sys_call_filtered(long number, const long arguments[SECCOMP_ARGUMENTS])
 {
 	if (!seccomp_is_harmless(number, arguments))
@@ -39,7 +41,10 @@ uint32_t sys_poll_one(int fd, uint32_t events)
 static void *mapped(void *memory, int saved_errno)
 {
 	errno = saved_errno;
-	return memory == MAP_FAILED ? NULL : memory;
+	if (memory != MAP_FAILED)
+		return memory;
+	sys_has_lacked_memory = true;
+	return NULL;
 }
 
 /* Through libc, so that sanitizers see the mapping. */

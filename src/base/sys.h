@@ -140,6 +140,8 @@ int sys_map_onto(void *memory, size_t size, void *to, bool too);
 /* Replaces a mapping in place, so that its address is never unmapped. */
 int sys_remap(void *memory, size_t size, int fd);
 void sys_unmap(void *memory, size_t size);
+/* One of those has failed at some time. */
+extern _Atomic bool sys_has_lacked_memory;
 
 /* A close-on-exec memfd whose size is sealed. Respects RLIMIT_FSIZE instead of raising SIGXFSZ. */
 int sys_memfd(const char *name, size_t size);

@@ -25,8 +25,10 @@ static void start(void)
 	real_find_all();
 	config_load();
 	sandbox_start();
-	if (!process_is_sandboxed)
+	if (!process_is_sandboxed) {
 		process_id = sys_getpid();
+		unseen_start();
+	}
 	/* The application's next dlerror() must not report our look-ups. */
 	dlerror();
 	barrier_vet_socket = unseen_vet;

@@ -28,10 +28,14 @@ static struct {
 	_Atomic uint64_t valid_until;
 	/* The descriptor that ended it. */
 	_Atomic int culprit;
-	/* The sets that Shunt knows. */
+	/* The other epoll sets. */
 	_Atomic int sets[MAX_SETS];
 	_Atomic size_t set_count;
 } last;
+
+/* A bit for each of the first descriptors. */
+#define NOTED_AT_START 32
+static uint32_t open_at_start;
 
 enum kind {
 	KIND_CLOSED,
@@ -77,11 +81,30 @@ static bool is_known(const struct file *file)
 	return file && file != &plain_file;
 }
 
+void unseen_start(void)
+{
+	struct pollfd entries[NOTED_AT_START];
+
+	for (int fd = 0; fd < NOTED_AT_START; fd++)
+		entries[fd] = (struct pollfd){ .fd = fd };
+	sys_poll_now(entries, NOTED_AT_START);
+	for (int fd = 0; fd < NOTED_AT_START; fd++)
+		open_at_start |= (uint32_t) !(entries[fd].revents & POLLNVAL) << fd;
+}
+
+/* A set that Shunt does not know may also be inherited, or one that it had no memory to note. */
+static bool was_made_unseen(int set)
+{
+	return !sys_has_lacked_memory && (sys_fcntl(set, F_GETFD, 0) == FD_CLOEXEC ||
+					  (set < NOTED_AT_START && !(open_at_start >> set & 1)));
+}
+
 /* Any socket may be put into such a set or ring at any time. */
 static enum reason judge(int fd, enum kind kind)
 {
 	/* Another thread may just have made it through a wrapper. */
-	if (kind < KIND_EPOLL || is_known(file_entry(fd)) || ownfd_is(fd))
+	if (kind < KIND_EPOLL || ownfd_is(fd) || (kind == KIND_EPOLL && !was_made_unseen(fd)) ||
+	    is_known(file_entry(fd)))
 		return REASON_NONE;
 	last.culprit = fd;
 	return kind == KIND_EPOLL ? REASON_UNSEEN_CALLS : REASON_IO_URING;
@@ -115,6 +138,8 @@ static enum reason look(void)
 		reason = judge(fd, kind);
 		if (reason)
 			return reason;
+		if (kind == KIND_EPOLL && !ownfd_is(fd) && set_count < MAX_SETS)
+			last.sets[set_count++] = fd;
 		if (kind != KIND_CLOSED && fd >= end - FINAL_GAP && fd < (int)FDMAP_LIMIT)
 			end = fd + 1 + FINAL_GAP;
 	}

@@ -5,6 +5,8 @@
 #include "base/pollable.h"
 #include "stats/reason.h"
 
+/* At start-up: notes which descriptors were inherited. */
+void unseen_start(void);
 /* This is barrier_vet_socket(). */
 enum reason unseen_vet(struct pollable *socket);
 
