@@ -6,8 +6,8 @@ libshunt_so_SOURCES += \
 	preload/exec.c \
 	preload/io.h \
 	preload/limit.c \
-	preload/open.c \
 	preload/loader.c \
+	preload/open.c \
 	preload/poll.c \
 	preload/process.c \
 	preload/raw.h \

@@ -113,7 +113,7 @@ static bool prepare_linux(struct iocb **entry)
 		       !request.aio_offset;
 	/* An epoll set, in which the kernel would miss the fast sockets. */
 	if (!barrier_for_process)
-		process_bar(REASON_UNSEEN_CALLS);
+		process_yield_to_kernel(REASON_UNSEEN_CALLS);
 	return false;
 }
 

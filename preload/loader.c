@@ -42,7 +42,7 @@ static void list_new_objects(void *handle)
 	last_handle = handle;
 	reason = unseen_review_code();
 	if (reason)
-		process_bar(reason);
+		process_yield_to_kernel(reason);
 }
 
 static void prepare_load(Lmid_t space, int flags)
@@ -51,7 +51,7 @@ static void prepare_load(Lmid_t space, int flags)
 		return;
 	/* Another namespace has a libc of its own. */
 	if (space != LM_ID_BASE || (flags & RTLD_DEEPBIND && rebind_libc() != REBINDING_WHOLE))
-		process_bar(REASON_UNSEEN_CALLS);
+		process_yield_to_kernel(REASON_UNSEEN_CALLS);
 	loads++;
 }
 
@@ -63,18 +63,23 @@ static bool is_wrapped(const char *name)
 	return elf_find(&own, name);
 }
 
+static bool is_global(const void *handle)
+{
+	return handle == RTLD_DEFAULT || handle == _r_debug.r_map;
+}
+
 static void prepare_look_up(void *handle, const char *name)
 {
-	if (handle == RTLD_DEFAULT || handle == _r_debug.r_map || !name || thread_is_inside())
+	if (!name || thread_is_inside())
 		return;
-	if (handle != RTLD_NEXT)
+	if (handle != RTLD_NEXT && handle != RTLD_DEFAULT)
 		list_new_objects(handle);
 	if (libc_rebinding == REBINDING_WHOLE || !is_wrapped(name))
 		return;
 	/* The library for whose sake a name was left out asks for the next definition. */
 	if (rebind_libc() == REBINDING_REFUSED ||
 	    (handle != RTLD_NEXT && rebind_has_left_out(name)))
-		process_bar(REASON_UNSEEN_CALLS);
+		process_yield_to_kernel(REASON_UNSEEN_CALLS);
 }
 
 /*
@@ -119,7 +124,9 @@ static void prepare_look_up(void *handle, const char *name)
 LOADER_WRAPPER(dlopen, (const char *path, int flags), (void)path; prepare_load(LM_ID_BASE, flags));
 LOADER_WRAPPER(dlmopen, (Lmid_t space, const char *path, int flags), (void)path;
 	       prepare_load(space, flags));
-LOADER_WRAPPER(dlsym, (void *handle, const char *name), prepare_look_up(handle, name));
+LOADER_WRAPPER(dlsym, (void *handle, const char *name),
+	       is_global(handle) ? (void)0 : prepare_look_up(handle, name));
+/* The wrappers have no versions, so this passes them by whatever its handle. */
 LOADER_WRAPPER(dlvsym, (void *handle, const char *name), prepare_look_up(handle, name));
 
 struct visitor {

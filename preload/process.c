@@ -8,6 +8,7 @@
 #include "socket/fork.h"
 #include "socket/process.h"
 #include "socket/sandbox.h"
+#include "socket/vfork.h"
 
 __attribute__((constructor)) static void start(void)
 {
@@ -68,6 +69,8 @@ EXPORT int clone(int (*function)(void *), void *stack, int flags, void *argument
 	tls = va_arg(arguments, void *);
 	child_tid = va_arg(arguments, pid_t *);
 	va_end(arguments);
+	if (flags & CLONE_VM && flags & CLONE_VFORK)
+		vfork_prepare();
 	if (!fork_is_like((unsigned int)flags) || !function)
 		return REAL(clone)(function, stack, flags, argument, parent_tid, tls, child_tid);
 	fork_prepare();

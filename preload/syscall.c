@@ -17,7 +17,7 @@
 #include "raw.h"
 #include "rebind.h"
 #include "socket/adopt.h"
-#include "socket/file.h"
+#include "socket/descriptor.h"
 #include "socket/fork.h"
 #include "socket/process.h"
 #include "socket/sandbox.h"
@@ -397,6 +397,56 @@ static bool is_fork(long number, const union argument *a)
 	return number == SYS_clone && !a[1].pointer && fork_is_like(a[0].size);
 }
 
+/* Notes the numbers that a call has given out, as the wrappers in open.c do. */
+static long note_opened(long number, const union argument *a, long result)
+{
+	const int *pair = number == SYS_socketpair ? a[3].pointer : a[0].pointer;
+
+	switch (result < 0 ? -1 : number) {
+#ifdef SYS_open
+	case SYS_open:
+	case SYS_creat:
+	case SYS_eventfd:
+	case SYS_signalfd:
+	case SYS_inotify_init:
+#endif
+#ifdef SYS_memfd_secret
+	case SYS_memfd_secret:
+#endif
+	case SYS_openat:
+	case SYS_openat2:
+	case SYS_open_by_handle_at:
+	case SYS_mq_open:
+	case SYS_memfd_create:
+	case SYS_eventfd2:
+	case SYS_timerfd_create:
+	case SYS_signalfd4:
+	case SYS_inotify_init1:
+	case SYS_fanotify_init:
+	case SYS_userfaultfd:
+	case SYS_perf_event_open:
+	case SYS_pidfd_open:
+	case SYS_io_uring_setup:
+	case SYS_open_tree:
+	case SYS_fsopen:
+	case SYS_fspick:
+	case SYS_fsmount:
+		descriptor_opened((int)result);
+		break;
+#ifdef SYS_pipe
+	case SYS_pipe:
+#endif
+	case SYS_pipe2:
+	case SYS_socketpair:
+		descriptor_opened(pair[0]);
+		descriptor_opened(pair[1]);
+		break;
+	default:
+		break;
+	}
+	return result;
+}
+
 static bool is_last_thread(void)
 {
 	return __libc_single_threaded || process_count_threads() == own_threads + 1;
@@ -410,7 +460,8 @@ static long dispatch(long number, const union argument *a, uintptr_t caller)
 		return call_by_route(number, a);
 	switch (number) {
 	case SYS_io_uring_setup:
-		return with_errno(uring_set_up(a[0].number, a[1].pointer, caller));
+		return note_opened(number, a,
+				   with_errno(uring_set_up(a[0].number, a[1].pointer, caller)));
 	case SYS_io_submit:
 		return aio_submit(a[0].size, a[1].number, a[2].pointer);
 	case SYS_seccomp:
@@ -427,9 +478,11 @@ static long dispatch(long number, const union argument *a, uintptr_t caller)
 				  a[3].number);
 	case SYS_exit:
 	case SYS_exit_group:
-		if (number == SYS_exit_group || is_last_thread())
-			process_exiting();
-		return call_real(number, a);
+		if (number == SYS_exit && !is_last_thread())
+			return call_real(number, a);
+		process_exiting();
+		/* Shunt's own threads would keep the process alive. */
+		return call_real(own_threads ? SYS_exit_group : number, a);
 	case SYS_setuid:
 	case SYS_setgid:
 	case SYS_setreuid:
@@ -440,7 +493,8 @@ static long dispatch(long number, const union argument *a, uintptr_t caller)
 	case SYS_capset:
 		return call_changing_credentials(number, a);
 	default:
-		return is_fork(number, a) ? call_forking(number, a) : call_real(number, a);
+		return is_fork(number, a) ? call_forking(number, a)
+					  : note_opened(number, a, call_real(number, a));
 	}
 }
 

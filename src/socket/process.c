@@ -7,6 +7,7 @@
 #include "base/real.h"
 #include "base/sys.h"
 #include "socket/fork.h"
+#include "socket/hand_off.h"
 #include "socket/sandbox.h"
 #include "socket/tcp.h"
 #include "socket/udp.h"
@@ -114,6 +115,31 @@ void process_bar(enum reason reason)
 	for_each_connection(retire, NULL);
 	retire_datagrams(reason, false);
 	review_datagrams();
+}
+
+static void requeue(struct udp *udp, void *context)
+{
+	struct dgram *dgram = &udp->dgram;
+
+	(void)context;
+	dgram_lock(dgram);
+	if (!queue_is_empty(&dgram->queue))
+		dgram_hand_off(dgram, dgram->pollable.fd, false);
+	dgram_unlock(dgram);
+}
+
+void process_yield_to_kernel(enum reason reason)
+{
+	if (thread_is_inside() || process_is_vfork_child())
+		return;
+	process_bar(reason);
+	hand_off_to_kernel(-1);
+	thread_enter();
+	lock_take(&files_lock);
+	udp_for_each(requeue, NULL);
+	udp_upkeep_all();
+	lock_drop(&files_lock);
+	thread_leave();
 }
 
 static void leave_rdma(struct tcp *tcp, void *context)

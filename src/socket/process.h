@@ -20,6 +20,8 @@ void process_exiting(void);
 
 /* Moves every socket to the kernel, now and for the rest of the process's life. */
 void process_bar(enum reason reason);
+/* The same for a process that may read unseen: the kernel also gets the input that is waiting. */
+void process_yield_to_kernel(enum reason reason);
 
 /* Bracket a change, as of credentials, that RDMA's open handles would not survive. */
 void process_suspend_rdma(enum reason reason);

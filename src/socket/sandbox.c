@@ -7,6 +7,7 @@
 #include "base/confinement.h"
 #include "base/log.h"
 #include "base/sys.h"
+#include "base/user_memory.h"
 #include "socket/process.h"
 #include "stream/stream.h"
 
@@ -75,6 +76,13 @@ static bool allows(const struct seccomp_copy *copy, const struct needed_call *ca
 	return true;
 }
 
+static bool is_readable(const struct sock_fprog *program)
+{
+	return user_can_read(program, sizeof(*program)) && program->filter &&
+	       program->len <= BPF_MAXINSNS &&
+	       user_can_read(program->filter, program->len * sizeof(*program->filter));
+}
+
 void sandbox_start(void)
 {
 	if (config.sandbox.trust_inherited ||
@@ -92,7 +100,7 @@ void sandbox_before_filter(const struct sock_fprog *program)
 
 	pending.copy = NULL;
 	pending.ended_rdma = pending.ended_links = false;
-	if (thread_is_inside() || (program && (!program->filter || program->len > BPF_MAXINSNS)))
+	if (thread_is_inside() || (program && !is_readable(program)))
 		return;
 	process_start();
 	if (process_is_vfork_child())

@@ -77,23 +77,6 @@ static bool find_section(int fd, const Elf64_Ehdr *header, const char *wanted, E
 	return false;
 }
 
-static bool needs_asan(int fd, const Elf64_Ehdr *header)
-{
-	static const char runtime[] = "libasan.so";
-	Elf64_Shdr dynamic, strings;
-	char name[sizeof(runtime) - 1];
-	Elf64_Dyn entry;
-
-	if (!find_section(fd, header, ".dynamic", &dynamic) ||
-	    !find_section(fd, header, ".dynstr", &strings))
-		return false;
-	/* Libraries come first, and the sanitizer insists on being the first of them. */
-	if (!read_at(fd, &entry, sizeof(entry), dynamic.sh_offset) || entry.d_tag != DT_NEEDED)
-		return false;
-	return read_at(fd, name, sizeof(name), strings.sh_offset + entry.d_un.d_val) &&
-	       memcmp(name, runtime, sizeof(name)) == 0;
-}
-
 static const char *loader_obstacle(int fd, const Elf64_Ehdr *header, const char *path)
 {
 	Elf64_Phdr segment;
@@ -134,7 +117,6 @@ static void examine_elf(struct program *program, int fd, const char *path)
 		program->obstacle = "is a Go program, whose system calls bypass libc";
 	else
 		program->obstacle = loader_obstacle(fd, &header, path);
-	program->needs_asan = needs_asan(fd, &header);
 }
 
 /* For a script, replaces the path with its interpreter's. */

@@ -5,7 +5,6 @@
 
 struct program {
 	const char *obstacle; /* why it will stay on the kernel, or NULL */
-	bool needs_asan;
 };
 
 /* Finds the program as execvp does. Of one that it cannot read, it assumes the best. */

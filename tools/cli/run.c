@@ -32,16 +32,6 @@ static void warn_of_idle_device(const struct config *values)
 #endif
 }
 
-/* By default AddressSanitizer ends a program in which another library was loaded before it. */
-static void let_asan_come_second(void)
-{
-	const char *given = getenv("ASAN_OPTIONS");
-	char *options = cli_format("verify_asan_link_order=0:%s", given ? given : "");
-
-	cli_export("ASAN_OPTIONS", options);
-	free(options);
-}
-
 static int run_main(int argc, char **argv)
 {
 	static const struct option flags[] = { SETTINGS_FLAGS, HELP_FLAG, { 0 } };
@@ -60,8 +50,6 @@ static int run_main(int argc, char **argv)
 	if (!library)
 		cli_fail(EXIT_CANNOT_RUN, "%s", why.text);
 	program = program_examine(argv[optind]);
-	if (program.needs_asan)
-		let_asan_come_second();
 	if (program.obstacle)
 		cli_warn("warning: %s %s; its sockets stay on the kernel", argv[optind],
 			 program.obstacle);
