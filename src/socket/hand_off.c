@@ -68,6 +68,12 @@ static int lend(struct hand_off *hand_off, struct tcp *tcp)
 	return 0;
 }
 
+/* Needs the stream's locks. An earlier borrower's bytes must not be overtaken either. */
+static bool needs_relay(const struct stream *stream)
+{
+	return stream_needs_wrappers(stream) || (stream->link && loan_flush(stream));
+}
+
 /* `fd` is the caller's descriptor for the socket, which in a vfork child is not the stream's. */
 static void give_tcp(struct hand_off *hand_off, struct tcp *tcp, int fd)
 {
@@ -88,9 +94,12 @@ static void give_tcp(struct hand_off *hand_off, struct tcp *tcp, int fd)
 		stream_bar(stream, REASON_HANDED_OFF);
 	stream_restore_linger(stream);
 	loan_settle(stream);
-	if (stream_needs_wrappers(stream))
+	if (needs_relay(stream))
 		hand_off->error = lend(hand_off, tcp);
-	else
+	/* A relay does not start once another holder has emptied the ring. */
+	if (hand_off->error && !needs_relay(stream))
+		hand_off->error = 0;
+	if (!hand_off->error && !find_loan(hand_off, tcp))
 		holders_add_claimed(&stream->holders, fd, hand_off->claim);
 	stream->pollable.fd = own_fd;
 	stream_unlock(stream);
@@ -111,6 +120,8 @@ static void give(struct hand_off *hand_off, struct file *file, int fd)
 		give_tcp(hand_off, tcp_of(file), fd);
 	else if (udp_of(file))
 		give_udp(hand_off, udp_of(file), fd);
+	if (file_is_socket(file))
+		epoll_share(file->pollable, hand_off->in_vfork_child ? fd : -1);
 }
 
 static bool is_inherited(const struct hand_off *hand_off, int fd)
@@ -150,6 +161,8 @@ static void put_stand_in(struct hand_off *hand_off, struct loan *loan)
 	lock_drop(&files_lock);
 	sys_close(loan->stand_in);
 	loan->stand_in = -1;
+	if (hand_off->kind == HAND_OFF_EXEC && !hand_off->in_vfork_child)
+		epoll_share_stand_in(file->pollable);
 }
 
 int hand_off_in_place(struct hand_off *hand_off)

@@ -7,29 +7,53 @@
 
 #define FLUSH_POLL_INTERVAL (50 * MICROSECOND)
 #define SLOW_POLL_INTERVAL (5 * MILLISECOND)
+/* With pauses that grow by a quarter, about 50 ms. */
+#define FLUSH_POLLS 26
 
 static _Atomic uint32_t *word_of(const struct stream *stream)
 {
 	return &stream->link->rx.control->recall;
 }
 
-static int relay_pid(const struct stream *stream)
+static bool is_locked(int fd, unsigned int byte)
 {
-	if (!(load_relaxed(word_of(stream)) & LOAN_LENT))
-		return 0;
-	return socket_lock(stream_fd(stream), F_GETLK, F_WRLCK, SOCKET_LOCK_RELAY);
+	return socket_lock(fd, F_GETLK, F_WRLCK, byte) > 0;
 }
 
-/* If the signal is not allowed, the relay still looks by itself every few milliseconds. */
-static void poke_relay(int pid)
+/* Whether another process is a relay in that slot or a later one. */
+static bool has_relay_from(int fd, unsigned int slot)
 {
-	if (pid > 1)
-		sys_call(SYS_kill, pid, LOAN_SIGNAL);
+	struct flock lock = { .l_type = F_WRLCK,
+			      .l_start = SOCKET_LOCK_RELAY + slot,
+			      .l_len = RELAY_SLOTS - slot };
+
+	return slot < RELAY_SLOTS && !sys_call(SYS_fcntl, fd, F_GETLK, &lock) &&
+	       lock.l_type != F_UNLCK;
+}
+
+/* Returns their slots. If the signal is not allowed, each still looks every few milliseconds. */
+static uint32_t poke_relays(int fd, bool for_flush)
+{
+	uint32_t slots = 0;
+
+	for (unsigned int slot = 0; has_relay_from(fd, slot); slot++) {
+		const int pid = socket_lock(fd, F_GETLK, F_WRLCK, SOCKET_LOCK_RELAY + slot);
+
+		if (pid <= 0)
+			continue;
+		slots |= 1U << slot;
+		/* The request is a lock on the socket, where the peer cannot reach it. */
+		if (for_flush)
+			socket_lock(fd, F_OFD_SETLK, F_RDLCK, SOCKET_LOCK_FLUSH_WANTED + slot);
+		if (pid > 1)
+			sys_call(SYS_kill, pid, LOAN_SIGNAL);
+	}
+	return slots;
 }
 
 bool loan_is_running(const struct stream *stream)
 {
-	return relay_pid(stream) > 0;
+	return load_relaxed(word_of(stream)) & LOAN_LENT && has_relay_from(stream_fd(stream), 0);
 }
 
 void loan_take_turn(const struct stream *stream)
@@ -37,7 +61,7 @@ void loan_take_turn(const struct stream *stream)
 	atomic_fetch_add(word_of(stream), LOAN_WANTED);
 	if (!socket_lock(stream_fd(stream), F_SETLK, F_WRLCK, SOCKET_LOCK_TURN))
 		return;
-	poke_relay(relay_pid(stream));
+	poke_relays(stream_fd(stream), false);
 	/* The kernel takes two threads that wait for different sockets for a deadlock. */
 	for (int error = -EDEADLK; error == -EDEADLK || error == -ENOLCK;) {
 		error = socket_lock(stream_fd(stream), F_SETLKW, F_WRLCK, SOCKET_LOCK_TURN);
@@ -59,35 +83,48 @@ void loan_settle(const struct stream *stream)
 	loan_end_turn(stream);
 }
 
-/* The request is a lock on the socket, where the peer cannot reach it. */
+uint32_t loan_request_flush(int fd)
+{
+	return poke_relays(fd, true);
+}
+
+uint32_t loan_check_flush(int fd, uint32_t slots)
+{
+	for (unsigned int slot = 0; slot < RELAY_SLOTS; slot++)
+		if (slots & 1U << slot && (!is_locked(fd, SOCKET_LOCK_RELAY + slot) ||
+					   (!is_locked(fd, SOCKET_LOCK_FLUSH_WANTED + slot) &&
+					    !is_locked(fd, SOCKET_LOCK_FLUSHING + slot))))
+			slots &= ~(1U << slot);
+	return slots;
+}
+
 int loan_flush(const struct stream *stream)
 {
-	const int fd = stream_fd(stream), pid = relay_pid(stream);
+	const int fd = stream_fd(stream);
+	uint32_t slots = loan_is_running(stream) ? loan_request_flush(fd) : 0;
 	uint64_t pause = FLUSH_POLL_INTERVAL;
 
-	if (pid <= 0 || socket_lock(fd, F_OFD_SETLK, F_RDLCK, SOCKET_LOCK_FLUSH_WANTED))
-		return 0;
-	poke_relay(pid);
-	for (;; pause = min_u64(pause + pause / 4, SLOW_POLL_INTERVAL)) {
+	for (int poll = 0; slots && poll < FLUSH_POLLS; poll++, pause += pause / 4) {
 		sys_sleep(pause);
-		if ((socket_lock(fd, F_GETLK, F_WRLCK, SOCKET_LOCK_FLUSH_WANTED) <= 0 &&
-		     socket_lock(fd, F_GETLK, F_WRLCK, SOCKET_LOCK_FLUSHING) <= 0) ||
-		    !loan_is_running(stream))
-			return 0;
+		slots = loan_check_flush(fd, slots);
 		if (!sys_poll_one(fd, POLLOUT))
-			return -EAGAIN;
+			break;
 	}
+	return slots ? -EAGAIN : 0;
 }
 
 void loan_drain(struct stream *stream)
 {
-	for (;; sys_sleep(SLOW_POLL_INTERVAL)) {
-		int error;
+	struct lock *lock = &stream->side[TX].lock;
+	uint32_t slots = 0;
 
-		lock_take(&stream->side[TX].lock);
-		error = stream->link && stream->holders.shared ? loan_flush(stream) : 0;
-		lock_drop(&stream->side[TX].lock);
-		if (!error)
-			return;
+	lock_take(lock);
+	if (stream->link && stream->holders.shared && loan_flush(stream))
+		slots = loan_request_flush(stream_fd(stream));
+	while ((slots = loan_check_flush(stream_fd(stream), slots))) {
+		lock_drop(lock);
+		sys_sleep(SLOW_POLL_INTERVAL);
+		lock_take(lock);
 	}
+	lock_drop(lock);
 }

@@ -24,7 +24,14 @@ void loan_take_turn(const struct stream *stream);
 void loan_end_turn(const struct stream *stream);
 /* Brings the ring and the kernel socket up to date with what a borrower has read. */
 void loan_settle(const struct stream *stream);
-/* Returns -EAGAIN if the borrower's bytes do not fit into the kernel socket yet. */
+
+/*
+ * Asks the relays in other processes to forward what their borrowers have written so far. Returns a
+ * bit for each one's slot, which loan_check_flush() clears when it is done or gone.
+ */
+uint32_t loan_request_flush(int fd);
+uint32_t loan_check_flush(int fd, uint32_t slots);
+/* Both, with a short wait. Returns -EAGAIN if those bytes are not all in the kernel socket yet. */
 int loan_flush(const struct stream *stream);
-/* With no lock held: waits until they do. */
+/* With no lock held: waits until they are. */
 void loan_drain(struct stream *stream);

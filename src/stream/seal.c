@@ -136,8 +136,9 @@ static bool outlasts_connection(enum reason reason)
 
 void stream_hold(struct stream *stream, uint32_t directions, enum reason reason, uint64_t duration)
 {
-	/* What a borrower has written comes before the end of the stream. */
-	if (directions & POLLOUT && reason == REASON_SHUTDOWN)
+	/* What a borrower has written comes before what the real call adds to the stream. */
+	if (directions & POLLOUT && (reason == REASON_SHUTDOWN || reason == REASON_KERNEL_CALL ||
+				     reason == REASON_URGENT_DATA))
 		loan_drain(stream);
 	stream_lock(stream);
 	for (enum direction direction = RX; direction <= TX; direction++) {

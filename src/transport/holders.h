@@ -11,11 +11,14 @@
 #include "base/procfs.h"
 #include "stats/reason.h"
 
+#define RELAY_SLOTS 16
+
 /* The bytes of the socket that are locked. Claims lie far above them. */
 enum socket_lock {
-	SOCKET_LOCK_FLUSH_WANTED = 0x5348554c,
-	SOCKET_LOCK_FLUSHING,
-	SOCKET_LOCK_HOLDER,
+	/* One for each relay's slot, as are SOCKET_LOCK_RELAY's. */
+	SOCKET_LOCK_FLUSH_WANTED = 0x53485400,
+	SOCKET_LOCK_FLUSHING = SOCKET_LOCK_FLUSH_WANTED + RELAY_SLOTS,
+	SOCKET_LOCK_HOLDER = 0x5348554e,
 	SOCKET_LOCK_TURN,
 	SOCKET_LOCK_RELAY
 };
@@ -81,26 +84,10 @@ bool holders_have_lock(int fd);
 bool holders_include_shunt(int fd);
 
 /* fcntl's lock commands on one of the bytes. F_GETLK gives a holder's pid, at least 1, or 0. */
-int socket_lock(int fd, int command, short type, enum socket_lock byte);
+int socket_lock(int fd, int command, short type, unsigned int byte);
 /*
  * The first byte in the range that is claimed, or that another process has locked; otherwise 0. A
  * length of 0 has no end. A failure counts as a lock on the first byte.
  */
 uint64_t socket_find_lock(int fd, uint64_t start, uint64_t length);
 uint64_t socket_inode(int fd);
-
-static inline void holders_share(struct holders *holders, int fd, int unused)
-{
-	(void)unused;
-	holders_add(holders, fd);
-}
-
-static inline void holders_inherit(struct holders *holders, int fd)
-{
-	holders_add(holders, fd);
-}
-
-static inline void holders_hand_off(struct holders *holders, int fd, int unused, int carrier)
-{
-	(void)holders, (void)fd, (void)unused, (void)carrier;
-}

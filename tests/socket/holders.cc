@@ -203,6 +203,18 @@ protected:
 				  server.out->written, actions.c_str());
 	}
 
+	/* So that every buffer on the way is full. */
+	void receive_slowly(size_t left)
+	{
+		for (; left; usleep(200)) {
+			const long got =
+				outcome(end_try_receive(&client, std::min(left, 64 * KiB), 0));
+
+			ASSERT_GT(got, 0);
+			left -= static_cast<size_t>(got);
+		}
+	}
+
 	std::string awaiting() const
 	{
 		return "await " + std::to_string(channel[1]);
@@ -248,18 +260,37 @@ TEST_F(Lent, WritesKeepTheirOrderWhileTheRelayIsStopped)
 TEST_F(Lent, ShutdownComesAfterAllThatTheHelperWrote)
 {
 	const size_t size = test_scaled(16 * MiB);
-	const Thread reader([&] {
-		for (size_t left = size; left; usleep(200)) {
-			const long got =
-				outcome(end_try_receive(&client, std::min(left, 64 * KiB), 0));
-
-			ASSERT_GT(got, 0);
-			left -= static_cast<size_t>(got);
-		}
-	});
+	const Thread reader([&] { receive_slowly(size); });
 
 	EXPECT_EQ(child_wait(start_helper("send " + std::to_string(size))), 0);
 	MUST(shutdown(server.fd, SHUT_WR));
+}
+
+TEST_F(Lent, HelpersThatWriteInTurnDoSoInOrder)
+{
+	const size_t size = test_scaled(16 * MiB);
+	const Thread reader([&] { receive_slowly(size + 200); });
+
+	EXPECT_EQ(child_wait(start_helper("send " + std::to_string(size))), 0);
+	end_sent(&server, size);
+	EXPECT_EQ(child_wait(start_helper("receive 1000 send 100")), 0);
+	end_sent(&server, 100);
+	EXPECT_EQ(child_wait(start_helper("send 100")), 0);
+	end_close(&server);
+}
+
+TEST_F(Lent, RelayThatIsStoppedHoldsUpNeitherForkNorClose)
+{
+	const pid_t helper = start_helper(awaiting()), relay = find_relay();
+
+	if (relay)
+		child_stop(relay);
+	EXPECT_EQ(child_wait(in_child([] {})), 0);
+	end_close(&server);
+	if (relay)
+		MUST(kill(relay, SIGCONT));
+	end_child(helper);
+	net_await(client.fd, POLLIN);
 }
 
 TEST_F(Lent, RelayThatIsKilledRepeatsNothing)

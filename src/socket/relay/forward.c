@@ -2,6 +2,10 @@
 #include <linux/sockios.h>
 
 #include "socket/relay/internal.h"
+#include "stream/loan.h"
+
+/* So that a borrower that never stops writing leaves time for the other work. */
+#define MAX_ROUNDS 16
 
 long relay_read_stream(struct relay *relay, size_t size, int flags)
 {
@@ -33,6 +37,7 @@ static bool flush(struct flow_buffer *buffer, int fd, bool *failed)
 		if (sent == -EAGAIN)
 			return false;
 		*failed |= sent < 0;
+		buffer->total += sent < 0 ? 0 : (size_t)sent;
 		buffer->start = sent < 0 ? buffer->end : buffer->start + (size_t)sent;
 	}
 	buffer->start = buffer->end = 0;
@@ -70,7 +75,10 @@ bool relay_forward_output(struct relay *relay)
 {
 	struct flow_buffer *out = &relay->out;
 
-	while (flush(out, relay->real, &relay->reset)) {
+	relay->earlier = loan_check_flush(relay->real, relay->earlier);
+	for (int round = 0;
+	     !relay->earlier && flush(out, relay->real, &relay->reset) && round < MAX_ROUNDS;
+	     round++) {
 		const long got = out->done || relay->reset ? 0 : read_output(relay);
 
 		if (got == -EAGAIN)

@@ -26,6 +26,7 @@ enum mode {
 struct flow_buffer {
 	char bytes[BUFFER_SIZE];
 	size_t start, end;
+	uint64_t total; /* passed on */
 	bool done;
 	bool is_urgent; /* and then it holds one byte */
 };
@@ -34,8 +35,14 @@ struct relay {
 	struct stream *stream;
 	int real, near, stand_in, signals, listener;
 	enum mode mode;
+	bool borrower_is_gone;
 	struct flow_buffer in, out;
-	bool reset, flushing;
+	bool reset;
+
+	unsigned int slot;
+	uint32_t earlier; /* slots of relays whose borrowers' bytes have to go first */
+	bool flushing;
+	uint64_t flush_to;
 
 	size_t lent;	/* bytes shown to the borrower that are still in the stream */
 	uint64_t shown; /* all that was ever sent to the stand-in */

@@ -111,8 +111,9 @@ static enum mode choose_mode(struct relay *relay)
 	if (!lenders)
 		return FORWARDING;
 	if (relay->mode == WAITING)
-		return is_needed_back ? WAITING : FORWARDING;
+		return is_needed_back || relay->borrower_is_gone ? WAITING : FORWARDING;
 	borrowers = holders_find_others(&relay->borrowers, relay->stand_in);
+	relay->borrower_is_gone = !borrowers;
 	return !borrowers || (borrowers == OTHERS_POSSIBLE && !is_needed_back) ? WAITING : LENDING;
 }
 
@@ -140,13 +141,22 @@ void relay_review_mode(struct relay *relay, uint64_t now)
 /* In two stages, so that a request that comes meanwhile is not taken for served. */
 static void serve_flush(struct relay *relay)
 {
-	if (socket_lock(relay->real, F_GETLK, F_WRLCK, SOCKET_LOCK_FLUSH_WANTED) > 0) {
-		socket_lock(relay->real, F_OFD_SETLK, F_RDLCK, SOCKET_LOCK_FLUSHING);
-		socket_lock(relay->real, F_OFD_SETLK, F_UNLCK, SOCKET_LOCK_FLUSH_WANTED);
+	const unsigned int wanted = SOCKET_LOCK_FLUSH_WANTED + relay->slot,
+			   flushing = SOCKET_LOCK_FLUSHING + relay->slot;
+	bool is_empty;
+
+	if (socket_lock(relay->real, F_GETLK, F_WRLCK, wanted) > 0) {
+		socket_lock(relay->real, F_OFD_SETLK, F_RDLCK, flushing);
+		socket_lock(relay->real, F_OFD_SETLK, F_UNLCK, wanted);
 		relay->flushing = true;
+		if (relay->mode != LENDING ||
+		    position_written(relay->stand_in, ROLE_CLIENT, &relay->flush_to))
+			relay->flush_to = UINT64_MAX;
 	}
-	if (relay_forward_output(relay) && relay->flushing) {
-		socket_lock(relay->real, F_OFD_SETLK, F_UNLCK, SOCKET_LOCK_FLUSHING);
+	is_empty = relay_forward_output(relay);
+	if (relay->flushing && (relay->out.total >= relay->flush_to ||
+				(is_empty && (relay->out.done || relay->flush_to == UINT64_MAX)))) {
+		socket_lock(relay->real, F_OFD_SETLK, F_UNLCK, flushing);
 		relay->flushing = false;
 	}
 }
@@ -160,8 +170,5 @@ void relay_serve_holders(struct relay *relay, uint64_t now)
 		relay->quiet_until = now + QUIET_TIME;
 		relay_recall(relay);
 	}
-	if (relay->mode == FORWARDING)
-		relay_forward_output(relay);
-	else
-		serve_flush(relay);
+	serve_flush(relay);
 }

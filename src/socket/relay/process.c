@@ -48,6 +48,19 @@ static void detach(struct relay *relay)
 	relay->stream->policy.on_fallback = FALLBACK_QUIET;
 }
 
+/* The last slot is shared by all that find no other. */
+static bool take_slot(struct relay *relay)
+{
+	relay->earlier = loan_request_flush(relay->real);
+	while (socket_lock(relay->real, F_SETLK, relay->slot < RELAY_SLOTS - 1 ? F_WRLCK : F_RDLCK,
+			   SOCKET_LOCK_RELAY + relay->slot))
+		if (++relay->slot == RELAY_SLOTS)
+			return false;
+	relay->earlier &= ~(1U << relay->slot);
+	socket_lock(relay->real, F_OFD_SETLK, F_UNLCK, SOCKET_LOCK_FLUSHING + relay->slot);
+	return true;
+}
+
 /* ThreadSanitizer did not see the clone, and would report races with threads that are not here. */
 static void tell_sanitizer_of_clone(void)
 {
@@ -72,9 +85,7 @@ _Noreturn void relay_run(const struct relay_setup *setup)
 		relay->stand_in_inode = socket_inode(setup->stand_in);
 		detach(relay);
 	}
-	if (relay && relay->stream->link &&
-	    !socket_lock(relay->real, F_SETLK, F_RDLCK, SOCKET_LOCK_RELAY) &&
-	    send_now(relay->near, "", 1) == 1) {
+	if (relay && relay->stream->link && take_slot(relay) && send_now(relay->near, "", 1) == 1) {
 		relay->shown = 1;
 		relay->reads_seen = atomic_load(recall_word(relay)) / LOAN_WANTED;
 		/*

@@ -32,7 +32,8 @@ static bool await_work(struct relay *relay, uint64_t now)
 	struct pollfd fds[] = {
 		{ relay->real, (short)((reads ? POLLIN : 0) | (out_waits ? POLLOUT : 0)), 0 },
 		{ relay->near,
-		  (short)((relay->out.done || out_waits ? 0 : POLLIN) | (in_waits ? POLLOUT : 0)),
+		  (short)((relay->out.done || out_waits || relay->earlier ? 0 : POLLIN) |
+			  (in_waits ? POLLOUT : 0)),
 		  0 },
 		{ relay->signals, POLLIN, 0 },
 		{ relay->listener, POLLIN, 0 },
@@ -45,7 +46,8 @@ static bool await_work(struct relay *relay, uint64_t now)
 		if (!fds[i].events)
 			fds[i].fd = -1;
 	relay->look_interval = min_u64(2 * relay->look_interval, LAST_LOOK);
-	sys_call(SYS_ppoll, fds, ARRAY_SIZE(fds), relay->mode == FORWARDING ? NULL : &timeout, NULL,
+	sys_call(SYS_ppoll, fds, ARRAY_SIZE(fds),
+		 relay->mode == FORWARDING && !relay->earlier ? NULL : &timeout, NULL,
 		 SYS_SIGSET_SIZE);
 	if (fds[2].revents)
 		sys_call(SYS_read, relay->signals, &signal, sizeof(signal));
