@@ -1,8 +1,10 @@
 #include "stream/courier.h"
 
 #include <limits.h>
+#include <linux/filter.h>
 #include <linux/futex.h>
 #include <linux/sockios.h>
+#include <netinet/tcp.h>
 #include <signal.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -12,6 +14,8 @@
 #include "stream/internal.h"
 
 #define LOOK_INTERVAL (20 * MILLISECOND)
+#define TCP_SIZE_OFFSET 12
+#define TCP_FLAGS_OFFSET 13
 
 #ifndef SO_BUF_LOCK
 #define SO_BUF_LOCK 72
@@ -58,6 +62,32 @@ static bool settle_in_larger_buffer(struct stream *stream)
 	return !error;
 }
 
+/*
+ * The peer's resume header may still come. It would reset the closed socket, and destroy what that
+ * has yet to send. So from now on the socket hears only segments without data or FIN.
+ */
+static bool mute(struct stream *stream)
+{
+	/* It sees the segment from the TCP header on. */
+	static struct sock_filter code[] = {
+		BPF_STMT(BPF_LD | BPF_B | BPF_ABS, TCP_FLAGS_OFFSET),
+		BPF_JUMP(BPF_JMP | BPF_JSET | BPF_K, TH_FIN, 7, 0),
+		BPF_STMT(BPF_LD | BPF_B | BPF_ABS, TCP_SIZE_OFFSET),
+		BPF_STMT(BPF_ALU | BPF_RSH | BPF_K, 4),
+		BPF_STMT(BPF_ALU | BPF_LSH | BPF_K, 2),
+		BPF_STMT(BPF_MISC | BPF_TAX, 0),
+		BPF_STMT(BPF_LD | BPF_W | BPF_LEN, 0),
+		BPF_JUMP(BPF_JMP | BPF_JGT | BPF_X, 0, 1, 0),
+		BPF_STMT(BPF_RET | BPF_K, UINT32_MAX),
+		BPF_STMT(BPF_RET | BPF_K, 0),
+	};
+	const struct sock_fprog filter = { ARRAY_SIZE(code), code };
+
+	return stream->link->rx_unsettled &&
+	       !sys_setsockopt(stream_fd(stream), SOL_SOCKET, SO_ATTACH_FILTER, &filter,
+			       sizeof(filter));
+}
+
 /* Takes the link's own bytes out of the socket, and tells whether the program had any coming. */
 static bool has_unread(struct stream *stream)
 {
@@ -65,7 +95,7 @@ static bool has_unread(struct stream *stream)
 	struct rx_view view = rx_look(link);
 
 	if (link->rx_unsettled && !view.before && !view.unread) {
-		link->ops->settle_rx(link, stream_fd(stream));
+		stream_settle_rx(stream);
 		view = rx_look(link);
 	}
 	return view.unread || ((view.before || !link->rx_unsettled) &&
@@ -76,27 +106,23 @@ static void deliver(struct stream *stream, struct courier *courier)
 {
 	const struct linger reset = { .l_onoff = 1 };
 	const int fd = stream_fd(stream);
+	uint32_t flags;
 
-	for (;;) {
+	while (settle(stream)) {
 		struct timespec timeout = clock_to_timespec(LOOK_INTERVAL);
 		struct pollfd room = { .fd = fd, .events = POLLOUT };
-		const uint32_t flags = atomic_load(&courier->flags);
 
-		if (flags & COURIER_IS_LAST && has_unread(stream)) {
+		if (atomic_load(&courier->flags) & COURIER_IS_LAST && has_unread(stream)) {
 			sys_setsockopt(fd, SOL_SOCKET, SO_LINGER, &reset, sizeof(reset));
 			return;
 		}
-		if (flags & COURIER_DONE) {
-			if (!(flags & COURIER_IS_LAST) || !stream->link->rx_unsettled ||
-			    sys_poll_one(fd, 0) & POLLERR || sys_ioctl_count(fd, SIOCOUTQ) <= 0)
-				return;
-			sys_sleep(LOOK_INTERVAL);
-		} else if (settle(stream)) {
-			sys_call(SYS_ppoll, &room, 1, &timeout, NULL, SYS_SIGSET_SIZE);
-		} else if (atomic_fetch_or(&courier->flags, COURIER_DONE) & COURIER_SENDS_FIN) {
-			sys_call(SYS_shutdown, fd, SHUT_WR);
-		}
+		sys_call(SYS_ppoll, &room, 1, &timeout, NULL, SYS_SIGSET_SIZE);
 	}
+	flags = atomic_fetch_or(&courier->flags, COURIER_DONE);
+	if (flags & COURIER_SENDS_FIN)
+		sys_call(SYS_shutdown, fd, SHUT_WR);
+	if (flags & COURIER_IS_LAST && mute(stream) && has_unread(stream))
+		sys_setsockopt(fd, SOL_SOCKET, SO_LINGER, &reset, sizeof(reset));
 }
 
 static _Noreturn void run(struct stream *stream, struct courier *courier)
@@ -126,7 +152,7 @@ static _Noreturn void run(struct stream *stream, struct courier *courier)
  * A grandchild whose parent ends without a signal, so that the application's wait() meets neither.
  * Its signals stay blocked: those that end the application must not take its bytes along.
  */
-static bool start(struct stream *stream, uint32_t flags)
+static bool start(struct stream *stream)
 {
 	struct courier *courier = sys_map_shared(sizeof(*courier));
 	const uint64_t all = UINT64_MAX;
@@ -136,7 +162,6 @@ static bool start(struct stream *stream, uint32_t flags)
 
 	if (!courier)
 		return false;
-	courier->flags = flags;
 	sys_call(SYS_rt_sigprocmask, SIG_SETMASK, &all, &mask, SYS_SIGSET_SIZE);
 	pid = sys_call(SYS_clone, 0);
 	if (!pid) {
@@ -152,7 +177,6 @@ static bool start(struct stream *stream, uint32_t flags)
 		sys_unmap(courier, sizeof(*courier));
 		return false;
 	}
-	courier_forget(stream);
 	stream->side[TX].courier = courier;
 	stream->link->tx_unsettled = false;
 	return true;
@@ -160,7 +184,7 @@ static bool start(struct stream *stream, uint32_t flags)
 
 bool courier_take_over(struct stream *stream)
 {
-	return stream->side[TX].courier || settle_in_larger_buffer(stream) || start(stream, 0);
+	return stream->side[TX].courier || settle_in_larger_buffer(stream) || start(stream);
 }
 
 bool courier_is_busy(struct stream *stream)
@@ -195,11 +219,23 @@ static bool order(struct stream *stream, enum courier_flag flag)
 	       !(atomic_fetch_or(&stream->side[TX].courier->flags, flag) & COURIER_DONE);
 }
 
-void courier_close(struct stream *stream)
+void courier_expect_close(struct stream *stream, bool certain)
 {
-	if (!order(stream, COURIER_IS_LAST) && stream->link->rx_unsettled &&
-	    sys_ioctl_count(stream_fd(stream), SIOCOUTQNSD) > 0 && !has_unread(stream))
-		start(stream, COURIER_DONE | COURIER_IS_LAST);
+	if (certain && order(stream, COURIER_IS_LAST))
+		return;
+	stream->side[RX].muted = mute(stream);
+	/* If this process stays after all, a waiter's next look undoes it. */
+	beacon_signal(&stream->pollable.beacon);
+}
+
+void courier_unmute(struct stream *stream)
+{
+	const int unused = 0;
+
+	if (stream->side[RX].muted)
+		sys_setsockopt(stream_fd(stream), SOL_SOCKET, SO_DETACH_FILTER, &unused,
+			       sizeof(unused));
+	stream->side[RX].muted = false;
 }
 
 void courier_forget(struct stream *stream)

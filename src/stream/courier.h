@@ -13,9 +13,8 @@ bool courier_take_over(struct stream *stream);
 /* Nothing else may be written to the socket meanwhile, by this process or a forked one. */
 bool courier_is_busy(struct stream *stream);
 void courier_await(struct stream *stream);
-/*
- * With both locks, before the last holder closes. The peer's resume header would reset a closed
- * socket and destroy what it has not sent yet, so a courier holds the socket until then.
- */
-void courier_close(struct stream *stream);
+/* With both locks, before the last holder closes: protects what the socket has yet to send. */
+void courier_expect_close(struct stream *stream, bool certain);
+/* With the receive lock: undoes that for a socket that is used again. */
+void courier_unmute(struct stream *stream);
 void courier_forget(struct stream *stream);

@@ -122,6 +122,8 @@ void remnant_inherit(struct stream *stream);
  * On a closed and empty ring. Returns 1 if the ring changed, 0 if the kernel is next, or an error.
  */
 int stream_prepare_kernel_read(struct stream *stream);
+/* The same, for a link that is rx_unsettled. */
+int stream_settle_rx(struct stream *stream);
 
 /* send.c */
 /* Returns whether the ring is now open. */

@@ -6,6 +6,7 @@
 
 #include "base/sys.h"
 #include "base/thread.h"
+#include "stream/courier.h"
 #include "stream/loan.h"
 #include "stream/position.h"
 #include "stream/ring_io.h"
@@ -275,14 +276,11 @@ static bool welcome(struct stream *stream)
 	return true;
 }
 
-int stream_prepare_kernel_read(struct stream *stream)
+int stream_settle_rx(struct stream *stream)
 {
 	struct link *link = stream->link;
-	ssize_t taken;
+	const ssize_t taken = link->ops->settle_rx(link, stream_fd(stream));
 
-	if (!link->rx_unsettled)
-		return welcome(stream);
-	taken = link->ops->settle_rx(link, stream_fd(stream));
 	if (taken > 0)
 		stats_add(&link->rx.control->kernel_read, (uint64_t)taken);
 	if (rx_look(link).unread)
@@ -290,6 +288,13 @@ int stream_prepare_kernel_read(struct stream *stream)
 	if (taken < 0)
 		return (int)taken;
 	return link->rx_unsettled ? -EAGAIN : 0;
+}
+
+int stream_prepare_kernel_read(struct stream *stream)
+{
+	if (unlikely(stream->side[RX].muted) && barrier_for_process != REASON_SHUTDOWN)
+		courier_unmute(stream);
+	return stream->link->rx_unsettled ? stream_settle_rx(stream) : welcome(stream);
 }
 
 static int refuse_corrupt_ring(struct stream *stream)

@@ -84,6 +84,7 @@ void stream_restore_linger(struct stream *stream)
 		sys_setsockopt(stream_fd(stream), SOL_SOCKET, SO_LINGER, &stream->linger,
 			       sizeof(stream->linger));
 	stream->linger_replaced = false;
+	courier_unmute(stream);
 }
 
 /* Someone else is about to write to the socket or end it. Returns false if bytes are lost. */
@@ -260,17 +261,15 @@ static void expect_close(struct stream *stream, bool certain)
 	stream_bar(stream, REASON_SHUTDOWN);
 	if (!stream->link)
 		return;
+	stream_restore_linger(stream);
+	if ((stream->side[TX].courier || stream->link->rx_unsettled) && is_last_holder(stream))
+		courier_expect_close(stream, certain);
 	/* The link's own bytes in the kernel socket would turn the close into a reset. */
 	if (stream->link->rx_unsettled && !rx_look(stream->link).before)
-		stream_prepare_kernel_read(stream);
+		stream_settle_rx(stream);
 	/* The kernel resets a connection that is closed with bytes unread. */
 	if (stream_ring_unread(stream) && is_last_holder(stream))
 		replace_linger(stream);
-	else
-		stream_restore_linger(stream);
-	if (certain && (stream->side[TX].courier || stream->link->rx_unsettled) &&
-	    is_last_holder(stream))
-		courier_close(stream);
 }
 
 void stream_expect_close(struct stream *stream)

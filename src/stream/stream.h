@@ -46,6 +46,7 @@ struct stream_side {
 
 	/* Receiving only. */
 	uint32_t short_counts; /* times that a count of bytes had to leave out some in the ring */
+	bool muted;	       /* by courier_expect_close() */
 	struct pace pace;
 
 	/* Sending only. */

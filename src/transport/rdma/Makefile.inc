@@ -18,6 +18,7 @@ libcommon_a_SOURCES += \
 	src/transport/rdma/rc/cursors.h \
 	src/transport/rdma/rc/dial.c \
 	src/transport/rdma/rc/health.c \
+	src/transport/rdma/rc/knock.c src/transport/rdma/rc/knock.h \
 	src/transport/rdma/rc/life.c \
 	src/transport/rdma/rc/listen.c \
 	src/transport/rdma/rc/news.c \

@@ -141,10 +141,13 @@ void worker_on_exit(void (*cleanup)(void))
 	worker.cleanup = cleanup;
 }
 
-void worker_call_out(void (*function)(struct beacon *), struct beacon *beacon)
+void worker_allow_fork(void)
 {
 	lock_drop(&worker.fork_lock);
-	function(beacon);
+}
+
+void worker_forbid_fork(void)
+{
 	lock_take(&worker.fork_lock);
 }
 

@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "base/beacon.h"
+#include "base/list.h"
 #include "stats/reason.h"
 
 struct job {
@@ -37,5 +37,6 @@ int worker_watch(int fd, struct job *job);
 void worker_unwatch(int fd, struct job *job);
 /* Called last, to give back whatever the thread has opened. It must end every hold. */
 void worker_on_exit(void (*cleanup)(void));
-/* Calls into a higher layer, with a fork allowed meanwhile. */
-void worker_call_out(void (*function)(struct beacon *), struct beacon *beacon);
+/* Bracket a call that may wait, and holds nothing that a forked child would miss. */
+void worker_allow_fork(void);
+void worker_forbid_fork(void);

@@ -1,9 +1,13 @@
 #include <string.h>
 
+#include "base/annex.h"
 #include "base/clock.h"
 #include "transport/rdma/proof.h"
+#include "transport/rdma/rc/knock.h"
 #include "transport/rdma/rc/offer.h"
 
+#define SOFT_IWARP_VENDOR 0x626d74
+#define KNOCK_INTERVAL (2 * MILLISECOND)
 #define RESOLVE_TIMEOUT_MS 2000
 /* The listener may not be there yet. Both ports are tried between two pauses. */
 #define FIRST_PAUSE (2 * MILLISECOND)
@@ -22,6 +26,7 @@ static void try_again(struct rc_offer *offer)
 	if (offer->rc && (offer->rc->link.mapping || offer->device->iwarp))
 		offer_drop_link(offer);
 	fabric_destroy_id(&offer->id);
+	knock_end(&offer->knock);
 	offer->next_attempt = 0;
 	if (offer->attempts % WIRE_PORT_CHOICES == 0) {
 		if (offer->only_look && offer->hindrance == REASON_NO_ANSWER) {
@@ -85,16 +90,15 @@ static void check_greeting(struct rc_offer *offer)
 		offer_succeed(offer);
 }
 
-static void step(struct rc_offer *offer)
+static int call(struct rc_offer *offer, struct rdma_conn_param *parameters)
 {
-	if (is_greeting(offer))
-		check_greeting(offer);
-	else if (clock_now() < offer->next_attempt)
-		worker_post(&offer->job, offer->next_attempt);
-	else if (offer->id)
-		try_again(offer);
-	else
-		resolve(offer);
+	int result;
+
+	/* The peer may have fallen silent since the knock. */
+	worker_allow_fork();
+	result = cm.connect(offer->id, parameters);
+	worker_forbid_fork();
+	return result;
 }
 
 static void send_request(struct rc_offer *offer)
@@ -122,10 +126,52 @@ static void send_request(struct rc_offer *offer)
 	parameters = offer_parameters(offer, request, sizeof(*request));
 	/* On iWARP the connection manager takes the QP the rest of the way. */
 	if ((offer->device->iwarp && rc_bring_to(offer->rc, offer->id, IBV_QPS_INIT, -1)) ||
-	    cm.connect(offer->id, &parameters))
+	    call(offer, &parameters))
 		try_again(offer);
 	else
 		offer->calling = offer->device->iwarp;
+}
+
+static void check_knock(struct rc_offer *offer)
+{
+	const int result = knock_check(offer->knock);
+
+	if (result == -EINPROGRESS && clock_now() < offer->next_attempt) {
+		worker_post(&offer->job, clock_now() + KNOCK_INTERVAL);
+	} else if (result) {
+		try_again(offer);
+	} else {
+		knock_end(&offer->knock);
+		worker_post(&offer->job, offer->next_attempt);
+		send_request(offer);
+	}
+}
+
+static void knock(struct rc_offer *offer)
+{
+	const struct sockaddr_storage from = offer_address(offer, &offer->flow.local, 0);
+	const struct sockaddr_storage to =
+		offer_address(offer, &offer->flow.remote, offer->transcript.listener_cm_port);
+
+	offer->knock = knock_begin(&from, &to);
+	if (offer->knock < 0)
+		try_again(offer);
+	else
+		check_knock(offer);
+}
+
+static void step(struct rc_offer *offer)
+{
+	if (is_greeting(offer))
+		check_greeting(offer);
+	else if (offer->knock >= 0)
+		check_knock(offer);
+	else if (clock_now() < offer->next_attempt)
+		worker_post(&offer->job, offer->next_attempt);
+	else if (offer->id)
+		try_again(offer);
+	else
+		resolve(offer);
 }
 
 static void greet(struct rc_offer *offer)
@@ -189,7 +235,11 @@ static void take_event(struct rc_offer *offer, const struct fabric_event *event)
 			offer_fail(offer, REASON_NO_ROUTE);
 		break;
 	case RDMA_CM_EVENT_ROUTE_RESOLVED:
-		send_request(offer);
+		/* Without the annex, the knock's descriptor would be one of the program's. */
+		if (offer->device->limits.vendor_id == SOFT_IWARP_VENDOR && annex_is_attached())
+			knock(offer);
+		else
+			send_request(offer);
 		break;
 	case RDMA_CM_EVENT_CONNECT_RESPONSE:
 	case RDMA_CM_EVENT_ESTABLISHED: /* iWARP */

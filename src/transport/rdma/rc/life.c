@@ -69,7 +69,7 @@ static void resend(struct job *job)
 	lock_drop(&rc->lock);
 	if (beacon) {
 		worker_post(job, now + min_u64(pause, LONGEST_RESEND_PAUSE));
-		worker_call_out(rc->needs_attention, beacon);
+		rc->needs_attention(beacon);
 		return;
 	}
 	if (closed)

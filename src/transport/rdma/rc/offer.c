@@ -6,6 +6,7 @@
 #include "base/pool.h"
 #include "base/sys.h"
 #include "transport/rdma/backoff.h"
+#include "transport/rdma/rc/knock.h"
 
 /* The ends offer up to a second apart, and each may have its libraries to load first. */
 #define LIFETIME (2 * SECOND + offer_answer_time())
@@ -163,6 +164,7 @@ static void conclude(struct rc_offer *offer, enum reason outcome, struct rc *lin
 
 	pending_offers[offer->role == &listen_role]--;
 	fabric_destroy_id(&offer->listener);
+	knock_end(&offer->knock);
 	list_remove(&offer->user.node);
 	lock_take(&offer->lock);
 	worker_cancel(&offer->job);
@@ -311,6 +313,7 @@ enum reason rc_offer(const struct offer_request *request, struct offer **result)
 				    .ring_size = request->policy.ring_size,
 				    .only_look = request->only_look,
 				    .job.run = run,
+				    .knock = -1,
 				    .client.event = connection_event,
 				    .user.lost = device_lost,
 				    .hindrance = REASON_NO_ANSWER,

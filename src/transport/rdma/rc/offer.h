@@ -48,6 +48,8 @@ struct rc_offer {
 	bool shrunk;
 	/* A request has gone out on iWARP, and has had no answer. */
 	bool calling;
+	/* See knock.h. */
+	int knock;
 };
 
 extern const struct offer_role listen_role, dial_role;

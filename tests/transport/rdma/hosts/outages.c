@@ -145,6 +145,31 @@ TEST_IN_C(Resend, SurvivesTheHeaderOfAPeerThatMissedTheClose)
 	hosts_end();
 }
 
+/* Soft-iWARP's connect would keep the RDMA thread, and these calls, until TCP gives up. */
+TEST_IN_C(DeadFabric, HoldsNothingUpInAHandshake)
+{
+	struct end end;
+	pid_t child;
+
+	hosts_begin_with_default_timeout();
+	cut_fabric();
+	end = hosts_new_end();
+	child = MUST(fork());
+	if (!child) {
+		const uint64_t start = time_now_ms();
+
+		end.fd = hosts_connect_socket();
+		hosts_await_reason(&end, "no_answer");
+		if (!MUST(fork()))
+			_exit(0);
+		MUST(setuid(65534));
+		CHECK(time_now_ms() - start < 60000);
+		_exit(0);
+	}
+	CHECK_EQ(child_wait(child), 0);
+	hosts_end();
+}
+
 /* Each guest uses a new process, which has not met the last outage. */
 static void check_one_timeout(void (*act)(struct end *ends))
 {

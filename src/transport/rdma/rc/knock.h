@@ -1,0 +1,15 @@
+/*
+ * Soft-iWARP makes its TCP connection inside rdma_connect(), which a silent peer holds up for
+ * minutes. A knock is a connection that does not wait, made first to see that the port answers.
+ * Its descriptor lies in the annex's table, and these calls are for the worker.
+ */
+#pragma once
+
+#include <sys/socket.h>
+
+/* Returns the knock, or a negative errno. */
+int knock_begin(const struct sockaddr_storage *from, const struct sockaddr_storage *to);
+/* Returns 0 if the port has accepted it, -EINPROGRESS, or -ECONNREFUSED. */
+int knock_check(int knock);
+/* Harmless if *knock is negative, as it is afterwards. */
+void knock_end(int *knock);
