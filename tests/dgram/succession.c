@@ -84,8 +84,9 @@ static struct remote *queue_up(struct pair *pair, enum means means)
 	do {
 		do {
 			remote_send(remote, 1);
-			while (pair->received < remote->sent)
-				pair_receive(pair, SMALL);
+			/* With those of a burst during which a lease lapsed. */
+			for (; pair->received < remote->sent; pair->received++)
+				CHECK_EQ(recv(pair->receiver, NULL, 0, MSG_TRUNC), SMALL);
 			pause_for_upgrade();
 		} while (test_has_shunt() && !remote->fast);
 		remote_send(remote, QUEUED);
