@@ -17,7 +17,7 @@ enum reason inlet_open(struct dgram *dgram, enum inlet_kind kind)
 		.cookie = dgram->options.cookie,
 		.unicast = kind != INLET_GROUPS,
 	};
-	enum reason reason = barrier_vet_process();
+	enum reason reason = barrier_vet_socket(&dgram->pollable);
 
 	if (reason)
 		return reason;

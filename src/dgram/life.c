@@ -233,7 +233,8 @@ void dgram_option_set(struct dgram *dgram, int level, int name, const void *valu
 /* Whether some reader may now look only in the kernel socket. */
 static bool hides_queue(enum reason reason)
 {
-	return reason == REASON_KERNEL_CALL || reason == REASON_IO_URING;
+	return reason == REASON_KERNEL_CALL || reason == REASON_IO_URING ||
+	       reason == REASON_UNSEEN_CALLS;
 }
 
 void dgram_bar(struct dgram *dgram, enum reason reason)

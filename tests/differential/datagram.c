@@ -312,7 +312,8 @@ static void open_side(enum side side, enum net_family family, bool wildcard)
 	pair->to = net_address_for(family, net_port(pair->receiver));
 	if (run.connected)
 		MUST(connect(pair->sender, &pair->to.any, pair->to.size));
-	run.sets[side] = (int)CALL(side, SYS_epoll_create1, 0);
+	/* A set that was made unseen would keep both sides on the kernel. */
+	run.sets[side] = MUST(epoll_create1(0));
 	CHECK_EQ(CALL(side, SYS_epoll_ctl, run.sets[side], EPOLL_CTL_ADD, pair->receiver,
 		      &(struct epoll_event){ .events = EPOLLIN | EPOLLOUT }),
 		 0);
