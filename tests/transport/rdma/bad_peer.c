@@ -71,6 +71,10 @@ TEST_IN_C(RcBadPeer, NoteThatStaysTornHangsNothing)
 
 	set_up(&pair, &bystander);
 	liar = side_rc(&pair.dialler);
+	/* Or its next true note would replace the junk. */
+	lock_take(&liar->lock);
+	liar->connected = false;
+	lock_drop(&liar->lock);
 	memset(&junk, 0xa5, sizeof(junk));
 	write_to_peer(liar, &junk, sizeof(junk),
 		      liar->queues.peer.address + 2 * (uint64_t)liar->link.tx.size,
