@@ -11,6 +11,7 @@
 #include "base/ownfd.h"
 #include "socket/descriptor.h"
 #include "socket/tcp.h"
+#include "socket/tcp_options.h"
 #include "socket/udp.h"
 
 EXPORT int socket(int domain, int type, int protocol)
@@ -131,14 +132,27 @@ EXPORT int setsockopt(int fd, int level, int name, const void *value, socklen_t 
 {
 	int result;
 
-	KEEPING_ERRNO(tcp_setting_option(fd, level, name, value, size));
-	result = REAL(setsockopt)(fd, level, name, value, size);
-	if (!result && level == SOL_SOCKET && (name == SO_SNDBUF || name == SO_SNDBUFFORCE))
-		KEEPING_ERRNO(tcp_send_buffer_set(fd));
+	KEEPING_ERRNO(result = tcp_option_check(fd, level, name));
+	result = result ? (int)with_errno(result) : REAL(setsockopt)(fd, level, name, value, size);
+	if (!result)
+		KEEPING_ERRNO(tcp_option_set(fd, level, name));
 	if (!result && changes_waiting(level, name))
 		settings_changed(fd);
 	else if (!result)
 		KEEPING_ERRNO(udp_option_set(fd, level, name, value, size));
+	return result;
+}
+
+EXPORT int getsockopt(int fd, int level, int name, void *value, socklen_t *size)
+{
+	int result;
+
+	KEEPING_ERRNO(result = tcp_option_answer(fd, level, name, value, size));
+	if (result)
+		return 0;
+	result = REAL(getsockopt)(fd, level, name, value, size);
+	if (!result && MAYBE_NULL(size) && MAYBE_NULL(value))
+		KEEPING_ERRNO(tcp_option_complete(fd, level, name, value, *size));
 	return result;
 }
 

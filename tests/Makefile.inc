@@ -65,10 +65,12 @@ tests_cases_SOURCES = \
 	tests/stream/connect.cc \
 	tests/stream/fallback.cc \
 	tests/stream/flow.cc \
+	tests/stream/kernel_options.cc \
 	tests/stream/options.cc \
 	tests/stream/random_writes.cc \
 	tests/stream/sendfile.cc \
 	tests/stream/shortage.c \
+	tests/stream/unseen.cc \
 	tests/stream/upgrade.cc \
 	tests/transport/shm/cost.cc \
 	tests/transport/shm/rendezvous.cc \

@@ -51,7 +51,7 @@ int __vdprintf_chk(int fd, int flag, const char *format, va_list arguments);
 #endif
 #define REAL_FUNCTIONS(X) \
 	OPENERS(X) SPAWNERS_2_39(X) \
-	X(socket) X(bind) X(connect) X(listen) X(accept) X(accept4) X(shutdown) X(setsockopt) X(sockatmark) \
+	X(socket) X(bind) X(connect) X(listen) X(accept) X(accept4) X(shutdown) X(setsockopt) X(getsockopt) X(sockatmark) \
 	X(read) X(readv) X(preadv2) X(recv) X(recvfrom) X(recvmsg) X(recvmmsg) \
 	X(write) X(writev) X(pwritev2) X(send) X(sendto) X(sendmsg) X(sendmmsg) \
 	X(sendfile) X(splice) \

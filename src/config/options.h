@@ -33,10 +33,11 @@
 	X(upgrade, max_offers, NUMBER, .initial = "64", .min = 1, .max = 65536,                  \
 	  .help = "The most offers that one process keeps pending. Each holds a descriptor.")
 
-#define STREAM_OPTIONS(X)                                                                     \
-	X(stream, stall, TIME, .initial = "20ms", .throughput = "100ms", .max = 60 * SECOND,  \
-	  .help = "How long a full ring waits for its reader before the writer goes back to " \
-		  "the kernel, whose buffers are larger.")
+#define STREAM_OPTIONS(X)                                                                          \
+	X(stream, stall, TIME, .initial = "1ms", .latency = "200us", .throughput = "2ms",          \
+	  .max = 60 * SECOND,                                                                      \
+	  .help = "How long a send waits for the reader to free a quarter of a full ring, before " \
+		  "it goes on through the kernel, whose buffers are larger.")
 
 #define WAIT_OPTIONS(X)                                                                       \
 	X(wait, kernel_interval, TIME, .initial = "50us", .max = SECOND,                      \

@@ -25,6 +25,7 @@ libshunt_so_SOURCES += \
 	src/socket/splice.c \
 	src/socket/status.c src/socket/status.h \
 	src/socket/tcp.c src/socket/tcp.h \
+	src/socket/tcp_options.c src/socket/tcp_options.h \
 	src/socket/udp.c src/socket/udp.h \
 	src/socket/udp_quick.c src/socket/udp_receive.c src/socket/udp_send.c \
 	src/socket/unseen.c src/socket/unseen.h src/socket/unseen_code.c \

@@ -10,6 +10,9 @@
 
 /* A direction stays on the kernel this long after a call that needs it, as more tend to follow. */
 #define KERNEL_CALL_HOLD (100 * MILLISECOND)
+/* A program that reads an empty socket so often in a row is polling it, and waits in no other way.
+ */
+#define POLLING_READS 4
 /* The call is to start again, after the signal handlers that it put off. */
 #define IO_RESTART (IO_KERNEL - 1)
 
@@ -33,6 +36,8 @@ static ALWAYS_INLINE int receive_in_spin(struct io_wait *wait)
 						transfer->flags & MSG_WAITALL);
 	if (!transfer->done)
 		result = stream_is_quiet(stream, &wait->waiter.query) ? 0 : -EAGAIN;
+	else
+		stream->side[RX].last_active = clock_coarse();
 	lock_drop(&stream->side[RX].lock);
 	return result;
 }
@@ -56,6 +61,15 @@ static int look(struct waiter *waiter, enum look kind)
 	return (int)pollable->poll(pollable, &waiter->query);
 }
 
+static int look_for_room(struct waiter *waiter, enum look kind)
+{
+	struct io_wait *wait = container_of(waiter, struct io_wait, waiter);
+
+	if (kind == LOOK_ARM)
+		wait_watch(waiter, &wait->watch, &wait->tcp->stream.pollable.beacon);
+	return stream_poll_room(&wait->tcp->stream, &waiter->query, false);
+}
+
 static void unwatch(struct waiter *waiter)
 {
 	struct io_wait *wait = container_of(waiter, struct io_wait, waiter);
@@ -66,6 +80,20 @@ static void unwatch(struct waiter *waiter)
 static void abandon(struct waiter *waiter)
 {
 	file_put(&container_of(waiter, struct io_wait, waiter)->tcp->file);
+}
+
+/* The kernel would have taken the bytes by now, so neither a signal nor a timeout ends the call. */
+static NOINLINE void await_reader(struct tcp *tcp)
+{
+	struct io_wait wait = { .waiter = { .look = look_for_room,
+					    .unwatch = unwatch,
+					    .abandon = abandon,
+					    .timeout = FOREVER,
+					    .is_transfer = true },
+				.tcp = tcp };
+
+	if (wait_run(&wait.waiter) <= 0)
+		stream_poll_room(&tcp->stream, &wait.waiter.query, true);
 }
 
 /* The fewest bytes with which a blocking call may return. */
@@ -92,10 +120,28 @@ static int receive_nothing(struct stream *stream)
 	return result;
 }
 
+/* A program may wait where Shunt cannot see, as in an epoll_wait by inline assembly. */
+static NOINLINE int receive_watching(struct stream *stream, struct transfer *transfer)
+{
+	_Atomic uint32_t *empty_reads = &stream->side[RX].empty_reads;
+	int result;
+
+	if (*empty_reads >= POLLING_READS ||
+	    !(transfer->flags & MSG_DONTWAIT ||
+	      sys_fcntl(stream->pollable.fd, F_GETFL, 0) & O_NONBLOCK))
+		pollable_note_wait(&stream->pollable);
+	result = stream_receive(stream, transfer);
+	if (transfer->done)
+		*empty_reads = 0;
+	return result;
+}
+
 static ALWAYS_INLINE int attempt(struct stream *stream, struct io_call *call)
 {
 	if (unlikely(!call->transfer.size))
 		return receive_nothing(stream);
+	if (call->direction == RX && unlikely(!pollable_wait_is_known(&stream->pollable)))
+		return receive_watching(stream, &call->transfer);
 	return call->direction == RX ? stream_receive(stream, &call->transfer)
 				     : stream_send(stream, &call->transfer);
 }
@@ -104,7 +150,7 @@ static ALWAYS_INLINE bool is_over(const struct tcp *tcp, const struct io_call *c
 {
 	if (result == -EAGAIN)
 		return call->transfer.done && call->transfer.done >= target_of(tcp, call);
-	return result != STREAM_CONTINUE;
+	return result != STREAM_CONTINUE && result != STREAM_DRAINING;
 }
 
 static ssize_t outcome(const struct io_call *call, int result)
@@ -155,8 +201,13 @@ static ssize_t attempt_after_upkeep(struct tcp *tcp, struct io_call *call)
 		result = attempt(stream, call);
 	else
 		result = pass_to_kernel(tcp, call);
+	if (call->transfer.done)
+		stream->side[call->direction].last_active = clock_coarse();
 	lock_drop(lock);
-	return result;
+	if (likely(result != STREAM_DRAINING))
+		return result;
+	await_reader(tcp);
+	return STREAM_CONTINUE;
 }
 
 static ssize_t interrupted(const struct io_call *call, uint64_t timeout)
@@ -229,7 +280,7 @@ static NOINLINE ssize_t go_on(struct tcp *tcp, struct io_call *call, ssize_t res
 {
 	struct blocking blocking;
 
-	while (result == STREAM_CONTINUE)
+	while (result == STREAM_CONTINUE || result == STREAM_DRAINING)
 		result = attempt_after_upkeep(tcp, call);
 	if (is_over(tcp, call, (int)result))
 		return outcome(call, (int)result);
@@ -238,8 +289,13 @@ static NOINLINE ssize_t go_on(struct tcp *tcp, struct io_call *call, ssize_t res
 		return block(tcp, call, blocking.timeout[call->direction]);
 	/* A caller that polls with such calls must still hear of the peer's death. */
 	if (!call->transfer.done && wait_refresh())
-		result = attempt_after_upkeep(tcp, call);
-	return outcome(call, result == STREAM_CONTINUE ? -EAGAIN : (int)result);
+		do
+			result = attempt_after_upkeep(tcp, call);
+		while (result == STREAM_CONTINUE);
+	if (call->direction == RX && !call->transfer.done &&
+	    !pollable_wait_is_known(&tcp->stream.pollable))
+		tcp->stream.side[RX].empty_reads++;
+	return outcome(call, (int)result);
 }
 
 static NOINLINE ssize_t start_kernel_only(struct tcp *tcp, struct io_call *call)
@@ -276,7 +332,8 @@ static ALWAYS_INLINE ssize_t serve(struct tcp *tcp, struct io_call *call)
 		result = attempt(stream, call);
 		over = is_over(tcp, call, (int)result);
 		/* After the bytes, so that the peer does not wait for the clock to be read. */
-		due = stream_is_due(stream, 0);
+		due = call->transfer.done ? stream_is_due_after(stream, call->direction)
+					  : stream_is_due(stream, 0);
 		if (likely(over && !due)) {
 			lock_drop(lock);
 			return outcome(call, (int)result);
@@ -341,6 +398,8 @@ void io_finish(struct io_call *call, ssize_t result)
 	lock_take(&stream->side[call->direction].lock);
 	if (result > 0 && pin_is_valid(&call->pin) && !(call->transfer.flags & MSG_PEEK))
 		stream_count_kernel(stream, call->direction, (size_t)result);
+	if (result < 0 && pin_is_valid(&call->pin))
+		stream_note_error(stream, -errno);
 	pollable_unpin(&call->pin);
 	lock_drop(&stream->side[call->direction].lock);
 	thread_leave();

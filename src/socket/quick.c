@@ -37,6 +37,9 @@ size_t quick_receive(struct tcp *tcp, int fd, void *buffer, size_t size, int fla
 	at_once = stream_receive_quickly(&tcp->stream, buffer, size, flags & MSG_WAITALL);
 	if (!at_once && blocking_may_linger(&tcp->blocking, flags))
 		later = stream_receive_lingering(&tcp->stream, buffer, size, flags & MSG_WAITALL);
+	/* It lingers only while no upkeep is due, so the last one is recent. */
+	if (later)
+		tcp->stream.side[RX].last_active = tcp->stream.last_upkeep;
 	quick_end(tcp, RX, at_once);
 	return at_once + later;
 }

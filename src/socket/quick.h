@@ -28,7 +28,7 @@ void quick_unlock_for_upkeep(struct tcp *tcp, enum direction direction);
 /* Upkeep comes after the bytes, so that the peer does not wait for the clock to be read. */
 static ALWAYS_INLINE void quick_end(struct tcp *tcp, enum direction direction, bool moved)
 {
-	if (moved && unlikely(stream_is_due(&tcp->stream, 0)))
+	if (moved && unlikely(stream_is_due_after(&tcp->stream, direction)))
 		quick_unlock_for_upkeep(tcp, direction);
 	else
 		lock_drop(&tcp->stream.side[direction].lock);

@@ -137,8 +137,6 @@ void tcp_adopt(int fd, bool inherited)
 	holders_add(&stream->holders, fd);
 	stream->holders.foreign = inherited;
 	stream_unlock(stream);
-	if (sys_fcntl(fd, F_GETFL, 0) & O_ASYNC)
-		stream_hold(stream, BOTH_DIRECTIONS, REASON_SOCKET_OPTION, FOREVER);
 	if (state != STATE_LISTEN && state != STATE_CLOSE)
 		stream_start(stream, ROLE_UNKNOWN);
 	reclaim_consider(tcp);
@@ -163,8 +161,7 @@ void tcp_for_each(void (*visit)(struct tcp *tcp, void *context), void *context)
 	}
 }
 
-/* Enters Shunt if the descriptor is a TCP socket. */
-static struct tcp *enter(int fd)
+struct tcp *tcp_enter(int fd)
 {
 	struct tcp *tcp;
 
@@ -177,7 +174,7 @@ static struct tcp *enter(int fd)
 	return tcp;
 }
 
-static void leave(struct tcp *tcp)
+void tcp_leave(struct tcp *tcp)
 {
 	if (tcp)
 		file_put(&tcp->file);
@@ -190,24 +187,24 @@ void tcp_created(int fd)
 		return;
 	process_start();
 	thread_enter();
-	leave(create(fd));
+	tcp_leave(create(fd));
 }
 
 void tcp_listening(int fd)
 {
-	struct tcp *tcp = enter(fd);
+	struct tcp *tcp = tcp_enter(fd);
 
 	if (!tcp)
 		return;
 	tcp->listening = true;
 	if (!process_is_sandboxed)
 		stats_publish();
-	leave(tcp);
+	tcp_leave(tcp);
 }
 
 void tcp_accepted(int listener_fd, int fd)
 {
-	struct tcp *listener = fd < 0 ? NULL : enter(listener_fd), *tcp;
+	struct tcp *listener = fd < 0 ? NULL : tcp_enter(listener_fd), *tcp;
 
 	if (!listener)
 		return;
@@ -215,40 +212,40 @@ void tcp_accepted(int listener_fd, int fd)
 	/* A connection gets its listener's options. */
 	if (tcp && listener->stream.side[RX].kept == REASON_SOCKET_OPTION)
 		stream_hold(&tcp->stream, BOTH_DIRECTIONS, REASON_SOCKET_OPTION, FOREVER);
-	if (tcp && listener->stream.side[TX].small_buffer)
-		stream_read_send_buffer(&tcp->stream);
+	if (tcp && listener->stream.chose_send_buffer)
+		stream_limit_backlog(&tcp->stream, true);
 	if (tcp)
 		start(tcp, ROLE_SERVER);
 	file_put(&listener->file);
-	leave(tcp);
+	tcp_leave(tcp);
 }
 
 void tcp_connected(int fd)
 {
-	struct tcp *tcp = enter(fd);
+	struct tcp *tcp = tcp_enter(fd);
 
 	if (!tcp)
 		return;
 	tcp->listening = false;
 	start(tcp, ROLE_CLIENT);
 	this_thread.touched_kernel = true;
-	leave(tcp);
+	tcp_leave(tcp);
 }
 
 void tcp_disconnecting(int fd)
 {
-	struct tcp *tcp = enter(fd);
+	struct tcp *tcp = tcp_enter(fd);
 
 	if (!tcp)
 		return;
 	stream_disconnect(&tcp->stream);
 	this_thread.touched_kernel = true;
-	leave(tcp);
+	tcp_leave(tcp);
 }
 
 bool tcp_hold(int fd, uint32_t directions, enum reason reason, uint64_t duration)
 {
-	struct tcp *tcp = enter(fd);
+	struct tcp *tcp = tcp_enter(fd);
 
 	if (!tcp)
 		return false;
@@ -256,7 +253,7 @@ bool tcp_hold(int fd, uint32_t directions, enum reason reason, uint64_t duration
 	/* Only the real calls give control messages, so they take over at once. */
 	if (reason == REASON_SOCKET_OPTION && tcp->stream.pollable.managed)
 		tcp_upkeep(tcp);
-	leave(tcp);
+	tcp_leave(tcp);
 	return true;
 }
 
@@ -265,75 +262,44 @@ bool tcp_shutting_down(int fd, int how)
 	static const uint32_t directions[] = {
 		[SHUT_RD] = POLLIN, [SHUT_WR] = POLLOUT, [SHUT_RDWR] = BOTH_DIRECTIONS
 	};
-	struct tcp *tcp = (size_t)how < ARRAY_SIZE(directions) ? enter(fd) : NULL;
+	struct tcp *tcp = (size_t)how < ARRAY_SIZE(directions) ? tcp_enter(fd) : NULL;
 	bool deferred;
 
 	if (!tcp)
 		return false;
 	stream_hold(&tcp->stream, directions[how], REASON_SHUTDOWN, FOREVER);
 	deferred = how != SHUT_RD && stream_defer_fin(&tcp->stream);
-	leave(tcp);
+	tcp_leave(tcp);
 	return deferred;
-}
-
-/* Options that transform the bytes, filter them or report on each packet. */
-static bool needs_kernel(int level, int name)
-{
-	if (level == IPPROTO_TCP)
-		return name == TCP_ULP || name == TCP_REPAIR || name == TCP_INQ;
-	return level == SOL_SOCKET &&
-	       (name == SO_ZEROCOPY || name == SO_TIMESTAMP || name == SO_TIMESTAMPNS ||
-		name == SO_TIMESTAMPING || name == SO_PEEK_OFF || name == SO_ATTACH_FILTER ||
-		name == SO_ATTACH_BPF);
-}
-
-void tcp_setting_option(int fd, int level, int name, const void *value, socklen_t size)
-{
-	const int off = name == SO_PEEK_OFF && level == SOL_SOCKET ? -1 : 0;
-
-	if (!needs_kernel(level, name) || !value ||
-	    (size == sizeof(off) && !memcmp(value, &off, size)))
-		return;
-	tcp_hold(fd, BOTH_DIRECTIONS, REASON_SOCKET_OPTION, FOREVER);
 }
 
 void tcp_settings_changed(int fd)
 {
-	struct tcp *tcp = enter(fd);
+	struct tcp *tcp = tcp_enter(fd);
 
 	if (!tcp)
 		return;
 	blocking_forget(&tcp->blocking);
 	if (tcp->stream.pollable.managed)
 		stream_read_low_water(&tcp->stream);
-	leave(tcp);
-}
-
-void tcp_send_buffer_set(int fd)
-{
-	struct tcp *tcp = enter(fd);
-
-	if (!tcp)
-		return;
-	stream_read_send_buffer(&tcp->stream);
-	leave(tcp);
+	tcp_leave(tcp);
 }
 
 int tcp_unread(int fd)
 {
-	struct tcp *tcp = enter(fd);
+	struct tcp *tcp = tcp_enter(fd);
 	int count;
 
 	if (!tcp)
 		return -1;
 	count = tcp->stream.pollable.managed ? stream_unread(&tcp->stream) : -1;
-	leave(tcp);
+	tcp_leave(tcp);
 	return count;
 }
 
 bool tcp_has_ring_bytes(int fd)
 {
-	struct tcp *tcp = enter(fd);
+	struct tcp *tcp = tcp_enter(fd);
 	bool has_bytes;
 
 	if (!tcp)
@@ -341,6 +307,6 @@ bool tcp_has_ring_bytes(int fd)
 	stream_lock(&tcp->stream);
 	has_bytes = stream_needs_wrappers(&tcp->stream);
 	stream_unlock(&tcp->stream);
-	leave(tcp);
+	tcp_leave(tcp);
 	return has_bytes;
 }

@@ -40,6 +40,10 @@ void tcp_for_each(void (*visit)(struct tcp *tcp, void *context), void *context);
 
 /* These are for the wrappers, and do nothing on a descriptor that is not a TCP socket. */
 
+/* Enters Shunt and gives the socket with a reference, or else NULL. */
+struct tcp *tcp_enter(int fd);
+void tcp_leave(struct tcp *tcp);
+
 void tcp_created(int fd);
 void tcp_listening(int fd);
 void tcp_accepted(int listener, int fd);
@@ -49,10 +53,8 @@ void tcp_connected(int fd);
 void tcp_disconnecting(int fd);
 /* Returns true if the sending side is seen to, and must be left out of the real call. */
 bool tcp_shutting_down(int fd, int how);
-/* Before setsockopt, and after it or any call that may change O_NONBLOCK. */
-void tcp_setting_option(int fd, int level, int name, const void *value, socklen_t size);
+/* After a call that may have changed O_NONBLOCK, a timeout or the low-water mark. */
 void tcp_settings_changed(int fd);
-void tcp_send_buffer_set(int fd);
 /* Seals those directions and keeps them on the kernel for that long. Returns false if not TCP. */
 bool tcp_hold(int fd, uint32_t directions, enum reason reason, uint64_t duration);
 /* FIONREAD's answer, or a negative number if the kernel's own is right. */

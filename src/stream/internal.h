@@ -98,6 +98,8 @@ void stream_set_reason(struct stream *stream, enum reason reason);
 void stream_list_late(struct stream *stream);
 /* Whether a direction may leave the kernel now. Needs its lock. */
 bool stream_may_switch(struct stream *stream, enum direction direction);
+/* Given the kernel's count: whether it has moved only what Shunt knows of. If not, it keeps it. */
+bool stream_saw_every_byte(struct stream *stream, enum direction direction, uint64_t position);
 
 /* seal.c, with that direction's lock. */
 void stream_seal_rx(struct stream *stream);
@@ -129,8 +131,22 @@ int stream_settle_rx(struct stream *stream);
 /* Returns whether the ring is now open. */
 bool stream_open_tx(struct stream *stream);
 size_t stream_room(struct stream *stream);
+/* With the send lock, after an option may have changed. */
+void stream_read_backlog_limit(struct stream *stream);
+
+/* stall.c, with the send lock and an open ring. */
+/* At each upkeep, so that a reader which has long been away is not waited for. */
+void stall_watch_reader(struct stream *stream);
+/* Returns -EAGAIN, STREAM_DRAINING, or 0 if the ring has room again or is closed. */
+int stall_meet_full_ring(struct stream *stream);
+/* Whether the ring has been full for so long that a send may be refused. */
+bool stall_is_saturated(const struct stream *stream);
 /* On a ring without room: returns when to look again, or 0 after sealing it. */
-uint64_t stream_check_stall(struct stream *stream);
+uint64_t stall_check(struct stream *stream);
+void stall_hand_over(struct stream *stream);
+
+/* info.c, with the receive lock: the bytes that have come by any ring. */
+uint64_t stream_ring_arrivals(const struct stream *stream);
 
 /* upgrade.c, with no lock held. */
 void stream_collect_answer(struct stream *stream);

@@ -194,10 +194,32 @@ static bool ring_is_writable(struct stream *stream, struct poll_query *query)
 	stream_suggest_spin(stream, query);
 	if (ring_has_room(stream))
 		return true;
-	deadline = stream_check_stall(stream);
+	deadline = stall_check(stream);
 	if (deadline)
 		query->deadline = min_u64(query->deadline, deadline);
 	return false;
+}
+
+bool stream_poll_room(struct stream *stream, struct poll_query *query, bool gives_up)
+{
+	struct stream_side *side = &stream->side[TX];
+	bool ready;
+
+	lock_take(&side->lock);
+	if (gives_up && side->open)
+		stall_hand_over(stream);
+	ready = !side->open || ring_is_writable(stream, query) || !side->open;
+	lock_drop(&side->lock);
+	return ready;
+}
+
+/* A send that finds the ring full waits for room or goes to the kernel, so it fails only with that.
+ */
+static bool send_would_succeed(struct stream *stream, struct poll_query *query)
+{
+	return (!ring_has_room(stream) && !stall_is_saturated(stream) &&
+		socket_watch_events(&stream->watch, POLL_OUTPUT) & POLLOUT) ||
+	       ring_is_writable(stream, query);
 }
 
 /* Nobody saw whether a write that bypassed the stream found room, so the kernel's edges count. */
@@ -219,7 +241,7 @@ static uint32_t poll_tx(struct stream *stream, struct poll_query *query)
 	lock_take(&side->lock);
 	if (unlikely(side->bypassed))
 		follow_bypass(stream);
-	writable = side->open && ring_is_writable(stream, query);
+	writable = side->open && send_would_succeed(stream, query);
 	if (side->settling)
 		stream_settle_tx(stream);
 	if (unlikely(side->courier))

@@ -30,17 +30,35 @@ static long call_kernel(const struct stream *stream, const struct transfer *tran
 }
 
 /* The kernel resets a connection whose process dies with bytes unread, but it never had these. */
+static bool take_reset(struct stream *stream)
+{
+	struct link *link = stream->link;
+	const bool owed = stream->reset_owed;
+
+	stream->reset_owed = false;
+	if (link && !link->reset_given && link->ops->kernel_readable)
+		link->ops->kernel_readable(link, stream_fd(stream));
+	return (link && link->abandoned && !atomic_exchange(&link->reset_given, true)) || owed;
+}
+
+int stream_take_error(struct stream *stream, int error)
+{
+	bool owed = false;
+
+	lock_take(&stream->side[RX].lock);
+	stream_note_error(stream, error);
+	if ((stream->link || stream->reset_owed) && sys_poll_one(stream_fd(stream), POLLRDHUP))
+		owed = take_reset(stream);
+	lock_drop(&stream->side[RX].lock);
+	return owed && !error ? -ECONNRESET : error;
+}
+
 static int end_or_reset(struct stream *stream, int result)
 {
-	bool owed;
-
-	if (!result && stream->link && stream->link->ops->kernel_readable)
-		stream->link->ops->kernel_readable(stream->link, stream_fd(stream));
-	owed = stream->reset_owed || (stream->link && stream->link->abandoned);
-	stream->reset_owed = false;
-	if (stream->link)
-		stream->link->abandoned = false;
-	return !result && owed ? -ECONNRESET : result;
+	if (result == -EAGAIN || result == -EFAULT)
+		return result;
+	stream_note_error(stream, result);
+	return take_reset(stream) && !result ? -ECONNRESET : result;
 }
 
 /* Returns NEXT_STEP after reading all that was asked, -EAGAIN after less, and 0 at the end. */
@@ -52,7 +70,7 @@ static int read_kernel(struct stream *stream, struct transfer *transfer, uint64_
 	const long got = call_kernel(stream, transfer, slice, count);
 
 	if (got <= 0)
-		return got == -EAGAIN ? -EAGAIN : end_or_reset(stream, (int)got);
+		return end_or_reset(stream, (int)got);
 	transfer_advance(transfer, (size_t)got);
 	if (transfer->flags & MSG_PEEK)
 		return transfer_left(transfer) ? -EAGAIN : 0;
@@ -254,7 +272,7 @@ static bool welcome(struct stream *stream)
 	uint64_t position;
 	int error;
 
-	if (!stream_may_switch(stream, RX))
+	if (!stream_may_switch(stream, RX) || !pollable_wait_is_known(&stream->pollable))
 		return false;
 	error = position_read(fd, &position);
 	/* Urgent data skews the count, and after SHUT_RD the ring would be sealed at once. */
@@ -265,8 +283,13 @@ static bool welcome(struct stream *stream)
 			stream->side[RX].kept = REASON_SHUTDOWN;
 		return false;
 	}
+	if (!stream_saw_every_byte(stream, RX, position))
+		return false;
 	stream_set_open(stream, RX, false);
 	store_relaxed(&link->rx.control->kernel_read, position);
+	atomic_fetch_and(&link->rx.control->reader_state, RING_READER_HALF_CLOSED);
+	if (tcp_state(fd) != STATE_ESTABLISHED)
+		atomic_fetch_or(&link->rx.control->reader_state, RING_READER_HALF_CLOSED);
 	link->ops->welcome(link);
 	/* A link that is about to end declines, and the kernel's bytes must not wait for that. */
 	if (!ring_moved(link, &view) && !link->rx_unsettled)

@@ -72,6 +72,7 @@ static void replace_linger(struct stream *stream)
 	const struct linger reset = { .l_onoff = 1 };
 	const int fd = stream_fd(stream);
 
+	atomic_fetch_or(&stream->link->rx.control->reader_state, RING_READER_RESETS);
 	if (!stream->linger_replaced &&
 	    !sys_getsockopt(fd, SOL_SOCKET, SO_LINGER, &stream->linger, sizeof(stream->linger)))
 		stream->linger_replaced =
@@ -115,6 +116,10 @@ static void stream_seal(struct stream *stream, uint32_t directions, enum reason 
 	if (directions & POLLOUT && (reason == REASON_KERNEL_CALL || reason == REASON_STDIO ||
 				     reason == REASON_URGENT_DATA || reason == REASON_NO_MEMORY))
 		note_bypass(stream);
+	for (enum direction direction = RX; direction <= TX; direction++)
+		stream->side[direction].recount |= (directions & direction_events(direction)) != 0;
+	if (stream->link && reason == REASON_HANDED_OFF)
+		atomic_fetch_or(&stream->link->rx.control->reader_state, RING_READER_HANDED_OFF);
 	if (stream->link && directions & POLLOUT) {
 		stream_seal_tx(stream);
 		/* Bytes that can be neither delivered nor kept must not go missing in silence. */
@@ -158,6 +163,9 @@ void stream_hold(struct stream *stream, uint32_t directions, enum reason reason,
 	stream_seal(stream, directions, reason);
 	/* Every shutdown wakes edge-triggered waiters, even one that changes nothing. */
 	if (reason == REASON_SHUTDOWN) {
+		if (stream->link && directions & POLLOUT)
+			atomic_fetch_or(&stream->link->rx.control->reader_state,
+					RING_READER_HALF_CLOSED);
 		stream->state_edges++;
 		beacon_signal(&stream->pollable.beacon);
 	}
@@ -206,7 +214,10 @@ void stream_drop_link(struct stream *stream)
 {
 	stream_seal_tx(stream);
 	stream_seal_rx(stream);
-	stream->reset_owed |= stream->link->abandoned;
+	stream->reset_owed |= stream->link->abandoned && !stream->link->reset_given;
+	stream->side[RX].earlier_bytes = stream_ring_arrivals(stream);
+	/* A link that fails resends through the kernel. */
+	stream->side[RX].recount = stream->side[TX].recount = true;
 	courier_forget(stream);
 	stream->link->ops->close(stream->link);
 	stream->link = NULL;
@@ -307,9 +318,15 @@ void stream_disconnect(struct stream *stream)
 	stream_lock(stream);
 	end_connection(stream, false);
 	stream_restore_linger(stream);
-	for (enum direction direction = RX; direction <= TX; direction++)
-		if (!outlasts_connection(stream->side[direction].kept))
-			stream->side[direction].kept = REASON_NONE;
+	for (enum direction direction = RX; direction <= TX; direction++) {
+		struct stream_side *side = &stream->side[direction];
+
+		if (!outlasts_connection(side->kept))
+			side->kept = REASON_NONE;
+		side->recount = true;
+		side->earlier_bytes = side->position = side->last_active = 0;
+	}
+	stream->reset_owed = false;
 	stream->barrier = REASON_NONE;
 	stream->reason = REASON_NOT_ESTABLISHED;
 	store_relaxed(&stream->pollable.managed, false);

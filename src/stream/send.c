@@ -6,19 +6,19 @@
 #include "base/scratch.h"
 #include "base/sys.h"
 #include "base/thread.h"
+#include "stream/options.h"
 #include "stream/position.h"
 #include "stream/ring_io.h"
 
 /* While a switch is near, the kernel gets little at a time, or its buffers would take megabytes. */
 #define KERNEL_STEP ((size_t)64 * 1024)
-#define SMALL_SEND_BUFFER (64 * 1024)
-/* How long sending stays on the kernel once it has outgrown a small buffer. */
+/* How long sending stays on the kernel once it has outgrown its backlog limit. */
 #define BACKLOG_HOLD (100 * MILLISECOND)
 /* In one call: a peer can close and welcome the ring again before each commit. */
 #define MAX_OPENINGS 16
 
 /* A step returns this to be followed by another; any other value ends stream_send(). */
-#define NEXT_STEP 2
+#define NEXT_STEP 3
 
 /* MSG_MORE, a cork or Nagle's algorithm may hold bytes back for more, which will now never come. */
 static void push_kernel(int fd)
@@ -37,21 +37,26 @@ static void set_capacity(struct stream *stream)
 {
 	struct stream_side *side = &stream->side[TX];
 
-	side->capacity =
-		min_size(stream->link->tx.size, side->small_buffer ? side->small_buffer : SIZE_MAX);
+	side->capacity = min_size(stream->link->tx.size,
+				  side->backlog_limit ? side->backlog_limit : SIZE_MAX);
 }
 
-void stream_read_send_buffer(struct stream *stream)
+void stream_read_backlog_limit(struct stream *stream)
 {
 	struct stream_side *side = &stream->side[TX];
-	int size;
 
-	lock_take(&side->lock);
-	size = sys_socket_option(stream_fd(stream), SOL_SOCKET, SO_SNDBUF);
-	side->small_buffer = size > 0 && size <= SMALL_SEND_BUFFER ? (uint32_t)size : 0;
+	side->backlog_limit = options_backlog_limit(stream_fd(stream), stream->chose_send_buffer);
 	if (side->open)
 		set_capacity(stream);
-	lock_drop(&side->lock);
+}
+
+void stream_limit_backlog(struct stream *stream, bool chose_send_buffer)
+{
+	stream_lock(stream);
+	stream->chose_send_buffer |= chose_send_buffer;
+	if (stream->options_known)
+		stream_read_backlog_limit(stream);
+	stream_unlock(stream);
 }
 
 bool stream_open_tx(struct stream *stream)
@@ -69,13 +74,15 @@ bool stream_open_tx(struct stream *stream)
 	error = position_written(stream_fd(stream), stream->role, &start);
 	if (error && error != -EAGAIN)
 		side->kept = REASON_SHUTDOWN;
-	if (error || !link->ops->open(link, start))
+	if (error || !stream_saw_every_byte(stream, TX, start) || !link->ops->open(link, start))
 		return false;
+	side->earlier_bytes += side->position;
 	/* A welcome ring is empty, whatever news of its head is still on the way. */
 	side->position = side->known_head = ring_position(load_acquire(&link->tx.control->tail));
+	side->earlier_bytes -= side->position;
 	side->origin = load_relaxed(&link->tx.control->origin);
 	set_capacity(stream);
-	side->full_since = 0;
+	side->stall.since = 0;
 	side->bypassed = false;
 	push_kernel(stream_fd(stream));
 	stream_set_open(stream, TX, true);
@@ -96,48 +103,13 @@ size_t stream_room(struct stream *stream)
 	return ring->size - (size_t)(side->position - side->known_head);
 }
 
-uint64_t stream_check_stall(struct stream *stream)
-{
-	struct stream_side *side = &stream->side[TX];
-	const struct link *link = stream->link;
-	const uint64_t mark = side->known_head + load_relaxed(&link->tx.control->kernel_read);
-	const uint64_t now = clock_now();
-	uint64_t deadline;
-
-	if (!side->full_since || mark != side->full_mark) {
-		side->full_since = now;
-		side->full_mark = mark;
-	}
-	deadline = clock_add(side->full_since, clock_add(config.stream.stall, link->patience));
-	if (now < deadline)
-		return deadline;
-	stream_seal_tx(stream);
-	stream_set_reason(stream, REASON_READER_AWAY);
-	return 0;
-}
-
-static int meet_full_ring(struct stream *stream)
-{
-	struct link *link = stream->link;
-
-	link_progress(link);
-	if (!(load_acquire(&link->tx.control->tail) & RING_OPEN)) {
-		stream_set_open(stream, TX, false);
-		return NEXT_STEP;
-	}
-	if (stream_room(stream) || !stream_check_stall(stream))
-		return NEXT_STEP;
-	stats_add(&stream->stats->direction[TX].stalls, 1);
-	return -EAGAIN;
-}
-
 /* How much more it may send is then for the kernel to say, which knows the peer's buffer too. */
-static NOINLINE bool outgrows_small_buffer(struct stream *stream, size_t size)
+static NOINLINE bool outgrows_backlog_limit(struct stream *stream, size_t size)
 {
 	struct stream_side *side = &stream->side[TX];
 
 	stream_room(stream);
-	if (side->position - side->known_head + size <= side->small_buffer)
+	if (side->position - side->known_head + size <= side->backlog_limit)
 		return false;
 	side->not_before = max_u64(side->not_before, clock_coarse() + BACKLOG_HOLD);
 	return true;
@@ -189,16 +161,19 @@ static ALWAYS_INLINE int write_ring(struct stream *stream, struct transfer *tran
 	}
 	/* In the first case the next bytes of the ring are the application's to fill. */
 	if (unlikely(side->window.lent) ||
-	    (unlikely(side->small_buffer) &&
-	     outgrows_small_buffer(stream, transfer_left(transfer)))) {
+	    (unlikely(side->backlog_limit) &&
+	     outgrows_backlog_limit(stream, transfer_left(transfer)))) {
 		stream_seal_tx(stream);
 		stream_set_reason(stream, REASON_KERNEL_CALL);
 		return NEXT_STEP;
 	}
 	if (unlikely(!tx_is_known_to_fit(stream, size))) {
 		size = min_size(size, stream_room(stream));
-		if (!size)
-			return meet_full_ring(stream);
+		if (!size) {
+			const int result = stall_meet_full_ring(stream);
+
+			return result ? result : NEXT_STEP;
+		}
 	}
 	filled = fill_ring(stream, tx_place(stream, size), &cursor, transfer, size);
 	if (unlikely(filled <= 0))
@@ -264,8 +239,10 @@ static NOINLINE int write_kernel(struct stream *stream, struct transfer *transfe
 	else
 		sent = send_parts(stream, transfer, slice,
 				  cursor_slice(transfer->next, &size, slice));
-	if (sent <= 0)
+	if (sent <= 0) {
+		stream_note_error(stream, (int)sent);
 		return (int)sent;
+	}
 	transfer_advance(transfer, (size_t)sent);
 	stream_count_kernel(stream, TX, (size_t)sent);
 	/* A short sendfile may mean the end of the file, which the next step tells apart. */

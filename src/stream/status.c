@@ -98,6 +98,21 @@ bool stream_may_switch(struct stream *stream, enum direction direction)
 	       (!side->not_before || clock_coarse() >= side->not_before);
 }
 
+bool stream_saw_every_byte(struct stream *stream, enum direction direction, uint64_t position)
+{
+	struct stream_side *side = &stream->side[direction];
+	const uint64_t other_bytes = position - load_relaxed(&side->kernel_bytes);
+
+	if (!side->recount && other_bytes != side->other_bytes) {
+		side->kept = REASON_UNSEEN_CALLS;
+		stream_set_reason(stream, REASON_UNSEEN_CALLS);
+		return false;
+	}
+	side->other_bytes = other_bytes;
+	side->recount = false;
+	return true;
+}
+
 void stream_count_kernel(struct stream *stream, enum direction direction, size_t size)
 {
 	struct direction_stats *stats = &stream->stats->direction[direction];

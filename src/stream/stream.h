@@ -7,6 +7,8 @@
  */
 #pragma once
 
+#include <errno.h>
+
 #include "base/clock.h"
 #include "base/pollable.h"
 #include "stats/stats.h"
@@ -21,6 +23,16 @@
 
 /* The transfer is unfinished and need not wait: see to the stream's upkeep and call again. */
 #define STREAM_CONTINUE 1
+/* The same, after a wait for stream_poll_room(), however the call is meant to block. */
+#define STREAM_DRAINING 2
+
+/* What a writer knows of its reader's progress: see stall.c. */
+struct stall {
+	uint64_t mark, since; /* how far the reader had got, and when; 0 with nothing to read */
+	uint64_t last_full, run_start;
+};
+
+struct tcp_info;
 
 struct stream_side {
 	alignas(CACHE_LINE) struct lock lock;
@@ -31,7 +43,14 @@ struct stream_side {
 	uint32_t stdio_users; /* and these, for as long as there are any */
 	uint64_t not_before;  /* and until then, on the coarse clock */
 	_Atomic uint32_t calls;
-	_Atomic uint64_t kernel_bytes; /* counted while the stream is young */
+	/* What the wrappers have moved through the kernel, and how much more the kernel may count.
+	 */
+	_Atomic uint64_t kernel_bytes;
+	uint64_t other_bytes;
+	/* Shunt has let others use the kernel socket since it last compared the two. */
+	bool recount;
+	/* What the rings have carried, less the present position; and when, on the coarse clock. */
+	uint64_t earlier_bytes, last_active;
 
 	/* Copies of the ring's words, whose cache line is the busiest. Valid while it is open. */
 	uint64_t position, origin;
@@ -47,17 +66,16 @@ struct stream_side {
 	/* Receiving only. */
 	uint32_t short_counts; /* times that a count of bytes had to leave out some in the ring */
 	bool muted;	       /* by courier_expect_close() */
+	_Atomic uint32_t empty_reads; /* in a row, until it is known how the program waits */
+	uint64_t reported_bytes;
 	struct pace pace;
 
 	/* Sending only. */
 	uint64_t known_head;
-	size_t capacity; /* the open ring's size, or small_buffer */
-	/*
-	 * The application's SO_SNDBUF, if it chose one so small that it must want to be held back.
-	 */
-	uint32_t small_buffer;
+	size_t capacity;	/* the open ring's size, or backlog_limit */
+	uint32_t backlog_limit; /* see options_backlog_limit() */
 	struct bulk bulk;
-	uint64_t full_since, full_mark;
+	struct stall stall;
 	uint32_t room_edges; /* times it turned writable again */
 	bool blocked;	     /* a send or a poll found no room */
 	bool settling;	     /* settle_tx has more to send */
@@ -79,6 +97,8 @@ struct stream {
 	_Atomic bool failed; /* on_fallback = "fail" took effect */
 	enum reason barrier; /* keeps both directions on the kernel for now */
 	_Atomic int low_water;
+	bool options_known; /* the kernel was asked, since another process last could set one */
+	bool chose_send_buffer;
 	bool reset_owed; /* an earlier link was abandoned, and no read has said so yet */
 	struct socket_watch watch;
 	_Atomic uint32_t last_state, state_edges;
@@ -127,8 +147,15 @@ void stream_close(struct stream *stream);
 void stream_disconnect(struct stream *stream);
 /* After SO_RCVLOWAT may have changed. */
 void stream_read_low_water(struct stream *stream);
-/* After the application has set SO_SNDBUF. */
-void stream_read_send_buffer(struct stream *stream);
+/* After the application has set SO_SNDBUF, or else TCP_USER_TIMEOUT. */
+void stream_limit_backlog(struct stream *stream, bool chose_send_buffer);
+/* Adds the rings' traffic to the kernel's TCP_INFO. */
+void stream_complete_info(struct stream *stream, struct tcp_info *info);
+/* Given the kernel's SO_ERROR, negated: the socket's, which may be a reset that no call has given.
+ */
+int stream_take_error(struct stream *stream, int error);
+/* Whether a send that gave STREAM_DRAINING can go on. `gives_up` hands over to the kernel. */
+bool stream_poll_room(struct stream *stream, struct poll_query *query, bool gives_up);
 /* Makes another descriptor of the same socket the one that the stream uses. */
 void stream_move(struct stream *stream, int fd);
 /* Seals directions (POLLIN, POLLOUT) and keeps them on the kernel for that long. */
@@ -177,8 +204,8 @@ void stream_inherit(struct stream *stream);
 
 /*
  * With that direction's lock. Each moves what it can and returns 0 when the call is over (the
- * transfer may be short), -EAGAIN when it would have to wait, STREAM_CONTINUE, or, only if nothing
- * was moved, the kernel's error.
+ * transfer may be short), -EAGAIN when it would have to wait, STREAM_CONTINUE, STREAM_DRAINING, or,
+ * only if nothing was moved, the kernel's error.
  */
 int stream_receive(struct stream *stream, struct transfer *transfer);
 int stream_send(struct stream *stream, struct transfer *transfer);
@@ -208,6 +235,13 @@ int stream_commit(struct stream *stream, const void *bytes, size_t size, void *s
 /* Counts a call that moved bytes through the kernel socket. Needs that direction's lock. */
 void stream_count_kernel(struct stream *stream, enum direction direction, size_t size);
 
+/* A call on the kernel socket failed. A connection is reset only once. Needs either lock. */
+static inline void stream_note_error(const struct stream *stream, int error)
+{
+	if (error == -ECONNRESET && stream->link)
+		stream->link->reset_given = true;
+}
+
 /* Whether stream_upkeep() has work, given a call about to send that much. Needs either lock. */
 static inline bool stream_is_due(const struct stream *stream, size_t size)
 {
@@ -218,4 +252,13 @@ static inline bool stream_is_due(const struct stream *stream, size_t size)
 	return load_relaxed(&rx->calls) + load_relaxed(&tx->calls) >= config.upgrade.after_calls ||
 	       load_relaxed(&rx->kernel_bytes) + load_relaxed(&tx->kernel_bytes) + size >=
 		       config.upgrade.after_bytes;
+}
+
+/* The same after a call that has moved bytes, with the lock of its direction. */
+static inline bool stream_is_due_after(struct stream *stream, enum direction direction)
+{
+	const uint64_t now = clock_coarse();
+
+	stream->side[direction].last_active = now;
+	return now >= stream->next_upkeep;
 }

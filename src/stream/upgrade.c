@@ -1,6 +1,7 @@
 /* A stream's upkeep: when to offer, taking the link, and noticing that it has ended. */
 #include "base/sys.h"
 #include "stream/internal.h"
+#include "stream/options.h"
 #include "stream/position.h"
 
 /* A stream in use is looked after this often, or once a tick of the coarse clock. */
@@ -92,6 +93,25 @@ static enum reason find_barrier(struct stream *stream, uint64_t now)
 	return holders_check(&stream->holders, stream_fd(stream), now);
 }
 
+/* Options may come from a listener, from another holder, or from before an exec. */
+static enum reason read_options(struct stream *stream)
+{
+	if (stream->options_known)
+		return REASON_NONE;
+	if (options_any_need_kernel(stream_fd(stream)))
+		return stream->side[RX].kept = stream->side[TX].kept = REASON_SOCKET_OPTION;
+	stream->options_known = true;
+	stream_read_backlog_limit(stream);
+	return REASON_NONE;
+}
+
+/* Another holder may move bytes and set options. */
+static void doubt_kernel_socket(struct stream *stream)
+{
+	stream->side[RX].recount = stream->side[TX].recount = true;
+	stream->options_known = false;
+}
+
 static enum reason choose_transport(struct stream *stream, const struct offer_request *request)
 {
 	const enum allowed_path path = request->policy.path;
@@ -127,7 +147,7 @@ static enum reason make_offer(struct stream *stream)
 		.needs_attention = attend,
 	};
 	const int state = tcp_state(request.fd);
-	enum reason reason = REASON_NONE;
+	enum reason reason;
 
 	if (state == STATE_SYN_SENT || state == STATE_SYN_RECV)
 		return REASON_NOT_ESTABLISHED;
@@ -137,9 +157,9 @@ static enum reason make_offer(struct stream *stream)
 	    flow_of_socket(&request.flow, request.fd))
 		return REASON_SHUTDOWN;
 	stream->policy = request.policy = config_policy(IPPROTO_TCP, stream->role, &request.flow);
-	/* Most peers never answer, so a socket is vetted with its link, unless that failed before.
-	 */
-	if (stream->reason == REASON_UNSEEN_CALLS || stream->reason == REASON_IO_URING)
+	reason = stream->policy.path == ALLOW_KERNEL ? REASON_RULE : read_options(stream);
+	/* Most peers never answer, so a socket is vetted with its link, unless it failed before. */
+	if (!reason && (stream->reason == REASON_UNSEEN_CALLS || stream->reason == REASON_IO_URING))
 		reason = barrier_vet_socket(&stream->pollable);
 	return reason ? reason : choose_transport(stream, &request);
 }
@@ -306,6 +326,8 @@ static void tend_link(struct stream *stream, uint64_t now)
 		link->ops->tend(link, stream_fd(stream));
 	if (stream->side[TX].settling)
 		stream_settle_tx(stream);
+	if (stream->side[TX].open)
+		stall_watch_reader(stream);
 	if (!link->ended)
 		return;
 	stream_seal_tx(stream);
@@ -315,7 +337,7 @@ static void tend_link(struct stream *stream, uint64_t now)
 		stream_prepare_kernel_read(stream);
 	if (!stream->barrier)
 		stream_set_reason(stream, link->ended);
-	if (stream_link_is_spent(stream)) {
+	if (stream_link_is_spent(stream) && !link->awaits_reader) {
 		/* A peer that breaks the protocol is not asked again. */
 		stream->next_offer = link->ended == REASON_PROTOCOL ? FOREVER : now;
 		stream_drop_link(stream);
@@ -369,6 +391,7 @@ static uint64_t next_upkeep(const struct stream *stream, uint64_t now)
 bool stream_upkeep(struct stream *stream)
 {
 	const uint64_t now = clock_coarse();
+	enum reason barrier;
 	bool was_managed;
 
 	stream_lock(stream);
@@ -378,7 +401,10 @@ bool stream_upkeep(struct stream *stream)
 		if (stream->stats == &stats_unlisted && !barrier_for_process)
 			stream_list_late(stream);
 		stream_restore_linger(stream);
-		apply_barrier(stream, find_barrier(stream, now));
+		if (stream->holders.shared)
+			doubt_kernel_socket(stream);
+		barrier = find_barrier(stream, now);
+		apply_barrier(stream, !barrier && stream->link ? read_options(stream) : barrier);
 		if (stream->link)
 			tend_link(stream, now);
 		else if (stream->offer)
@@ -428,6 +454,8 @@ int stream_switch_now(struct stream *stream)
 {
 	int result = -ENOTCONN;
 
+	/* A program that asks for the fast path knows of it. */
+	pollable_note_wait(&stream->pollable);
 	stream_lock(stream);
 	if (stream->link) {
 		const struct rx_view view = rx_look(stream->link);

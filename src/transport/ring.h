@@ -19,6 +19,12 @@
 #define RING_ARMED UINT64_C(4)
 #define RING_POSITION_SHIFT 3
 
+/* With either of these in reader_state, a FIN from the reader does not show that it has gone. */
+#define RING_READER_HALF_CLOSED 1U
+#define RING_READER_HANDED_OFF 2U
+/* The reader is closing with bytes unread, and sends the reset itself. */
+#define RING_READER_RESETS 4U
+
 #define RING_NO_CPU UINT32_MAX
 
 struct ring_control {
@@ -43,6 +49,7 @@ struct ring_control {
 	alignas(CACHE_LINE) _Atomic uint32_t writer_armed;
 	/* Among the processes that share the reading end: see stream/loan.h. */
 	_Atomic uint32_t recall;
+	_Atomic uint32_t reader_state;
 };
 
 struct ring {

@@ -32,7 +32,10 @@ struct link_ops {
 	 * The writer must hear of it by the time that it could be waiting for room.
 	 */
 	void (*consumed)(struct link *link, uint64_t old_head);
-	/* The kernel socket has input although rx is open; seal_rx follows. May be NULL. */
+	/*
+	 * The kernel socket has input although rx is open, and seal_rx follows; or its stream has
+	 * ended, whatever the rings' state. May set `abandoned`. May be NULL.
+	 */
 	void (*kernel_readable)(struct link *link, int fd);
 	/*
 	 * Closes rx. On return its tail is final: whatever else the peer sends comes through the
@@ -99,6 +102,9 @@ struct link {
 	_Atomic bool rx_unsettled, tx_unsettled;
 	/* The peer died with bytes of tx unread, so the end of the stream counts as a reset. */
 	_Atomic bool abandoned;
+	_Atomic bool reset_given; /* the stream's: some call has reported a reset */
+	/* It has ended, but a process without it may yet read what is in tx, or die instead. */
+	bool awaits_reader;
 	/* consumed() may be left out while fewer bytes than this were known to be in rx, */
 	uint32_t quiet_backlog;
 	/* or while rx was known to end before this position. consumed() itself may move it on. */

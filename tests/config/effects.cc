@@ -64,6 +64,18 @@ TEST_F(Effect, RingSizeSizesTheMapping)
 		  "0\n4\n16\n");
 }
 
+TEST_F(Effect, PeersRingSizeDoesNotOverrideASmallerOne)
+{
+	EXPECT_EQ(
+		ok("mapped() { awk '/shunt-link/ {getline; print int($2 / 1024)}' "
+		   "/proc/$client/smaps; }\n"
+		   "for sizes in '1M 8M' '8M 1M' 'auto 2M'; do\n"
+		   "  serve -s ring_size=${sizes% *}; hold -s ring_size=${sizes#* } -- until shm\n"
+		   "  mapped; kill $client; wait $server\n"
+		   "done"),
+		"2\n2\n4\n");
+}
+
 TEST_F(Effect, MemoryOptionsReachTheRings)
 {
 	EXPECT_EQ(ok("serve; hold -s memory.prefault=true -s memory.numa_node=0 -- until shm\n"

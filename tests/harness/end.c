@@ -1,4 +1,5 @@
 #include <errno.h>
+#include <fcntl.h>
 #include <poll.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,7 +14,7 @@
 #define UPGRADE_LIMIT_MS (test_path() == SHUNT_PATH_RDMA ? 100000U : 20000U)
 /* Rounds played without a pause; the default profile offers within these. */
 #define EAGER_ROUNDS 16
-/* Several times stream.stall, after which a full ring gives way to the kernel's buffers. */
+/* The kernel takes more once the peer's acknowledgements have opened its window. */
 #define FILL_QUIET_MS 100
 
 void ends_init(struct end *a, struct end *b)
@@ -47,6 +48,9 @@ static bool get_flag(int fd)
 	char byte = 0;
 	ssize_t size;
 
+	/* A reader goes fast only once Shunt has seen how it waits. */
+	if (MUST(fcntl(fd, F_GETFL)) & O_NONBLOCK)
+		net_await(fd, POLLIN);
 	while ((size = recv(fd, &byte, 1, 0)) < 0 && errno == EAGAIN)
 		net_await(fd, POLLIN);
 	CHECK_EQ(size, 1);
@@ -229,9 +233,7 @@ size_t end_fill(const struct end *end)
 		while ((sent = end_try_send(end, CHUNK, MSG_DONTWAIT | MSG_NOSIGNAL)) > 0)
 			total += (size_t)sent;
 		CHECK_EQ(errno, EAGAIN);
-	} while (MUST(poll(&entry, 1, FILL_QUIET_MS)) || total != earlier ||
-		 /* A ring waits longer where the round trip is long. */
-		 status_of(end->fd).send_path == SHUNT_PATH_RDMA);
+	} while (MUST(poll(&entry, 1, FILL_QUIET_MS)) || total != earlier);
 	return total;
 }
 

@@ -364,6 +364,79 @@ TEST_F(PeerKilled, WithUnreadBytesResets)
 	EXPECT_EQ(outcome(end_try_receive(&own, 1, 0)), -ECONNRESET);
 }
 
+/* A peer that has not written since its ring was sealed, as in an upload. */
+class QuietPeerKilled : public PeerKilled
+{
+protected:
+	void SetUp() override
+	{
+		start_peer([&](end &other) {
+			char byte = 0;
+			int pipe_ends[2];
+
+			/* Only the kernel serves this, and it seals just the one direction. */
+			MUST(pipe(pipe_ends));
+			end_prepare(&other, &byte, 1);
+			CHECK_EQ(write(pipe_ends[1], &byte, 1), 1);
+			CHECK_EQ(splice(pipe_ends[0], nullptr, other.fd, nullptr, 1, 0), 1);
+			end_sent(&other, 1);
+			end_receive(&other, 100);
+			stage_reach(steps, 2);
+			pause();
+		});
+		end_receive(&own, 1);
+	}
+};
+
+TEST_F(QuietPeerKilled, WithUnreadBytesResetsAfterAHalfClose)
+{
+	end_send_fast(&own, 150);
+	MUST(shutdown(own.fd, SHUT_WR));
+	stage_await(steps, 2);
+	kill_peer();
+	EXPECT_EQ(outcome(end_try_receive(&own, 1, 0)), -ECONNRESET);
+	EXPECT_EQ(outcome(end_try_receive(&own, 1, 0)), 0);
+}
+
+TEST_F(QuietPeerKilled, WithUnreadBytesLeavesAnError)
+{
+	end_send_fast(&own, 150);
+	stage_await(steps, 2);
+	kill_peer();
+	net_await(own.fd, POLLIN);
+	EXPECT_EQ(net_option(own.fd, SOL_SOCKET, SO_ERROR), ECONNRESET);
+	EXPECT_EQ(outcome(end_try_receive(&own, 1, 0)), 0);
+}
+
+TEST_F(QuietPeerKilled, WithEverythingReadEndsCleanly)
+{
+	end_send_fast(&own, 100);
+	MUST(shutdown(own.fd, SHUT_WR));
+	stage_await(steps, 2);
+	kill_peer();
+	EXPECT_EQ(outcome(end_try_receive(&own, 1, 0)), 0);
+}
+
+using ShmForkedPeer = Remote;
+
+TEST_F(ShmForkedPeer, KilledWithItsParentsBytesUnreadResets)
+{
+	auto *heir = static_cast<pid_t *>(shared_alloc(sizeof(pid_t)));
+
+	start_peer([&](end &) {
+		stage_await(steps, 1);
+		*heir = in_child([] { pause(); });
+	});
+	end_send_fast(&own, 100);
+	stage_reach(steps, 1);
+	EXPECT_EQ(child_wait(peer), 0);
+	peer = -1;
+	for (int i = 0; i < 20; i++, usleep(1000))
+		EXPECT_EQ(outcome(end_try_receive(&own, 1, MSG_DONTWAIT)), -EAGAIN);
+	MUST(kill(*heir, SIGKILL));
+	EXPECT_EQ(outcome(end_try_receive(&own, 1, 0)), -ECONNRESET);
+}
+
 TEST_F(PeerKilled, FailsAWriterThatNeverReads)
 {
 	kill_peer();

@@ -1,4 +1,6 @@
 /* Full buffers and large transfers. */
+#include <sys/time.h>
+
 #include "harness/cases.h"
 
 namespace
@@ -39,6 +41,105 @@ TEST_F(Flow, OneThreadWritesAsMuchAsTheKernelHoldsBeforeReading)
 	EXPECT_EQ(end_try_send(&client, size, 0), (long)size);
 	end_receive(&server, size);
 	ends_make_fast(&client, &server);
+}
+
+/* Takes what one call after another is given, up to the first short count. */
+size_t send_until_refused(const end &to, size_t piece, size_t most)
+{
+	size_t total = 0;
+
+	for (long sent = long(piece); sent == long(piece) && total < most;
+	     total += size_t(std::max(sent, 0L)))
+		sent = end_try_send(&to, piece, MSG_DONTWAIT);
+	return total;
+}
+
+class Burst : public testing::TestWithParam<const char *>
+{
+protected:
+	void SetUp() override
+	{
+		case_restart_with(GetParam(), nullptr);
+		size = std::min(3 * MiB, kernel_capacity() * 3 / 4);
+		ends_connect(&client, &server);
+		ends_make_fast(&client, &server);
+	}
+
+	end client{}, server{};
+	size_t size = 0;
+};
+
+TEST_P(Burst, ThatTheKernelWouldHoldIsNeverRefused)
+{
+	end_send_fast(&client, 100);
+	EXPECT_GE(send_until_refused(client, 8 * KiB, size), size);
+	end_receive(&server, end_unread(&server));
+	ends_make_fast(&client, &server);
+}
+
+TEST_P(Burst, LeavesTheSocketWritableWhileTheKernelWouldBe)
+{
+	while (end_unread(&server) < size / 2) {
+		ASSERT_EQ(net_readiness(client.fd), POLLOUT);
+		end_send(&client, 8 * KiB);
+	}
+}
+
+TEST_P(Burst, IsNotRefusedForASlowReader)
+{
+	const Thread reader([&] {
+		for (; __atomic_load_n(&server.in->read, __ATOMIC_ACQUIRE) < 20 * KiB; usleep(100))
+			end_receive(&server, 100);
+	});
+
+	EXPECT_GE(send_until_refused(client, 8 * KiB, size), size);
+}
+
+TEST_P(Burst, ThatFillsTheSocketLeavesItFull)
+{
+	pollfd entry = { client.fd, POLLOUT, 0 };
+
+	/* The pauses let the kernel's acknowledgements come. */
+	while (end_try_send(&client, 64 * KiB, MSG_DONTWAIT) > 0)
+		usleep(1000);
+	EXPECT_GE(end_unread(&server), size);
+	EXPECT_EQ(poll(&entry, 1, 150), 0);
+}
+
+INSTANTIATE_TEST_SUITE_P(Settings, Burst,
+			 testing::Values("SHUNT_PROFILE=default", "SHUNT_PROFILE=latency",
+					 "SHUNT_PROFILE=throughput", "SHUNT_PROFILE=efficient",
+					 "SHUNT_RING_SIZE=64K"),
+			 [](const auto &setting) {
+				 return std::string(strchr(setting.param, '=') + 1);
+			 });
+
+TEST_F(Flow, SignalsDoNotShortenAWriteThatTheKernelWouldHold)
+{
+	const size_t size = std::min(2 * MiB, kernel_capacity() * 3 / 4);
+	const itimerval often = { { 0, 500 }, { 0, 500 } }, never = {};
+	struct sigaction action = {};
+
+	action.sa_handler = [](int) {};
+	MUST(sigaction(SIGALRM, &action, nullptr));
+	net_set_timeout(client.fd, SO_SNDTIMEO, 1);
+	MUST(setitimer(ITIMER_REAL, &often, nullptr));
+	EXPECT_EQ(outcome(end_try_send(&client, size, 0)), long(size));
+	MUST(setitimer(ITIMER_REAL, &never, nullptr));
+}
+
+using ShmFlowRemote = Remote;
+
+TEST_F(ShmFlowRemote, WriterThatNeverRunsDryIsRefusedInTheEnd)
+{
+	case_restart_with("SHUNT_STREAM_STALL=10s", "SHUNT_RING_SIZE=256K", nullptr);
+	start_peer([&](end &other) {
+		while (end_try_receive(&other, 128 * KiB, 0) > 0)
+			usleep(2000);
+	});
+	EXPECT_LT(send_until_refused(own, 64 * KiB, 64 * MiB), 64 * MiB);
+	EXPECT_EQ(status_of(own.fd).send_path, test_path());
+	end_close(&own);
 }
 
 TEST_F(Flow, FullSocketIsUnwritableUntilThePeerReads)

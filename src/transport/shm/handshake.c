@@ -167,10 +167,17 @@ static int make_board(struct peer_identity *identity, struct parcel *answer)
 	return answer->fds[BOARD_MEMORY] < 0 ? answer->fds[BOARD_MEMORY] : 0;
 }
 
+/* Neither end can make the other map more than it has chosen to. 0 is no choice. */
+static uint32_t agree_on_size(uint32_t own, uint32_t peers)
+{
+	return own && peers ? (uint32_t)min_u64(own, peers) : own | peers;
+}
+
 static int host_link(struct handshake *handshake, const struct shm_message *hello,
 		     struct parcel *answer)
 {
-	const uint32_t wish = (uint32_t)max_u64(handshake->ring_size, hello->ring_size);
+	const uint32_t wish = agree_on_size(handshake->ring_size,
+					    is_ring_size(hello->ring_size) ? hello->ring_size : 0);
 	struct peer_identity identity = { hello->process, handshake->owner.uid, 0, SHM_HOST };
 	struct peer *peer = peer_find(&identity);
 	int error = peer ? 0 : make_board(&identity, answer);
@@ -218,6 +225,7 @@ static enum reason visit_link(struct handshake *handshake, const struct parcel *
 	int error;
 
 	if (!message->board || !is_ring_size(message->ring_size) ||
+	    (handshake->ring_size && message->ring_size > handshake->ring_size) ||
 	    !is_safe_memory(answer->fds[LINK_MEMORY],
 			    handshake->kind->memory_size(message->ring_size)))
 		return REASON_PROTOCOL;

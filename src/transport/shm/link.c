@@ -1,6 +1,7 @@
 #include "transport/shm/link.h"
 
 #include <errno.h>
+#include <netinet/tcp.h>
 
 #include "base/clock.h"
 #include "base/pool.h"
@@ -128,18 +129,29 @@ static int commit(struct link *link, size_t size)
 	return -EPIPE;
 }
 
-/* A peer that ends in an orderly way seals first. */
-static bool is_left_unread(const struct link *link)
+static bool has_unread(const struct link *link)
 {
 	const struct ring_control *tx = link->tx.control;
 
-	return atomic_load(&link->rx.control->tail) & RING_OPEN &&
-	       ring_position(atomic_load(&tx->tail)) != atomic_load(&tx->head);
+	return ring_position(atomic_load(&tx->tail)) != atomic_load(&tx->head) &&
+	       !atomic_load(&tx->reader_state);
 }
 
+/* Unlike POLLRDHUP, the state tells the peer's FIN from a reset and from SHUT_RD. */
+static bool has_fin(const struct link *link, int fd)
+{
+	uint8_t state = TCP_ESTABLISHED;
+
+	sys_getsockopt(fd, IPPROTO_TCP, TCP_INFO, &state, sizeof(state));
+	if (state == TCP_CLOSE)
+		return atomic_load(&link->rx.control->reader_state) & RING_READER_HALF_CLOSED;
+	return state == TCP_CLOSE_WAIT || state == TCP_LAST_ACK || state == TCP_CLOSING;
+}
+
+/* A peer that closes with bytes unread resets the connection itself, unless it is killed. */
 static void kernel_readable(struct link *link, int fd)
 {
-	if (sys_poll_one(fd, POLLRDHUP) && is_left_unread(link))
+	if (has_unread(link) && has_fin(link, fd) && has_unread(link))
 		link->abandoned = true;
 }
 
@@ -153,9 +165,7 @@ static int settle_tx(struct link *link, int fd)
 	const uint64_t end = ring_position(load_acquire(&ring->control->tail));
 	uint64_t head = load_acquire(&ring->control->head);
 
-	/* The peer's socket is still open, so what becomes of the bytes is the kernel's to say. */
-	if (!sys_poll_one(fd, POLLRDHUP))
-		link->abandoned = false;
+	kernel_readable(link, fd);
 	while (end != head && end - head <= ring->size) {
 		const size_t offset = ring_offset(ring, head);
 		const long sent = sys_call(SYS_sendto, fd, ring->data + offset,
@@ -189,13 +199,16 @@ static void tend(struct link *link, int fd)
 
 	if (link->tx_unsettled)
 		settle_tx(link, fd);
-	if (seen == SHM_PRESENT || link->ended)
-		return;
-	if (seen != SHM_ABSENT)
+	if (!link->ended && seen != SHM_PRESENT && seen != SHM_ABSENT)
 		end_link(link, REASON_PEER_LEFT);
-	else if (clock_coarse() - shm->created > GUEST_TIMEOUT &&
+	else if (!link->ended && seen == SHM_ABSENT &&
+		 clock_coarse() - shm->created > GUEST_TIMEOUT &&
 		 atomic_compare_exchange_strong(presence, &seen, SHM_LEFT))
 		end_link(link, REASON_NO_ANSWER);
+	if (link->ended == REASON_PEER_LEFT)
+		kernel_readable(link, fd);
+	link->awaits_reader =
+		link->ended == REASON_PEER_LEFT && !link->abandoned && has_unread(link);
 }
 
 void shm_link_destroy(struct link *link)
@@ -240,10 +253,8 @@ static void orphaned(struct peer_client *client)
 {
 	struct link *link = &container_of(client, struct shm_link, client)->link;
 
-	if (atomic_load(&link->tx.control->tail) & RING_OPEN) {
-		link->abandoned |= is_left_unread(link);
+	if (atomic_load(&link->tx.control->tail) & RING_OPEN)
 		link->tx_unsettled = true;
-	}
 	end_link(link, REASON_PEER_LEFT);
 }
 

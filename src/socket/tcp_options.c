@@ -1,0 +1,73 @@
+#include "socket/tcp_options.h"
+
+#include <errno.h>
+#include <linux/tcp.h>
+#include <linux/tls.h>
+#include <netinet/in.h>
+
+#include "socket/tcp.h"
+#include "stream/options.h"
+
+int tcp_option_check(int fd, int level, int name)
+{
+	/* The kernel could not decrypt these, and a TLS library that is refused does it itself. */
+	return level == SOL_TLS && name == TLS_RX && tcp_has_ring_bytes(fd) ? -EBUSY : 0;
+}
+
+void tcp_option_set(int fd, int level, int name)
+{
+	const bool send_buffer =
+		level == SOL_SOCKET && (name == SO_SNDBUF || name == SO_SNDBUFFORCE);
+	struct tcp *tcp = tcp_enter(fd);
+	bool needs_kernel;
+
+	if (!tcp)
+		return;
+	needs_kernel = options_need_kernel(fd, level, name);
+	if (send_buffer || (level == IPPROTO_TCP && name == TCP_USER_TIMEOUT))
+		stream_limit_backlog(&tcp->stream, send_buffer);
+	tcp_leave(tcp);
+	if (needs_kernel)
+		tcp_hold(fd, BOTH_DIRECTIONS, REASON_SOCKET_OPTION, FOREVER);
+}
+
+/* Only the kernel's pages can be mapped. It has the caller read any other bytes in the usual way.
+ */
+bool tcp_option_answer(int fd, int level, int name, void *value, const socklen_t *size)
+{
+	struct tcp_zerocopy_receive request = { 0 };
+	socklen_t room = 0;
+
+	if (level != IPPROTO_TCP || name != TCP_ZEROCOPY_RECEIVE ||
+	    !tcp_hold(fd, POLLIN, REASON_KERNEL_CALL, FOREVER) || !tcp_has_ring_bytes(fd) ||
+	    !user_copy(&room, size, sizeof(room)) ||
+	    !user_copy(&request, value, min_size(room, sizeof(request))))
+		return false;
+	request.length = request.inq = request.msg_flags = 0;
+	request.err = request.copybuf_len = 0;
+	request.msg_controllen = 0;
+	request.recv_skip_hint = (uint32_t)tcp_unread(fd);
+	return user_copy(value, &request, min_size(room, sizeof(request)));
+}
+
+void tcp_option_complete(int fd, int level, int name, void *value, socklen_t size)
+{
+	const bool wants_info = level == IPPROTO_TCP && name == TCP_INFO;
+	struct tcp *tcp =
+		wants_info || (level == SOL_SOCKET && name == SO_ERROR) ? tcp_enter(fd) : NULL;
+	union {
+		struct tcp_info info;
+		int error;
+	} answer = { 0 };
+
+	if (!tcp)
+		return;
+	size = (socklen_t)min_size(size, sizeof(answer));
+	memcpy(&answer, value, size);
+	if (wants_info)
+		stream_complete_info(&tcp->stream, &answer.info);
+	else
+		answer.error = -stream_take_error(&tcp->stream, -answer.error);
+	memcpy(value, &answer, size);
+	tcp_leave(tcp);
+}

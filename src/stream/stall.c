@@ -1,0 +1,102 @@
+/*
+ * A ring holds less than the kernel's buffers, so a full one must not refuse bytes. A send waits
+ * for a reader that is draining it quickly, and otherwise seals it and goes on with the kernel.
+ */
+#include <errno.h>
+
+#include "base/sys.h"
+#include "stream/internal.h"
+
+/* Sends that find the ring full at shorter intervals belong to one run. */
+#define RUN_GAP (10 * MILLISECOND)
+/* The kernel's buffers would be full too after such a run, and an event loop needs to hear so. */
+#define SATURATING_RUN ((uint64_t)8 << 20)
+
+static uint64_t patience(const struct stream *stream)
+{
+	return clock_add(config.stream.stall, stream->link->patience);
+}
+
+static uint64_t reader_mark(const struct stream *stream)
+{
+	return stream->side[TX].known_head + load_relaxed(&stream->link->tx.control->kernel_read);
+}
+
+static void renew(struct stream *stream, uint64_t now)
+{
+	stream->side[TX].stall.mark = reader_mark(stream);
+	stream->side[TX].stall.since = now;
+}
+
+static bool is_in_run(const struct stream *stream, uint64_t now)
+{
+	const uint64_t last = stream->side[TX].stall.last_full;
+
+	return last && now - last <= clock_add(RUN_GAP, patience(stream));
+}
+
+void stall_watch_reader(struct stream *stream)
+{
+	struct stall *stall = &stream->side[TX].stall;
+
+	if (stream_room(stream) == stream->link->tx.size)
+		stall->since = 0;
+	else if (!stall->since || stall->mark != reader_mark(stream))
+		renew(stream, clock_now());
+}
+
+bool stall_is_saturated(const struct stream *stream)
+{
+	const struct stream_side *side = &stream->side[TX];
+
+	return side->position - side->stall.run_start >= SATURATING_RUN &&
+	       is_in_run(stream, clock_now());
+}
+
+uint64_t stall_check(struct stream *stream)
+{
+	struct stream_side *side = &stream->side[TX];
+	struct stall *stall = &side->stall;
+	const uint64_t now = clock_now();
+	const bool in_run = is_in_run(stream, now);
+	uint64_t deadline;
+
+	/* Before the run the reader may have had little to read. */
+	if (!stall->since ||
+	    reader_mark(stream) - stall->mark >= (in_run ? ring_wake_room(&stream->link->tx) : 1))
+		renew(stream, now);
+	if (!in_run)
+		stall->run_start = side->position;
+	stall->last_full = now;
+	deadline = clock_add(stall->since, patience(stream));
+	if (now < deadline)
+		return deadline;
+	stall_hand_over(stream);
+	return 0;
+}
+
+void stall_hand_over(struct stream *stream)
+{
+	stream_seal_tx(stream);
+	stream_set_reason(stream, REASON_READER_AWAY);
+}
+
+int stall_meet_full_ring(struct stream *stream)
+{
+	struct link *link = stream->link;
+
+	link_progress(link);
+	if (!(load_acquire(&link->tx.control->tail) & RING_OPEN)) {
+		stream_set_open(stream, TX, false);
+		return 0;
+	}
+	if (stream_room(stream))
+		return 0;
+	stats_add(&stream->stats->direction[TX].stalls, 1);
+	if (!stall_check(stream))
+		return 0;
+	/* A kernel socket that is full of earlier bytes would not have taken these either. */
+	return stall_is_saturated(stream) || !sys_poll_one(stream_fd(stream), POLLOUT)
+		       ? -EAGAIN
+		       : STREAM_DRAINING;
+}
