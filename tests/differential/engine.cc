@@ -1,6 +1,7 @@
 #include "differential/engine.h"
 
 #include <gnu/lib-names.h>
+#include <link.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
@@ -83,14 +84,37 @@ void await_arrivals(const World &world)
 	}
 }
 
-Calls find_calls(void *library)
+Calls find_calls(void *library, uintptr_t shift)
 {
 	Calls calls{};
 
-#define X(name) CHECK((calls.name = reinterpret_cast<decltype(calls.name)>(dlsym(library, #name))));
+#define X(name)                       \
+	CHECK(dlsym(library, #name)); \
+	calls.name =                  \
+		reinterpret_cast<decltype(calls.name)>((uintptr_t)dlsym(library, #name) + shift);
 	DIFFERENTIAL_CALLS(X)
 #undef X
 	return calls;
+}
+
+/*
+ * Under Shunt, libc's handle gives the wrappers. A second copy of libc tells where its own
+ * functions lie; it is loaded in a child, since it keeps its process on the kernel.
+ */
+Calls find_plain_calls()
+{
+	Calls *const calls = static_cast<Calls *>(shared_alloc(sizeof(Calls)));
+	const pid_t child = in_child([=] {
+		void *const copy = dlmopen(LM_ID_NEWLM, LIBC_SO, RTLD_NOW);
+		link_map *first, *second;
+
+		CHECK(copy && !dlinfo(copy, RTLD_DI_LINKMAP, &second));
+		CHECK(!dlinfo(dlopen(LIBC_SO, RTLD_NOW | RTLD_NOLOAD), RTLD_DI_LINKMAP, &first));
+		*calls = find_calls(copy, first->l_addr - second->l_addr);
+	});
+
+	CHECK_EQ(child_wait(child), 0);
+	return *calls;
 }
 
 class Comparison
@@ -193,8 +217,8 @@ private:
 	}
 
 	const Scenario &scenario;
-	const Calls plain_calls = find_calls(dlopen(LIBC_SO, RTLD_NOW | RTLD_NOLOAD));
-	const Calls fast_calls = find_calls(RTLD_DEFAULT);
+	const Calls plain_calls = find_plain_calls();
+	const Calls fast_calls = find_calls(RTLD_DEFAULT, 0);
 };
 
 Sequence generate(const Scenario &scenario, uint64_t seed)
