@@ -4,26 +4,49 @@
 #include "rebind.h"
 #include "socket/process.h"
 #include "socket/unseen.h"
+#include "transport/barrier.h"
 
 /* How often an object was asked for, and how often when the objects were last listed. */
 static _Atomic uint64_t loads, listed_loads;
 
-static int list_object(struct dl_phdr_info *info, size_t size, void *at_start)
+static int list_object(struct dl_phdr_info *info, size_t size, void *wraps_liburing)
 {
 	struct elf_object object;
 
 	(void)size;
 	elf_from_info(&object, info);
 	if (!elf_is_own(&object) && !elf_is_libc(&object) &&
-	    !(at_start && uring_wrap(&object, info->dlpi_name)))
+	    !uring_is_wrapped(&object, info->dlpi_name, *(bool *)wraps_liburing))
 		unseen_add_code(&object);
 	return 0;
+}
+
+/* As a callback, it runs under the loader's lock. */
+static int list_if_new(struct dl_phdr_info *info, size_t size, void *wraps_liburing)
+{
+	static unsigned long long listed_adds;
+
+	(void)size;
+	if (info->dlpi_adds != listed_adds)
+		real_for_each_object(list_object, wraps_liburing);
+	listed_adds = info->dlpi_adds;
+	return 1;
+}
+
+static void list_objects(bool wraps_liburing)
+{
+	enum reason reason;
+
+	real_for_each_object(list_if_new, &wraps_liburing);
+	reason = unseen_review_code();
+	if (reason && !barrier_for_process)
+		process_yield_to_kernel(reason);
 }
 
 void loader_start(void)
 {
 	/* What dlopen has brought may go again. */
-	real_for_each_object(list_object, loads ? NULL : &loads);
+	list_objects(!loads);
 }
 
 #if WRAPS_LOADER
@@ -33,16 +56,12 @@ static void list_new_objects(void *handle)
 {
 	static _Atomic(void *) last_handle;
 	const uint64_t count = loads;
-	enum reason reason;
 
 	if (!count || !process_is_tracking() || (count == listed_loads && handle == last_handle))
 		return;
-	real_for_each_object(list_object, NULL);
+	list_objects(false);
 	listed_loads = count;
 	last_handle = handle;
-	reason = unseen_review_code();
-	if (reason)
-		process_yield_to_kernel(reason);
 }
 
 static void prepare_load(Lmid_t space, int flags)
@@ -68,13 +87,12 @@ static bool is_global(const void *handle)
 	return handle == RTLD_DEFAULT || handle == _r_debug.r_map;
 }
 
-static void prepare_look_up(void *handle, const char *name)
+static void prepare_look_up(void *handle, const char *name, bool finds_wrappers)
 {
 	if (!name || thread_is_inside())
 		return;
-	if (handle != RTLD_NEXT && handle != RTLD_DEFAULT)
-		list_new_objects(handle);
-	if (libc_rebinding == REBINDING_WHOLE || !is_wrapped(name))
+	list_new_objects(handle);
+	if (finds_wrappers || libc_rebinding == REBINDING_WHOLE || !is_wrapped(name))
 		return;
 	/* The library for whose sake a name was left out asks for the next definition. */
 	if (rebind_libc() == REBINDING_REFUSED ||
@@ -125,9 +143,9 @@ LOADER_WRAPPER(dlopen, (const char *path, int flags), (void)path; prepare_load(L
 LOADER_WRAPPER(dlmopen, (Lmid_t space, const char *path, int flags), (void)path;
 	       prepare_load(space, flags));
 LOADER_WRAPPER(dlsym, (void *handle, const char *name),
-	       is_global(handle) ? (void)0 : prepare_look_up(handle, name));
+	       prepare_look_up(handle, name, is_global(handle)));
 /* The wrappers have no versions, so this passes them by whatever its handle. */
-LOADER_WRAPPER(dlvsym, (void *handle, const char *name), prepare_look_up(handle, name));
+LOADER_WRAPPER(dlvsym, (void *handle, const char *name), prepare_look_up(handle, name, false));
 
 struct visitor {
 	int (*visit)(struct dl_phdr_info *, size_t, void *);

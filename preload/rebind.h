@@ -28,8 +28,9 @@ bool rebind_has_left_out(const char *name);
 /* Makes what is bound into the library already follow its redirected symbols. */
 bool rebind_importers(struct elf_object *library);
 
-/* uring.c: at start-up, wraps the set-up functions of a shared liburing, or says that it cannot. */
-bool uring_wrap(struct elf_object *library, const char *path);
+/* uring.c: whether it is a shared liburing whose set-up functions are wrapped, or are from now on.
+ */
+bool uring_is_wrapped(struct elf_object *library, const char *path, bool may_wrap);
 /* syscall(SYS_io_uring_setup), made from that address. Returns a negative errno on failure. */
 long uring_set_up(long entries, void *parameters, uintptr_t caller);
 

@@ -47,13 +47,17 @@ static uintptr_t choose_wrapper(const char *name, uintptr_t address, void *conte
 	return address;
 }
 
-/* A program or library that has liburing linked into it calls these without a look-up. */
-bool uring_wrap(struct elf_object *library, const char *path)
+bool uring_is_wrapped(struct elf_object *library, const char *path, bool may_wrap)
 {
-	return elf_name_starts_with(basename(path), "liburing") && !real_io_uring_queue_init &&
-	       elf_find(library, "io_uring_queue_init") &&
-	       elf_redirect_symbols(library, library, choose_wrapper, NULL) &&
-	       rebind_importers(library);
+	static const Elf64_Dyn *wrapped;
+
+	/* Any other object that has these functions may call them without a look-up. */
+	if (may_wrap && elf_name_starts_with(basename(path), "liburing") &&
+	    !real_io_uring_queue_init && elf_find(library, "io_uring_queue_init") &&
+	    elf_redirect_symbols(library, library, choose_wrapper, NULL) &&
+	    rebind_importers(library))
+		wrapped = library->dynamic;
+	return wrapped && wrapped == library->dynamic;
 }
 
 /* The rings with which libuv batches epoll_ctl, and works on files. */

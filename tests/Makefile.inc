@@ -36,6 +36,10 @@ tests_guest_SOURCES = tests/preload/guest.c
 tests_guest_LDADD = tests/libharness.a
 tests_guest_LDFLAGS = -rdynamic
 
+check_PROGRAMS += tests/plugin.so
+tests_plugin_so_SOURCES = tests/preload/programs/plugin.c
+tests_plugin_so_LDFLAGS = -shared
+
 check_PROGRAMS += tests/example
 tests_example_SOURCES = docs/example.c
 
@@ -51,6 +55,8 @@ tests_cases_SOURCES = \
 	tests/preload/entry_points.cc \
 	tests/preload/fortified.h \
 	tests/preload/start_up.cc \
+	tests/preload/syscall.cc \
+	tests/preload/unseen.cc \
 	tests/socket/descriptors.cc \
 	tests/socket/fork.cc \
 	tests/socket/handoff.cc \

@@ -44,6 +44,7 @@ static const struct needed_call link_calls[] = {
 	{ SYS_gettid, { 0 } },
 	{ SYS_rt_sigaction, { 0 } },
 	{ SYS_rt_sigprocmask, { 0 } },
+	{ SYS_rt_sigreturn, { 0 } },
 	{ SYS_rt_tgsigqueueinfo, { 0 } },
 };
 

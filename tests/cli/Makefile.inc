@@ -9,7 +9,8 @@ tests_commands_SOURCES = \
 	tests/cli/compare.cc \
 	tests/cli/lab.cc \
 	tests/cli/live.cc \
-	tests/cli/shell.cc tests/cli/shell.h
+	tests/cli/shell.cc tests/cli/shell.h \
+	tests/preload/linking.cc
 
 check_PROGRAMS += tests/cli/talker
 tests_cli_talker_CPPFLAGS = $(TEST_CPPFLAGS)

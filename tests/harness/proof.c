@@ -7,6 +7,8 @@
 #include "base/sys.h"
 #include "harness/harness.h"
 
+const volatile long kernel_call_zero;
+
 long kernel_call6(long number, long a, long b, long c, long d, long e, long f)
 {
 	return sys_call6(number, a, b, c, d, e, f);

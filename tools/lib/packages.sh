@@ -23,7 +23,10 @@ declare -A package_rows=(
 	[cli]='
 		jq jq
 		nftables nft
-		prometheus promtool'
+		prometheus promtool
+		liburing-dev pc:liburing
+		clang clang
+		libclang-rt-dev /usr/share/doc/libclang-rt-dev'
 	[lab]='
 		qemu-system-x86 qemu-system-x86_64
 		busybox-static /usr/share/doc/busybox-static
