@@ -8,6 +8,7 @@
 #include "base/log.h"
 #include "base/sys.h"
 #include "base/user_memory.h"
+#include "socket/hand_off.h"
 #include "socket/process.h"
 #include "stream/stream.h"
 
@@ -115,6 +116,7 @@ void sandbox_before_filter(const struct sock_fprog *program)
 	if (pending.ended_rdma)
 		process_suspend_rdma(REASON_SANDBOX);
 	if (pending.ended_links) {
+		hand_off_to_sandbox();
 		process_bar(REASON_SANDBOX);
 		process_is_sandboxed = true;
 	}
