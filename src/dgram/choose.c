@@ -100,6 +100,19 @@ static bool kernel_goes_first(struct dgram *dgram)
 	return receiver->kernel_turn && !receiver->twins && !queue_precedes_kernel(&dgram->queue);
 }
 
+/*
+ * Whether all that its sender sent before it has been read. Anything more from there came later.
+ */
+static bool gap_is_closed(struct dgram *dgram, const struct queued *queued)
+{
+	const uint32_t gap = (queued->record.flags & DATAGRAM_ALL_FLAGS) / DATAGRAM_GAP_UNIT;
+
+	if (!gap || sink_heard_since_move(dgram, queued, false) < gap)
+		return false;
+	dgram->receiver.kernel_turn = false;
+	return true;
+}
+
 /* The kernel is asked first, so that the lanes then show all that came before what it has. */
 static NOINLINE enum choice weigh_kernel(struct dgram *dgram, bool queued)
 {
@@ -111,6 +124,8 @@ static NOINLINE enum choice weigh_kernel(struct dgram *dgram, bool queued)
 		receiver->kernel_owed = dgram_kernel_memory(dgram_fd(dgram), SK_MEMINFO_RMEM_ALLOC,
 							    load_relaxed(&dgram->sink.capacity));
 	}
+	if (receiver->kernel_owed && queued && gap_is_closed(dgram, &receiver->next))
+		receiver->kernel_owed = 0;
 	if (receiver->kernel_owed)
 		socket_watch_doubt(&dgram->watch, POLLIN);
 	waiting = socket_watch_events(&dgram->watch, POLLIN) & POLLIN;

@@ -83,6 +83,8 @@ struct dgram_receiver {
 	struct lane *own_lane;
 	/* A hash of each source that the kernel has delivered from, above a count. */
 	uint64_t heard[HEARD_SOURCES];
+	/* And how many it has delivered since that source last came back to a fast path. */
+	uint16_t heard_since_move[HEARD_SOURCES];
 };
 
 struct dgram_sender {

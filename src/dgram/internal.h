@@ -49,6 +49,11 @@ void sink_init(struct dgram *dgram);
 struct lane *sink_own_lane(struct dgram *dgram);
 /* With the receive lock. */
 void sink_hear(struct dgram *dgram, const struct endpoint *source);
+/*
+ * The same lock: how many the kernel has delivered from that datagram's source since it last came
+ * back to a fast path, as it now does if it `moves`.
+ */
+uint32_t sink_heard_since_move(struct dgram *dgram, const struct queued *queued, bool moves);
 /* With both locks: makes sink->admits give that answer. Returns whether the addresses changed. */
 bool sink_set_refusal(struct dgram *dgram, enum reason refusal);
 /* Has the sources heard so far become candidates again. */

@@ -48,6 +48,8 @@ static ALWAYS_INLINE void note_taken(struct dgram *dgram, const struct queued *q
 	receiver->since_kernel++;
 	if (unlikely(receiver->twins) && queued->record.flags & DATAGRAM_MIRRORED)
 		twins_note(receiver->twins, receiver->twin_hash, false);
+	if (unlikely(queued->record.flags & DATAGRAM_AFTER_KERNEL))
+		sink_heard_since_move(dgram, queued, true);
 	if (unlikely(!dgram->side[RX].path))
 		dgram_want_upkeep(dgram);
 	/* A reader that never has to wait would not hear of the kernel's datagrams. */

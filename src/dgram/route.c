@@ -53,6 +53,7 @@ struct route *route_find(struct dgram *dgram, const struct endpoint *destination
 		(struct route){ .flow.remote = *destination,
 				.sent = dgram->options.flow.remote.port ? config.upgrade.after_calls
 									: 0,
+				.gap = GAP_UNKNOWN,
 				.after_kernel = true };
 	return weakest;
 }
@@ -77,6 +78,7 @@ static void close_outlet(struct dgram *dgram, struct route *route)
 	route->outlet->ops->close(route->outlet);
 	route->outlet = NULL;
 	route->after_kernel = true;
+	route->gap = GAP_UNKNOWN;
 	dgram->sender.outlet_count--;
 }
 

@@ -3,12 +3,15 @@
 
 #include "dgram/internal.h"
 
+#define GAP_UNKNOWN (DATAGRAM_ALL_FLAGS / DATAGRAM_GAP_UNIT + 1)
+
 struct route {
 	struct outlet *outlet;
 	bool ready;	   /* the outlet took the last datagram, or said that it would */
 	bool after_kernel; /* the last one went through the kernel */
 	bool failed;	   /* on_fallback = "fail" took effect */
 	uint32_t flags;	   /* of enum datagram_flag, for every datagram */
+	uint32_t gap; /* datagrams through the kernel since the outlet took one, or GAP_UNKNOWN */
 	uint32_t max_size;
 	uint32_t sent, swept; /* datagrams, and how many of them at the last sweep */
 	struct flow flow;     /* the remote port is 0 in a free entry */

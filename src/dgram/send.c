@@ -115,6 +115,10 @@ static ALWAYS_INLINE struct route *plan(struct dgram *dgram, const struct msghdr
 	}
 	route->sent++;
 	leave_to_kernel(dgram, route);
+	/* Such a call may make any number of datagrams. */
+	route->gap = is_plain && !message->msg_controllen && route->gap < GAP_UNKNOWN
+			     ? route->gap + 1
+			     : GAP_UNKNOWN;
 	return NULL;
 }
 
@@ -139,6 +143,15 @@ static NOINLINE void mirror(struct dgram *dgram, struct mmsghdr *messages, size_
 	dgram->sender.may_be_full = true;
 }
 
+/* The count is no use where datagrams may have been recalled, or come as two copies. */
+static uint32_t mark_return(const struct route *route)
+{
+	const bool counts = route->gap < GAP_UNKNOWN && !route->outlet->ops->recall &&
+			    !endpoint_is_multicast(&route->flow.remote);
+
+	return DATAGRAM_AFTER_KERNEL | (counts ? route->gap * DATAGRAM_GAP_UNIT : 0);
+}
+
 static ALWAYS_INLINE size_t transmit(struct dgram *dgram, struct route *route,
 				     struct mmsghdr *messages, struct datagram *batch, size_t count)
 {
@@ -146,13 +159,16 @@ static ALWAYS_INLINE size_t transmit(struct dgram *dgram, struct route *route,
 	size_t taken, bytes = 0;
 
 	if (unlikely(route->after_kernel))
-		batch[0].flags |= DATAGRAM_AFTER_KERNEL;
+		batch[0].flags |= mark_return(route);
 	taken = route->outlet->ops->send(route->outlet, batch, count);
 	for (size_t i = 0; i < taken; i++) {
 		messages[i].msg_len = (unsigned int)batch[i].size;
 		bytes += batch[i].size;
 	}
-	route->after_kernel &= !taken;
+	if (unlikely(route->after_kernel) && taken) {
+		route->after_kernel = false;
+		route->gap = 0;
+	}
 	route->sent += (uint32_t)taken;
 	stats_add(&stats->fast_calls, taken);
 	stats_add(&stats->fast_bytes, bytes);
@@ -226,6 +242,7 @@ int dgram_send(struct dgram *dgram, struct mmsghdr *messages, unsigned int count
 			return (int)taken;
 		route_fell_short(dgram, route);
 		leave_to_kernel(dgram, route);
+		route->gap += route->gap < GAP_UNKNOWN;
 	}
 	return send_plain(dgram, messages, count, flags, plain);
 }

@@ -40,12 +40,18 @@ void sink_hear(struct dgram *dgram, const struct endpoint *source)
 {
 	struct dgram_receiver *receiver = &dgram->receiver;
 	const uint64_t hash = hash_endpoint(source);
+	uint16_t *since_move;
 	uint64_t *entry;
 
 	lock_take(&dgram->sink_lock);
 	entry = find_heard(receiver, hash);
-	if ((*entry ^ hash) & HEARD_HASH)
+	since_move = &receiver->heard_since_move[entry - receiver->heard];
+	if ((*entry ^ hash) & HEARD_HASH) {
 		*entry = hash & HEARD_HASH;
+		*since_move = 0;
+	}
+	if (*since_move < UINT16_MAX)
+		++*since_move;
 	if ((*entry & HEARD_COUNT) < HEARD_COUNT)
 		++*entry;
 	if ((*entry & HEARD_COUNT) >= min_u64(config.upgrade.after_calls, HEARD_COUNT) &&
@@ -56,6 +62,25 @@ void sink_hear(struct dgram *dgram, const struct endpoint *source)
 			dgram_want_upkeep(dgram);
 	}
 	lock_drop(&dgram->sink_lock);
+}
+
+uint32_t sink_heard_since_move(struct dgram *dgram, const struct queued *queued, bool moves)
+{
+	struct dgram_receiver *receiver = &dgram->receiver;
+	struct lane_prefix storage;
+	const uint64_t hash = hash_endpoint(&queued_prefix(queued, &storage)->arrival.flow.remote);
+	const uint64_t *entry;
+	uint32_t count = 0;
+
+	lock_take(&dgram->sink_lock);
+	entry = find_heard(receiver, hash);
+	if (!((*entry ^ hash) & HEARD_HASH)) {
+		count = receiver->heard_since_move[entry - receiver->heard];
+		if (moves)
+			receiver->heard_since_move[entry - receiver->heard] = 0;
+	}
+	lock_drop(&dgram->sink_lock);
+	return count;
 }
 
 void sink_reconsider(struct dgram *dgram)

@@ -121,9 +121,14 @@ void udp_upkeep(struct udp *udp)
 
 void udp_hand_off(struct udp *udp, int fd, int after_pid, int carrier, bool in_vfork_child)
 {
-	dgram_lock(&udp->dgram);
 	(void)after_pid;
 	(void)carrier;
+	udp_give(udp, fd, in_vfork_child);
+}
+
+void udp_give(struct udp *udp, int fd, bool in_vfork_child)
+{
+	dgram_lock(&udp->dgram);
 	blocking_forget(&udp->blocking);
 	dgram_hand_off(&udp->dgram, fd, in_vfork_child);
 	dgram_unlock(&udp->dgram);

@@ -35,7 +35,10 @@ enum datagram_flag {
 	DATAGRAM_MIRRORED = 1 << 1,
 	/* Multicast: the transport must not deliver it on the sender's own host. */
 	DATAGRAM_NO_LOOP = 1 << 2,
-	DATAGRAM_ALL_FLAGS = (1 << 3) - 1
+	/* With the first: how many went through the kernel since the last such one, or 0 if
+	 * unknown. */
+	DATAGRAM_GAP_UNIT = 1 << 3,
+	DATAGRAM_ALL_FLAGS = (1 << 15) - 1
 };
 
 struct datagram {

@@ -217,6 +217,38 @@ TEST_IN_C(ShmDelivery, OrderHoldsWhenAReaderThatIsBehindLeavesTheFastPath)
 		pair_receive(&pair, SMALL);
 }
 
+/* On RDMA each stop of the receiver lets the lease lapse, and the sender comes back after it. */
+TEST_IN_C(Delivery, OrderHoldsAcrossRepeatedStopsOfAReceiverThatDoesNotRead)
+{
+	struct pair pair = pair_open(NET_IPV4);
+	_Atomic uint64_t *counts = shared_alloc(2 * sizeof(*counts));
+	const pid_t child = MUST(fork());
+
+	close(child ? pair.receiver : pair.sender);
+	for (; !child; counts[1]++) {
+		AWAIT(counts[0] > pair.received);
+		pair_receive(&pair, SMALL);
+	}
+	do {
+		pair_send(&pair, SMALL);
+		counts[0] = pair.sent;
+		AWAIT(counts[1] == pair.sent);
+		pause_for_upgrade();
+	} while (test_has_shunt() && !status_of(pair.sender).fast_bytes_sent);
+	for (int stop = 0; stop < 3; stop++) {
+		child_stop(child);
+		await_arrivals();
+		pair_send(&pair, SMALL);
+		pair_send(&pair, SMALL);
+		kill(child, SIGCONT);
+		await_arrivals();
+		pair_send(&pair, SMALL);
+		pair_send(&pair, SMALL);
+	}
+	counts[0] = pair.sent;
+	AWAIT(counts[1] == pair.sent);
+}
+
 TEST_IN_C(ShmDelivery, AnotherSendersMoveLetsNothingOvertake)
 {
 	struct pair first = pair_fast(NET_IPV4), second = pair_beside(&first);
