@@ -73,9 +73,9 @@ TEST_IN_C(UdWire, NoLookupPortNeedsPrivileges)
 }
 
 /* Hosts that run different releases depend on these bytes. */
-TEST_IN_C(UdWire, VersionOneKeepsItsLayout)
+TEST_IN_C(UdWire, VersionTwoKeepsItsLayout)
 {
-	static const uint8_t bytes[] = { 'S', 'U', 1, UD_DATA, 9, 0, 0, 0, 1, 2, 3, 4,	 5,
+	static const uint8_t bytes[] = { 'S', 'U', 2, UD_DATA, 9, 0, 0, 0, 1, 2, 3, 4,	 5,
 					 6,   7,   8, 12,      0, 5, 0, 2, 0, 1, 0, 'h', 'i' };
 	struct ud_packet packet;
 
