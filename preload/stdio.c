@@ -5,6 +5,7 @@
  */
 #include "wrap.h"
 
+#include <execinfo.h>
 #include <link.h>
 #include <stdarg.h>
 #include <string.h>
@@ -12,6 +13,7 @@
 #include "base/sys.h"
 #include "socket/descriptor.h"
 #include "socket/process.h"
+#include "socket/tcp.h"
 
 /* The length of glibc's struct _IO_jump_t, and its flag for a stream that leaves its file open. */
 #define JUMP_COUNT 21
@@ -165,6 +167,13 @@ EXPORT FILE *freopen(const char *path, const char *mode, FILE *stream)
 	return stream;
 }
 ALSO_KNOWN_AS(freopen, freopen64);
+
+/* It writes with an inner writev. */
+EXPORT void backtrace_symbols_fd(void *const *addresses, int count, int fd)
+{
+	KEEPING_ERRNO(tcp_hold(fd, POLLOUT, REASON_KERNEL_CALL, 100 * MILLISECOND));
+	REAL(backtrace_symbols_fd)(addresses, count, fd);
+}
 
 /* NOLINTNEXTLINE(bugprone-reserved-identifier): libc's. */
 int __vasprintf_chk(char **text, int flag, const char *format, va_list arguments);

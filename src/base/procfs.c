@@ -9,6 +9,7 @@
 #include "base/clock.h"
 #include "base/lock.h"
 #include "base/sys.h"
+#include "base/thread.h"
 
 /* Descriptors looked at in one search, which bounds it to about a tenth of a second. */
 #define SEARCH_BUDGET 60000
@@ -19,12 +20,14 @@
 #define FRUITLESS_SEARCH_REST (30 * SECOND)
 /* USER_HZ is 100 on every architecture that Shunt supports. */
 #define TICK (10 * MILLISECOND)
+#define MAX_GENERATIONS 32
 /* In a process's flags. */
 #define PF_KTHREAD 0x00200000
 
 /* Fields of /proc/PID/stat, as proc(5) numbers them. */
 enum stat_field {
 	STAT_STATE = 3,
+	STAT_PARENT,
 	STAT_FLAGS = 9,
 	STAT_THREADS = 20,
 	STAT_START_TIME = 22
@@ -43,6 +46,10 @@ static struct {
 	bool complete;
 	/* One more than the start time of the youngest process that could not be looked into. */
 	uint64_t hidden_until;
+	/* The same, for the latest time at which one of them could have branched off from ours. */
+	uint64_t heirs_until;
+	/* This process, or the one that a relay serves, and its ancestors. */
+	int lineage[MAX_GENERATIONS];
 	int budget;
 	size_t count;
 	struct sighting *sightings;
@@ -162,11 +169,46 @@ char procfs_state(int task)
 	return *stat_field(&line, STAT_STATE);
 }
 
+void procfs_read_lineage(void)
+{
+	struct stat_line line;
+	int pid = process_id;
+
+	for (size_t i = 0; i < MAX_GENERATIONS; i++) {
+		search.lineage[i] = pid;
+		pid = pid && read_stat(&line, pid) > 0 ? (int)stat_number(&line, STAT_PARENT) : 0;
+	}
+}
+
+/*
+ * A process inherits from this one as its descendant, or as an orphan that an ancestor has adopted.
+ * So it can have nothing that was handed on after its branch left an ancestor, unless it is a
+ * sibling's, with which a fork may have shared the socket.
+ */
+static uint64_t branching_time(struct stat_line *line)
+{
+	const uint64_t own_start = stat_number(line, STAT_START_TIME);
+
+	for (size_t step = 0; step < MAX_GENERATIONS; step++) {
+		const int parent = (int)stat_number(line, STAT_PARENT);
+
+		for (size_t i = 0; parent && i < MAX_GENERATIONS; i++)
+			if (search.lineage[i] == parent)
+				return !i || (i == 1 && parent != 1)
+					       ? own_start
+					       : stat_number(line, STAT_START_TIME);
+		if (!parent || read_stat(line, parent) <= 0)
+			break;
+	}
+	return own_start;
+}
+
 /* A zombie holds nothing, unless it is only the first thread that has ended. */
 static void note_hidden(int pid, bool refused)
 {
 	struct stat_line line;
 	const int length = read_stat(&line, pid);
+	uint64_t until;
 
 	if (length < 0) {
 		search.complete &= length == -ENOENT || length == -ESRCH;
@@ -175,9 +217,15 @@ static void note_hidden(int pid, bool refused)
 	if (*stat_field(&line, STAT_STATE) == 'Z' ? stat_number(&line, STAT_THREADS) <= 1
 						  : !refused)
 		return;
-	if (!(stat_number(&line, STAT_FLAGS) & PF_KTHREAD))
-		search.hidden_until =
-			max_u64(search.hidden_until, stat_number(&line, STAT_START_TIME) + 1);
+	if (stat_number(&line, STAT_FLAGS) & PF_KTHREAD)
+		return;
+	until = stat_number(&line, STAT_START_TIME) + 1;
+	search.hidden_until = max_u64(search.hidden_until, until);
+	if (until <= search.heirs_until)
+		return;
+	if (!search.lineage[0])
+		procfs_read_lineage();
+	search.heirs_until = max_u64(search.heirs_until, branching_time(&line) + 1);
 }
 
 static void search_process(int pid)
@@ -241,7 +289,7 @@ static void search_again(void)
 	if (!search.sightings)
 		search.sightings = sys_map(SEARCH_BUDGET * sizeof(struct sighting), -1);
 	search.number++;
-	search.count = search.hidden_until = 0;
+	search.count = search.hidden_until = search.heirs_until = 0;
 	search.budget = SEARCH_BUDGET;
 	/* A /proc of another pid namespace would name other processes. */
 	snprintf(self_name, sizeof(self_name), "%d", self);
@@ -285,7 +333,8 @@ static enum procfs_verdict judge(struct procfs_query *query)
 		query->first_search = search.number + 1;
 	if (search.number < max_u64(query->first_search, search.first_valid))
 		return PROCFS_LATER;
-	if (search.complete && search.hidden_until <= query->since)
+	if (search.complete &&
+	    (query->only_heirs ? search.heirs_until : search.hidden_until) <= query->since)
 		return PROCFS_NONE;
 	query->first_search = search.number + 1;
 	query->rest = min_u64(2 * query->rest + MILLISECOND, LONGEST_QUERY_REST);
@@ -319,6 +368,7 @@ void procfs_forget(void)
 {
 	procfs_outdate();
 	lock_reset(&search.lock);
+	search.lineage[0] = 0;
 	search.count = search.next_allowed = 0;
 }
 

@@ -14,6 +14,8 @@ struct procfs_query {
 	uint64_t inode;
 	/* A process that cannot be looked into may be a holder unless it started before this. */
 	uint64_t since;
+	/* And, with this, unless it cannot descend from the processes that had the socket then. */
+	bool only_heirs;
 	/* The earliest search that may answer, from 1 on. Set it to 0 to rule out all so far. */
 	uint64_t first_search;
 	/* An answer of PROCFS_UNKNOWN stands for longer each time. */
@@ -26,6 +28,8 @@ enum procfs_verdict procfs_find_holder(struct procfs_query *query);
 void procfs_outdate(void);
 /* In a new process. */
 void procfs_forget(void);
+/* In a relay, while the process that started it is still there. */
+void procfs_read_lineage(void);
 
 /* Times are in ticks since boot, and 0 if unknown. */
 #define PROCFS_TICKS_PER_SECOND 100

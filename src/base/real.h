@@ -61,7 +61,7 @@ int __vdprintf_chk(int fd, int flag, const char *format, va_list arguments);
 	X(fdopen) X(fclose) X(freopen) X(__vdprintf_chk) \
 	X(execve) X(execveat) X(fexecve) X(execvpe) X(_Fork) X(clone) X(_exit) \
 	X(posix_spawn) X(posix_spawnp) X(system) X(popen) X(wordexp) X(vfork) \
-	X(getsockname) X(getpeername) \
+	X(getsockname) X(getpeername) X(backtrace_symbols_fd) \
 	X(setuid) X(seteuid) X(setreuid) X(setresuid) X(setgid) X(setegid) X(setregid) \
 	X(setresgid) X(setgroups) X(initgroups) X(setfsuid) X(setfsgid) X(unshare) X(setns) X(prctl) \
 	X(chroot) X(sigaction) X(signal) X(sysv_signal) X(sigset) X(sigprocmask) X(pthread_sigmask) \

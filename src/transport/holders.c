@@ -269,10 +269,12 @@ bool holders_include_shunt(int fd)
 	       socket_find_lock(fd, SOCKET_LOCK_HOLDER, 1);
 }
 
-/* What a claim says without a search. Lowers `since` to when its holders may have started. */
-static enum others weigh_claim(uint64_t byte, uint64_t *since)
+/* What a claim says without a search. Widens the query to whoever it may stand for. */
+static enum others weigh_claim(uint64_t byte, struct procfs_query *query)
 {
 	const uint64_t fields = byte % RANGE_SIZE;
+	const int maker = (int)LOW_BITS(fields >> MESSAGE_SERIAL_BITS, PID_BITS);
+	uint64_t *since = &query->since;
 	uint32_t queued = 0;
 	int error;
 
@@ -288,8 +290,8 @@ static enum others weigh_claim(uint64_t byte, uint64_t *since)
 	}
 	if (byte >= OUTSIDER_CLAIM || !(fields >> INODE_SHIFT))
 		return OTHERS_POSSIBLE;
-	*since = min_u64(*since,
-			 procfs_start_time((int)LOW_BITS(fields >> MESSAGE_SERIAL_BITS, PID_BITS)));
+	*since = min_u64(*since, procfs_start_time(maker));
+	query->only_heirs &= maker == process_id;
 	/* No process shows a descriptor that is still in a message. */
 	error = ask_unix(fields >> INODE_SHIFT, UDIAG_SHOW_RQLEN, UNIX_DIAG_RQLEN, &queued);
 	if (error && error != -ENOENT)
@@ -302,12 +304,13 @@ static enum others weigh_claims(struct holders *holders, int fd)
 	enum others others = OTHERS_NONE;
 
 	holders->query.since = UINT64_MAX;
+	holders->query.only_heirs = true;
 	for (uint64_t byte = PENDING_CLAIMS; !others && (byte = socket_find_lock(fd, byte, 0));) {
 		holders->foreign |= byte >= PROGRAM_CLAIMS;
 		/* An earlier search may have been made while the message was on its way. */
 		if (byte >= MESSAGE_CLAIMS && holders->query.first_search == 1)
 			holders->query.first_search = 0;
-		others = weigh_claim(byte, &holders->query.since);
+		others = weigh_claim(byte, &holders->query);
 		byte = byte >= PROGRAM_CLAIMS && byte < MESSAGE_CLAIMS ? MESSAGE_CLAIMS : byte + 1;
 	}
 	return others;

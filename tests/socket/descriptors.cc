@@ -1,5 +1,6 @@
 /* Duplicating and closing descriptors, and stdio on a socket. */
 #include <dirent.h>
+#include <execinfo.h>
 #include <sys/eventfd.h>
 #include <sys/inotify.h>
 #include <sys/mman.h>
@@ -504,6 +505,18 @@ TEST_F(Stdio, FileThatIsRedirectedReadsWhatWasUnread)
 	end_deliver(&client, &server, 10000);
 	MUST(dup2(server.fd, fileno(stream)));
 	read_from(stream);
+}
+
+TEST_F(Stdio, BacktraceKeepsItsPlaceInTheStream)
+{
+	void *const address = nullptr;
+	char text[9] = "";
+
+	ASSERT_EQ(write(client.fd, "<", 1), 1);
+	backtrace_symbols_fd(&address, 1, client.fd);
+	ASSERT_EQ(write(client.fd, ">", 1), 1);
+	ASSERT_EQ(recv(server.fd, text, 8, MSG_WAITALL), 8);
+	EXPECT_STREQ(text, "<[0x0]\n>");
 }
 
 TEST_F(Stdio, CinReadsWhatWasUnread)

@@ -279,6 +279,47 @@ TEST_F(ForkLocal, VforkChildSharesTheStreamThroughACopy)
 	ends_make_fast(&client, &server);
 }
 
+TEST_F(ForkLocal, CloneThatActsAsVforkUsesItsOwnDescriptors)
+{
+	alignas(16) static char stack[256 * KiB];
+	const auto start = [](void *fd) {
+		const int number = *static_cast<int *>(fd);
+
+		return dup2(open("/dev/full", O_WRONLY), number) < 0
+			       ? 0
+			       : -(int)outcome(write(number, "x", 1));
+	};
+
+	EXPECT_EQ(child_wait(MUST(clone(start, stack + sizeof(stack),
+					CLONE_VM | CLONE_VFORK | SIGCHLD, &server.fd))),
+		  ENOSPC);
+	ends_check_fast(&client, &server);
+}
+
+TEST(ForkDatagrams, VforkChildReadsWhatIsQueuedAndWritesToItsOwnFile)
+{
+	const int receiver = net_socket(NET_IPV4, SOCK_DGRAM),
+		  sender = net_socket(NET_IPV4, SOCK_DGRAM);
+	const net_address address = net_address_for(NET_IPV4, net_bind(receiver, NET_IPV4, 0));
+	const int full = MUST(open("/dev/full", O_WRONLY));
+	char byte = 0;
+
+	MUST(connect(sender, &address.any, address.size));
+	net_set_timeout(receiver, SO_RCVTIMEO, 5000000);
+	AWAIT((MUST(write(sender, "w", 1)), MUST(read(receiver, &byte, 1)),
+	       traffic_of(receiver).fast_received || !test_has_shunt()));
+	MUST(write(sender, "q", 1));
+	net_await(receiver, POLLIN);
+	EXPECT_EQ(in_vfork_child([&] {
+			  return dup2(full, sender) >= 0 &&
+				 outcome(write(sender, "x", 1)) == -ENOSPC &&
+				 read(receiver, &byte, 1) == 1;
+		  }),
+		  0);
+	EXPECT_EQ(byte, 'q');
+	EXPECT_EQ(outcome(recv(receiver, &byte, 1, MSG_DONTWAIT)), -EAGAIN);
+}
+
 TEST_F(ForkLocal, VforkChildCannotUseWhatItHasClosed)
 {
 	EXPECT_EQ(in_vfork_child([&] {

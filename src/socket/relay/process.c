@@ -40,6 +40,7 @@ static void detach(struct relay *relay)
 	relay->signals = (int)sys_call(SYS_signalfd4, -1, &pokes, SYS_SIGSET_SIZE, SFD_NONBLOCK);
 	relay->listener = reclaim_listen(relay->stand_in_inode);
 	holders_forget();
+	procfs_read_lineage();
 	set_linger(relay->near, LINGER_RESET);
 	beacon_init(&relay->stream->pollable.beacon);
 	stream_inherit(relay->stream);
