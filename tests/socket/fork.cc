@@ -307,7 +307,7 @@ TEST(ForkDatagrams, VforkChildReadsWhatIsQueuedAndWritesToItsOwnFile)
 	MUST(connect(sender, &address.any, address.size));
 	net_set_timeout(receiver, SO_RCVTIMEO, 5000000);
 	AWAIT((MUST(write(sender, "w", 1)), MUST(read(receiver, &byte, 1)),
-	       traffic_of(receiver).fast_received || !test_has_shunt()));
+	       !test_has_shunt() || status_of(receiver).fast_bytes_received));
 	MUST(write(sender, "q", 1));
 	net_await(receiver, POLLIN);
 	EXPECT_EQ(in_vfork_child([&] {
