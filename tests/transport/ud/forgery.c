@@ -73,7 +73,7 @@ TEST_IN_C(UdForgery, BadPacketsAreDroppedAndCounted)
 	for (size_t i = 0; i < ARRAY_SIZE(offsets); i++) {
 		struct unicast_packet bad = good;
 
-		((uint8_t *)&bad)[offsets[i]] ^= 0x80;
+		((uint8_t *)&bad)[offsets[i]] ^= offsets[i] == 23 ? 0x80 : 0x40;
 		expect_rejected(stranger, &bad, UNICAST_SIZE);
 	}
 	expect_rejected(stranger, &good, 0);
