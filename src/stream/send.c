@@ -176,6 +176,12 @@ static ALWAYS_INLINE int write_ring(struct stream *stream, struct transfer *tran
 		}
 	}
 	filled = fill_ring(stream, tx_place(stream, size), &cursor, transfer, size);
+	/* The peer may have closed the ring, and the kernel's error for that comes first. */
+	if (unlikely(filled == -EFAULT) &&
+	    !(load_acquire(&stream->link->tx.control->tail) & RING_OPEN)) {
+		stream_seal_tx(stream);
+		return NEXT_STEP;
+	}
 	if (unlikely(filled <= 0))
 		return (int)filled;
 	if (likely(tx_commit(stream, (size_t)filled, !transfer->done))) {

@@ -104,6 +104,14 @@ TEST_F(BadBuffer, GivesEfaultToAReaderThatWasWaiting)
 	end_receive(&server, 10);
 }
 
+TEST_F(BadBuffer, ComesAfterTheConnectionsOwnError)
+{
+	end_deliver(&client, &server, 10);
+	end_close(&server);
+	AWAIT(KERNEL_CALL(SYS_getpeername, client.fd, nullptr, nullptr) == -ENOTCONN);
+	EXPECT_EQ(outcome(send(client.fd, forbidden(), 10, MSG_NOSIGNAL)), -ECONNRESET);
+}
+
 TEST_F(BadBuffer, BehindAGoodOneMovesNothing)
 {
 	char good[10] = {};
