@@ -30,6 +30,11 @@ tests_peer_CPPFLAGS = $(TEST_CPPFLAGS)
 tests_peer_SOURCES = tests/harness/peer.c
 tests_peer_LDADD = tests/libharness.a
 
+check_PROGRAMS += tests/actor
+tests_actor_CPPFLAGS = $(TEST_CPPFLAGS)
+tests_actor_SOURCES = tests/differential/chaos_actor.c
+tests_actor_LDADD = tests/libharness.a
+
 check_PROGRAMS += tests/guest
 tests_guest_CPPFLAGS = $(TEST_CPPFLAGS)
 tests_guest_SOURCES = tests/preload/guest.c
@@ -47,9 +52,12 @@ check_PROGRAMS += tests/cases
 tests_cases_CPPFLAGS = $(TEST_CPPFLAGS)
 tests_cases_LDADD = $(TEST_LIBS)
 tests_cases_SOURCES = \
+	tests/differential/chaos.cc \
+	tests/differential/chaos.h \
 	tests/differential/engine.cc \
 	tests/differential/engine.h \
 	tests/differential/operations.cc \
+	tests/differential/order.cc \
 	tests/differential/stream.cc \
 	tests/preload/api.cc \
 	tests/preload/entry_points.cc \

@@ -11,7 +11,6 @@ namespace
 {
 constexpr size_t STEPS = 60;
 constexpr size_t QUICK_ROUNDS = 200;
-constexpr unsigned int STEP_LIMIT_SECONDS = 25;
 constexpr uint64_t ARRIVAL_LIMIT_MS = 3000;
 } // namespace
 
@@ -63,6 +62,12 @@ void World::count_send(bool fast) const
 {
 	transcript->sends++;
 	transcript->fast_sends += fast;
+}
+
+void World::excuse() const
+{
+	memmove(transcript->lines[index], transcript->reference->lines[index],
+		sizeof(transcript->lines[0]));
 }
 
 namespace
@@ -186,7 +191,7 @@ private:
 		*transcript = {};
 		transcript->scenario = &scenario;
 		transcript->reference = plain;
-		MUST(pipe(running));
+		MUST(pipe2(running, O_CLOEXEC));
 
 		const pid_t child = in_child([&] {
 			World world = { .calls = calls,
@@ -202,9 +207,9 @@ private:
 			 */
 			unsetenv("SHUNT_TEST_GROUP");
 			signal(SIGPIPE, SIG_IGN);
-			scenario.open(world);
 			for (int &set : world.sets)
 				set = MUST(calls.epoll_create1(0));
+			scenario.open(world);
 			world_run(world, steps.size());
 		});
 
@@ -212,13 +217,15 @@ private:
 		CHECK_EQ(read(running[0], &byte, 1), 0);
 		close(running[0]);
 		child_wait(child);
+		if (scenario.clean_up)
+			scenario.clean_up(transcript->state);
 		while (waitpid(-1, nullptr, WNOHANG) > 0)
 			continue;
 	}
 
 	const Scenario &scenario;
 	const Calls plain_calls = find_plain_calls();
-	const Calls fast_calls = find_calls(RTLD_DEFAULT, 0);
+	const Calls fast_calls = calls_of(RTLD_DEFAULT);
 };
 
 Sequence generate(const Scenario &scenario, uint64_t seed)
@@ -235,6 +242,45 @@ Sequence generate(const Scenario &scenario, uint64_t seed)
 	return steps;
 }
 } // namespace
+
+Calls calls_of(void *library)
+{
+	return find_calls(library, 0);
+}
+
+void world_connect(const World &world, int *client, int *server)
+{
+	const Calls &calls = world.calls;
+	const int listener = MUST(calls.socket(AF_INET, SOCK_STREAM, 0));
+	net_address address = net_address_for(NET_IPV4, 0);
+	const int on = 1;
+
+	MUST(calls.bind(listener, &address.any, address.size));
+	MUST(calls.listen(listener, 1));
+	address = net_address_for(NET_IPV4, net_port(listener));
+	*client = MUST(calls.socket(AF_INET, SOCK_STREAM, 0));
+	MUST(calls.connect(*client, &address.any, address.size));
+	*server = MUST(calls.accept(listener, nullptr, nullptr));
+	calls.close(listener);
+	for (const int fd : { *client, *server }) {
+		MUST(calls.setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on)));
+		MUST(calls.ioctl(fd, FIONBIO, &on));
+	}
+}
+
+/* The reference plays one round, which leaves its epoll sets with the same edges. */
+void world_make_fast(const World &world, int client, int server)
+{
+	const end a = { client, nullptr, nullptr }, b = { server, nullptr, nullptr };
+	char byte = 0;
+
+	if (!world.is_reference)
+		return ends_make_fast(&a, &b);
+	for (const auto &[from, to] : { std::pair(a.fd, b.fd), std::pair(b.fd, a.fd) }) {
+		CHECK_EQ(world.calls.write(from, &byte, 1), 1);
+		AWAIT(world.calls.read(to, &byte, 1) == 1);
+	}
+}
 
 void world_run(World &world, size_t count)
 {
@@ -262,7 +308,8 @@ void world_run(World &world, size_t count)
 void differential_check(const Scenario &scenario)
 {
 	const uint64_t first = test_number("SHUNT_TEST_SEED", 1);
-	const uint64_t rounds = test_number("SHUNT_TEST_ROUNDS", test_scaled(QUICK_ROUNDS));
+	const uint64_t budget = test_number("SHUNT_TEST_ROUNDS", test_scaled(QUICK_ROUNDS));
+	const uint64_t rounds = (budget + scenario.cost - 1) / scenario.cost;
 	Comparison comparison(scenario);
 	size_t sends = 0, fast_sends = 0;
 

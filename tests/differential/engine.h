@@ -22,7 +22,11 @@ struct Calls {
 #undef X
 };
 
+/* What dlsym gives for a handle. */
+Calls calls_of(void *library);
+
 constexpr int SIDES = 2, SLOTS = 3, SETS = 2, MEMO_WORDS = 4;
+constexpr unsigned int STEP_LIMIT_SECONDS = 25;
 
 struct Step;
 struct Transcript;
@@ -38,12 +42,14 @@ struct World {
 	uint32_t *memo() const;
 	/* Counts a send by the path that the kernel's counters say it took. */
 	void count_send(bool fast) const;
+	/* Gives the step the reference's line, for a difference that is allowed. */
+	void excuse() const;
 
 	/* The step's socket: the slot's descriptor if that is open, else any of its side's. */
 	int fd = -1;
 	int side = 0, slot = 0;
 
-	const Calls &calls;
+	Calls calls;
 	const bool is_reference;
 	Transcript *transcript;
 	int fds[SIDES][SLOTS] = { { -1, -1, -1 }, { -1, -1, -1 } };
@@ -80,6 +86,10 @@ struct Scenario {
 	/* Returns once the kernel has nothing in flight between the sides. */
 	void (*settle)(const World &world);
 	std::vector<Operation> operations;
+	/* How many of SHUNT_TEST_ROUNDS one sequence counts for. */
+	unsigned int cost = 1;
+	/* Gets the state after each run, however that ended. */
+	void (*clean_up)(void *state) = nullptr;
 };
 
 /* For any kind of socket. */
@@ -87,6 +97,11 @@ std::vector<Operation> descriptor_operations();
 std::vector<Operation> poll_operations();
 std::vector<Operation> epoll_operations();
 std::vector<Operation> fork_operations();
+
+/* A connection made with the world's calls, which do not block and hold nothing back. */
+void world_connect(const World &world, int *client, int *server);
+/* Returns once the two ends of a connection with nothing unread are on the path of the run. */
+void world_make_fast(const World &world, int client, int server);
 
 /* Runs up to `count` of the steps that follow. For operations that fork. */
 void world_run(World &world, size_t count);

@@ -1,6 +1,9 @@
 /* The differential test for TCP. */
+#include <gnu/lib-names.h>
 #include <linux/sockios.h>
+#include <sys/mman.h>
 
+#include <atomic>
 #include <utility>
 
 #include "differential/engine.h"
@@ -26,48 +29,16 @@ State &state_of(const World &world)
 	return *static_cast<State *>(world.state);
 }
 
-void set_option(const World &world, int fd, int level, int name, int value)
-{
-	MUST(world.calls.setsockopt(fd, level, name, &value, sizeof(value)));
-}
-
-/* The reference plays one round, which leaves its epoll sets with the same edges. */
-void play_until_fast(const World &world)
-{
-	const end a = { world.any(0), nullptr, nullptr }, b = { world.any(1), nullptr, nullptr };
-	char byte = 0;
-
-	if (!world.is_reference)
-		return ends_make_fast(&a, &b);
-	for (const auto &[from, to] : { std::pair(a.fd, b.fd), std::pair(b.fd, a.fd) }) {
-		CHECK_EQ(world.calls.write(from, &byte, 1), 1);
-		AWAIT(world.calls.read(to, &byte, 1) == 1);
-	}
-}
-
 void open_connection(World &world)
 {
-	const Calls &calls = world.calls;
-	const int listener = MUST(calls.socket(AF_INET, SOCK_STREAM, 0));
-	net_address address = net_address_for(NET_IPV4, 0);
 	const timeval shortest = { 0, 1 };
-	const int on = 1;
 
-	MUST(calls.bind(listener, &address.any, address.size));
-	MUST(calls.listen(listener, 1));
-	address = net_address_for(NET_IPV4, net_port(listener));
-	world.fds[0][0] = MUST(calls.socket(AF_INET, SOCK_STREAM, 0));
-	MUST(calls.connect(world.fds[0][0], &address.any, address.size));
-	world.fds[1][0] = MUST(calls.accept(listener, nullptr, nullptr));
-	calls.close(listener);
-	for (const auto &side : world.fds) {
-		set_option(world, side[0], IPPROTO_TCP, TCP_NODELAY, 1);
-		MUST(calls.ioctl(side[0], FIONBIO, &on));
-		/* So that a blocking read with nothing to read has a result to compare. */
-		MUST(calls.setsockopt(side[0], SOL_SOCKET, SO_RCVTIMEO, &shortest,
-				      sizeof(shortest)));
-	}
-	play_until_fast(world);
+	world_connect(world, &world.fds[0][0], &world.fds[1][0]);
+	/* So that a blocking read with nothing to read has a result to compare. */
+	for (const auto &side : world.fds)
+		MUST(world.calls.setsockopt(side[0], SOL_SOCKET, SO_RCVTIMEO, &shortest,
+					    sizeof(shortest)));
+	world_make_fast(world, world.any(0), world.any(1));
 }
 
 bool has_unsent_bytes(int fd)
@@ -244,10 +215,173 @@ void upgrade(World &world, uint64_t *)
 		pattern_check(data, unread, (uint64_t)!side, state.read[!side]);
 		state.read[!side] += unread;
 	}
-	play_until_fast(world);
+	world_make_fast(world, world.any(0), world.any(1));
 }
 
-void check_with(std::initializer_list<std::vector<Operation>> more)
+/* The lookup comes at a random point too, since it is what tells Shunt of the handle. */
+void switch_library(World &world, uint64_t *random)
+{
+	const bool by_handle = random_below(random, 2);
+
+	world.report("calls now go %s", by_handle ? "through libc's handle" : "the ordinary way");
+	if (!world.is_reference)
+		world.calls = calls_of(by_handle ? dlopen(LIBC_SO, RTLD_NOW) : RTLD_DEFAULT);
+}
+
+/* An ordinary write to a number that was closed in either way, and is now a file's. */
+void reuse_number(World &world, uint64_t *)
+{
+	if (world.fd < 0)
+		return world.report("nothing");
+
+	const long file = KERNEL_CALL(SYS_memfd_create, "file", 0);
+	const int copy = MUST(world.calls.dup(world.fd));
+
+	MUST(world.calls.close(copy));
+	CHECK_EQ(KERNEL_CALL(SYS_dup3, file, copy, 0), copy);
+	world.report("dup, close, and write(1) to a file with that number");
+	world.report_result(write(copy, "x", 1));
+	world.report(", whose size is %ld", KERNEL_CALL(SYS_lseek, file, 0, SEEK_END));
+	close(copy);
+	KERNEL_CALL(SYS_close, file);
+}
+
+/* dup2 is atomic, so putting a socket in its own place changes nothing for other threads. */
+void race_dup2(World &world, uint64_t *random)
+{
+	State &state = state_of(world);
+	std::atomic<bool> started = false, over = false;
+
+	if (world.fd < 0)
+		return world.report("nothing");
+	world.report("while a thread repeats dup2 of a copy onto it:");
+
+	const int copy = MUST(world.calls.dup(world.fd));
+	Thread racer([&] {
+		for (; !over; started = true)
+			CHECK_EQ(world.calls.dup2(copy, world.fd), world.fd);
+	});
+
+	AWAIT(started);
+	for (int turn = 0; turn < 6; turn++) {
+		const uint64_t written = state.written[world.side];
+		char data[4];
+
+		/* On one processor, waking up interrupts the other thread at a random point. */
+		usleep(1);
+		if (random_below(random, 3) == 0) {
+			world.report(" recv");
+			report_received(
+				world, data,
+				world.calls.recv(world.fd, data, sizeof(data), MSG_DONTWAIT), 0);
+		} else if (written - state.read[world.side] + sizeof(data) <= MOST_UNREAD) {
+			pattern_fill(data, sizeof(data), (uint64_t)world.side, written);
+			world.report(" write");
+			if (world.report_result(world.calls.write(world.fd, data, sizeof(data))) >
+			    0)
+				state.written[world.side] += sizeof(data);
+			settle(world);
+		}
+	}
+	over = true;
+	racer.join();
+	MUST(world.calls.close(copy));
+}
+
+void use_bad_buffer(World &world, uint64_t *random)
+{
+	static void *const nowhere =
+		mmap(nullptr, LARGEST, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	const size_t size = random_size(random, LARGEST) - 1;
+	const int flags = pick<int>(random, { 0, MSG_PEEK, MSG_WAITALL });
+	iovec part = { nowhere, size };
+	msghdr message = { nullptr, 0, &part, 1, nullptr, 0, 0 };
+
+	CHECK(nowhere != MAP_FAILED);
+	switch (random_below(random, 4)) {
+	case 0:
+		world.report("write(%zu from a bad address)", size);
+		world.report_result(world.calls.write(world.fd, nowhere, size));
+		break;
+	case 1:
+		world.report("sendmsg(%zu from a bad address)", size);
+		world.report_result(world.calls.sendmsg(world.fd, &message, 0));
+		break;
+	case 2:
+		world.report("read(%zu to a bad address)", size);
+		world.report_result(world.calls.read(world.fd, nowhere, size));
+		break;
+	default:
+		world.report("recvmsg(%zu to a bad address, %#x)", size, flags);
+		world.report_result(world.calls.recvmsg(world.fd, &message, flags));
+	}
+}
+
+/* Well within what a connection of this kernel takes before anyone reads. */
+size_t largest_burst;
+
+void measure_largest_burst()
+{
+	static const char block[64 * KiB] = {};
+	size_t total = 0;
+	end a, b;
+
+	ends_connect(&a, &b);
+	for (long sent;
+	     (sent = KERNEL_CALL(SYS_sendto, a.fd, block, sizeof(block), MSG_DONTWAIT)) > 0;)
+		total += (size_t)sent;
+	largest_burst = std::min(3 * MiB / 2, total / 2);
+	end_close(&a);
+	end_close(&b);
+}
+
+void take_burst(World &world, size_t size)
+{
+	uint64_t &position = state_of(world).read[world.side];
+	pollfd entry = { world.any(!world.side), POLLIN, 0 };
+	char data[64 * KiB];
+
+	for (const uint64_t stop = position + size; position < stop;) {
+		MUST(world.calls.poll(&entry, 1, -1));
+
+		const auto got = (size_t)MUST(world.calls.read(
+			entry.fd, data, std::min<size_t>(sizeof(data), stop - position)));
+
+		CHECK(got);
+		pattern_check(data, got, (uint64_t)world.side, position);
+		position += got;
+	}
+}
+
+/* It is read within the step, since how much of it has arrived depends on the window. */
+void send_burst(World &world, uint64_t *random)
+{
+	State &state = state_of(world);
+	uint64_t &written = state.written[world.side];
+	const size_t size = largest_burst - random_below(random, largest_burst / 2);
+	const size_t piece = pick(random, { 1000 + random_size(random, 63 * KiB), 64 * KiB });
+	const size_t early = pick(random, { size_t(0), random_size(random, size / 4) });
+	const uint64_t start = written;
+	char data[64 * KiB];
+
+	if (state.spoiled || world.any(0) < 0 || world.any(1) < 0)
+		return world.report("nothing");
+	world.report("%zu bytes in sends of %zu that do not wait, %zu read halfway", size, piece,
+		     early);
+	for (const size_t stop : { size / 2, size }) {
+		while (written - start < stop) {
+			const size_t wanted = std::min<size_t>(piece, stop - (written - start));
+
+			pattern_fill(data, wanted, (uint64_t)world.side, written);
+			if (world.calls.send(world.fd, data, wanted, MSG_DONTWAIT) != (long)wanted)
+				return world.report("; refused after %lu", written - start);
+			written += wanted;
+		}
+		take_burst(world, stop < size ? early : written - state.read[world.side]);
+	}
+}
+
+void check_with(std::initializer_list<std::vector<Operation>> more, unsigned int cost = 1)
 {
 	Scenario scenario = { open_connection,
 			      settle,
@@ -257,7 +391,8 @@ void check_with(std::initializer_list<std::vector<Operation>> more)
 				{ 1, shut_down },
 				{ 1, set_zero_linger },
 				{ 2, seal },
-				{ 3, upgrade } } };
+				{ 3, upgrade } },
+			      cost };
 
 	for (const std::vector<Operation> &group : more)
 		scenario.operations.insert(scenario.operations.end(), group.begin(), group.end());
@@ -292,5 +427,34 @@ TEST(Differential, StreamWithLowWaterMarks)
 TEST(Differential, StreamWithUrgentData)
 {
 	check_with({ descriptor_operations(), poll_operations(), { { 3, use_urgent_data } } });
+}
+
+TEST(Differential, StreamWithRacingDup2)
+{
+	check_with({ descriptor_operations(), epoll_operations(), { { 8, race_dup2 } } }, 8);
+}
+
+TEST(Differential, StreamWithBadBuffers)
+{
+	check_with({ descriptor_operations(), poll_operations(), { { 12, use_bad_buffer } } }, 3);
+}
+
+TEST(Differential, StreamWithBursts)
+{
+	measure_largest_burst();
+	check_with({ descriptor_operations(),
+		     poll_operations(),
+		     fork_operations(),
+		     { { 4, send_burst } } },
+		   8);
+}
+
+TEST(LoaderDifferential, StreamWithLibcsHandle)
+{
+	check_with({ descriptor_operations(),
+		     poll_operations(),
+		     epoll_operations(),
+		     { { 16, switch_library }, { 3, reuse_number } } },
+		   3);
 }
 } // namespace
