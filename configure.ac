@@ -1,5 +1,5 @@
 AC_PREREQ([2.69])
-AC_INIT([shunt], [0.1.0])
+AC_INIT([shunt], [0.2.0])
 AC_CONFIG_SRCDIR([src/include/shunt.h])
 AC_CONFIG_AUX_DIR([config/aux])
 AC_CONFIG_HEADERS([config/build-config.h])

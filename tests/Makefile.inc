@@ -77,6 +77,7 @@ tests_cases_SOURCES = \
 	tests/stream/calls.cc \
 	tests/stream/close.cc \
 	tests/stream/connect.cc \
+	tests/stream/evidence.cc \
 	tests/stream/fallback.cc \
 	tests/stream/flow.cc \
 	tests/stream/kernel_options.cc \
@@ -84,7 +85,6 @@ tests_cases_SOURCES = \
 	tests/stream/random_writes.cc \
 	tests/stream/sendfile.cc \
 	tests/stream/shortage.c \
-	tests/stream/unseen.cc \
 	tests/stream/upgrade.cc \
 	tests/transport/shm/cost.cc \
 	tests/transport/shm/rendezvous.cc \

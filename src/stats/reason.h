@@ -93,7 +93,9 @@ enum path {
 	X(NO_ENTROPY, "no_entropy", "the kernel has not seeded its random source since it booted", \
 	  "wait, or give the machine a source such as virtio-rng")                                 \
 	X(UNSEEN_CALLS, "unseen_calls", "the process makes system calls that pass no wrapper", "") \
-	X(SANITIZER, "sanitizer", "a sanitizer could not check the program on this path", "")
+	X(SANITIZER, "sanitizer", "a sanitizer could not check the program on this path", "")      \
+	X(UNKNOWN_WAIT, "unknown_wait", "Shunt has not yet seen how the program waits for input",  \
+	  "")
 
 enum reason {
 #define X(constant, name, cause, remedy) REASON_##constant,

@@ -272,8 +272,14 @@ static bool welcome(struct stream *stream)
 	uint64_t position;
 	int error;
 
-	if (!stream_may_switch(stream, RX) || !pollable_wait_is_known(&stream->pollable))
+	if (!stream_may_switch(stream, RX))
 		return false;
+	if (!pollable_wait_is_known(&stream->pollable)) {
+		stream_set_reason(stream, REASON_UNKNOWN_WAIT);
+		return false;
+	}
+	if (stream->reason == REASON_UNKNOWN_WAIT)
+		stream_set_reason(stream, REASON_SWITCHING);
 	error = position_read(fd, &position);
 	/* Urgent data skews the count, and after SHUT_RD the ring would be sealed at once. */
 	if (!error && sys_poll_one(fd, POLLPRI | POLLRDHUP))

@@ -6,7 +6,7 @@ namespace
 constexpr int ROUNDS = 300;
 
 /* Both ends are busy in the other direction, so that they have a link. */
-class Unseen : public testing::Test
+class Evidence : public testing::Test
 {
 protected:
 	void SetUp() override
@@ -50,7 +50,7 @@ protected:
 	end client{}, server{};
 };
 
-TEST_F(Unseen, WritesKeepTheirPlaceAmongOthers)
+TEST_F(Evidence, WritesKeepTheirPlaceAmongOthers)
 {
 	play([&] {
 		for (int i = 0; i < 3; i++) {
@@ -62,7 +62,7 @@ TEST_F(Unseen, WritesKeepTheirPlaceAmongOthers)
 	EXPECT_EQ(traffic_of(client.fd).fast_sent, 0U);
 }
 
-TEST_F(Unseen, ReadsFindTheirBytes)
+TEST_F(Evidence, ReadsFindTheirBytes)
 {
 	play([&] {
 		char byte;
@@ -75,7 +75,7 @@ TEST_F(Unseen, ReadsFindTheirBytes)
 	});
 }
 
-TEST_F(Unseen, WaitsHearOfEveryByte)
+TEST_F(Evidence, WaitsHearOfEveryByte)
 {
 	net_set_blocking(server.fd, false);
 	play([&] {
@@ -86,7 +86,18 @@ TEST_F(Unseen, WaitsHearOfEveryByte)
 	});
 }
 
-TEST_F(Unseen, AReaderThatPollsWithItsReadsGoesFast)
+TEST_F(Evidence, AReaderThatNeverWaitsSaysSo)
+{
+	AWAIT(([&] {
+		end_send(&client, 1);
+		await_unseen();
+		EXPECT_EQ(end_try_receive(&server, 1, MSG_DONTWAIT), 1);
+		return !test_has_shunt() || !strcmp(status_of(server.fd).reason, "unknown_wait");
+	}()));
+	EXPECT_EQ(traffic_of(server.fd).fast_received, 0U);
+}
+
+TEST_F(Evidence, AReaderThatPollsWithItsReadsGoesFast)
 {
 	AWAIT(([&] {
 		for (int i = 0; i < 10; i++)
