@@ -1,4 +1,6 @@
 /* The differential test for the order of epoll's list, over connections that are fast and new. */
+#include <linux/sockios.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -70,12 +72,14 @@ void open_connections(World &world)
 	}
 }
 
-bool kernel_shows_input(int fd)
+/* Many small writes fill the congestion window, and the rest wait for a delayed acknowledgement. */
+bool kernel_has_delivered(const Connection &connection)
 {
-	pollfd entry = { fd, POLLIN, 0 };
-	const timespec zero{};
+	int unsent = 0, arrived = 0;
 
-	return KERNEL_CALL(SYS_ppoll, &entry, 1, &zero) == 1;
+	KERNEL_CALL(SYS_ioctl, connection.far, SIOCOUTQNSD, &unsent);
+	KERNEL_CALL(SYS_ioctl, connection.near, FIONREAD, &arrived);
+	return !unsent && arrived;
 }
 
 void send_byte(World &world, uint64_t *random)
@@ -97,7 +101,7 @@ void send_byte(World &world, uint64_t *random)
 	if (test_path() == SHUNT_PATH_RDMA && !world.is_reference)
 		AWAIT(net_count(connection.near, FIONREAD) == connection.unread);
 	else if (!fast)
-		AWAIT(kernel_shows_input(connection.near));
+		AWAIT(kernel_has_delivered(connection));
 }
 
 /*
