@@ -3,6 +3,7 @@
 
 #include <limits.h>
 
+#include "base/user_memory.h"
 #include "socket/epoll.h"
 
 enum flavour {
@@ -90,7 +91,7 @@ EXPORT int epoll_pwait(int fd, struct epoll_event *events, int room, int millise
 EXPORT int epoll_pwait2(int fd, struct epoll_event *events, int room, const struct timespec *time,
 			const sigset_t *mask)
 {
-	if (time && !clock_is_valid(time))
+	if (time && (!user_can_read(time, sizeof(*time)) || !clock_is_valid(time)))
 		return REAL(epoll_pwait2)(fd, events, room, time, mask);
 	return wait_for_events(
 		(struct epoll_call){ .fd = fd,

@@ -1,6 +1,7 @@
 /* poll and ppoll. */
 #include "wrap.h"
 
+#include "base/user_memory.h"
 #include "socket/poll.h"
 
 EXPORT int poll(struct pollfd *fds, nfds_t count, int milliseconds)
@@ -20,12 +21,15 @@ ALSO_KNOWN_AS(poll, __poll);
 EXPORT int ppoll(struct pollfd *fds, nfds_t count, const struct timespec *time,
 		 const sigset_t *mask)
 {
-	uint64_t timeout = time ? clock_from_timespec(time) : FOREVER;
+	uint64_t timeout;
 	struct poll_call call;
 	int result;
 
+	if (time && !user_can_read(time, sizeof(*time)))
+		return (int)with_errno(-EFAULT);
 	if (time && !clock_is_valid(time))
 		return REAL(ppoll)(fds, count, time, mask);
+	timeout = time ? clock_from_timespec(time) : FOREVER;
 	result = poll_start(&call, fds, count, &timeout, mask);
 	if (result != POLL_KERNEL)
 		return (int)with_errno(result);

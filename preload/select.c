@@ -1,6 +1,7 @@
 /* select and pselect. */
 #include "wrap.h"
 
+#include "base/user_memory.h"
 #include "socket/select.h"
 
 EXPORT int select(int end, fd_set *readable, fd_set *writable, fd_set *exceptional,
@@ -10,6 +11,8 @@ EXPORT int select(int end, fd_set *readable, fd_set *writable, fd_set *exception
 	uint64_t timeout = FOREVER;
 	int result;
 
+	if (time && !user_can_read(time, sizeof(*time)))
+		return (int)with_errno(-EFAULT);
 	if (time && (time->tv_sec < 0 || time->tv_usec < 0))
 		return REAL(select)(end, readable, writable, exceptional, time);
 	if (time)
@@ -22,7 +25,8 @@ EXPORT int select(int end, fd_set *readable, fd_set *writable, fd_set *exception
 		poll_finish(&call.poll);
 		return result;
 	}
-	if (time && timeout != FOREVER)
+	/* The kernel lets a timeout be read-only. */
+	if (time && timeout != FOREVER && user_can_write(time, sizeof(*time)))
 		*time = (struct timeval){ (time_t)(timeout / SECOND),
 					  (suseconds_t)(timeout % SECOND / MICROSECOND) };
 	return (int)with_errno(result);
@@ -32,12 +36,15 @@ ALSO_KNOWN_AS(select, __select);
 EXPORT int pselect(int end, fd_set *readable, fd_set *writable, fd_set *exceptional,
 		   const struct timespec *time, const sigset_t *mask)
 {
-	uint64_t timeout = time ? clock_from_timespec(time) : FOREVER;
+	uint64_t timeout;
 	struct select_call call;
 	int result;
 
+	if (time && !user_can_read(time, sizeof(*time)))
+		return (int)with_errno(-EFAULT);
 	if (time && !clock_is_valid(time))
 		return REAL(pselect)(end, readable, writable, exceptional, time, mask);
+	timeout = time ? clock_from_timespec(time) : FOREVER;
 	result = select_start(&call, &end, (fd_set *[]){ readable, writable, exceptional },
 			      &timeout, mask);
 	if (result != POLL_KERNEL)

@@ -136,10 +136,12 @@ EXPORT int setsockopt(int fd, int level, int name, const void *value, socklen_t 
 	result = result ? (int)with_errno(result) : REAL(setsockopt)(fd, level, name, value, size);
 	if (!result)
 		KEEPING_ERRNO(tcp_option_set(fd, level, name));
-	if (!result && changes_waiting(level, name))
+	if (!result && changes_waiting(level, name)) {
+		KEEPING_ERRNO(blocking_note_option(fd, name, value));
 		settings_changed(fd);
-	else if (!result)
+	} else if (!result) {
 		KEEPING_ERRNO(udp_option_set(fd, level, name, value, size));
+	}
 	return result;
 }
 

@@ -88,6 +88,7 @@ tests_cases_SOURCES = \
 	tests/stream/upgrade.cc \
 	tests/transport/shm/cost.cc \
 	tests/transport/shm/rendezvous.cc \
+	tests/wait/bad_pointers.cc \
 	tests/wait/epoll.cc \
 	tests/wait/epoll_edges.cc \
 	tests/wait/epoll_processes.cc \
@@ -96,6 +97,7 @@ tests_cases_SOURCES = \
 	tests/wait/readiness.cc \
 	tests/wait/signals.cc \
 	tests/wait/threads.cc \
+	tests/wait/timeouts.cc \
 	tests/wait/waiters.cc \
 	tests/wait/waiters.h
 

@@ -1,7 +1,7 @@
 libcommon_a_SOURCES += \
 	src/base/annex.c src/base/annex.h \
 	src/base/beacon.c src/base/beacon.h \
-	src/base/clock.h \
+	src/base/clock.c src/base/clock.h \
 	src/base/compiler.h \
 	src/base/confinement.c src/base/confinement.h \
 	src/base/direction.h \

@@ -1,4 +1,4 @@
-/* Monotonic time, in nanoseconds. */
+/* The kernel's time, in nanoseconds. It is monotonic unless it says otherwise. */
 #pragma once
 
 #include <time.h>
@@ -33,11 +33,20 @@ static inline struct timespec clock_to_timespec(uint64_t time)
 	return (struct timespec){ (time_t)(time / SECOND), (long)(time % SECOND) };
 }
 
+typedef int clock_function(clockid_t clock, struct timespec *time);
+
+/* The vDSO's, since a library such as libfaketime may stand in front of libc's. */
+extern _Atomic(clock_function *) clock_reader;
+
+/* The time of day that such a library shows the program, or 0 if it sees the true one. */
+uint64_t clock_faked(void);
+
 static inline uint64_t clock_read(clockid_t clock)
 {
 	struct timespec now;
+	clock_function *const read = load_relaxed(&clock_reader);
 
-	clock_gettime(clock, &now);
+	read(clock, &now);
 	return (uint64_t)now.tv_sec * SECOND + (uint64_t)now.tv_nsec;
 }
 

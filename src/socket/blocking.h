@@ -16,7 +16,13 @@ struct blocking {
 struct blocking_cache {
 	struct blocking copy;
 	_Atomic bool known;
+	_Atomic uint8_t had_negative; /* 0 until asked, and then 1 more than the answer */
 };
+
+/* After the application has set SO_RCVTIMEO, SO_SNDTIMEO or SO_RCVLOWAT to that value. */
+void blocking_note_option(int fd, int name, const void *value);
+/* Whether a listener has ever had a negative timeout, which its connections may have inherited. */
+bool blocking_had_negative(struct blocking_cache *cache, int fd);
 
 /* Takes the receive lock. */
 struct blocking blocking_find(struct blocking_cache *cache, struct lock *receive_lock,
@@ -25,6 +31,7 @@ struct blocking blocking_find(struct blocking_cache *cache, struct lock *receive
 static inline void blocking_forget(struct blocking_cache *cache)
 {
 	cache->known = false;
+	cache->had_negative = 0;
 }
 
 /*

@@ -7,6 +7,7 @@
 #include "base/clock.h"
 #include "base/pool.h"
 #include "base/sys.h"
+#include "base/user_memory.h"
 #include "socket/process.h"
 #include "socket/tcp.h"
 #include "wait/epoll.h"
@@ -167,8 +168,12 @@ int epoll_control(int epoll_fd, int operation, int fd, const struct epoll_event 
 	int result = EPOLL_KERNEL;
 
 	if (file_peek(fd)) {
+		struct epoll_event copy = { 0 };
+
+		if (operation != EPOLL_CTL_DEL && !user_copy(&copy, event, sizeof(copy)))
+			return EPOLL_KERNEL;
 		thread_enter();
-		result = control(epoll_fd, operation, fd, event);
+		result = control(epoll_fd, operation, fd, &copy);
 		thread_leave();
 	} else if (operation == EPOLL_CTL_ADD) {
 		count_other_member(file_peek(epoll_fd));
@@ -238,7 +243,7 @@ int epoll_start(struct epoll_call *call)
 
 	call->set = NULL;
 	call->started = 0;
-	if (!is_set(file) || call->room <= 0 ||
+	if (!is_set(file) || call->room <= 0 || !wait_can_read_mask(call->mask) ||
 	    (size_t)call->room > INT_MAX / sizeof(struct epoll_event))
 		return EPOLL_KERNEL;
 	thread_allow_cancel();

@@ -4,6 +4,7 @@
 
 #include "base/clock.h"
 #include "base/sys.h"
+#include "base/user_memory.h"
 
 #define LONG_LIST 256
 
@@ -131,8 +132,9 @@ int poll_start(struct poll_call *call, struct pollfd *fds, size_t count, uint64_
 	       const sigset_t *mask)
 {
 	bool any_managed = false;
-	const size_t file_count =
-		fds && count <= FDMAP_LIMIT ? count_files(fds, count, &any_managed) : 0;
+	const bool is_valid = count && count <= FDMAP_LIMIT &&
+			      user_can_read(fds, count * sizeof(*fds)) && wait_can_read_mask(mask);
+	const size_t file_count = is_valid ? count_files(fds, count, &any_managed) : 0;
 	int result = POLL_KERNEL;
 
 	call->pin_count = 0;
@@ -140,6 +142,10 @@ int poll_start(struct poll_call *call, struct pollfd *fds, size_t count, uint64_
 	if (!file_count || (!any_managed && __libc_single_threaded))
 		return POLL_KERNEL;
 	thread_allow_cancel();
+	/* The kernel says so only after its wait, however that ends. */
+	if (any_managed &&
+	    !user_can_write(&fds->revents, count * sizeof(*fds) - offsetof(struct pollfd, revents)))
+		return -EFAULT;
 	call->wait = (struct poll_wait){
 		.waiter = { .abandon = release, .timeout = *timeout, .mask = mask },
 		.fds = fds,

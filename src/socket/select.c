@@ -6,6 +6,7 @@
 
 #include "base/ownfd.h"
 #include "base/sys.h"
+#include "base/user_memory.h"
 
 #define SET_COUNT 3
 #define WORD_BITS ((int)(sizeof(unsigned long) * CHAR_BIT))
@@ -18,6 +19,11 @@ static const short counted[SET_COUNT] = { POLLIN | POLLHUP | POLLERR, POLLOUT | 
 static unsigned long *words_of(fd_set *set)
 {
 	return (unsigned long *)(void *)set;
+}
+
+static size_t size_for(int end)
+{
+	return end > 0 ? (size_t)((end - 1) / WORD_BITS + 1) * sizeof(unsigned long) : 0;
 }
 
 static short events_of(fd_set *const sets[SET_COUNT], int fd)
@@ -78,8 +84,9 @@ static int report(fd_set *const sets[SET_COUNT], int end, const struct pollfd *f
 	for (int set = 0; set < SET_COUNT; set++) {
 		if (!sets[set])
 			continue;
-		memset(sets[set], 0,
-		       (size_t)((end + WORD_BITS - 1) / WORD_BITS) * sizeof(unsigned long));
+		if (!user_can_write(sets[set], size_for(end)))
+			return -EFAULT;
+		memset(sets[set], 0, size_for(end));
 		for (size_t i = 0; i < count; i++) {
 			if (!(fds[i].events & asked[set]) || !(fds[i].revents & counted[set]))
 				continue;
@@ -120,6 +127,9 @@ int select_start(struct select_call *call, int *end_asked, fd_set *const sets[3]
 
 	call->fds_memory.mapping = call->poll.scratch.mapping = NULL;
 	call->poll.pin_count = 0;
+	for (int set = 0; set < SET_COUNT; set++)
+		if (sets[set] && !user_can_read(sets[set], size_for(end)))
+			return POLL_KERNEL;
 	for (int fd = next_member(sets, 0, end); fd < end; fd = next_member(sets, fd + 1, end)) {
 		any_file |= file_peek(fd) != NULL;
 		count++;

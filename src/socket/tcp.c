@@ -214,6 +214,8 @@ void tcp_accepted(int listener_fd, int fd)
 		stream_hold(&tcp->stream, BOTH_DIRECTIONS, REASON_SOCKET_OPTION, FOREVER);
 	if (tcp && listener->stream.chose_send_buffer)
 		stream_limit_backlog(&tcp->stream, true);
+	if (tcp && blocking_had_negative(&listener->blocking, listener_fd))
+		stream_hold(&tcp->stream, BOTH_DIRECTIONS, REASON_SOCKET_OPTION, FOREVER);
 	if (tcp)
 		start(tcp, ROLE_SERVER);
 	file_put(&listener->file);

@@ -352,8 +352,6 @@ static int check_request(struct epoll_set *set, int operation, const struct poll
 {
 	const bool nested = target->poll == set_poll;
 
-	if (operation != EPOLL_CTL_DEL && !event)
-		return -EFAULT;
 	if (target == &set->pollable || (operation != EPOLL_CTL_ADD && operation != EPOLL_CTL_MOD &&
 					 operation != EPOLL_CTL_DEL))
 		return -EINVAL;

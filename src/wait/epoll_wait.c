@@ -8,6 +8,7 @@
 
 #include "base/clock.h"
 #include "base/sys.h"
+#include "base/user_memory.h"
 #include "stats/stats.h"
 #include "transport/pace.h"
 #include "wait/epoll_item.h"
@@ -276,14 +277,13 @@ static ALWAYS_INLINE int report_item(struct epoll_item *item, struct harvest *ha
 	struct epoll_set *set = item->set;
 	bool adds;
 
-	if (unlikely(!events))
-		return -EFAULT;
 	move_to(&set->hot, &item->hot_node);
 	if (item->pass != set->pass && !examine(item, harvest))
 		return 0;
+	if (!user_copy(events + count, &(struct epoll_event){ item->found, item->event.data },
+		       sizeof(*events)))
+		return -EFAULT;
 	adds = likely(!item->published) || is_news(item, events, count);
-	if (adds)
-		events[count] = (struct epoll_event){ item->found, item->event.data };
 	if (unlikely(item->arrival - 1 < EARLIEST_STAMP) && set->ordered)
 		set->vigil = VIGIL_REPORTS;
 	item->edge = item->found_edge;

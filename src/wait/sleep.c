@@ -146,15 +146,38 @@ static int sleep_on_semaphore(struct sleeper *sleeper, uint64_t deadline)
 											    : 0;
 }
 
-static int poll_until(struct pollfd *fds, size_t count, uint64_t deadline, const sigset_t *mask)
+/* A cancellation point, as libc makes one. */
+static int poll_directly(struct pollfd *fds, size_t count, struct timespec *timeout,
+			 const sigset_t *mask)
+{
+	int type, ready;
+
+	/* NOLINTNEXTLINE(cert-pos47-c,concurrency-thread-canceltype-asynchronous) */
+	pthread_setcanceltype(PTHREAD_CANCEL_ASYNCHRONOUS, &type);
+	ready = (int)sys_call(SYS_ppoll, fds, count, timeout, mask, SYS_SIGSET_SIZE);
+	pthread_setcanceltype(type, NULL);
+	return ready;
+}
+
+static int poll_until(struct sleeper *sleeper, struct pollfd *fds, size_t count, uint64_t deadline,
+		      const sigset_t *mask)
 {
 	const uint64_t now = deadline == FOREVER ? 0 : clock_now();
-	const struct timespec timeout = clock_to_timespec(deadline > now ? deadline - now : 0);
+	struct timespec timeout = clock_to_timespec(deadline > now ? deadline - now : 0);
 	int ready;
 
 	if (!sys_may_call(SYS_ppoll))
 		return count ? -EPERM : 0;
-	ready = REAL(ppoll)(fds, count, deadline == FOREVER ? NULL : &timeout, mask);
+	if (unlikely(sleeper->faked) && deadline != sleeper->scaled_deadline)
+		return poll_directly(fds, count, &timeout, mask);
+	/* libfaketime scales ppoll's timeout only from a second on. */
+	if (unlikely(sleeper->faked) && !mask && !timeout.tv_sec && !load_relaxed(&seccomp_copies))
+		ready = REAL(poll)(
+			fds, count,
+			(int)(((uint64_t)timeout.tv_nsec + MILLISECOND - 1) / MILLISECOND));
+	else
+		ready = REAL(ppoll)(fds, count, deadline == FOREVER ? NULL : &timeout, mask);
+	sleeper->expired = sleeper->faked && !ready;
 	return ready < 0 ? -errno : ready;
 }
 
@@ -173,12 +196,13 @@ static int sleep_in_poll(struct sleeper *sleeper, struct pollfd *fds, size_t cou
 		deadline = min_u64(deadline, clock_now() + BLIND_SLEEP);
 	if (!fall_asleep(sleeper, ASLEEP_IN_POLL))
 		return 0;
-	ready = poll_until(fds, count + SLEEP_EXTRA_FDS, deadline, mask);
+	ready = poll_until(sleeper, fds, count + SLEEP_EXTRA_FDS, deadline, mask);
 	/* Awake again, so that the hub's handlers do not spend a system call on waking us. */
 	atomic_store(&sleeper->state, WOKEN);
 	if (ready < 0 && ready != -EINTR) {
 		/* More entries than RLIMIT_NOFILE allows, or a filter forbids the call. */
-		ready = poll_until(NULL, 0, min_u64(deadline, clock_now() + BLIND_SLEEP), mask);
+		ready = poll_until(sleeper, NULL, 0, min_u64(deadline, clock_now() + BLIND_SLEEP),
+				   mask);
 		hub->revents = POLLIN;
 		return ready ? ready : 1;
 	}
@@ -201,7 +225,7 @@ int sleeper_sleep(struct sleeper *sleeper, struct pollfd *fds, size_t count, uin
 	all[count + 1] = (struct pollfd){ .fd = leads ? hub_fd : -1, .events = POLLIN };
 	if (hub_fd < 0 || process_is_sandboxed)
 		deadline = min_u64(deadline, clock_now() + BLIND_SLEEP);
-	if (leads || count || mask || process_is_sandboxed)
+	if (leads || count || mask || process_is_sandboxed || sleeper->scaled_deadline)
 		result = sleep_in_poll(sleeper, all, count, deadline, mask);
 	else
 		result = sleep_on_semaphore(sleeper, deadline);

@@ -21,6 +21,13 @@ struct sleeper {
 	struct waker *waker;
 	/* Unlike the node, which its neighbours change, these are the thread's own. */
 	bool joined, in_hub;
+	/*
+	 * A library that fakes the clock may also scale the timeout of poll and its kin, so a sleep
+	 * until `scaled_deadline` goes through it, and is `expired` when it says so. Others go
+	 * round it.
+	 */
+	bool faked, expired;
+	uint64_t scaled_deadline;
 };
 
 void sleeper_join(struct sleeper *sleeper);

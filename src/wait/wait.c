@@ -169,15 +169,40 @@ static void stop_sleeping(struct waiter *waiter)
 	sleeper_leave(&waiter->sleeper);
 }
 
+/* A faked clock that runs at another rate does so for the timeouts of poll and its kin too. */
+static NOINLINE int sleep_by_faked_clock(struct waiter *waiter, uint64_t shown)
+{
+	uint64_t now = clock_now();
+	int result;
+
+	do {
+		const uint64_t before = now, shown_before = shown;
+		uint64_t left = waiter->deadline - min_u64(waiter->deadline, now);
+
+		waiter->sleeper.scaled_deadline = waiter->deadline;
+		result = sleep_once(waiter);
+		now = clock_now();
+		shown = clock_faked();
+		left -= min_u64(left, shown > shown_before ? shown - shown_before : now - before);
+		waiter->deadline = now + (waiter->sleeper.expired ? 0 : left);
+	} while (!result && now < waiter->deadline);
+	return result;
+}
+
 static int sleep_until_done(struct waiter *waiter)
 {
+	const uint64_t shown = waiter->deadline == FOREVER ? 0 : clock_faked();
 	int result;
 
 	waiter->slept = true;
 	sleeper_join(&waiter->sleeper);
-	do
-		result = sleep_once(waiter);
-	while (!result && (waiter->deadline == FOREVER || clock_now() < waiter->deadline));
+	waiter->sleeper.faked = shown;
+	if (unlikely(shown) && !waiter->is_transfer)
+		result = sleep_by_faked_clock(waiter, shown);
+	else
+		do
+			result = sleep_once(waiter);
+		while (!result && (waiter->deadline == FOREVER || clock_now() < waiter->deadline));
 	stop_sleeping(waiter);
 	return result;
 }

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "base/pollable.h"
+#include "base/sys.h"
+#include "base/user_memory.h"
 #include "wait/sleep.h"
 
 enum look {
@@ -45,6 +47,12 @@ struct wait_watch {
  * does at thread_leave(), and then wait_deliver_masked() is due. A cancellation point.
  */
 int wait_run(struct waiter *waiter);
+
+/* A call with a bad mask is left to the kernel, which refuses it at once. */
+static inline bool wait_can_read_mask(const sigset_t *mask)
+{
+	return likely(!mask) || user_can_read(mask, SYS_SIGSET_SIZE);
+}
 
 /* Wakes the waiter at the beacon's signals. Harmless if it already watches. */
 void wait_watch(struct waiter *waiter, struct wait_watch *watch, struct beacon *beacon);

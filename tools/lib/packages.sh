@@ -18,6 +18,7 @@ declare -A package_rows=(
 	[tests]='
 		libgtest-dev pc:gtest
 		libsodium23 pc:libsodium
+		faketime faketime
 		iproute2 ip
 		procps ps'
 	[cli]='

@@ -3,13 +3,19 @@
 #include <errno.h>
 #include <sys/epoll.h>
 
+#include "base/clock.h"
 #include "base/ownfd.h"
 #include "base/pool.h"
 #include "base/sys.h"
 #include "base/thread.h"
 
-/* The bell is edge-triggered, so its bytes need only be read often enough to leave it room. */
-#define RINGS_PER_DRAIN 16
+/*
+ * The bell is edge-triggered, so its bytes need only be read often enough to leave it room. The
+ * smallest buffer that a Unix socket can have takes five.
+ */
+#define RINGS_PER_DRAIN 4
+#define RING_ATTEMPTS 1000
+#define RING_RETRY_INTERVAL MILLISECOND
 
 static struct pool peer_pool = { .object_size = sizeof(struct peer),
 				 .kept_size = offsetof(struct peer, node) };
@@ -57,6 +63,22 @@ static void arm(struct hub_source *source)
 	atomic_store(&own_inbox(container_of(source, struct peer, source))->asleep, 1);
 }
 
+/* False if the peer may sleep on. The kernel too would have the writer wait for memory. */
+static bool ring_bell(const struct peer *peer)
+{
+	for (int attempt = 0; attempt < RING_ATTEMPTS; attempt++) {
+		const int bell = ownfd_number(&peer->bell);
+		const long sent =
+			sys_call(SYS_sendto, bell, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL, NULL, 0);
+
+		if (sent == -ENOMEM || sent == -ENOBUFS)
+			sys_sleep(RING_RETRY_INTERVAL);
+		else if (likely(sent > 0) || bell == ownfd_number(&peer->bell))
+			return sent > 0 || sent == -EPIPE;
+	}
+	return false;
+}
+
 void peer_wake(struct peer *peer, uint32_t slot)
 {
 	struct shm_inbox *inbox = &peer->board->inbox[!peer->identity.side];
@@ -68,8 +90,9 @@ void peer_wake(struct peer *peer, uint32_t slot)
 	if (!atomic_load(&inbox->asleep) || !atomic_exchange(&inbox->asleep, 0))
 		return;
 	this_thread.has_woken = true;
-	sys_call(SYS_sendto, ownfd_number(&peer->bell), "", 1, MSG_DONTWAIT | MSG_NOSIGNAL, NULL,
-		 0);
+	/* Then the next wake-up tries again. */
+	if (unlikely(!ring_bell(peer)))
+		atomic_store(&inbox->asleep, 1);
 }
 
 static void stop_listening(struct peer *peer)
@@ -82,7 +105,7 @@ static void stop_listening(struct peer *peer)
 static void bell_rang(struct hub_fd *entry, uint32_t events)
 {
 	struct peer *peer = container_of(entry, struct peer, bell_entry);
-	char rings[4 * RINGS_PER_DRAIN];
+	char rings[16 * RINGS_PER_DRAIN];
 
 	if (events & (EPOLLRDHUP | EPOLLHUP | EPOLLERR)) {
 		/*
