@@ -53,15 +53,15 @@ static int real_wait(const struct epoll_call *call, enum flavour flavour)
 				  call->mask);
 }
 
-static int wait_for_events(struct epoll_call call, enum flavour flavour)
+static int wait_for_events(struct epoll_call *call, enum flavour flavour)
 {
 	int result;
 
 	do {
-		result = epoll_start(&call);
+		result = epoll_start(call);
 		if (result != EPOLL_KERNEL)
 			return (int)with_errno(result);
-		result = epoll_finish(&call, real_wait(&call, flavour));
+		result = epoll_finish(call, real_wait(call, flavour));
 	} while (result == EPOLL_KERNEL);
 	return result;
 }
@@ -69,10 +69,10 @@ static int wait_for_events(struct epoll_call call, enum flavour flavour)
 EXPORT int epoll_wait(int fd, struct epoll_event *events, int room, int milliseconds)
 {
 	return wait_for_events(
-		(struct epoll_call){ .fd = fd,
-				     .events = events,
-				     .room = room,
-				     .timeout = clock_from_milliseconds(milliseconds) },
+		&(struct epoll_call){ .fd = fd,
+				      .events = events,
+				      .room = room,
+				      .timeout = clock_from_milliseconds(milliseconds) },
 		EPOLL_WAIT);
 }
 
@@ -80,11 +80,11 @@ EXPORT int epoll_pwait(int fd, struct epoll_event *events, int room, int millise
 		       const sigset_t *mask)
 {
 	return wait_for_events(
-		(struct epoll_call){ .fd = fd,
-				     .events = events,
-				     .room = room,
-				     .timeout = clock_from_milliseconds(milliseconds),
-				     .mask = mask },
+		&(struct epoll_call){ .fd = fd,
+				      .events = events,
+				      .room = room,
+				      .timeout = clock_from_milliseconds(milliseconds),
+				      .mask = mask },
 		EPOLL_PWAIT);
 }
 
@@ -94,10 +94,10 @@ EXPORT int epoll_pwait2(int fd, struct epoll_event *events, int room, const stru
 	if (time && (!user_can_read(time, sizeof(*time)) || !clock_is_valid(time)))
 		return REAL(epoll_pwait2)(fd, events, room, time, mask);
 	return wait_for_events(
-		(struct epoll_call){ .fd = fd,
-				     .events = events,
-				     .room = room,
-				     .timeout = time ? clock_from_timespec(time) : FOREVER,
-				     .mask = mask },
+		&(struct epoll_call){ .fd = fd,
+				      .events = events,
+				      .room = room,
+				      .timeout = time ? clock_from_timespec(time) : FOREVER,
+				      .mask = mask },
 		EPOLL_PWAIT2);
 }

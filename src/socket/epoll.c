@@ -130,7 +130,21 @@ static int add_unfollowed(int epoll_fd, int fd, struct file *target,
 	return error;
 }
 
-static int control(int epoll_fd, int operation, int fd, const struct epoll_event *event)
+static ALWAYS_INLINE int control_set(struct file *file, int epoll_fd, int operation, int fd,
+				     struct file *target, const struct epoll_event *event)
+{
+	int result;
+
+	if (operation == EPOLL_CTL_ADD && tcp_of(target))
+		store_relaxed(&target->pollable->listens, tcp_of(target)->listening);
+	result = epoll_set_control(set_of(file), operation, fd, target->pollable, event);
+	if (unlikely(result == -ENOMEM) && operation == EPOLL_CTL_ADD && file_is_socket(target) &&
+	    !target->pollable->managed)
+		result = add_unfollowed(epoll_fd, fd, target, event);
+	return result;
+}
+
+static NOINLINE int control(int epoll_fd, int operation, int fd, const struct epoll_event *event)
 {
 	struct file *target = file_get(fd), *file = target ? file_get(epoll_fd) : NULL;
 	int result = EPOLL_KERNEL;
@@ -142,13 +156,8 @@ static int control(int epoll_fd, int operation, int fd, const struct epoll_event
 		    !add_unfollowed(epoll_fd, fd, target, event))
 			result = 0;
 	}
-	if (operation == EPOLL_CTL_ADD && tcp_of(target))
-		store_relaxed(&target->pollable->listens, tcp_of(target)->listening);
 	if (is_set(file))
-		result = epoll_set_control(set_of(file), operation, fd, target->pollable, event);
-	if (unlikely(result == -ENOMEM) && operation == EPOLL_CTL_ADD && file_is_socket(target) &&
-	    !target->pollable->managed)
-		result = add_unfollowed(epoll_fd, fd, target, event);
+		result = control_set(file, epoll_fd, operation, fd, target, event);
 	if (file)
 		file_put(file);
 	if (target)
@@ -163,17 +172,30 @@ static void count_other_member(struct file *file)
 		set_of(file)->other_count++;
 }
 
+static NOINLINE bool copy_event(struct epoll_event *to, const struct epoll_event *from)
+{
+	USER_ACCESS(*to = *from);
+}
+
 int epoll_control(int epoll_fd, int operation, int fd, const struct epoll_event *event)
 {
 	int result = EPOLL_KERNEL;
 
 	if (file_peek(fd)) {
 		struct epoll_event copy = { 0 };
+		struct file *file, *target;
 
-		if (operation != EPOLL_CTL_DEL && !user_copy(&copy, event, sizeof(copy)))
+		if (operation != EPOLL_CTL_DEL && !copy_event(&copy, event))
 			return EPOLL_KERNEL;
 		thread_enter();
-		result = control(epoll_fd, operation, fd, &copy);
+		file = file_entry(epoll_fd);
+		target = file_entry(fd);
+		/* With one thread nothing can close them meanwhile, so they need no references. */
+		if (__libc_single_threaded && is_set(file) && target != &plain_file &&
+		    file_is_socket(target))
+			result = control_set(file, epoll_fd, operation, fd, target, &copy);
+		else
+			result = control(epoll_fd, operation, fd, &copy);
 		thread_leave();
 	} else if (operation == EPOLL_CTL_ADD) {
 		count_other_member(file_peek(epoll_fd));

@@ -76,13 +76,17 @@ struct epoll_item *item_create(struct epoll_set *set, struct pollable *target, i
 		item = container_of(set->spare_items.next, struct epoll_item, set_node);
 		list_remove(&item->set_node);
 	}
-	*item = (struct epoll_item){
-		.target = target,
-		.set = set,
-		.fd = fd,
-		.watcher.notify = notify,
-		.listens = load_relaxed(&target->listens),
-	};
+	/* Field by field, since zeroing it all takes longer than the rest of an epoll_ctl. */
+	item->target = target;
+	item->set = set;
+	item->fd = fd;
+	item->watcher.notify = notify;
+	item->event.events = 0;
+	item->reported_edge = 0;
+	item->writer_epoch = load_relaxed(&target->writer_epoch);
+	item->listens = load_relaxed(&target->listens);
+	item->dated = item->fresh = item->disabled = item->stranded = false;
+	store_relaxed(&item->managed, false);
 	set->item_count++;
 	set->listener_count += item->listens;
 	list_append(&set->items, &item->set_node);
@@ -363,7 +367,7 @@ static int check_request(struct epoll_set *set, int operation, const struct poll
 }
 
 /* Drops the lock, and then tells those who rely on the kernel if the set has turned managed. */
-static void unlock_and_announce(struct epoll_set *set, bool was_managed)
+static ALWAYS_INLINE void unlock_and_announce(struct epoll_set *set, bool was_managed)
 {
 	const bool turned = !was_managed && load_relaxed(&set->pollable.managed);
 

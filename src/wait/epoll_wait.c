@@ -21,14 +21,18 @@
 #define EARLIEST_STAMP (UINT64_C(1) << 56)
 /* The most events that the kernel gives in a row while fast ones wait for room. */
 #define LONGEST_LAP 65536
+#define SMALLEST_PAGE ((uintptr_t)4096)
 
 struct harvest {
 	struct epoll_set *set;
 	struct poll_query *query;
 	struct list found;
-	size_t found_count;
+	size_t runs; /* in `found`: 0 if nothing is ready */
+	/* The caller's events can be written up to this address. */
+	uintptr_t writable_end;
 	/* The kernel may have events that came before those found. */
 	bool after_kernel;
+	bool has_later; /* a scan has left a ready item for the next */
 };
 
 static struct epoll_item *item_at(struct list *node)
@@ -132,8 +136,11 @@ static ALWAYS_INLINE bool examine(struct epoll_item *item, struct harvest *harve
 		if (!item->dated)
 			item->arrival = query.arrival;
 		item->dated = true;
-		harvest->after_kernel |= item->writer_epoch != query.writer_epoch;
-		item->writer_epoch = query.writer_epoch;
+		if (unlikely(item->writer_epoch != query.writer_epoch)) {
+			harvest->after_kernel = true;
+			item->writer_epoch = query.writer_epoch;
+			store_relaxed(&item->target->writer_epoch, query.writer_epoch);
+		}
 		return true;
 	}
 	item->edge = query.edge;
@@ -144,42 +151,63 @@ static ALWAYS_INLINE bool examine(struct epoll_item *item, struct harvest *harve
 	return false;
 }
 
+static bool is_earlier(struct list *node, struct list *other)
+{
+	return item_at(node)->arrival < item_at(other)->arrival;
+}
+
 /* Takes the hot items that are ready, unless they became so after the horizon. */
 static ALWAYS_INLINE void scan(struct harvest *harvest, uint64_t horizon)
 {
 	list_for_each_safe(node, &harvest->set->hot) {
-		if (!examine(item_at(node), harvest) || item_at(node)->arrival > horizon)
+		if (!examine(item_at(node), harvest))
 			continue;
+		if (item_at(node)->arrival > horizon) {
+			harvest->has_later = true;
+			continue;
+		}
+		harvest->runs += !harvest->runs || is_earlier(node, harvest->found.previous);
 		move_to(&harvest->found, node);
-		harvest->found_count++;
 	}
 }
 
-/* A stable merge sort of that many items from the front of one list to the back of another. */
-static void sort(struct list *to, struct list *from, size_t count)
+/* Moves a list's nodes, as far as `last`, to the back of another. */
+static void splice_up_to(struct list *to, struct list *from, struct list *last)
 {
-	struct list early = LIST_INIT(early), late = LIST_INIT(late);
+	struct list *first = from->next;
 
-	if (count == 1) {
-		move_to(to, from->next);
+	from->next = last->next;
+	from->next->previous = from;
+	first->previous = to->previous;
+	first->previous->next = first;
+	last->next = to;
+	to->previous = last;
+}
+
+/*
+ * Merges that many runs, each already in order, from the front of one list to the back of another.
+ * Sockets mostly take the same turns as last time, so there are few.
+ */
+static void sort(struct list *to, struct list *from, size_t runs)
+{
+	struct list early = LIST_INIT(early), late = LIST_INIT(late), *last = from->next;
+
+	if (runs == 1) {
+		while (last->next != from && !is_earlier(last->next, last))
+			last = last->next;
+		splice_up_to(to, from, last);
 		return;
 	}
-	sort(&early, from, count / 2);
-	sort(&late, from, count - count / 2);
-	while (count--) {
-		const bool is_late = list_is_empty(&early) ||
-				     (!list_is_empty(&late) &&
-				      item_at(late.next)->arrival < item_at(early.next)->arrival);
-
-		move_to(to, is_late ? late.next : early.next);
-	}
+	sort(&early, from, runs / 2);
+	sort(&late, from, runs - runs / 2);
+	while (!list_is_empty(&early) && !list_is_empty(&late))
+		move_to(to, is_earlier(late.next, early.next) ? late.next : early.next);
+	from = list_is_empty(&early) ? &late : &early;
+	splice_up_to(to, from, from->previous);
 }
 
-/* Input may have reached an item just after its turn, and yet before that of one that was found. */
-static NOINLINE void find_earlier(struct harvest *harvest)
+static void scan_again(struct harvest *harvest, uint64_t horizon)
 {
-	const uint64_t horizon = clock_wall();
-
 	if (!harvest->after_kernel) {
 		hub_catch_up();
 		take_incoming(harvest->set);
@@ -190,6 +218,18 @@ static NOINLINE void find_earlier(struct harvest *harvest)
 		take_incoming(harvest->set);
 		scan(harvest, horizon);
 	}
+}
+
+/* Input may have reached an item just after its turn, and yet before that of one that was found. */
+static NOINLINE void find_earlier(struct harvest *harvest)
+{
+	/* A lone item's stamp spares the clock, unless a later one turns up too. */
+	if (harvest->found.next == harvest->found.previous) {
+		scan_again(harvest, item_at(harvest->found.next)->arrival);
+		if (likely(!harvest->has_later))
+			return;
+	}
+	scan_again(harvest, clock_wall());
 }
 
 static size_t count_kernel_items(const struct epoll_set *set)
@@ -270,6 +310,14 @@ static NOINLINE bool is_news(struct epoll_item *item, struct epoll_event *events
 	return !(item->event.events & EPOLLONESHOT) || item_claim_shot(item);
 }
 
+/* The end of the event's page, or 0 if it cannot be written. */
+static uintptr_t find_writable_end(struct epoll_event *event)
+{
+	if (!user_can_write(event, sizeof(*event)))
+		return 0;
+	return ((uintptr_t)(event + 1) + SMALLEST_PAGE - 1) & -SMALLEST_PAGE;
+}
+
 /* Returns how many events it has added to the `count` that there are. */
 static ALWAYS_INLINE int report_item(struct epoll_item *item, struct harvest *harvest,
 				     struct epoll_event *events, int count)
@@ -280,9 +328,11 @@ static ALWAYS_INLINE int report_item(struct epoll_item *item, struct harvest *ha
 	move_to(&set->hot, &item->hot_node);
 	if (item->pass != set->pass && !examine(item, harvest))
 		return 0;
-	if (!user_copy(events + count, &(struct epoll_event){ item->found, item->event.data },
-		       sizeof(*events)))
+	if ((uintptr_t)(events + count + 1) > harvest->writable_end)
+		harvest->writable_end = find_writable_end(events + count);
+	if (unlikely(!harvest->writable_end))
 		return -EFAULT;
+	events[count] = (struct epoll_event){ item->found, item->event.data };
 	adds = likely(!item->published) || is_news(item, events, count);
 	if (unlikely(item->arrival - 1 < EARLIEST_STAMP) && set->ordered)
 		set->vigil = VIGIL_REPORTS;
@@ -319,9 +369,13 @@ static bool is_kernel_due(const struct epoll_set *set, enum look kind)
 }
 
 static ALWAYS_INLINE int harvest_set(struct epoll_set *set, struct epoll_event *events, int room,
-				     struct poll_query *query, bool kernel_due)
+				     struct poll_query *query, bool kernel_due,
+				     uintptr_t writable_end)
 {
-	struct harvest harvest = { .set = set, .query = query, .found = LIST_INIT(harvest.found) };
+	struct harvest harvest = { .set = set,
+				   .query = query,
+				   .found = LIST_INIT(harvest.found),
+				   .writable_end = writable_end };
 
 	set->pass++;
 	take_incoming(set);
@@ -333,7 +387,7 @@ static ALWAYS_INLINE int harvest_set(struct epoll_set *set, struct epoll_event *
 		scan(&harvest, FOREVER);
 		set->spin = query->spin;
 	}
-	if (harvest.found_count) {
+	if (harvest.runs) {
 		harvest.after_kernel |= is_vigilant(set);
 		if (set->ordered)
 			find_earlier(&harvest);
@@ -341,10 +395,10 @@ static ALWAYS_INLINE int harvest_set(struct epoll_set *set, struct epoll_event *
 	}
 	if ((kernel_due || set->kernel_busy) && !list_is_linked(&set->kernel_node))
 		list_append(&set->ready, &set->kernel_node);
-	if (harvest.found_count == 1)
-		move_to(&set->ready, harvest.found.next);
-	else if (harvest.found_count)
-		sort(&set->ready, &harvest.found, harvest.found_count);
+	if (harvest.runs == 1)
+		splice_up_to(&set->ready, &harvest.found, harvest.found.previous);
+	else if (harvest.runs)
+		sort(&set->ready, &harvest.found, harvest.runs);
 	return report(&harvest, events, room);
 }
 
@@ -357,8 +411,8 @@ static int look(struct waiter *waiter, enum look kind)
 	if (kind == LOOK_ARM)
 		wait_watch(waiter, &wait->watch, &set->pollable.beacon);
 	lock_take(&set->lock);
-	count = harvest_set(set, wait->events, wait->room, &waiter->query,
-			    is_kernel_due(set, kind));
+	count = harvest_set(set, wait->events, wait->room, &waiter->query, is_kernel_due(set, kind),
+			    0);
 	set_review_managed(set);
 	wait->fds[0] = (struct pollfd){ .fd = set->pollable.fd, .events = POLLIN };
 	lock_drop(&set->lock);
@@ -385,6 +439,8 @@ int epoll_set_harvest_quickly(struct epoll_set *set, struct epoll_event *events,
 			      bool waits)
 {
 	const int turns = waits && spin_is_paying() ? QUICK_TURNS : 0;
+	/* Before the spin, so that what ends it does not wait for this. */
+	const uintptr_t writable_end = find_writable_end(events);
 	int count;
 
 	if (is_kernel_due(set, LOOK_MEMORY) || wait_is_stale(clock_now()))
@@ -393,7 +449,7 @@ int epoll_set_harvest_quickly(struct epoll_set *set, struct epoll_event *events,
 		struct poll_query query = { .deadline = FOREVER };
 
 		hub_collect();
-		count = harvest_set(set, events, room, &query, false);
+		count = harvest_set(set, events, room, &query, false, writable_end);
 		if (count > 0 && turn)
 			stats_count_wait(false);
 		if (count || turn == turns || query.spin < LINGER_TIME ||
@@ -436,8 +492,8 @@ static void examine_in_place(struct harvest *harvest, struct list *list)
 
 		if (node == &set->kernel_node || !examine(item, harvest))
 			continue;
-		query->arrival = harvest->found_count++ ? min_u64(query->arrival, item->arrival)
-							: item->arrival;
+		query->arrival =
+			harvest->runs++ ? min_u64(query->arrival, item->arrival) : item->arrival;
 		set->edges += item->reported_edge != item->found_edge + 1;
 		item->reported_edge = item->found_edge + 1;
 	}
@@ -462,7 +518,7 @@ uint32_t set_poll(struct pollable *pollable, struct poll_query *query)
 	query->writer_epoch += harvest.after_kernel;
 	set_end_kick(set);
 	query->edge = set->edges;
-	ready = harvest.found_count || sys_poll_one(pollable->fd, POLLIN) & POLLIN;
+	ready = harvest.runs || sys_poll_one(pollable->fd, POLLIN) & POLLIN;
 	lock_drop(&set->lock);
 	return ready ? query->events & POLL_INPUT : 0;
 }

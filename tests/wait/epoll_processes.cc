@@ -189,4 +189,63 @@ TEST_F(EpollFamily, ChildThatOnlyHoldsItKeepsNoNewSocketOnTheKernel)
 	stage_reach(steps, 1);
 	EXPECT_EQ(child_wait(child), 0);
 }
+
+TEST_F(EpollFamily, ProgramThatInheritsItHearsOfAFastSocket)
+{
+	set.add(server.fd, EPOLLIN);
+
+	const pid_t peer = peer_start(PEER_PLAIN, "epoll %d", set.fd);
+
+	end_send(&client, 10);
+	EXPECT_EQ(child_wait(peer), 0);
+	end_receive(&server, 10);
+	expect_fast_again(readable());
+}
+
+TEST_F(EpollFamily, ExecKeepsARegistrationWithBytesInTheRing)
+{
+	run_in_child([&] {
+		const Epoll own;
+		peer_command command;
+
+		ends_connect(&client, &server);
+		ends_make_fast(&client, &server);
+		own.add(server.fd, EPOLLIN);
+		end_deliver(&client, &server, 10);
+		peer_command_init(&command, PEER_SHUNT, "epoll %d", own.fd);
+		MUST(execve(command.argv[0], command.argv, command.envp));
+	});
+}
+
+TEST_F(EpollFamily, ReceiverOfItInAMessageHearsAndChangesIt)
+{
+	int channel[2];
+
+	MUST(socketpair(AF_UNIX, SOCK_STREAM, 0, channel));
+
+	const pid_t child = in_child([&] {
+		const Epoll theirs{ net_receive_descriptor(channel[1]) };
+		epoll_event event = { EPOLLIN, {} };
+
+		MUST(dup2(net_receive_descriptor(channel[1]), 100));
+		EXPECT_EQ(theirs.wait(5000), (Events{ { 100, EPOLLIN } }));
+		event.data.fd = 999;
+		MUST(epoll_ctl(theirs.fd, EPOLL_CTL_MOD, 100, &event));
+	});
+	const Epoll own;
+
+	ends_connect(&client, &server);
+	MUST(dup2(server.fd, 100));
+	close(std::exchange(server.fd, 100));
+	ends_make_fast(&client, &server);
+	own.add(server.fd, EPOLLIN);
+	net_send_descriptor(channel[0], own.fd);
+	net_send_descriptor(channel[0], server.fd);
+	end_send(&client, 10);
+	EXPECT_EQ(child_wait(child), 0);
+	end_receive(&server, 10);
+	ends_make_fast(&client, &server);
+	end_deliver(&client, &server, 10);
+	EXPECT_EQ(own.wait(0), (Events{ { 999, EPOLLIN } }));
+}
 } // namespace
