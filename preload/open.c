@@ -40,6 +40,7 @@ static NOINLINE long open_with(long a, long b, long c, long d, long e, enum real
 		if (result.folder)
 			descriptor_reused(dirfd(result.folder));
 		break;
+	/* NOLINTBEGIN(clang-analyzer-core.NullDereference): the real call has written there. */
 	case REAL_pipe:
 	case REAL_pipe2:
 	case REAL_socketpair:
@@ -55,6 +56,7 @@ static NOINLINE long open_with(long a, long b, long c, long d, long e, enum real
 			descriptor_opened(*first.fds);
 		note_standard_replaced(!result.fd);
 		break;
+	/* NOLINTEND(clang-analyzer-core.NullDereference) */
 	case REAL_login_tty:
 	case REAL_daemon:
 		note_standard_replaced(!result.fd && (function == REAL_login_tty || !second.fd));

@@ -14,8 +14,8 @@
 /* Descriptors looked at in one search, which bounds it to about a tenth of a second. */
 #define SEARCH_BUDGET 60000
 /* Searches get one part in so many of the time, and may use up that of a few seconds at once. */
-#define SEARCH_SHARE 20
-#define SEARCH_CREDIT (4 * SECOND)
+#define SEARCH_SHARE 10
+#define SEARCH_CREDIT (5 * SECOND)
 #define LONGEST_QUERY_REST (5 * SECOND)
 #define FRUITLESS_SEARCH_REST (30 * SECOND)
 /* USER_HZ is 100 on every architecture that Shunt supports. */
@@ -93,11 +93,11 @@ static int number_of(const char *text)
 	return (int)strtol(text, NULL, 10);
 }
 
-static bool link_is(int folder_fd, const char *path, const char *target)
+static bool link_is(const char *path, const char *target)
 {
 	char text[64] = "";
 
-	return sys_call(SYS_readlinkat, folder_fd, path, text, sizeof(text) - 1) > 0 &&
+	return sys_call(SYS_readlinkat, AT_FDCWD, path, text, sizeof(text) - 1) > 0 &&
 	       !strcmp(text, target);
 }
 
@@ -228,7 +228,7 @@ static void note_hidden(int pid, bool refused)
 	search.heirs_until = max_u64(search.heirs_until, branching_time(&line) + 1);
 }
 
-static void search_process(int pid)
+static void search_process(int pid, bool again)
 {
 	const int budget = search.budget;
 	struct folder folder = { 0 };
@@ -252,11 +252,11 @@ static void search_process(int pid)
 		note_hidden(pid, true);
 	else if (!search.budget || (result < 0 && result != -ENOENT && result != -ESRCH))
 		search.complete = false;
-	else if (search.budget == budget)
+	else if (search.budget == budget && !again)
 		note_hidden(pid, false);
 }
 
-static void search_processes(int self)
+static void search_processes(int self, bool again)
 {
 	struct folder folder = { 0 };
 	bool lists_all = false;
@@ -269,7 +269,7 @@ static void search_processes(int self)
 			/* With hidepid, other users' processes are not even listed. */
 			lists_all |= pid == 1;
 			if (pid != self)
-				search_process(pid);
+				search_process(pid, again);
 		}
 		sys_close(folder.fd);
 	}
@@ -293,10 +293,10 @@ static void search_again(void)
 	search.budget = SEARCH_BUDGET;
 	/* A /proc of another pid namespace would name other processes. */
 	snprintf(self_name, sizeof(self_name), "%d", self);
-	search.complete = search.sightings && link_is(AT_FDCWD, "/proc/self", self_name);
+	search.complete = search.sightings && link_is("/proc/self", self_name);
 	/* A holder may have forked and left, or moved the descriptor, behind the first pass. */
 	for (int pass = 0; pass < 2 && search.complete; pass++)
-		search_processes(self);
+		search_processes(self, pass);
 	search.next_allowed = max_u64(search.next_allowed, now - SEARCH_CREDIT) +
 			      SEARCH_SHARE * (read_clock(CLOCK_THREAD_CPUTIME_ID) - start);
 	if (!search.budget)
@@ -370,17 +370,4 @@ void procfs_forget(void)
 	lock_reset(&search.lock);
 	search.lineage[0] = 0;
 	search.count = search.next_allowed = 0;
-}
-
-bool procfs_has_descriptor(const char *target)
-{
-	struct folder folder = { 0 };
-	const char *name;
-
-	if (folder_open(&folder, "/proc/self/fd") < 0)
-		return false;
-	while ((name = folder_next(&folder)) && !link_is(folder.fd, name, target))
-		continue;
-	sys_close(folder.fd);
-	return name;
 }

@@ -38,6 +38,3 @@ uint64_t procfs_start_time(int pid);
 
 /* A thread's state, such as 'R' or 'S', or 0 if unknown. */
 char procfs_state(int task);
-
-/* Whether a descriptor of the calling process shows that link text, such as "anon_inode:[...]". */
-bool procfs_has_descriptor(const char *target);

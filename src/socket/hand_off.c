@@ -111,7 +111,7 @@ static void give_udp(struct hand_off *hand_off, struct udp *udp, int fd)
 	dgram_lock(&udp->dgram);
 	holders_add_claimed(&udp->dgram.holders, fd, hand_off->claim);
 	dgram_unlock(&udp->dgram);
-	udp_hand_off(udp, fd, 0, hand_off->carrier, hand_off->in_vfork_child);
+	udp_give(udp, fd, hand_off->in_vfork_child);
 }
 
 static void give(struct hand_off *hand_off, struct file *file, int fd)
