@@ -6,8 +6,8 @@
 #include "socket/unseen.h"
 #include "transport/barrier.h"
 
-/* How often an object was asked for, and how often when the objects were last listed. */
-static _Atomic uint64_t loads, listed_loads;
+/* How often an object was asked for. */
+static _Atomic uint64_t loads;
 
 static int list_object(struct dl_phdr_info *info, size_t size, void *wraps_liburing)
 {
@@ -55,6 +55,7 @@ void loader_start(void)
 static void list_new_objects(void *handle)
 {
 	static _Atomic(void *) last_handle;
+	static _Atomic uint64_t listed_loads;
 	const uint64_t count = loads;
 
 	if (!count || !process_is_tracking() || (count == listed_loads && handle == last_handle))

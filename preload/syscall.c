@@ -96,14 +96,33 @@ static uint64_t deadline_of(const struct timespec *time)
 		       : FOREVER;
 }
 
-static int raw_ppoll(struct pollfd *fds, unsigned int count, struct timespec *time,
-		     const sigset_t *mask)
+/* The kernel's masks are shorter than libc's. */
+static const sigset_t *widen(sigset_t *wide, const void *mask)
 {
-	return COUNTING_DOWN(time, ppoll(fds, count, time, mask));
+	return mask ? memcpy(wide, mask, SYS_SIGSET_SIZE) : NULL;
+}
+#define WIDENED(mask) widen(&(sigset_t){ 0 }, mask)
+
+static int raw_epoll_pwait(int fd, struct epoll_event *events, int room, int milliseconds,
+			   const void *mask)
+{
+	return epoll_pwait(fd, events, room, milliseconds, WIDENED(mask));
+}
+
+static int raw_epoll_pwait2(int fd, struct epoll_event *events, int room,
+			    const struct timespec *time, const void *mask)
+{
+	return epoll_pwait2(fd, events, room, time, WIDENED(mask));
+}
+
+static int raw_ppoll(struct pollfd *fds, unsigned int count, struct timespec *time,
+		     const void *mask)
+{
+	return COUNTING_DOWN(time, ppoll(fds, count, time, WIDENED(mask)));
 }
 
 struct sized_mask {
-	const sigset_t *mask;
+	const void *mask;
 	size_t size;
 };
 
@@ -111,7 +130,7 @@ static int raw_pselect(int end, fd_set *readable, fd_set *writable, fd_set *exce
 		       struct timespec *time, const struct sized_mask *sized)
 {
 	return COUNTING_DOWN(time, pselect(end, readable, writable, exceptional, time,
-					   sized ? sized->mask : NULL));
+					   WIDENED(sized ? sized->mask : NULL)));
 }
 
 /* The kernel's struct sigaction. */
@@ -164,11 +183,9 @@ static int set_raw_mask(int how, const sigset_t *set, sigset_t *old)
 
 static int raw_sigprocmask(int how, const void *given, void *old)
 {
-	sigset_t set = { 0 }, before;
+	sigset_t before;
 
-	if (given)
-		memcpy(&set, given, SYS_SIGSET_SIZE);
-	if (user_guard_set_mask(set_raw_mask, how, given ? &set : NULL, &before))
+	if (user_guard_set_mask(set_raw_mask, how, WIDENED(given), &before))
 		return -1;
 	return !old || user_copy(old, &before, SYS_SIGSET_SIZE) ? 0 : (int)with_errno(-EFAULT);
 }
@@ -207,8 +224,8 @@ static const struct route routes[] = {
 	ROUTE(pselect6, raw_pselect, MAY_WAIT),
 	ROUTE(epoll_create1, epoll_create1, 0),
 	ROUTE(epoll_ctl, epoll_ctl, 0),
-	ROUTE(epoll_pwait, epoll_pwait, MAY_WAIT),
-	ROUTE(epoll_pwait2, epoll_pwait2, MAY_WAIT),
+	ROUTE(epoll_pwait, raw_epoll_pwait, MAY_WAIT),
+	ROUTE(epoll_pwait2, raw_epoll_pwait2, MAY_WAIT),
 	ROUTE(execve, execve, 0),
 	ROUTE(execveat, execveat, 0),
 	ROUTE(rt_sigaction, raw_sigaction, 0),

@@ -110,7 +110,8 @@ static enum reason judge(int fd, enum kind kind)
 	return kind == KIND_EPOLL ? REASON_UNSEEN_CALLS : REASON_IO_URING;
 }
 
-static bool is_set(const struct file *file)
+/* The pool may be handing the file out again, which only makes the answer stale. */
+__attribute__((no_sanitize("thread"))) static bool is_set(const struct file *file)
 {
 	const struct file_ops *ops = __atomic_load_n(&file->ops, __ATOMIC_RELAXED);
 

@@ -220,7 +220,7 @@ TEST_F(Syscall, NumberThatItGivesOutIsNoLongerTheSocket)
 
 using SyscallExit = Remote;
 
-TEST_F(SyscallExit, OfTheLastThreadDeliversWhatWasSent)
+TEST_F(SyscallExit, EndsTheProcessAndDeliversWhatWasSent)
 {
 	start_peer([](end &other) {
 		end_send(&other, 10000);

@@ -160,7 +160,7 @@ TEST_F(Loader, LookUpsStillDependOnTheirCaller)
 	EXPECT_NE(dlerror(), nullptr);
 }
 
-class Unseen : public testing::Test
+class Vetting : public testing::Test
 {
 protected:
 	void SetUp() override
@@ -220,7 +220,7 @@ protected:
 	io_uring_params parameters{};
 };
 
-TEST_F(Unseen, EpollSetKeepsSocketsOnTheKernelUntilItCloses)
+TEST_F(Vetting, EpollSetKeepsSocketsOnTheKernelUntilItCloses)
 {
 	const int set = MUST(KERNEL_CALL(SYS_epoll_create1, 0));
 
@@ -231,24 +231,24 @@ TEST_F(Unseen, EpollSetKeepsSocketsOnTheKernelUntilItCloses)
 	ends_make_fast(&client, &server);
 }
 
-TEST_F(Unseen, RegistrationKeepsOnlyItsSocketOnTheKernel)
+TEST_F(Vetting, RegistrationKeepsOnlyItsSocketOnTheKernel)
 {
 	check_registration_in_libcs_set();
 }
 
-TEST_F(Unseen, RegistrationIsFoundWhereKcmpIsForbidden)
+TEST_F(Vetting, RegistrationIsFoundWhereKcmpIsForbidden)
 {
 	install_filter(SYS_kcmp, EPERM);
 	check_registration_in_libcs_set();
 }
 
-TEST_F(Unseen, RingKeepsSocketsOnTheKernel)
+TEST_F(Vetting, RingKeepsSocketsOnTheKernel)
 {
 	require_ring(KERNEL_CALL(SYS_io_uring_setup, 4, &parameters));
 	expect_reason("io_uring");
 }
 
-TEST_F(Unseen, SetAndRingAreFoundWithoutProc)
+TEST_F(Vetting, SetAndRingAreFoundWithoutProc)
 {
 	install_filter(SYS_readlinkat, EPERM);
 
@@ -260,7 +260,7 @@ TEST_F(Unseen, SetAndRingAreFoundWithoutProc)
 	expect_reason("io_uring");
 }
 
-TEST_F(Unseen, FilterThatIsRefusedLeavesTheRingsBarrier)
+TEST_F(Vetting, FilterThatIsRefusedLeavesTheRingsBarrier)
 {
 	sock_filter no_return = BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0);
 	const sock_fprog invalid = { 1, &no_return };
@@ -272,7 +272,7 @@ TEST_F(Unseen, FilterThatIsRefusedLeavesTheRingsBarrier)
 	ends_settle_on_kernel(&client, &server, "io_uring");
 }
 
-TEST_F(Unseen, RingThatIsSetUpLateFindsTheUnreadBytes)
+TEST_F(Vetting, RingThatIsSetUpLateFindsTheUnreadBytes)
 {
 	char data[2 * SIZE];
 
@@ -287,7 +287,7 @@ TEST_F(Unseen, RingThatIsSetUpLateFindsTheUnreadBytes)
 	ends_exchange(&client, &server);
 }
 
-TEST_F(Unseen, RingThatIsSetUpLateFindsTheUnreadDatagrams)
+TEST_F(Vetting, RingThatIsSetUpLateFindsTheUnreadDatagrams)
 {
 	const int sender = net_socket(NET_IPV4, SOCK_DGRAM),
 		  receiver = net_socket(NET_IPV4, SOCK_DGRAM);
