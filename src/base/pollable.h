@@ -52,6 +52,8 @@ struct pollable {
 	_Atomic bool wait_known;
 	/* As of the last epoll_ctl, it is a listening socket. */
 	_Atomic bool listens;
+	/* It was in no epoll set when another program got it, which may have put it into one. */
+	_Atomic bool left_unregistered;
 	/* The last that an epoll set saw, for one that deletes it and adds it again. */
 	_Atomic uint32_t writer_epoch;
 	/* One of the descriptors that refer to it, or -1. */

@@ -129,7 +129,8 @@ struct stream {
 void stream_init(struct stream *stream, int fd);
 /* The socket connected, or is about to. */
 void stream_start(struct stream *stream, enum role role);
-/* Offers, collects and checks on what is due. Returns true if the stream turned managed. */
+/* Offers, collects and checks on what is due. Returns true if the stream turned managed, or is
+ * managed and no longer shared. */
 bool stream_upkeep(struct stream *stream);
 /* Manages a stream whose offer is pending, so that one long call can switch on its way. */
 bool stream_manage_offer(struct stream *stream);

@@ -392,10 +392,11 @@ bool stream_upkeep(struct stream *stream)
 {
 	const uint64_t now = clock_coarse();
 	enum reason barrier;
-	bool was_managed;
+	bool was_managed, came_back;
 
 	stream_lock(stream);
 	was_managed = load_relaxed(&stream->pollable.managed);
+	came_back = stream->holders.shared;
 	if (stream->next_upkeep != FOREVER) {
 		stream->young = false;
 		if (stream->stats == &stats_unlisted && !barrier_for_process)
@@ -415,8 +416,9 @@ bool stream_upkeep(struct stream *stream)
 		stream->last_upkeep = now;
 		stream->next_upkeep = next_upkeep(stream, now);
 	}
+	came_back &= !stream->holders.shared;
 	stream_unlock(stream);
-	return !was_managed && load_relaxed(&stream->pollable.managed);
+	return (!was_managed || came_back) && load_relaxed(&stream->pollable.managed);
 }
 
 void stream_collect_answer(struct stream *stream)

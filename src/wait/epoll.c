@@ -385,7 +385,7 @@ void epoll_set_note_use(struct epoll_set *set)
 {
 	bool was_managed;
 
-	if (likely(!load_relaxed(&set->family)))
+	if (likely(!set_may_have_changed(set)))
 		return;
 	lock_take(&set->lock);
 	was_managed = load_relaxed(&set->pollable.managed);
@@ -477,6 +477,7 @@ static void forget_item(struct epoll_item *item, int unused)
 
 void epoll_review(struct pollable *target)
 {
+	target_note_hand_back(target);
 	target_for_each_item(target, review_item, -1);
 }
 
@@ -495,6 +496,7 @@ void epoll_set_init(struct epoll_set *set, int fd, target_finder *find_target, b
 	lock_take(&set->lock);
 	set->find_target = find_target;
 	set->reread_due = adopted;
+	set->hand_backs = epoll_hand_backs;
 	pollable_init(&set->pollable, fd, set_poll);
 	list_init(&set->items);
 	list_init(&set->spare_items);

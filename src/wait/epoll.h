@@ -64,6 +64,7 @@ struct epoll_set {
 	bool contested;	  /* another process uses it too */
 	bool handed_off;  /* another program has got one of its sockets, and perhaps the set */
 	bool reread_due;
+	_Atomic uint32_t hand_backs; /* epoll_hand_backs, when it was last taken in */
 	target_finder *find_target;
 
 	/* For when this set is inside another, or in a poll. */
@@ -109,7 +110,8 @@ int epoll_wait_run(struct epoll_wait *wait);
 int epoll_set_sift(struct epoll_set *set, struct epoll_event *events, int count);
 
 /* These take no lock of the target's, and none may be held. */
-/* The target turned managed or back: moves its registrations accordingly. */
+/* The target turned managed or back, or another program let go of it: moves its registrations
+ * accordingly. */
 void epoll_review(struct pollable *target);
 /*
  * Another program gets the target, and may get its sets too. A vfork child names the one descriptor

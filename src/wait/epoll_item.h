@@ -101,10 +101,20 @@ void set_note_change(struct epoll_set *set);
 void set_follow_others(struct epoll_set *set);
 void set_leave_family(struct epoll_set *set);
 
+void target_note_hand_back(struct pollable *target);
+/* Times that a socket has come back which another program may have put into any set. */
+extern _Atomic uint32_t epoll_hand_backs;
+
+static inline bool set_may_have_changed(const struct epoll_set *set)
+{
+	return load_relaxed(&set->family) ||
+	       load_relaxed(&set->hand_backs) != load_relaxed(&epoll_hand_backs);
+}
+
 /* Before every use. It may add and destroy items. */
 static inline void set_catch_up(struct epoll_set *set)
 {
-	if (unlikely(load_relaxed(&set->family) || set->reread_due || set->handed_off))
+	if (unlikely(set_may_have_changed(set) || set->reread_due || set->handed_off))
 		set_follow_others(set);
 }
 

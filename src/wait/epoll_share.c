@@ -29,6 +29,8 @@ struct epoll_family {
 
 _Static_assert(sizeof(struct epoll_family) <= 4096, "the family outgrew its page");
 
+_Atomic uint32_t epoll_hand_backs;
+
 static uint64_t find_inode(int fd, const char *path)
 {
 	struct stat status = { 0 };
@@ -311,6 +313,7 @@ void set_follow_others(struct epoll_set *set)
 {
 	struct epoll_family *family = load_relaxed(&set->family);
 	const bool was_contested = set->contested;
+	const uint32_t hand_backs = epoll_hand_backs;
 
 	if (has_news(set) || was_contested) {
 		uint64_t changes;
@@ -327,6 +330,8 @@ void set_follow_others(struct epoll_set *set)
 		set->handed_off = false;
 		set->reread_due = true;
 	}
+	set->reread_due |= load_relaxed(&set->hand_backs) != hand_backs;
+	store_relaxed(&set->hand_backs, hand_backs);
 	if (set->reread_due)
 		reread(set);
 	if (set->contested == was_contested)
@@ -391,13 +396,23 @@ void set_leave_family(struct epoll_set *set)
 static void share_item(struct epoll_item *item, int fd)
 {
 	item->set->handed_off = true;
+	item->target->left_unregistered = false;
 	if (fd < 0 || fd == item->fd)
 		publish(item);
 }
 
 void epoll_share(struct pollable *target, int only_fd)
 {
+	target->left_unregistered = true;
 	target_for_each_item(target, share_item, only_fd);
+}
+
+void target_note_hand_back(struct pollable *target)
+{
+	if (likely(!load_relaxed(&target->left_unregistered)) || is_shared(target))
+		return;
+	target->left_unregistered = false;
+	epoll_hand_backs++;
 }
 
 static void share_stand_in(struct epoll_item *item, int unused)

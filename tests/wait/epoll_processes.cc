@@ -248,4 +248,30 @@ TEST_F(EpollFamily, ReceiverOfItInAMessageHearsAndChangesIt)
 	end_deliver(&client, &server, 10);
 	EXPECT_EQ(own.wait(0), (Events{ { 999, EPOLLIN } }));
 }
+
+TEST_F(EpollFamily, ReceiverOfItInAMessageAddsToIt)
+{
+	int channel[2];
+
+	MUST(socketpair(AF_UNIX, SOCK_STREAM, 0, channel));
+
+	const pid_t child = in_child([&] {
+		const Epoll theirs{ net_receive_descriptor(channel[1]) };
+
+		MUST(dup2(net_receive_descriptor(channel[1]), 100));
+		theirs.add(100, EPOLLIN);
+	});
+	const Epoll own;
+
+	ends_connect(&client, &server);
+	MUST(dup2(server.fd, 100));
+	close(std::exchange(server.fd, 100));
+	ends_make_fast(&client, &server);
+	net_send_descriptor(channel[0], own.fd);
+	net_send_descriptor(channel[0], server.fd);
+	EXPECT_EQ(child_wait(child), 0);
+	ends_make_fast(&client, &server);
+	end_deliver(&client, &server, 10);
+	EXPECT_EQ(own.wait(0), readable());
+}
 } // namespace
