@@ -242,10 +242,11 @@ static size_t count_kernel_members(const struct epoll_set *set)
 	return count_kernel_items(set) + load_relaxed(&set->other_count);
 }
 
-/* Whether to ask the kernel although no writer has said so. The tick catches a preempted spin. */
-static bool is_vigilant(struct epoll_set *set)
+/* Whether to ask the kernel although no writer has said so. */
+static ALWAYS_INLINE bool is_vigilant(struct epoll_set *set, bool has_spun)
 {
-	const uint64_t now = clock_coarse();
+	/* A spin that was preempted has not looked at the kernel for all that time. */
+	const uint64_t now = has_spun ? clock_coarse() : set->asked_at;
 
 	if (likely(!set->vigil && set->asked_at == now))
 		return false;
@@ -368,8 +369,9 @@ static bool is_kernel_due(const struct epoll_set *set, enum look kind)
 	return kind == LOOK_KERNEL || set->kernel_busy || set->kernel_looked < last_refresh;
 }
 
+/* A quick pass, which is no part of a wait, has probed the events as far as `writable_end`. */
 static ALWAYS_INLINE int harvest_set(struct epoll_set *set, struct epoll_event *events, int room,
-				     struct poll_query *query, bool kernel_due,
+				     struct poll_query *query, bool kernel_due, bool is_quick,
 				     uintptr_t writable_end)
 {
 	struct harvest harvest = { .set = set,
@@ -388,7 +390,7 @@ static ALWAYS_INLINE int harvest_set(struct epoll_set *set, struct epoll_event *
 		set->spin = query->spin;
 	}
 	if (harvest.runs) {
-		harvest.after_kernel |= is_vigilant(set);
+		harvest.after_kernel |= is_vigilant(set, !is_quick);
 		if (set->ordered)
 			find_earlier(&harvest);
 		kernel_due |= harvest.after_kernel && count_kernel_members(set);
@@ -412,7 +414,7 @@ static int look(struct waiter *waiter, enum look kind)
 		wait_watch(waiter, &wait->watch, &set->pollable.beacon);
 	lock_take(&set->lock);
 	count = harvest_set(set, wait->events, wait->room, &waiter->query, is_kernel_due(set, kind),
-			    0);
+			    false, 0);
 	set_review_managed(set);
 	wait->fds[0] = (struct pollfd){ .fd = set->pollable.fd, .events = POLLIN };
 	lock_drop(&set->lock);
@@ -449,7 +451,7 @@ int epoll_set_harvest_quickly(struct epoll_set *set, struct epoll_event *events,
 		struct poll_query query = { .deadline = FOREVER };
 
 		hub_collect();
-		count = harvest_set(set, events, room, &query, false, writable_end);
+		count = harvest_set(set, events, room, &query, false, true, writable_end);
 		if (count > 0 && turn)
 			stats_count_wait(false);
 		if (count || turn == turns || query.spin < LINGER_TIME ||
