@@ -21,6 +21,7 @@
 
 /* Two 64-byte lines, because processors prefetch them in pairs. */
 #define CACHE_LINE 128
+#define SMALLEST_PAGE ((size_t)4096)
 
 #define load_relaxed(object) atomic_load_explicit(object, memory_order_relaxed)
 #define load_acquire(object) atomic_load_explicit(object, memory_order_acquire)

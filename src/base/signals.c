@@ -107,8 +107,7 @@ static void trampoline(int number, siginfo_t *info, void *context)
 	if (unlikely(handlers[number].runs_once) && caught & SIGNAL_BIT(number))
 		take_over(number);
 	/* The handler has a mask of its own, its faults are its own, and it may never return. */
-	user_guard.landing = NULL;
-	user_guard.ready = false;
+	user_guard = (struct user_guard){ .blocked = guard.blocked };
 	/* The kernel passes all three arguments to either kind of handler, too. */
 	load_relaxed (&handlers[number].function)(number, info, context);
 	user_guard = guard;

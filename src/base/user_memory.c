@@ -8,7 +8,6 @@
 #include "base/thread.h"
 
 #define FAULTS (SIGNAL_BIT(SIGSEGV) | SIGNAL_BIT(SIGBUS))
-#define SMALLEST_PAGE ((uintptr_t)4096)
 
 THREAD_LOCAL struct user_guard user_guard;
 
@@ -37,9 +36,15 @@ static _Noreturn void land(void)
 /* The handler returns, rather than jumps, so that the kernel restores the mask and the stack. */
 bool user_guard_recover(int number, const siginfo_t *info, ucontext_t *context)
 {
-	if (!user_guard.landing || !(SIGNAL_BIT(number) & FAULTS) || info->si_code <= 0)
+	if ((!user_guard.landing && !user_guard.resume) || !(SIGNAL_BIT(number) & FAULTS) ||
+	    info->si_code <= 0)
 		return false;
 #if defined(__x86_64__)
+	if (user_guard.resume) {
+		context->uc_mcontext.gregs[REG_RIP] = (greg_t)user_guard.resume;
+		user_guard.resume = 0;
+		return true;
+	}
 	/* As a call would leave it. */
 	context->uc_mcontext.gregs[REG_RSP] = (context->uc_mcontext.gregs[REG_RSP] & -16) - 8;
 	context->uc_mcontext.gregs[REG_RIP] = (greg_t)land;
@@ -49,7 +54,7 @@ bool user_guard_recover(int number, const siginfo_t *info, ucontext_t *context)
 	return true;
 }
 
-NOINLINE bool user_copy(void *to, const void *from, size_t size)
+NOINLINE bool user_copy_any(void *to, const void *from, size_t size)
 {
 	USER_ACCESS(memcpy(to, from, size));
 }
@@ -67,14 +72,9 @@ touch_pages(volatile char *memory, size_t size, bool writes)
 	}
 }
 
-NOINLINE bool user_can_read(const void *memory, size_t size)
+NOINLINE bool user_touch_pages(const void *memory, size_t size, bool writes)
 {
-	USER_ACCESS(touch_pages((char *)memory, size, false));
-}
-
-NOINLINE bool user_can_write(void *memory, size_t size)
-{
-	USER_ACCESS(touch_pages(memory, size, true));
+	USER_ACCESS(touch_pages((char *)memory, size, writes));
 }
 
 static uint64_t *first_word(sigset_t *set)

@@ -12,13 +12,6 @@
 
 #include "base/compiler.h"
 
-/* False after a fault, with some of the bytes copied. */
-bool user_copy(void *to, const void *from, size_t size);
-
-/* For arguments that are then used in place, such as a message header. Neither changes a byte. */
-bool user_can_read(const void *memory, size_t size);
-bool user_can_write(void *memory, size_t size);
-
 /* The builtins save three words, where libc's take several times as long as a small copy. */
 #if defined(__x86_64__)
 typedef void *user_landing[5];
@@ -31,8 +24,9 @@ typedef jmp_buf user_landing;
 #endif
 
 struct user_guard {
-	/* Where a fault leads, during an access. */
+	/* Where a fault leads: during USER_ACCESS, and during USER_INSTRUCTIONS. */
 	user_landing *landing;
+	uintptr_t resume;
 	/* Faults are caught, and this thread does not block them. */
 	bool ready;
 	/* The fault signals that the application has blocked and Shunt keeps unblocked. */
@@ -58,6 +52,79 @@ __attribute__((cold)) void user_guard_prepare(void);
 		user_guard.landing = NULL;                 \
 		return true;                               \
 	} while (0)
+
+bool user_copy_any(void *to, const void *from, size_t size);
+bool user_touch_pages(const void *memory, size_t size, bool writes);
+
+#if defined(__x86_64__)
+/* A landing costs more than a small access does, so these only say where their label "fault" is. */
+#define USER_INSTRUCTIONS(text, ...)                                         \
+	__asm__ goto("leaq %l[fault](%%rip), %%r11\n"                        \
+		     "movq %%r11, %[resume]\n" text "movq $0, %[resume]\n"   \
+		     :                                                       \
+		     : __VA_ARGS__, [resume] "m"(user_guard.resume)          \
+		     : "r11", "xmm0", "xmm1", "xmm2", "xmm3", "cc", "memory" \
+		     : fault)
+
+/* Copies the first 32 bytes and the last 32. */
+static ALWAYS_INLINE bool user_copy_ends(void *to, const void *from, size_t size)
+{
+	USER_INSTRUCTIONS("movups (%1), %%xmm0\n"
+			  "movups 16(%1), %%xmm1\n"
+			  "movups -32(%1,%2), %%xmm2\n"
+			  "movups -16(%1,%2), %%xmm3\n"
+			  "movups %%xmm0, (%0)\n"
+			  "movups %%xmm1, 16(%0)\n"
+			  "movups %%xmm2, -32(%0,%2)\n"
+			  "movups %%xmm3, -16(%0,%2)\n",
+			  "r"(to), "r"(from), "r"(size));
+	return true;
+fault:
+	return false;
+}
+
+/* Touches the first byte and the last. */
+static ALWAYS_INLINE bool user_touch_ends(const void *memory, size_t size, bool writes)
+{
+	if (writes)
+		USER_INSTRUCTIONS("orb $0, (%0)\norb $0, -1(%0,%1)\n", "r"(memory), "r"(size));
+	else
+		USER_INSTRUCTIONS("cmpb $0, (%0)\ncmpb $0, -1(%0,%1)\n", "r"(memory), "r"(size));
+	return true;
+fault:
+	return false;
+}
+#endif
+
+/* False after a fault, with some of the bytes copied. */
+static ALWAYS_INLINE bool user_copy(void *to, const void *from, size_t size)
+{
+#if defined(__x86_64__)
+	if (likely(size >= 32 && size <= 64 && user_guard.ready))
+		return user_copy_ends(to, from, size);
+#endif
+	return user_copy_any(to, from, size);
+}
+
+static ALWAYS_INLINE bool user_touch(const void *memory, size_t size, bool writes)
+{
+#if defined(__x86_64__)
+	if (likely(size && size <= SMALLEST_PAGE && user_guard.ready))
+		return user_touch_ends(memory, size, writes);
+#endif
+	return user_touch_pages(memory, size, writes);
+}
+
+/* For arguments that are then used in place, such as a message header. Neither changes a byte. */
+static ALWAYS_INLINE bool user_can_read(const void *memory, size_t size)
+{
+	return user_touch(memory, size, false);
+}
+
+static ALWAYS_INLINE bool user_can_write(void *memory, size_t size)
+{
+	return user_touch(memory, size, true);
+}
 
 /* For a signal handler. If the signal is a fault in an access, its return will end that access. */
 bool user_guard_recover(int number, const siginfo_t *info, ucontext_t *context);

@@ -18,7 +18,6 @@
 #endif
 
 #define MAX_NODES 1024
-#define SMALLEST_PAGE 4096
 #define SMALLEST_HUGE_PAGE (2 * MIB)
 
 static void note(const char *option, long error)

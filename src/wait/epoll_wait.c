@@ -21,7 +21,6 @@
 #define EARLIEST_STAMP (UINT64_C(1) << 56)
 /* The most events that the kernel gives in a row while fast ones wait for room. */
 #define LONGEST_LAP 65536
-#define SMALLEST_PAGE ((uintptr_t)4096)
 
 struct harvest {
 	struct epoll_set *set;

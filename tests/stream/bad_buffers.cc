@@ -41,11 +41,13 @@ protected:
 	void expect_faults()
 	{
 		for (char *memory : { forbidden(), past_the_end_of_a_file() }) {
-			for (const size_t size : { size_t(1), 4 * KiB, AREA })
+			for (const size_t size : { size_t(1), size_t(64), 4 * KiB, AREA })
 				EXPECT_EQ(outcome(write(client.fd, memory, size)), -EFAULT);
 			end_deliver(&client, &server, 100);
-			for (const int flags : { 0, int(MSG_PEEK), int(MSG_WAITALL) })
+			for (const int flags : { 0, int(MSG_PEEK), int(MSG_WAITALL) }) {
+				EXPECT_EQ(outcome(recv(server.fd, memory, 64, flags)), -EFAULT);
 				EXPECT_EQ(outcome(recv(server.fd, memory, 100, flags)), -EFAULT);
+			}
 			end_receive(&server, 100);
 		}
 		ends_check_fast(&client, &server);
