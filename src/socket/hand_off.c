@@ -49,29 +49,24 @@ static struct loan *find_loan(const struct hand_off *hand_off, const struct tcp 
 	return NULL;
 }
 
-/* Needs the stream's locks. */
+/* Needs the stream's locks. Makes no loan if the real socket will do. */
 static int lend(struct hand_off *hand_off, struct tcp *tcp)
 {
-	int stand_in;
+	const int stand_in = relay_get_stand_in(&tcp->stream, hand_off->claim);
 
+	if (stand_in < 0)
+		return stand_in == -ENOENT ? 0 : stand_in;
 	if (!hand_off->loans)
 		hand_off->loans = scratch_take(&hand_off->loan_memory,
 					       hand_off->loan_room * sizeof(struct loan));
-	if (!hand_off->loans || hand_off->loan_count == hand_off->loan_room)
+	if (!hand_off->loans || hand_off->loan_count == hand_off->loan_room) {
+		sys_close(stand_in);
 		return -ENOMEM;
-	stand_in = relay_start(&tcp->stream, hand_off->claim);
-	if (stand_in < 0)
-		return stand_in == -EMFILE || stand_in == -ENOMEM ? stand_in : -EAGAIN;
+	}
 	hand_off->loans[hand_off->loan_count++] = (struct loan){ tcp, stand_in };
 	if (!hand_off->in_vfork_child)
 		file_hold(&tcp->file);
 	return 0;
-}
-
-/* Needs the stream's locks. An earlier borrower's bytes must not be overtaken either. */
-static bool needs_relay(const struct stream *stream)
-{
-	return stream_needs_wrappers(stream) || (stream->link && loan_flush(stream));
 }
 
 /* `fd` is the caller's descriptor for the socket, which in a vfork child is not the stream's. */
@@ -94,11 +89,7 @@ static void give_tcp(struct hand_off *hand_off, struct tcp *tcp, int fd)
 		stream_bar(stream, REASON_HANDED_OFF);
 	stream_restore_linger(stream);
 	loan_settle(stream);
-	if (needs_relay(stream))
-		hand_off->error = lend(hand_off, tcp);
-	/* A relay does not start once another holder has emptied the ring. */
-	if (hand_off->error && !needs_relay(stream))
-		hand_off->error = 0;
+	hand_off->error = lend(hand_off, tcp);
 	if (!hand_off->error && !find_loan(hand_off, tcp))
 		holders_add_claimed(&stream->holders, fd, hand_off->claim);
 	stream->pollable.fd = own_fd;
@@ -320,8 +311,9 @@ static void leave_to_relay(struct tcp *tcp, void *context)
 		return;
 	stream_lock(stream);
 	loan_settle(stream);
-	if (stream_needs_wrappers(stream))
-		stand_in = relay_start(stream, claim_for_programs(procfs_start_time(process_id)));
+	if (stream->link)
+		stand_in = relay_get_stand_in(stream,
+					      claim_for_programs(procfs_start_time(process_id)));
 	if (stand_in >= 0) {
 		stream_leave_to_relay(stream);
 		descriptor_put_behind(&tcp->file, stand_in, false);

@@ -156,13 +156,17 @@ static void trade(struct tcp *tcp, int connection)
 	const struct sockaddr nowhere = { .sa_family = AF_UNSPEC };
 	struct stream *stream = &tcp->stream;
 	const int fd = stream->pollable.fd;
-	struct ring *ring;
+	struct ring *ring = NULL;
 	int real = -1;
 
 	if (!stream_is_idle(stream) || tcp->file.private_fd >= 0 || !send_token(connection, fd) ||
 	    !receive_token(connection, &real, ANSWER_TIMEOUT))
 		return;
-	ring = stream_begin_transplant(stream);
+	/* While it was lending, the relay may have given the stand-in to others. */
+	if (holders_have_lock(fd))
+		holders_add(&stream->holders, fd);
+	else
+		ring = stream_begin_transplant(stream);
 	if (ring && send_token(connection, -1)) {
 		copy_settings(fd, real);
 		/* If the relay was killed just now, its bytes must not go missing in silence. */

@@ -56,18 +56,23 @@ bool loan_is_running(const struct stream *stream)
 	return load_relaxed(word_of(stream)) & LOAN_LENT && has_relay_from(stream_fd(stream), 0);
 }
 
+void loan_await_lock(int fd, enum socket_lock byte)
+{
+	/* The kernel takes two threads that wait for different sockets for a deadlock. */
+	for (int error = -EDEADLK; error == -EDEADLK || error == -ENOLCK;) {
+		error = socket_lock(fd, F_SETLKW, F_WRLCK, byte);
+		if (error)
+			sys_sleep(FLUSH_POLL_INTERVAL);
+	}
+}
+
 void loan_take_turn(const struct stream *stream)
 {
 	atomic_fetch_add(word_of(stream), LOAN_WANTED);
 	if (!socket_lock(stream_fd(stream), F_SETLK, F_WRLCK, SOCKET_LOCK_TURN))
 		return;
 	poke_relays(stream_fd(stream), false);
-	/* The kernel takes two threads that wait for different sockets for a deadlock. */
-	for (int error = -EDEADLK; error == -EDEADLK || error == -ENOLCK;) {
-		error = socket_lock(stream_fd(stream), F_SETLKW, F_WRLCK, SOCKET_LOCK_TURN);
-		if (error)
-			sys_sleep(FLUSH_POLL_INTERVAL);
-	}
+	loan_await_lock(stream_fd(stream), SOCKET_LOCK_TURN);
 }
 
 void loan_end_turn(const struct stream *stream)

@@ -20,6 +20,7 @@
 #define LOAN_SIGNAL SIGUSR1
 
 bool loan_is_running(const struct stream *stream);
+void loan_await_lock(int fd, enum socket_lock byte);
 void loan_take_turn(const struct stream *stream);
 void loan_end_turn(const struct stream *stream);
 /* Brings the ring and the kernel socket up to date with what a borrower has read. */

@@ -118,8 +118,6 @@ static void stream_seal(struct stream *stream, uint32_t directions, enum reason 
 		note_bypass(stream);
 	for (enum direction direction = RX; direction <= TX; direction++)
 		stream->side[direction].recount |= (directions & direction_events(direction)) != 0;
-	if (stream->link && reason == REASON_HANDED_OFF)
-		atomic_fetch_or(&stream->link->rx.control->reader_state, RING_READER_HANDED_OFF);
 	if (stream->link && directions & POLLOUT) {
 		stream_seal_tx(stream);
 		/* Bytes that can be neither delivered nor kept must not go missing in silence. */

@@ -50,7 +50,7 @@ static int lock_range(int fd, int command, struct flock *lock, struct claim rang
 	return error;
 }
 
-int socket_lock(int fd, int command, short type, unsigned int byte)
+int socket_lock(int fd, int command, short type, uint64_t byte)
 {
 	struct flock lock = { .l_type = type };
 	const int error = lock_range(fd, command, &lock, (struct claim){ byte, 1 });

@@ -20,8 +20,12 @@ enum socket_lock {
 	SOCKET_LOCK_FLUSHING = SOCKET_LOCK_FLUSH_WANTED + RELAY_SLOTS,
 	SOCKET_LOCK_HOLDER = 0x5348554e,
 	SOCKET_LOCK_TURN,
+	SOCKET_LOCK_HAND_OFF,
 	SOCKET_LOCK_RELAY
 };
+
+/* A relay that lends locks the byte that lies its stand-in's inode number above this. */
+#define SOCKET_LOCK_STAND_INS (UINT64_C(1) << 32)
 
 struct holders {
 	bool locked;
@@ -84,7 +88,7 @@ bool holders_have_lock(int fd);
 bool holders_include_shunt(int fd);
 
 /* fcntl's lock commands on one of the bytes. F_GETLK gives a holder's pid, at least 1, or 0. */
-int socket_lock(int fd, int command, short type, unsigned int byte);
+int socket_lock(int fd, int command, short type, uint64_t byte);
 /*
  * The first byte in the range that is claimed, or that another process has locked; otherwise 0. A
  * length of 0 has no end. A failure counts as a lock on the first byte.

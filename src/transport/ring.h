@@ -19,11 +19,13 @@
 #define RING_ARMED UINT64_C(4)
 #define RING_POSITION_SHIFT 3
 
-/* With either of these in reader_state, a FIN from the reader does not show that it has gone. */
+/*
+ * With this in reader_state, a FIN from the reader does not show that it has gone. While the ring
+ * has bytes, a program without Shunt holds only a stand-in, so no shutdown goes unannounced.
+ */
 #define RING_READER_HALF_CLOSED 1U
-#define RING_READER_HANDED_OFF 2U
 /* The reader is closing with bytes unread, and sends the reset itself. */
-#define RING_READER_RESETS 4U
+#define RING_READER_RESETS 2U
 
 #define RING_NO_CPU UINT32_MAX
 

@@ -219,6 +219,54 @@ protected:
 	{
 		return "await " + std::to_string(channel[1]);
 	}
+
+	/* The first helper stays idle until `between` is over, and then both write in turn. */
+	void write_in_turn(const std::function<void()> &between)
+	{
+		const pid_t first = start_helper(awaiting() + " send 100"), relay = find_relay();
+		int gate[2];
+
+		between();
+		MUST(pipe(gate));
+		end_sent(&server, 100);
+
+		const pid_t second = start_helper("await " + std::to_string(gate[0]) + " send 100");
+
+		end_sent(&server, 100);
+		usleep(SHORT_MS * 1000);
+		if (relay)
+			child_stop(relay);
+		MUST(write(channel[0], "g", 1));
+		EXPECT_EQ(child_wait(first), 0);
+		MUST(write(gate[1], "g", 1));
+		EXPECT_EQ(child_wait(second), 0);
+		usleep(SHORT_MS * 1000);
+		if (relay)
+			MUST(kill(relay, SIGCONT));
+		end_receive(&client, 200);
+	}
+
+	/* Leaves the server's end to a child, and kills that. */
+	void kill_holder()
+	{
+		const pid_t holder = in_child([] { pause(); });
+
+		end_close(&server);
+		end_child(holder);
+	}
+
+	/* Trades the server's end for what a program without Shunt would get. */
+	int pass_to_plain_program()
+	{
+		net_send_descriptor(channel[0], server.fd);
+		end_close(&server);
+		return static_cast<int>(pass_unseen(SYS_recvmsg, channel[1], -1));
+	}
+
+	void expect_reset()
+	{
+		EXPECT_EQ(outcome(end_try_receive(&client, 1, 0)), -ECONNRESET);
+	}
 };
 
 TEST_F(Lent, BytesWaitForAChildThatIsStoppedAtBirth)
@@ -279,6 +327,142 @@ TEST_F(Lent, HelpersThatWriteInTurnDoSoInOrder)
 	end_close(&server);
 }
 
+TEST_F(Lent, HelpersThatOverlapWriteInOrder)
+{
+	write_in_turn([] {});
+}
+
+TEST_F(Lent, HelperThatComesOnceTheRingIsEmptyOvertakesNobody)
+{
+	write_in_turn([&] { end_receive(&server, 1000); });
+}
+
+TEST_F(Lent, HelperThatComesOnceTheRingIsEmptyReadsNothingTwice)
+{
+	int gate[2];
+
+	MUST(pipe(gate));
+	server.in->read += 1100;
+
+	const pid_t first = start_helper(awaiting() + " receive 100");
+
+	server.in->read -= 1100;
+	end_receive(&server, 1000);
+
+	const pid_t second = start_helper("await " + std::to_string(gate[0]) + " receive 100");
+
+	end_send(&client, 200);
+	/* Until the first has been shown them. */
+	usleep(6 * SHORT_MS * 1000);
+	MUST(write(gate[1], "g", 1));
+	EXPECT_EQ(child_wait(second), 0);
+	MUST(write(channel[0], "g", 1));
+	EXPECT_EQ(child_wait(first), 0);
+}
+
+TEST_F(Lent, BorrowerUnderShuntLeavesTheStandInToALaterOne)
+{
+	int gate[2];
+
+	MUST(pipe(gate));
+	net_send_descriptor(channel[0], server.fd);
+
+	end copy = { net_receive_descriptor(channel[1]), server.in, server.out };
+	const auto exchange_for_a_while = [&] {
+		for (int round = 0; round < 20; round++, usleep(SHORT_MS * 250))
+			ends_exchange(&client, &copy);
+	};
+
+	MUST(fcntl(copy.fd, F_SETFD, FD_CLOEXEC));
+	end_receive(&copy, 1000);
+	exchange_for_a_while();
+
+	const pid_t helper = peer_start(PEER_PLAIN, "use %d await %d echo", server.fd, gate[0]);
+	char byte = 0;
+
+	end_close(&server);
+	exchange_for_a_while();
+	MUST(write(gate[1], "g", 1));
+	MUST(write(client.fd, "e", 1));
+	ASSERT_EQ(read(client.fd, &byte, 1), 1);
+	EXPECT_EQ(byte, 'e');
+	end_child(helper);
+	ends_make_fast(&client, &copy);
+}
+
+TEST_F(Lent, HelperThatShutsDownCausesNoReset)
+{
+	net_send_descriptor(channel[0], server.fd);
+	MUST(KERNEL_CALL(SYS_shutdown, pass_unseen(SYS_recvmsg, channel[1], -1), SHUT_WR));
+	EXPECT_EQ(outcome(end_try_receive(&client, 1, 0)), 0);
+	end_receive(&server, 1000);
+}
+
+TEST_F(Lent, SoleBorrowerThatShutsDownCausesNoReset)
+{
+	const int fd = pass_to_plain_program();
+	char bytes[1000];
+
+	usleep(SHORT_MS * 1000);
+	MUST(KERNEL_CALL(SYS_shutdown, fd, SHUT_WR));
+	EXPECT_EQ(outcome(end_try_receive(&client, 1, 0)), 0);
+	EXPECT_EQ(KERNEL_CALL(SYS_recvfrom, fd, bytes, sizeof(bytes), MSG_WAITALL), 1000);
+}
+
+TEST_F(Lent, BorrowerThatGoesLastWithBytesUnreadResets)
+{
+	const pid_t helper = start_helper(awaiting()), relay = find_relay();
+
+	if (relay)
+		child_stop(relay);
+	end_close(&server);
+	end_child(helper);
+	if (relay)
+		MUST(kill(relay, SIGCONT));
+	expect_reset();
+}
+
+TEST_F(Lent, BorrowersLastBytesComeBeforeItsReset)
+{
+	const pid_t helper = start_helper(awaiting() + " send 100"), relay = find_relay();
+
+	end_close(&server);
+	usleep(SHORT_MS * 1000);
+	if (relay)
+		child_stop(relay);
+	MUST(write(channel[0], "g", 1));
+	EXPECT_EQ(child_wait(helper), 0);
+	if (relay)
+		MUST(kill(relay, SIGCONT));
+	end_sent(&server, 100);
+	end_receive(&client, 100);
+	expect_reset();
+}
+
+TEST_F(Lent, BorrowerThatIsKilledResetsAPeerThatDoesNotRead)
+{
+	const pid_t helper = start_helper("send " + std::to_string(1024 * MiB));
+
+	end_close(&server);
+	usleep(5 * SHORT_MS * 1000);
+	end_child(helper);
+	EXPECT_TRUE(net_await(client.fd, 0) & POLLERR);
+}
+
+using ShmLent = Lent;
+
+TEST_F(ShmLent, HolderThatIsKilledAfterTheLoanResets)
+{
+	const pid_t helper = start_helper(awaiting()), relay = find_relay();
+
+	end_child(helper);
+	if (relay) {
+		EXPECT_EQ(child_wait(relay), 0);
+	}
+	kill_holder();
+	expect_reset();
+}
+
 TEST_F(Lent, RelayThatIsStoppedHoldsUpNeitherForkNorClose)
 {
 	const pid_t helper = start_helper(awaiting()), relay = find_relay();
@@ -315,9 +499,7 @@ TEST_F(Lent, RelayThatIsKilledEndsNeitherStreamCleanly)
 {
 	if (!test_has_shunt())
 		return;
-	net_send_descriptor(channel[0], server.fd);
-	end_close(&server);
-	server.fd = static_cast<int>(pass_unseen(SYS_recvmsg, channel[1], -1));
+	server.fd = pass_to_plain_program();
 
 	const pid_t relay = find_relay();
 	char bytes[2000];
@@ -351,12 +533,8 @@ TEST_F(Lent, StandInTellsTheRealAddresses)
 TEST_F(Lent, UrgentBytesPassThroughTheRelay)
 {
 	char bytes[1000];
-
-	net_send_descriptor(channel[0], server.fd);
-	end_close(&server);
-
-	const long fd = pass_unseen(SYS_recvmsg, channel[1], -1);
-	pollfd urgent = { static_cast<int>(fd), POLLPRI, 0 };
+	const int fd = pass_to_plain_program();
+	pollfd urgent = { fd, POLLPRI, 0 };
 
 	EXPECT_EQ(KERNEL_CALL(SYS_recvfrom, fd, bytes, sizeof(bytes), MSG_WAITALL), 1000);
 	ASSERT_EQ(KERNEL_CALL(SYS_sendto, fd, "ab!", 3, MSG_OOB), 3);

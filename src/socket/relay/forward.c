@@ -3,6 +3,7 @@
 
 #include "socket/relay/internal.h"
 #include "stream/loan.h"
+#include "stream/position.h"
 
 /* So that a borrower that never stops writing leaves time for the other work. */
 #define MAX_ROUNDS 16
@@ -71,6 +72,12 @@ static long read_input(struct relay *relay)
 	return size ? relay_read_stream(relay, size, 0) : -EAGAIN;
 }
 
+static void send_fin(struct relay *relay)
+{
+	atomic_fetch_or(&relay->stream->link->rx.control->reader_state, RING_READER_HALF_CLOSED);
+	sys_call(SYS_shutdown, relay->real, SHUT_WR);
+}
+
 bool relay_forward_output(struct relay *relay)
 {
 	struct flow_buffer *out = &relay->out;
@@ -90,8 +97,9 @@ bool relay_forward_output(struct relay *relay)
 		/*
 		 * When the borrower merely closes, the connection is for the other holders to end.
 		 */
-		if (!out->done && !got && relay->mode != WAITING)
-			sys_call(SYS_shutdown, relay->real, SHUT_WR);
+		if (!out->done && !got && relay->mode == LENDING)
+			send_fin(relay);
+		relay->owes_fin |= !out->done && !got && relay->mode == FORWARDING;
 		relay->reset |= got < 0;
 		relay->in.done |= got < 0 || relay->mode == WAITING;
 		out->done = true;
@@ -100,21 +108,49 @@ bool relay_forward_output(struct relay *relay)
 	return false;
 }
 
+/* Like the kernel, it sends what the peer has room for, and does not wait to send the rest. */
+static void pass_reset(struct relay *relay)
+{
+	while (!relay_forward_output(relay) && !relay->out.end && !relay->earlier)
+		continue;
+	relay->out.start = relay->out.end = 0;
+	relay_end_input(relay, true);
+}
+
+/* A stand-in that was closed answers input with a reset, which no FIN may come before. */
+static void pass_fin(struct relay *relay)
+{
+	const int near = relay->near;
+
+	while (tcp_state(near) != STATE_CLOSE &&
+	       sys_ioctl_count(near, SIOCOUTQ) > sys_ioctl_count(near, SIOCOUTQNSD))
+		sys_sleep(FIRST_LOOK);
+	if (sys_socket_option(near, SOL_SOCKET, SO_ERROR) > 0)
+		relay_end_input(relay, true);
+	else
+		send_fin(relay);
+	relay->owes_fin = false;
+}
+
 void relay_forward_input(struct relay *relay)
 {
 	struct flow_buffer *in = &relay->in;
-	bool failed = false;
+	bool failed = !in->done && sys_poll_one(relay->near, 0);
 
-	while (flush(in, relay->near, &failed) && !in->done) {
-		const long got = failed ? -EPIPE : read_input(relay);
+	while (flush(in, relay->near, &failed) && !failed && !in->done) {
+		const long got = read_input(relay);
 
 		if (got == -EAGAIN)
-			return;
+			break;
 		if (got > 0)
 			in->end = (size_t)got;
 		else
 			relay_end_input(relay, got < 0);
 	}
+	if (failed)
+		pass_reset(relay);
+	else if (relay->owes_fin && !relay->reset)
+		pass_fin(relay);
 }
 
 void relay_forward_rest(struct relay *relay)

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "base/sys.h"
+#include "base/unix.h"
 #include "socket/relay/relay.h"
 
 #define BUFFER_SIZE ((size_t)64 * 1024)
@@ -33,11 +34,15 @@ struct flow_buffer {
 
 struct relay {
 	struct stream *stream;
-	int real, near, stand_in, signals, listener;
+	int real, near, stand_in, signals;
+	int listener, share_listener; /* for reclaim.h, and for holders that want the stand-in */
 	enum mode mode;
 	bool borrower_is_gone;
+	bool is_sharing; /* the stand-in may be on its way to a holder */
+	int nonblocking; /* the real socket's flag, when the stand-in last got it */
 	struct flow_buffer in, out;
 	bool reset;
+	bool owes_fin; /* the borrower has closed or shut down, and only input tells which */
 
 	unsigned int slot;
 	uint32_t earlier; /* slots of relays whose borrowers' bytes have to go first */
@@ -56,6 +61,14 @@ struct relay {
 static inline _Atomic uint32_t *recall_word(const struct relay *relay)
 {
 	return &relay->stream->link->rx.control->recall;
+}
+
+static inline struct name share_name(uint64_t stand_in_inode)
+{
+	struct name name = name_start("shunt/stand-in");
+
+	name_append(&name, &stand_in_inode, sizeof(stand_in_inode));
+	return name;
 }
 
 static inline long send_now(int fd, const char *bytes, size_t size)
@@ -107,4 +120,6 @@ bool relay_borrower_has_read_all(const struct relay *relay);
 void relay_lend(struct relay *relay, uint64_t now);
 void relay_recall(struct relay *relay);
 void relay_review_mode(struct relay *relay, uint64_t now);
+void relay_begin_sharing(struct relay *relay);
+void relay_share(struct relay *relay);
 void relay_serve_holders(struct relay *relay, uint64_t now);

@@ -112,9 +112,28 @@ static enum mode choose_mode(struct relay *relay)
 		return FORWARDING;
 	if (relay->mode == WAITING)
 		return is_needed_back || relay->borrower_is_gone ? WAITING : FORWARDING;
+	relay->is_sharing &= socket_lock(relay->real, F_GETLK, F_WRLCK, SOCKET_LOCK_HAND_OFF) != 0;
+	if (relay->is_sharing)
+		return LENDING;
 	borrowers = holders_find_others(&relay->borrowers, relay->stand_in);
 	relay->borrower_is_gone = !borrowers;
 	return !borrowers || (borrowers == OTHERS_POSSIBLE && !is_needed_back) ? WAITING : LENDING;
+}
+
+void relay_begin_sharing(struct relay *relay)
+{
+	const struct name name = share_name(relay->stand_in_inode);
+
+	relay->nonblocking = sys_fcntl(relay->stand_in, F_GETFL, 0) & O_NONBLOCK;
+	relay->share_listener = unix_listen(&name, 4);
+	socket_lock(relay->real, F_SETLK, F_RDLCK, SOCKET_LOCK_STAND_INS + relay->stand_in_inode);
+}
+
+static void end_sharing(struct relay *relay)
+{
+	socket_lock(relay->real, F_SETLK, F_UNLCK, SOCKET_LOCK_STAND_INS + relay->stand_in_inode);
+	sys_close(relay->share_listener);
+	relay->share_listener = -1;
 }
 
 void relay_review_mode(struct relay *relay, uint64_t now)
@@ -127,6 +146,7 @@ void relay_review_mode(struct relay *relay, uint64_t now)
 	if (relay->mode == LENDING && mode != LENDING) {
 		relay_recall(relay);
 		sys_close(relay->stand_in);
+		end_sharing(relay);
 	}
 	if (mode == FORWARDING) {
 		sys_getsockopt(relay->real, SOL_SOCKET, SO_LINGER, &relay->linger,
@@ -136,6 +156,47 @@ void relay_review_mode(struct relay *relay, uint64_t now)
 	}
 	relay->mode = mode;
 	relay->next_check = clock_now() + CHECK_INTERVAL;
+}
+
+/* The lock is the proof, since closing a descriptor that it sent would drop the relay's locks. */
+static bool is_handing_off(const struct relay *relay, int connection)
+{
+	struct ucred caller = { 0 };
+
+	return !sys_getsockopt(connection, SOL_SOCKET, SO_PEERCRED, &caller, sizeof(caller)) &&
+	       caller.pid &&
+	       caller.pid == socket_lock(relay->real, F_GETLK, F_WRLCK, SOCKET_LOCK_HAND_OFF);
+}
+
+static void send_stand_in(struct relay *relay, int connection)
+{
+	const struct unix_message message = { &(char){ 0 }, 1, &relay->stand_in, 1, false };
+	const int nonblocking = sys_fcntl(relay->real, F_GETFL, 0) & O_NONBLOCK;
+
+	/* Otherwise what the earlier borrowers have set stands. */
+	if (nonblocking != relay->nonblocking)
+		sys_fcntl(relay->stand_in, F_SETFL, nonblocking);
+	relay->nonblocking = nonblocking;
+	relay->is_sharing = unix_send(connection, &message) == 1;
+	/* No earlier search can have seen the new borrower. */
+	relay->borrowers.query = (struct procfs_query){ 0 };
+}
+
+void relay_share(struct relay *relay)
+{
+	const int connection =
+		(int)sys_call(SYS_accept4, relay->share_listener, NULL, NULL, SOCK_CLOEXEC);
+
+	if (connection < 0)
+		return;
+	if (is_handing_off(relay, connection)) {
+		/* If the earlier borrowers are gone, the next may get the real socket. */
+		relay->is_sharing = false;
+		relay_review_mode(relay, FOREVER);
+		if (relay->mode == LENDING)
+			send_stand_in(relay, connection);
+	}
+	sys_close(connection);
 }
 
 /* In two stages, so that a request that comes meanwhile is not taken for served. */

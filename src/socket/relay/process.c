@@ -39,6 +39,7 @@ static void detach(struct relay *relay)
 	sys_call(SYS_rt_sigprocmask, SIG_UNBLOCK, &term, NULL, SYS_SIGSET_SIZE);
 	relay->signals = (int)sys_call(SYS_signalfd4, -1, &pokes, SYS_SIGSET_SIZE, SFD_NONBLOCK);
 	relay->listener = reclaim_listen(relay->stand_in_inode);
+	relay_begin_sharing(relay);
 	holders_forget();
 	procfs_read_lineage();
 	set_linger(relay->near, LINGER_RESET);

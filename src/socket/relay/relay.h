@@ -5,7 +5,8 @@
  * small process holds the other end and the real socket, and passes bytes both ways. While other
  * processes hold the real socket it only lends: it shows the borrower a copy, and takes out of the
  * stream just what the borrower has read. So a helper that inherits a socket and ignores it costs
- * its parent nothing.
+ * its parent nothing. Further borrowers get the same stand-in for as long as it is lent, since
+ * only one socket can keep the order of their reads and writes.
  */
 #pragma once
 
@@ -15,9 +16,9 @@
 
 /*
  * Needs the stream's locks, with both rings sealed. The claim announces the borrower. Returns the
- * stand-in, close-on-exec, or a negative errno.
+ * stand-in, close-on-exec; -ENOENT if the real socket will do; or -EAGAIN, -EMFILE or -ENOMEM.
  */
-int relay_start(struct stream *stream, struct claim claim);
+int relay_get_stand_in(struct stream *stream, struct claim claim);
 
 /* Whether a relay was started for this socket as its stand-in. */
 bool relay_is_stand_in(int fd);

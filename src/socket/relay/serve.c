@@ -37,10 +37,13 @@ static bool await_work(struct relay *relay, uint64_t now)
 		  0 },
 		{ relay->signals, POLLIN, 0 },
 		{ relay->listener, POLLIN, 0 },
+		{ relay->share_listener, POLLIN, 0 },
 	};
 	struct timespec timeout = clock_to_timespec(relay->lent ? relay->look_interval : LAST_LOOK);
 	struct signalfd_siginfo signal;
 
+	if (relay->mode == FORWARDING && !relay->in.done)
+		fds[1].events |= POLLHUP;
 	/* A hang-up would be reported without end while nothing is wanted of the socket. */
 	for (size_t i = 0; i < ARRAY_SIZE(fds); i++)
 		if (!fds[i].events)
@@ -51,6 +54,8 @@ static bool await_work(struct relay *relay, uint64_t now)
 		 SYS_SIGSET_SIZE);
 	if (fds[2].revents)
 		sys_call(SYS_read, relay->signals, &signal, sizeof(signal));
+	if (fds[4].revents)
+		relay_share(relay);
 	return fds[3].revents;
 }
 
@@ -82,4 +87,6 @@ void relay_serve(struct relay *relay)
 	set_linger(relay->near, LINGER_OFF);
 	if (relay->mode == FORWARDING)
 		set_linger(relay->real, relay->linger);
+	else if (stream_ring_unread(relay->stream) && !holders_have_lock(relay->real))
+		set_linger(relay->real, LINGER_RESET);
 }

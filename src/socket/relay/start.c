@@ -110,28 +110,39 @@ static int spawn(const struct relay_setup *setup)
 	return pid < 0 ? (int)pid : 0;
 }
 
-/* The relay sends one byte when it holds its lock. If it failed, its end closes instead. */
-static int await_relay(int stand_in)
+static void await_input(int fd)
 {
-	struct pollfd readable = { .fd = stand_in, .events = POLLIN };
-	char byte;
+	struct pollfd readable = { .fd = fd, .events = POLLIN };
 
 	while (sys_call(SYS_ppoll, &readable, 1, NULL, NULL, SYS_SIGSET_SIZE) == -EINTR)
 		continue;
+}
+
+/* The relay sends one byte when it holds its lock. If it failed, its end closes instead. */
+static int await_relay(int stand_in)
+{
+	char byte;
+
+	await_input(stand_in);
 	return sys_call(SYS_recvfrom, stand_in, &byte, 1, MSG_DONTWAIT, NULL, NULL) == 1 ? 0
 											 : -EAGAIN;
 }
 
-int relay_start(struct stream *stream, struct claim claim)
+/* The lock lasts until the borrower has the stand-in, and the caller closes it. */
+static int announce_borrower(int stand_in, struct claim claim)
+{
+	const int error = socket_lock(stand_in, F_SETLK, F_RDLCK, SOCKET_LOCK_HOLDER);
+
+	return error ? error : claim_place(stand_in, claim);
+}
+
+static int start(struct stream *stream, struct claim claim)
 {
 	struct relay_setup setup = { stream, -1, -1 };
 	int error = connect_pair(&setup, stream->pollable.fd);
 
-	/* The lock lasts until the borrower has the stand-in, and the caller closes it. */
 	if (!error)
-		error = socket_lock(setup.stand_in, F_SETLK, F_RDLCK, SOCKET_LOCK_HOLDER);
-	if (!error)
-		error = claim_place(setup.stand_in, claim);
+		error = announce_borrower(setup.stand_in, claim);
 	if (!error) {
 		copy_settings(&setup, stream->pollable.fd);
 		relay_note_addresses(setup.stand_in, stream->pollable.fd);
@@ -145,4 +156,67 @@ int relay_start(struct stream *stream, struct claim claim)
 	if (error && setup.stand_in >= 0)
 		sys_close(setup.stand_in);
 	return error ? error : setup.stand_in;
+}
+
+/* The inode of the stand-in through which a relay lends this socket, or 0. */
+static uint64_t find_stand_in(int fd)
+{
+	return socket_find_lock(fd, SOCKET_LOCK_STAND_INS, SOCKET_LOCK_STAND_INS) %
+	       SOCKET_LOCK_STAND_INS;
+}
+
+static int join(uint64_t inode, struct claim claim)
+{
+	const struct name name = share_name(inode);
+	int stand_in = -1, connection = unix_socket(), error;
+	struct unix_message message = { &(char){ 0 }, 1, &stand_in, 1, false };
+
+	if (connection >= 0)
+		connection = unix_connect(connection, &name);
+	if (connection < 0)
+		return connection;
+	await_input(connection);
+	unix_receive(connection, &message);
+	sys_close(connection);
+	if (stand_in < 0)
+		return message.truncated ? -EMFILE : -ECONNREFUSED;
+	error = socket_inode(stand_in) == inode ? announce_borrower(stand_in, claim)
+						: -ECONNREFUSED;
+	/* This process may be a borrower too, and loses its lock when it closes this copy. */
+	if (!error)
+		error = claim_place(stand_in, claim_for_programs(procfs_now()));
+	if (error)
+		sys_close(stand_in);
+	return error ? error : stand_in;
+}
+
+/* An earlier borrower's bytes must be neither overtaken nor read twice. */
+static bool needs_relay(const struct stream *stream)
+{
+	return stream_needs_wrappers(stream) || find_stand_in(stream->pollable.fd) ||
+	       loan_flush(stream);
+}
+
+int relay_get_stand_in(struct stream *stream, struct claim claim)
+{
+	const int fd = stream->pollable.fd;
+	int stand_in = -ECONNREFUSED;
+	uint64_t inode;
+
+	/* In this order, since a relay that finds the ring empty does not start. */
+	if (!stream_needs_wrappers(stream) &&
+	    !(stream->link && atomic_load(&stream->link->rx.control->recall) & LOAN_LENT))
+		return -ENOENT;
+	loan_await_lock(fd, SOCKET_LOCK_HAND_OFF);
+	inode = find_stand_in(fd);
+	if (inode)
+		stand_in = join(inode, claim);
+	if (stand_in == -ECONNREFUSED && needs_relay(stream))
+		stand_in = start(stream, claim);
+	if (stand_in < 0 && !needs_relay(stream))
+		stand_in = -ENOENT;
+	else if (stand_in < 0 && stand_in != -EMFILE && stand_in != -ENOMEM)
+		stand_in = -EAGAIN;
+	socket_lock(fd, F_SETLK, F_UNLCK, SOCKET_LOCK_HAND_OFF);
+	return stand_in;
 }
