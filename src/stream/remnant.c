@@ -11,7 +11,9 @@ static struct ring_control closed;
 
 static void consumed(struct link *link, uint64_t old_head)
 {
-	(void)link, (void)old_head;
+	(void)old_head;
+	if (!link->former_ops)
+		stream_restore_linger(container_of(link, struct stream, remnant));
 }
 
 static void seal_rx(struct link *link)
@@ -110,7 +112,18 @@ struct ring *stream_begin_transplant(struct stream *stream)
 
 void stream_end_transplant(struct stream *stream)
 {
-	holders_relock(&stream->holders, stream_fd(stream));
+	const struct linger reset = { .l_onoff = 1 };
+	const int fd = stream_fd(stream);
+
+	/*
+	 * Neither the kernel nor the peer knows that these bytes are unread, so until they are read
+	 * a zero linger stands ready to give the reset if this process is killed.
+	 */
+	stream->linger_replaced = stream_ring_unread(stream) &&
+				  !sys_getsockopt(fd, SOL_SOCKET, SO_LINGER, &stream->linger,
+						  sizeof(stream->linger)) &&
+				  !sys_setsockopt(fd, SOL_SOCKET, SO_LINGER, &reset, sizeof(reset));
+	holders_relock(&stream->holders, fd);
 	socket_watch_start(&stream->watch);
 	stream->peer_is_remote = false;
 	stream->failed_offers = 0;

@@ -81,9 +81,20 @@ static void replace_linger(struct stream *stream)
 
 void stream_restore_linger(struct stream *stream)
 {
-	if (stream->linger_replaced)
-		sys_setsockopt(stream_fd(stream), SOL_SOCKET, SO_LINGER, &stream->linger,
-			       sizeof(stream->linger));
+	const int fd = stream_fd(stream);
+	struct linger present = { .l_onoff = 1 };
+
+	/* See stream_end_transplant(). */
+	if (stream->link == &stream->remnant && !stream->remnant.former_ops &&
+	    stream_ring_unread(stream))
+		return;
+	if (stream->linger_replaced) {
+		sys_getsockopt(fd, SOL_SOCKET, SO_LINGER, &present, sizeof(present));
+		/* Any other value is the application's, and newer. */
+		if (present.l_onoff && !present.l_linger)
+			sys_setsockopt(fd, SOL_SOCKET, SO_LINGER, &stream->linger,
+				       sizeof(stream->linger));
+	}
 	stream->linger_replaced = false;
 	courier_unmute(stream);
 }

@@ -263,6 +263,25 @@ protected:
 		return static_cast<int>(pass_unseen(SYS_recvmsg, channel[1], -1));
 	}
 
+	/* Passes the server's end to this process, and uses it until it is the real socket again.
+	 */
+	void reclaim()
+	{
+		const uint16_t port = net_port(server.fd);
+		const auto kernels_port = [&] {
+			sockaddr_in address = {};
+			socklen_t size = sizeof(address);
+
+			MUST(KERNEL_CALL(SYS_getsockname, server.fd, &address, &size));
+			return ntohs(address.sin_port);
+		};
+
+		net_send_descriptor(channel[0], server.fd);
+		end_close(&server);
+		server.fd = net_receive_descriptor(channel[1]);
+		AWAIT((end_send(&server, 1), end_receive(&client, 1), kernels_port() == port));
+	}
+
 	void expect_reset()
 	{
 		EXPECT_EQ(outcome(end_try_receive(&client, 1, 0)), -ECONNRESET);
@@ -447,6 +466,40 @@ TEST_F(Lent, BorrowerThatIsKilledResetsAPeerThatDoesNotRead)
 	usleep(5 * SHORT_MS * 1000);
 	end_child(helper);
 	EXPECT_TRUE(net_await(client.fd, 0) & POLLERR);
+}
+
+TEST_F(Lent, BorrowerThatIsKilledWithReclaimedBytesUnreadResets)
+{
+	reclaim();
+	end_receive(&server, 999);
+	kill_holder();
+	expect_reset();
+}
+
+TEST_F(Lent, BorrowerThatHasReadTheReclaimedBytesEndsCleanly)
+{
+	reclaim();
+	EXPECT_EQ(child_wait(in_child([&] {
+			  end_receive(&server, 1000);
+			  raise(SIGKILL);
+		  })),
+		  -SIGKILL);
+	KERNEL_CALL(SYS_close, server.fd);
+	EXPECT_EQ(outcome(end_try_receive(&client, 1, 0)), 0);
+}
+
+TEST_F(Lent, ProgramThatReadsTheReclaimedBytesEndsCleanly)
+{
+	char bytes[1000];
+
+	reclaim();
+
+	const int fd = pass_to_plain_program();
+
+	usleep(SHORT_MS * 1000);
+	EXPECT_EQ(KERNEL_CALL(SYS_recvfrom, fd, bytes, sizeof(bytes), MSG_WAITALL), 1000);
+	KERNEL_CALL(SYS_close, fd);
+	EXPECT_EQ(outcome(end_try_receive(&client, 1, 0)), 0);
 }
 
 using ShmLent = Lent;

@@ -151,6 +151,9 @@ void relay_review_mode(struct relay *relay, uint64_t now)
 	if (mode == FORWARDING) {
 		sys_getsockopt(relay->real, SOL_SOCKET, SO_LINGER, &relay->linger,
 			       sizeof(relay->linger));
+		if (relay->stream->linger_replaced)
+			relay->linger = relay->stream->linger;
+		relay->stream->linger_replaced = false;
 		set_linger(relay->real, LINGER_RESET);
 		keep_urgent_inline(relay->real);
 	}
