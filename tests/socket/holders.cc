@@ -5,6 +5,7 @@
 
 #include <cinttypes>
 #include <fstream>
+#include <utility>
 
 #include "harness/cases.h"
 
@@ -165,6 +166,38 @@ TEST_F(ShmHolders, ReceiverUnderShuntNeedsNoSearch)
 	MUST(chroot("/dev"));
 	server.fd = net_receive_descriptor(channel[1]);
 	ends_make_fast(&client, &server);
+}
+
+using ShmLastHolder = Remote;
+
+TEST_F(ShmLastHolder, KilledWithBytesUnreadInTheKernelAndTheRingResets)
+{
+	char bytes[2];
+	int pipe_ends[2];
+
+	start_peer([&](end &other) {
+		end_send_fast(&other, 1);
+		stage_await(steps, 1);
+		end_receive(&other, 1);
+		stage_reach(steps, 2);
+		pause();
+	});
+	/* Only the kernel serves this. */
+	MUST(pipe(pipe_ends));
+	end_prepare(&own, bytes, 2);
+	ASSERT_EQ(write(pipe_ends[1], bytes, 2), 2);
+	ASSERT_EQ(splice(pipe_ends[0], nullptr, own.fd, nullptr, 2, 0), 2);
+	end_sent(&own, 2);
+	stage_reach(steps, 1);
+	stage_await(steps, 2);
+	usleep(2 * SHORT_MS * 1000);
+	end_send_fast(&own, 100);
+	MUST(kill(peer, SIGKILL));
+	EXPECT_EQ(child_wait(std::exchange(peer, -1)), -SIGKILL);
+	/* So that this read is followed by a look at the link. */
+	usleep(SHORT_MS * 1000);
+	end_receive(&own, 1);
+	EXPECT_EQ(outcome(end_try_receive(&own, 1, 0)), -ECONNRESET);
 }
 
 /* The server's end has bytes in its ring, and a helper has a stand-in for it. */

@@ -137,12 +137,19 @@ static bool has_unread(const struct link *link)
 	       !atomic_load(&tx->reader_state);
 }
 
-/* Unlike POLLRDHUP, the state tells the peer's FIN from a reset and from SHUT_RD. */
-static bool has_fin(const struct link *link, int fd)
+static uint8_t state_of(int fd)
 {
 	uint8_t state = TCP_ESTABLISHED;
 
 	sys_getsockopt(fd, IPPROTO_TCP, TCP_INFO, &state, sizeof(state));
+	return state;
+}
+
+/* Unlike POLLRDHUP, the state tells the peer's FIN from a reset and from SHUT_RD. */
+static bool has_fin(const struct link *link, int fd)
+{
+	const uint8_t state = state_of(fd);
+
 	if (state == TCP_CLOSE)
 		return atomic_load(&link->rx.control->reader_state) & RING_READER_HALF_CLOSED;
 	return state == TCP_CLOSE_WAIT || state == TCP_LAST_ACK || state == TCP_CLOSING;
@@ -166,7 +173,8 @@ static int settle_tx(struct link *link, int fd)
 	uint64_t head = load_acquire(&ring->control->head);
 
 	kernel_readable(link, fd);
-	while (end != head && end - head <= ring->size) {
+	/* After a reset a send would only use up the error, which is the application's. */
+	while (end != head && end - head <= ring->size && state_of(fd) != TCP_CLOSE) {
 		const size_t offset = ring_offset(ring, head);
 		const long sent = sys_call(SYS_sendto, fd, ring->data + offset,
 					   min_size(end - head, ring->size - offset),
@@ -174,6 +182,8 @@ static int settle_tx(struct link *link, int fd)
 
 		if (sent == -EAGAIN)
 			return -EAGAIN;
+		if (sent == -ECONNRESET)
+			link->abandoned = true;
 		if (sent <= 0)
 			break;
 		head += (uint64_t)sent;
