@@ -1,6 +1,8 @@
 /* The loader's functions, through which a program gets at code that the wrappers do not cover. */
 #include "wrap.h"
 
+#include <string.h>
+
 #include "rebind.h"
 #include "socket/process.h"
 #include "socket/unseen.h"
@@ -8,6 +10,8 @@
 
 /* How often an object was asked for. */
 static _Atomic uint64_t loads;
+/* This thread has asked for one since it last listed them. */
+static THREAD_LOCAL bool has_loaded;
 
 static int list_object(struct dl_phdr_info *info, size_t size, void *wraps_liburing)
 {
@@ -51,18 +55,17 @@ void loader_start(void)
 
 #if WRAPS_LOADER
 
-/* dlopen cannot be followed to its end, but its caller goes on to look a name up. */
-static void list_new_objects(void *handle)
+/* Not every dlopen can be followed to its end, but its caller goes on to look a name up. */
+static void list_new_objects(void)
 {
-	static _Atomic(void *) last_handle;
 	static _Atomic uint64_t listed_loads;
 	const uint64_t count = loads;
 
-	if (!count || !process_is_tracking() || (count == listed_loads && handle == last_handle))
+	if (!process_is_tracking() || (count == listed_loads && !has_loaded))
 		return;
+	has_loaded = false;
 	list_objects(false);
 	listed_loads = count;
-	last_handle = handle;
 }
 
 static void prepare_load(Lmid_t space, int flags)
@@ -73,6 +76,25 @@ static void prepare_load(Lmid_t space, int flags)
 	if (space != LM_ID_BASE || (flags & RTLD_DEEPBIND && rebind_libc() != REBINDING_WHOLE))
 		process_yield_to_kernel(REASON_UNSEEN_CALLS);
 	loads++;
+	has_loaded = true;
+}
+
+static void *load_and_list(const char *path, int flags)
+{
+	void *const handle = REAL(dlopen)(path, flags);
+
+	/* Its constructors may have looked names up, and then loaded more. */
+	has_loaded = true;
+	KEEPING_ERRNO(list_new_objects());
+	return handle;
+}
+
+/* Only a search, or a token such as $ORIGIN, makes the loader ask who calls. */
+static any_function choose_loader(const char *path)
+{
+	return path && strchr(path, '/') && !strchr(path, '$') && !thread_is_inside()
+		       ? (any_function)load_and_list
+		       : real_get(REAL_dlopen);
 }
 
 static bool is_wrapped(const char *name)
@@ -92,7 +114,7 @@ static void prepare_look_up(void *handle, const char *name, bool finds_wrappers)
 {
 	if (!name || thread_is_inside())
 		return;
-	list_new_objects(handle);
+	list_new_objects();
 	if (finds_wrappers || libc_rebinding == REBINDING_WHOLE || !is_wrapped(name))
 		return;
 	/* The library for whose sake a name was left out asks for the next definition. */
@@ -128,25 +150,27 @@ static void prepare_look_up(void *handle, const char *name, bool finds_wrappers)
 	"br x16\n"
 #endif
 
-#define LOADER_WRAPPER(name, parameters, statement)                              \
+#define LOADER_WRAPPER(name, parameters, statement, next)                        \
 	any_function before_##name parameters;                                   \
 	__attribute__((used)) any_function before_##name parameters              \
 	{                                                                        \
 		KEEPING_ERRNO(statement);                                        \
-		return real_get(REAL_##name);                                    \
+		return next;                                                     \
 	}                                                                        \
 	__asm__(".pushsection .text\n.balign 16\n.globl " #name "\n.type " #name \
 		", %function\n" #name                                            \
 		":\n.cfi_startproc\n" PASS_ON(name) ".cfi_endproc\n"             \
 						    ".size " #name ", . - " #name "\n.popsection")
 
-LOADER_WRAPPER(dlopen, (const char *path, int flags), (void)path; prepare_load(LM_ID_BASE, flags));
+LOADER_WRAPPER(dlopen, (const char *path, int flags), prepare_load(LM_ID_BASE, flags),
+	       choose_loader(path));
 LOADER_WRAPPER(dlmopen, (Lmid_t space, const char *path, int flags), (void)path;
-	       prepare_load(space, flags));
+	       prepare_load(space, flags), real_get(REAL_dlmopen));
 LOADER_WRAPPER(dlsym, (void *handle, const char *name),
-	       prepare_look_up(handle, name, is_global(handle)));
+	       prepare_look_up(handle, name, is_global(handle)), real_get(REAL_dlsym));
 /* The wrappers have no versions, so this passes them by whatever its handle. */
-LOADER_WRAPPER(dlvsym, (void *handle, const char *name), prepare_look_up(handle, name, false));
+LOADER_WRAPPER(dlvsym, (void *handle, const char *name), prepare_look_up(handle, name, false),
+	       real_get(REAL_dlvsym));
 
 struct visitor {
 	int (*visit)(struct dl_phdr_info *, size_t, void *);

@@ -181,7 +181,7 @@ static NOINLINE ssize_t send_with_control(int fd, const struct msghdr *original,
 
 static bool may_carry_descriptors(const struct msghdr *message)
 {
-	return !thread_is_inside() && user_can_read(message, sizeof(*message)) &&
+	return !thread_is_inside() && message && user_can_read(message, sizeof(*message)) &&
 	       message->msg_controllen && message->msg_controllen <= INT_MAX &&
 	       user_can_read(message->msg_control, message->msg_controllen);
 }

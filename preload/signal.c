@@ -21,6 +21,20 @@ EXPORT int pthread_sigmask(int how, const sigset_t *set, sigset_t *old)
 	return user_guard_set_mask(REAL(pthread_sigmask), how, set, old);
 }
 
+/* Cancellation is a signal too, but libc's own, which no trampoline can stand in front of. */
+EXPORT int pthread_setcanceltype(int type, int *old)
+{
+	const bool is_outside = !thread_is_inside();
+	int error;
+
+	if (is_outside && type == PTHREAD_CANCEL_ASYNCHRONOUS)
+		this_thread.cancels_at_once = true;
+	error = REAL(pthread_setcanceltype)(type, old);
+	if (is_outside && type == PTHREAD_CANCEL_DEFERRED)
+		this_thread.cancels_at_once = false;
+	return error;
+}
+
 EXPORT int sigaction(int number, const struct sigaction *action, struct sigaction *old)
 {
 	return signals_set_action(number, action, old);

@@ -307,21 +307,12 @@ static THREAD_LOCAL struct routed_call {
 	int first_argument;
 } in_progress;
 
-/* A thread that may be cancelled at any instruction may be cancelled in a system call too. */
-static bool defers_cancellation(void)
-{
-	int type;
-
-	pthread_setcanceltype(PTHREAD_CANCEL_DEFERRED, &type);
-	if (type != PTHREAD_CANCEL_DEFERRED)
-		pthread_setcanceltype(type, NULL);
-	return type == PTHREAD_CANCEL_DEFERRED;
-}
-
 static long follow(const struct route *route, const union argument *a)
 {
+	/* A thread that may be cancelled at any instruction may be cancelled in a system call too.
+	 */
 	const bool shields =
-		!__libc_single_threaded && route->traits & MAY_WAIT && defers_cancellation();
+		!__libc_single_threaded && route->traits & MAY_WAIT && !this_thread.cancels_at_once;
 	const struct routed_call outer = in_progress;
 	int cancel_state;
 	long result;

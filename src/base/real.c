@@ -2,12 +2,20 @@
 
 #include <errno.h>
 
+#include "base/clock.h"
 #include "base/elf.h"
+#include "base/sys.h"
+
+/* In pauses. A walk can be waiting for a thread that is held up by the fork. */
+#define WALK_PATIENCE 2000
+#define WALK_PAUSE (100 * MICROSECOND)
 
 _Atomic(any_function) real_functions[REAL_FUNCTION_COUNT];
 _Atomic bool real_is_interposed;
 
 static _Atomic uintptr_t libc_iterator;
+static _Atomic unsigned int walkers, forks;
+static THREAD_LOCAL bool is_walking;
 
 static long unavailable(void)
 {
@@ -64,11 +72,44 @@ void real_find_all(void)
 	store_release(&done, true);
 }
 
+static void begin_walk(void)
+{
+	walkers++;
+	for (int pauses = 0; forks && pauses < WALK_PATIENCE; pauses++) {
+		walkers--;
+		sys_sleep(WALK_PAUSE);
+		walkers++;
+	}
+}
+
 int real_for_each_object(int (*visit)(struct dl_phdr_info *, size_t, void *), void *context)
 {
+	const bool is_nested = is_walking;
+	int result;
+
 	real_find_all();
+	if (!is_nested)
+		begin_walk();
+	is_walking = true;
 	/* NOLINTNEXTLINE(performance-no-int-to-ptr): ELF has addresses as numbers. */
-	return ((__typeof__(&dl_iterate_phdr))libc_iterator)(visit, context);
+	result = ((__typeof__(&dl_iterate_phdr))libc_iterator)(visit, context);
+	is_walking = is_nested;
+	walkers -= !is_nested;
+	return result;
+}
+
+void real_prepare_fork(void)
+{
+	forks++;
+	for (int pauses = 0; walkers && pauses < WALK_PATIENCE; pauses++)
+		sys_sleep(WALK_PAUSE);
+}
+
+void real_finish_fork(bool in_child)
+{
+	forks--;
+	if (in_child)
+		walkers = forks = 0;
 }
 
 any_function real_find(enum real_function function)

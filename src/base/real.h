@@ -7,6 +7,7 @@
 #include <grp.h>
 #include <link.h>
 #include <poll.h>
+#include <pthread.h>
 #include <sched.h>
 #include <signal.h>
 #include <spawn.h>
@@ -65,6 +66,7 @@ int __vdprintf_chk(int fd, int flag, const char *format, va_list arguments);
 	X(setuid) X(seteuid) X(setreuid) X(setresuid) X(setgid) X(setegid) X(setregid) \
 	X(setresgid) X(setgroups) X(initgroups) X(setfsuid) X(setfsgid) X(unshare) X(setns) X(prctl) \
 	X(chroot) X(sigaction) X(signal) X(sysv_signal) X(sigset) X(sigprocmask) X(pthread_sigmask) \
+	X(pthread_setcanceltype) \
 	X(dlopen) X(dlmopen) X(dlsym) X(dlvsym) X(dl_iterate_phdr) X(syscall) \
 	X(aio_read) X(aio_write) X(lio_listio)
 /* clang-format on */
@@ -87,6 +89,9 @@ void real_find_all(void);
 extern _Atomic bool real_is_interposed;
 /* libc's own dl_iterate_phdr(), past any such library. The visits hold the loader's lock. */
 int real_for_each_object(int (*visit)(struct dl_phdr_info *, size_t, void *), void *context);
+/* These keep such walks away from a fork, since libc leaves that lock as it is in the child. */
+void real_prepare_fork(void);
+void real_finish_fork(bool in_child);
 
 static inline any_function real_get(enum real_function function)
 {

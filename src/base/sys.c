@@ -47,6 +47,22 @@ static void *mapped(void *memory, int saved_errno)
 	return NULL;
 }
 
+/* ThreadSanitizer did not see the descriptor made, and would take it for the number's last one. */
+static void *map_unseen_file(void *address, size_t size, int flags, int fd)
+{
+#ifdef __SANITIZE_THREAD__
+	void AnnotateIgnoreReadsBegin(const char *file, int line);
+	void AnnotateIgnoreReadsEnd(const char *file, int line);
+
+	AnnotateIgnoreReadsBegin(__FILE__, __LINE__);
+#endif
+	address = mmap(address, size, PROT_READ | PROT_WRITE, flags, fd, 0);
+#ifdef __SANITIZE_THREAD__
+	AnnotateIgnoreReadsEnd(__FILE__, __LINE__);
+#endif
+	return address;
+}
+
 /* Through libc, so that sanitizers see the mapping. */
 static void *map(void *address, size_t size, int flags, int fd)
 {
@@ -58,7 +74,7 @@ static void *map(void *address, size_t size, int flags, int fd)
 	    !seccomp_is_harmless(SYS_mmap, (const long[]){ (long)address, (long)size,
 							   PROT_READ | PROT_WRITE, flags, fd, 0 }))
 		return NULL;
-	return mapped(mmap(address, size, PROT_READ | PROT_WRITE, flags, fd, 0), saved_errno);
+	return mapped(map_unseen_file(address, size, flags, fd), saved_errno);
 }
 
 void *sys_map(size_t size, int fd)

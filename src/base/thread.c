@@ -3,6 +3,7 @@
 #include <sys/stat.h>
 
 #include "base/held_signals.h"
+#include "base/real.h"
 #include "base/sys.h"
 
 /* A few come back on any kernel: what a nested handler blocks lasts until the outer one ends. */
@@ -55,7 +56,7 @@ bool thread_defer_signal(int number, siginfo_t *info, ucontext_t *context, bool 
 	return true;
 }
 
-void thread_deliver_signals(void)
+static void deliver_signals(void)
 {
 	uint64_t masked = atomic_exchange(&this_thread.masked, 0);
 
@@ -70,6 +71,19 @@ void thread_deliver_signals(void)
 		held_signals_release(masked);
 	else
 		sys_call(SYS_rt_sigprocmask, SIG_UNBLOCK, &masked, NULL, SYS_SIGSET_SIZE);
+}
+
+void thread_defer_cancellation(void)
+{
+	REAL(pthread_setcanceltype)(PTHREAD_CANCEL_DEFERRED, NULL);
+}
+
+void thread_catch_up(void)
+{
+	if (thread_has_signal())
+		deliver_signals();
+	if (this_thread.cancels_at_once)
+		REAL(pthread_setcanceltype)(PTHREAD_CANCEL_ASYNCHRONOUS, NULL);
 }
 
 bool process_is_vfork_child(void)

@@ -16,6 +16,8 @@
 
 struct thread_state {
 	volatile sig_atomic_t depth;
+	/* The program has chosen asynchronous cancellation, which is put off inside too. */
+	bool cancels_at_once;
 	/* Signals that arrived inside, a bit each. They are pending and blocked until we leave. */
 	_Atomic uint64_t deferred;
 	/* The part of deferred that only Shunt keeps blocked. */
@@ -37,7 +39,9 @@ struct thread_state {
 
 extern THREAD_LOCAL struct thread_state this_thread;
 
-void thread_deliver_signals(void);
+__attribute__((cold)) void thread_defer_cancellation(void);
+/* Lets through what was put off while the thread was inside. */
+void thread_catch_up(void);
 
 static inline bool thread_is_inside(void)
 {
@@ -68,6 +72,8 @@ static inline void thread_allow_cancel(void)
 
 static inline void thread_enter(void)
 {
+	if (unlikely(this_thread.cancels_at_once))
+		thread_defer_cancellation();
 	this_thread.depth++;
 	atomic_signal_fence(memory_order_seq_cst);
 }
@@ -78,8 +84,8 @@ static inline void thread_leave(void)
 	atomic_signal_fence(memory_order_seq_cst);
 	this_thread.depth--;
 	atomic_signal_fence(memory_order_seq_cst);
-	if (unlikely(thread_has_signal()) && !thread_is_inside())
-		thread_deliver_signals();
+	if (unlikely(thread_has_signal() || this_thread.cancels_at_once) && !thread_is_inside())
+		thread_catch_up();
 }
 
 /* Called by a signal's trampoline when the thread is inside. False if the signal cannot wait. */

@@ -54,7 +54,8 @@ bool user_guard_recover(int number, const siginfo_t *info, ucontext_t *context)
 	return true;
 }
 
-NOINLINE bool user_copy_any(void *to, const void *from, size_t size)
+__attribute__((no_sanitize("nonnull-attribute"))) NOINLINE bool
+user_copy_any(void *to, const void *from, size_t size)
 {
 	USER_ACCESS(memcpy(to, from, size));
 }

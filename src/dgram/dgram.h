@@ -149,6 +149,8 @@ void dgram_bar(struct dgram *dgram, enum reason reason);
  * `fd` for it, and must close none of its parent's descriptors.
  */
 void dgram_hand_off(struct dgram *dgram, int fd, bool in_vfork_child);
+/* Before a vfork, whose child cannot do this: what it sends must come after what has been sent. */
+void dgram_expect_other_sender(struct dgram *dgram);
 /* Closes the inlets and outlets, or only RDMA's. What is queued stays. */
 void dgram_retire(struct dgram *dgram, enum reason reason, bool only_rdma);
 /* In a forked child: keeps only the right to read what is queued. */

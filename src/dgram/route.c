@@ -192,6 +192,26 @@ void routes_recall(const struct dgram *dgram)
 		route_recall(dgram, route);
 }
 
+void route_give_way(const struct dgram *dgram, struct route *route)
+{
+	if (!route->after_kernel)
+		route_recall(dgram, route);
+	route->after_kernel = true;
+	if (route->outlet && route->outlet->ops->bypass)
+		route->outlet->ops->bypass(route->outlet);
+}
+
+void dgram_expect_other_sender(struct dgram *dgram)
+{
+	routes_for_each(route, &dgram->sender) {
+		if (!route->ready)
+			continue;
+		route_give_way(dgram, route);
+		route->gap = GAP_UNKNOWN;
+		set_ready(dgram, route, false);
+	}
+}
+
 void routes_review(struct dgram *dgram, uint64_t now)
 {
 	struct dgram_sender *sender = &dgram->sender;

@@ -34,6 +34,8 @@ void route_bypass(struct dgram *dgram, struct route *route);
 /* Before datagrams go through the kernel again: see outlet_ops.recall. */
 void route_recall(const struct dgram *dgram, const struct route *route);
 void routes_recall(const struct dgram *dgram);
+/* The next datagram for this route goes through the kernel. */
+void route_give_way(const struct dgram *dgram, struct route *route);
 
 /* Closes outlets that have ended or lain idle. */
 void routes_review(struct dgram *dgram, uint64_t now);

@@ -85,15 +85,6 @@ static bool will_be_refused(const struct msghdr *message, const struct route *ro
 	return size > route->max_size && !message->msg_controllen;
 }
 
-static void leave_to_kernel(const struct dgram *dgram, struct route *route)
-{
-	if (!route->after_kernel)
-		route_recall(dgram, route);
-	route->after_kernel = true;
-	if (route->outlet && route->outlet->ops->bypass)
-		route->outlet->ops->bypass(route->outlet);
-}
-
 /* Returns the route if its outlet is to have the message. Otherwise the kernel is. */
 static ALWAYS_INLINE struct route *plan(struct dgram *dgram, const struct msghdr *message,
 					int flags, struct datagram *datagram)
@@ -114,7 +105,7 @@ static ALWAYS_INLINE struct route *plan(struct dgram *dgram, const struct msghdr
 		dgram_set_reason(dgram, REASON_KERNEL_CALL, &route->flow, &route->policy);
 	}
 	route->sent++;
-	leave_to_kernel(dgram, route);
+	route_give_way(dgram, route);
 	/* Such a call may make any number of datagrams. */
 	route->gap = is_plain && !message->msg_controllen && route->gap < GAP_UNKNOWN
 			     ? route->gap + 1
@@ -241,7 +232,7 @@ int dgram_send(struct dgram *dgram, struct mmsghdr *messages, unsigned int count
 		if (likely(taken))
 			return (int)taken;
 		route_fell_short(dgram, route);
-		leave_to_kernel(dgram, route);
+		route_give_way(dgram, route);
 		route->gap += route->gap < GAP_UNKNOWN;
 	}
 	return send_plain(dgram, messages, count, flags, plain);
@@ -280,7 +271,7 @@ bool dgram_send_quickly(struct dgram *dgram, const struct iovec *part, int flags
 		    route->outlet, &(struct datagram){ part, 1, part->iov_len, route->flags },
 		    1))) {
 		route_fell_short(dgram, route);
-		leave_to_kernel(dgram, route);
+		route_give_way(dgram, route);
 		return false;
 	}
 	route->sent++;

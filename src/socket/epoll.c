@@ -172,11 +172,6 @@ static void count_other_member(struct file *file)
 		set_of(file)->other_count++;
 }
 
-static NOINLINE bool copy_event(struct epoll_event *to, const struct epoll_event *from)
-{
-	USER_ACCESS(*to = *from);
-}
-
 int epoll_control(int epoll_fd, int operation, int fd, const struct epoll_event *event)
 {
 	int result = EPOLL_KERNEL;
@@ -185,7 +180,7 @@ int epoll_control(int epoll_fd, int operation, int fd, const struct epoll_event 
 		struct epoll_event copy = { 0 };
 		struct file *file, *target;
 
-		if (operation != EPOLL_CTL_DEL && !copy_event(&copy, event))
+		if (operation != EPOLL_CTL_DEL && !user_copy(&copy, event, sizeof(copy)))
 			return EPOLL_KERNEL;
 		thread_enter();
 		file = file_entry(epoll_fd);

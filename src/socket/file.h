@@ -10,6 +10,7 @@
 #include "base/fdmap.h"
 #include "base/pollable.h"
 #include "base/thread.h"
+#include "socket/fork.h"
 #include "socket/vfork.h"
 #include "transport/holders.h"
 
@@ -73,8 +74,10 @@ static inline struct file *file_peek(int fd)
 {
 	struct file *file = file_entry(fd);
 
-	if (file == &plain_file || unlikely(thread_is_inside()))
+	if (file == &plain_file)
 		return NULL;
+	if (unlikely(thread_is_inside()))
+		return file && fork_catch_up() ? file_entry(fd) : NULL;
 	return likely(file) ? file : file_probe(fd);
 }
 

@@ -5,6 +5,7 @@
 
 #include "base/ownfd.h"
 #include "base/pool.h"
+#include "base/real.h"
 #include "base/sys.h"
 #include "socket/adopt.h"
 #include "socket/tcp.h"
@@ -20,7 +21,12 @@
 #define THREAD_CLOCK(task) ((int)(~(unsigned int)(task) << 3) | 6)
 
 static THREAD_LOCAL struct {
-	bool active;
+	enum {
+		FORK_NONE,
+		FORK_FROZEN,
+		/* It has let go and left, so that another library's handler can use a socket. */
+		FORK_OUTSIDE
+	} stage;
 	int task;
 	struct claim claim;
 } forking;
@@ -114,9 +120,9 @@ void fork_prepare(void)
 	if (thread_is_inside() || process_is_vfork_child())
 		return;
 	thread_enter();
-	forking.active = true;
 	forking.claim.length = 0;
 	forking.task = process_is_sandboxed ? INT_MAX : (int)sys_call(SYS_gettid);
+	real_prepare_fork();
 	holders_begin_hand_off();
 	lock_take(&files_lock);
 	lock_files();
@@ -129,6 +135,7 @@ void fork_prepare(void)
 	lock_take(&pool_lock);
 	freezer_ran = clock_now();
 	freezer = forking.task;
+	forking.stage = FORK_FROZEN;
 }
 
 static void thaw(int task)
@@ -170,16 +177,6 @@ static void thaw_if_stuck(void)
 		thaw(task);
 }
 
-/* After a thaw, another thread may have been in the middle of letting go of a link. */
-static void drop_doubtful_link(struct tcp *tcp, void *context)
-{
-	struct stream *stream = &tcp->stream;
-
-	(void)context;
-	if (stream->side[RX].lock.state && stream->side[TX].lock.state)
-		stream->link = NULL;
-}
-
 static void finish_in_parent(void)
 {
 	thaw(forking.task);
@@ -190,8 +187,7 @@ static void finish_in_child(void)
 {
 	if (!process_is_sandboxed)
 		process_id = sys_getpid();
-	if (!atomic_exchange(&freezer, 0))
-		tcp_for_each(drop_doubtful_link, NULL);
+	freezer = 0;
 	lock_reset(&pool_lock);
 	lock_reset(&ownfd_lock);
 	ownfd_close_all();
@@ -207,9 +203,12 @@ static void finish_in_child(void)
 
 void fork_finish(bool in_child)
 {
-	if (!forking.active)
+	if (forking.stage == FORK_NONE)
 		return;
-	forking.active = false;
+	if (forking.stage == FORK_OUTSIDE)
+		thread_enter();
+	forking.stage = FORK_NONE;
+	real_finish_fork(in_child);
 	if (in_child)
 		finish_in_child();
 	else
@@ -217,10 +216,18 @@ void fork_finish(bool in_child)
 	thread_leave();
 }
 
-void fork_catch_up(void)
+bool fork_catch_up(void)
 {
-	if (forking.active && this_thread.depth == 1 && process_is_vfork_child())
+	if (forking.stage != FORK_FROZEN || this_thread.depth != 1)
+		return false;
+	if (process_is_vfork_child()) {
 		fork_finish(true);
+		return true;
+	}
+	forking.stage = FORK_OUTSIDE;
+	thaw(forking.task);
+	thread_leave();
+	return true;
 }
 
 static void after_in_parent(void)

@@ -15,5 +15,8 @@ bool fork_is_like(uint64_t clone_flags);
 void fork_prepare(void);
 void fork_finish(bool in_child);
 
-/* For a thread that is inside: if that is because of a fork and this is the child, finishes it. */
-void fork_catch_up(void);
+/*
+ * For a thread that is inside. If that is only because of a fork, this is a call by an older fork
+ * handler, and the thread leaves so that the call can be served. Returns whether it did.
+ */
+__attribute__((cold)) bool fork_catch_up(void);

@@ -82,18 +82,22 @@ static void abandon(struct waiter *waiter)
 	file_put(&container_of(waiter, struct io_wait, waiter)->tcp->file);
 }
 
-/* The kernel would have taken the bytes by now, so neither a signal nor a timeout ends the call. */
-static NOINLINE void await_reader(struct tcp *tcp)
+/* The kernel would have taken the bytes by now, so no signal, timeout or cancellation ends the
+ * call. */
+static NOINLINE void await_reader(struct tcp *tcp, const struct transfer *transfer)
 {
 	struct io_wait wait = { .waiter = { .look = look_for_room,
 					    .unwatch = unwatch,
-					    .abandon = abandon,
 					    .timeout = FOREVER,
 					    .is_transfer = true },
 				.tcp = tcp };
+	int cancel_state;
 
+	stream_await_turn(&tcp->stream, transfer);
+	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
 	if (wait_run(&wait.waiter) <= 0)
 		stream_poll_room(&tcp->stream, &wait.waiter.query, true);
+	pthread_setcancelstate(cancel_state, NULL);
 }
 
 /* The fewest bytes with which a blocking call may return. */
@@ -194,19 +198,21 @@ static ssize_t attempt_after_upkeep(struct tcp *tcp, struct io_call *call)
 			epoll_review(&stream->pollable);
 		lock_take(lock);
 	}
-	if (unlikely(stream->failed))
+	if (unlikely(stream->failed)) {
 		result = -ENOLINK;
-	else if (load_relaxed(&stream->pollable.managed) || call->transfer.done ||
-		 !file_is_at(&tcp->file, call->fd))
+		stream_end_turn(stream, &call->transfer);
+	} else if (load_relaxed(&stream->pollable.managed) || call->transfer.done ||
+		   stream->side[call->direction].unfinished || !file_is_at(&tcp->file, call->fd)) {
 		result = attempt(stream, call);
-	else
+	} else {
 		result = pass_to_kernel(tcp, call);
+	}
 	if (call->transfer.done)
 		stream->side[call->direction].last_active = clock_coarse();
 	lock_drop(lock);
 	if (likely(result != STREAM_DRAINING))
 		return result;
-	await_reader(tcp);
+	await_reader(tcp, &call->transfer);
 	return STREAM_CONTINUE;
 }
 
@@ -307,6 +313,8 @@ static NOINLINE ssize_t start_kernel_only(struct tcp *tcp, struct io_call *call)
 		return IO_KERNEL;
 	stream_hold(stream, direction_events(call->direction), REASON_KERNEL_CALL,
 		    KERNEL_CALL_HOLD);
+	if (call->direction == TX)
+		stream_await_turn(stream, &call->transfer);
 	return IO_KERNEL;
 }
 
@@ -343,12 +351,14 @@ static ALWAYS_INLINE ssize_t serve(struct tcp *tcp, struct io_call *call)
 		 */
 		if (unlikely(due) && !over)
 			result = STREAM_CONTINUE;
-	} else if (!stream_is_due(stream, size_to_send(call))) {
+	} else if (!stream_is_due(stream, size_to_send(call)) &&
+		   !stream->side[call->direction].unfinished) {
 		result = pass_to_kernel(tcp, call);
 		lock_drop(lock);
 		return result;
 	}
 	if (unlikely(!file_try_hold(&tcp->file))) {
+		stream_end_turn(stream, &call->transfer);
 		lock_drop(lock);
 		return over || call->transfer.done ? outcome(call, (int)result) : -EBADF;
 	}

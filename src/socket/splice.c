@@ -7,6 +7,7 @@
 #include "base/real.h"
 #include "base/sys.h"
 #include "socket/io.h"
+#include "wait/wait.h"
 
 /*
  * Where the file is to be read, or a negative number if pread cannot stand in for sendfile on it.
@@ -54,16 +55,40 @@ static bool is_pipe(int fd)
 	return !sys_call(SYS_fstat, fd, &status) && S_ISFIFO(status.st_mode);
 }
 
+static int look_at_pipe(struct waiter *waiter, enum look kind)
+{
+	(void)kind;
+	return (int)sys_poll_one(waiter->fds->fd, POLLOUT);
+}
+
+static void hold_nothing(struct waiter *waiter)
+{
+	(void)waiter;
+}
+
+/* Unlike poll, a wait of Shunt's knows whether a signal's handler restarts the call. */
 static ssize_t await_room(int pipe, bool nonblocking)
 {
-	struct pollfd room = { .fd = pipe, .events = POLLOUT };
 	const bool waits = !nonblocking && !(sys_fcntl(pipe, F_GETFL, 0) & O_NONBLOCK);
+	bool restarts;
 	int ready;
 
-	do
-		ready = REAL(poll)(&room, 1, waits ? -1 : 0);
-	while (ready < 0 && errno == EINTR);
-	return ready > 0 ? 0 : -EAGAIN;
+	do {
+		struct pollfd room[1 + SLEEP_EXTRA_FDS] = { { .fd = pipe, .events = POLLOUT } };
+		struct waiter waiter = { .look = look_at_pipe,
+					 .unwatch = hold_nothing,
+					 .abandon = hold_nothing,
+					 .timeout = waits ? FOREVER : 0,
+					 .fds = room,
+					 .fd_count = 1,
+					 .is_transfer = true };
+
+		thread_enter();
+		ready = wait_run(&waiter);
+		restarts = !this_thread.interrupted;
+		thread_leave();
+	} while (ready == -EINTR && restarts);
+	return ready > 0 ? 0 : ready < 0 ? ready : -EAGAIN;
 }
 
 static ssize_t receive(struct tcp *tcp, int fd, const struct iovec *part, int flags)

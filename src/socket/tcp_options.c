@@ -11,7 +11,11 @@
 int tcp_option_check(int fd, int level, int name)
 {
 	/* The kernel could not decrypt these, and a TLS library that is refused does it itself. */
-	return level == SOL_TLS && name == TLS_RX && tcp_has_ring_bytes(fd) ? -EBUSY : 0;
+	if (level == SOL_TLS && name == TLS_RX && tcp_has_ring_bytes(fd))
+		return -EBUSY;
+	/* Nor would it count them. Before 6.9 Linux always gives this error. */
+	return level == SOL_SOCKET && name == SO_PEEK_OFF && tcp_has_ring_bytes(fd) ? -EOPNOTSUPP
+										    : 0;
 }
 
 void tcp_option_set(int fd, int level, int name)

@@ -119,13 +119,6 @@ void udp_upkeep(struct udp *udp)
 		epoll_review(&udp->dgram.pollable);
 }
 
-void udp_hand_off(struct udp *udp, int fd, int after_pid, int carrier, bool in_vfork_child)
-{
-	(void)after_pid;
-	(void)carrier;
-	udp_give(udp, fd, in_vfork_child);
-}
-
 void udp_give(struct udp *udp, int fd, bool in_vfork_child)
 {
 	dgram_lock(&udp->dgram);

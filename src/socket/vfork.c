@@ -3,6 +3,7 @@
 #include "base/sys.h"
 #include "socket/file.h"
 #include "socket/process.h"
+#include "socket/udp.h"
 
 THREAD_LOCAL bool vfork_is_suspected;
 
@@ -13,12 +14,15 @@ static THREAD_LOCAL int copies_end;
 static void prepare_socket(struct file *file)
 {
 	struct holders *holders = file->ops->holders(file);
+	struct udp *udp = udp_of(file);
 
 	file_inode(file);
-	if (!holders->locked && file->ops->try_lock(file)) {
-		holders_lock(holders, file->pollable->fd);
-		file->ops->unlock(file);
-	}
+	if ((holders->locked && !udp) || !file->ops->try_lock(file))
+		return;
+	holders_lock(holders, file->pollable->fd);
+	if (udp)
+		dgram_expect_other_sender(&udp->dgram);
+	file->ops->unlock(file);
 }
 
 void vfork_prepare(void)

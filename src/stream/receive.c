@@ -30,15 +30,22 @@ static long call_kernel(const struct stream *stream, const struct transfer *tran
 }
 
 /* The kernel resets a connection whose process dies with bytes unread, but it never had these. */
+bool stream_take_reset(struct stream *stream)
+{
+	struct link *link = stream->link;
+	const bool owed = atomic_exchange(&stream->reset_owed, false);
+
+	return (link && link->abandoned && !atomic_exchange(&link->reset_given, true)) || owed;
+}
+
+/* The kernel socket has ended. */
 static bool take_reset(struct stream *stream)
 {
 	struct link *link = stream->link;
-	const bool owed = stream->reset_owed;
 
-	stream->reset_owed = false;
 	if (link && !link->reset_given && link->ops->kernel_readable)
 		link->ops->kernel_readable(link, stream_fd(stream));
-	return (link && link->abandoned && !atomic_exchange(&link->reset_given, true)) || owed;
+	return stream_take_reset(stream);
 }
 
 int stream_take_error(struct stream *stream, int error)

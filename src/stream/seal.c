@@ -221,15 +221,19 @@ bool stream_link_is_spent(struct stream *stream)
 
 void stream_drop_link(struct stream *stream)
 {
+	struct link *link = stream->link;
+
 	stream_seal_tx(stream);
 	stream_seal_rx(stream);
-	stream->reset_owed |= stream->link->abandoned && !stream->link->reset_given;
+	stream->reset_owed |= link->abandoned && !link->reset_given;
 	stream->side[RX].earlier_bytes = stream_ring_arrivals(stream);
 	/* A link that fails resends through the kernel. */
 	stream->side[RX].recount = stream->side[TX].recount = true;
 	courier_forget(stream);
-	stream->link->ops->close(stream->link);
+	/* In this order, since a fork that has let go of the locks may copy the stream in between.
+	 */
 	stream->link = NULL;
+	link->ops->close(link);
 	stream->side[TX].settling = false;
 	window_lose_link(&stream->side[RX].window);
 	window_lose_link(&stream->side[TX].window);
@@ -259,6 +263,8 @@ void stream_inherit(struct stream *stream)
 		stream->side[direction].direct = false;
 		window_lose_link(&stream->side[direction].window);
 	}
+	stream->side[TX].unfinished = NULL;
+	lock_reset(&stream->side[TX].turn);
 	stream->stats = &stats_unlisted;
 	stream->offer = NULL;
 	stream->watch.active = false;

@@ -86,7 +86,7 @@ bool stream_open_tx(struct stream *stream)
 	side->bypassed = false;
 	push_kernel(stream_fd(stream));
 	stream_set_open(stream, TX, true);
-	side->direct = true;
+	side->direct = !side->unfinished;
 	beacon_signal(&stream->pollable.beacon);
 	return true;
 }
@@ -222,6 +222,16 @@ static long send_file(const struct stream *stream, const struct transfer *transf
 	return result;
 }
 
+/* In one call, which the kernel keeps whole among processes too. */
+static long send_whole(const struct stream *stream, const struct transfer *transfer)
+{
+	size_t count = 0;
+
+	for (size_t size = 0; size < transfer->size; count++)
+		size += transfer->parts[count].iov_len;
+	return send_parts(stream, transfer, (struct iovec *)transfer->parts, count);
+}
+
 static bool switch_is_near(struct stream *stream)
 {
 	return stream->offer || (stream->link && stream_may_switch(stream, TX));
@@ -239,9 +249,13 @@ static NOINLINE int write_kernel(struct stream *stream, struct transfer *transfe
 	/* A call that has sent something leaves the kernel's error for the next one. */
 	if (transfer->done && sys_poll_one(stream_fd(stream), 0))
 		return 0;
+	if (!transfer->done && stream_take_reset(stream))
+		return -ECONNRESET;
 	this_thread.touched_kernel = true;
 	if (transfer->file >= 0)
 		sent = send_file(stream, transfer, &size);
+	else if (size == transfer->size)
+		sent = send_whole(stream, transfer);
 	else
 		sent = send_parts(stream, transfer, slice,
 				  cursor_slice(transfer->next, &size, slice));
@@ -257,7 +271,38 @@ static NOINLINE int write_kernel(struct stream *stream, struct transfer *transfe
 	return stream->offer ? STREAM_CONTINUE : NEXT_STEP;
 }
 
-int stream_send(struct stream *stream, struct transfer *transfer)
+/* The kernel lets another thread's bytes in only where a send has to wait for room. */
+static void keep_turn(struct stream_side *side, const struct transfer *transfer)
+{
+	if (side->unfinished || !transfer->done)
+		return;
+	lock_take(&side->turn);
+	side->unfinished = transfer;
+	side->direct = false;
+}
+
+void stream_end_turn(struct stream *stream, const struct transfer *transfer)
+{
+	struct stream_side *side = &stream->side[TX];
+
+	if (likely(side->unfinished != transfer))
+		return;
+	side->unfinished = NULL;
+	side->direct = side->open && !side->window.lent;
+	lock_drop(&side->turn);
+}
+
+void stream_await_turn(struct stream *stream, const struct transfer *transfer)
+{
+	struct stream_side *side = &stream->side[TX];
+
+	if (transfer == side->unfinished)
+		return;
+	lock_take(&side->turn);
+	lock_drop(&side->turn);
+}
+
+static ALWAYS_INLINE int send_steps(struct stream *stream, struct transfer *transfer)
 {
 	struct stream_side *side = &stream->side[TX];
 	int result, openings = 0;
@@ -276,4 +321,19 @@ int stream_send(struct stream *stream, struct transfer *transfer)
 		beacon_signal(&stream->pollable.beacon);
 	}
 	return result < 0 && result != -EAGAIN && transfer->done ? 0 : result;
+}
+
+int stream_send(struct stream *stream, struct transfer *transfer)
+{
+	struct stream_side *side = &stream->side[TX];
+	int result;
+
+	if (unlikely(side->unfinished) && side->unfinished != transfer)
+		return STREAM_DRAINING;
+	result = send_steps(stream, transfer);
+	if (unlikely(result == STREAM_CONTINUE || result == STREAM_DRAINING))
+		keep_turn(side, transfer);
+	else
+		stream_end_turn(stream, transfer);
+	return result;
 }

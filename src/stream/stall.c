@@ -9,8 +9,8 @@
 
 /* Sends that find the ring full at shorter intervals belong to one run. */
 #define RUN_GAP (10 * MILLISECOND)
-/* The kernel's buffers would be full too after such a run, and an event loop needs to hear so. */
-#define SATURATING_RUN ((uint64_t)8 << 20)
+/* No less than a receiver's buffer grows to by itself. */
+#define RECEIVE_BUFFER ((uint64_t)6 << 20)
 
 static uint64_t patience(const struct stream *stream)
 {
@@ -45,12 +45,22 @@ void stall_watch_reader(struct stream *stream)
 		renew(stream, clock_now());
 }
 
+/* An event loop needs to hear of this, or it would never get on with its other work. */
 bool stall_is_saturated(const struct stream *stream)
 {
 	const struct stream_side *side = &stream->side[TX];
 
-	return side->position - side->stall.run_start >= SATURATING_RUN &&
+	return side->position - side->stall.run_start >= side->stall.saturating_run &&
 	       is_in_run(stream, clock_now());
+}
+
+static void start_run(struct stream *stream)
+{
+	struct stream_side *side = &stream->side[TX];
+	const int send_buffer = sys_socket_option(stream_fd(stream), SOL_SOCKET, SO_SNDBUF);
+
+	side->stall.run_start = side->position;
+	side->stall.saturating_run = RECEIVE_BUFFER + (send_buffer > 0 ? (uint64_t)send_buffer : 0);
 }
 
 uint64_t stall_check(struct stream *stream)
@@ -66,7 +76,7 @@ uint64_t stall_check(struct stream *stream)
 	    reader_mark(stream) - stall->mark >= (in_run ? ring_wake_room(&stream->link->tx) : 1))
 		renew(stream, now);
 	if (!in_run)
-		stall->run_start = side->position;
+		start_run(stream);
 	stall->last_full = now;
 	deadline = clock_add(stall->since, patience(stream));
 	if (now < deadline)

@@ -23,13 +23,15 @@
 
 /* The transfer is unfinished and need not wait: see to the stream's upkeep and call again. */
 #define STREAM_CONTINUE 1
-/* The same, after a wait for stream_poll_room(), however the call is meant to block. */
+/* The same, after stream_await_turn() and stream_poll_room(), however the call is meant to block.
+ */
 #define STREAM_DRAINING 2
 
 /* What a writer knows of its reader's progress: see stall.c. */
 struct stall {
 	uint64_t mark, since; /* how far the reader had got, and when; 0 with nothing to read */
 	uint64_t last_full, run_start;
+	uint64_t saturating_run; /* after so many bytes the kernel's buffers would be full too */
 };
 
 struct tcp_info;
@@ -82,6 +84,10 @@ struct stream_side {
 	bool bypassed;	     /* splice, stdio or the like may write, until the ring opens again */
 	uint64_t bypass_reports;
 	struct courier *courier; /* see courier.h */
+	/* A send that has let go of the lock halfway. It holds `turn`, for which the others wait.
+	 */
+	_Atomic(const struct transfer *) unfinished;
+	struct lock turn;
 };
 
 struct stream {
@@ -99,7 +105,7 @@ struct stream {
 	_Atomic int low_water;
 	bool options_known; /* the kernel was asked, since another process last could set one */
 	bool chose_send_buffer;
-	bool reset_owed; /* an earlier link was abandoned, and no read has said so yet */
+	_Atomic bool reset_owed; /* an earlier link was abandoned, and no call has said so yet */
 	struct socket_watch watch;
 	_Atomic uint32_t last_state, state_edges;
 
@@ -155,6 +161,8 @@ void stream_complete_info(struct stream *stream, struct tcp_info *info);
 /* Given the kernel's SO_ERROR, negated: the socket's, which may be a reset that no call has given.
  */
 int stream_take_error(struct stream *stream, int error);
+/* Waits until no send but this one is halfway. */
+void stream_await_turn(struct stream *stream, const struct transfer *transfer);
 /* Whether a send that gave STREAM_DRAINING can go on. `gives_up` hands over to the kernel. */
 bool stream_poll_room(struct stream *stream, struct poll_query *query, bool gives_up);
 /* Makes another descriptor of the same socket the one that the stream uses. */
@@ -210,6 +218,8 @@ void stream_inherit(struct stream *stream);
  */
 int stream_receive(struct stream *stream, struct transfer *transfer);
 int stream_send(struct stream *stream, struct transfer *transfer);
+/* For a send that was to go on, and will not. */
+void stream_end_turn(struct stream *stream, const struct transfer *transfer);
 
 /* The same, if the ring can serve the call at once. Otherwise they move nothing. */
 size_t stream_receive_quickly(struct stream *stream, void *buffer, size_t size, bool whole);
@@ -235,6 +245,9 @@ int stream_commit(struct stream *stream, const void *bytes, size_t size, void *s
 
 /* Counts a call that moved bytes through the kernel socket. Needs that direction's lock. */
 void stream_count_kernel(struct stream *stream, enum direction direction, size_t size);
+
+/* True once, if the peer died with bytes unread in its ring. Needs either lock. */
+bool stream_take_reset(struct stream *stream);
 
 /* A call on the kernel socket failed. A connection is reset only once. Needs either lock. */
 static inline void stream_note_error(const struct stream *stream, int error)

@@ -169,9 +169,9 @@ int stream_commit(struct stream *stream, const void *bytes, size_t size, void *s
 	if (!bytes || bytes != window->lent)
 		return -EINVAL;
 	/* A ring that closed meanwhile has not opened again. */
-	side->direct = side->open;
+	side->direct = side->open && !side->unfinished;
 	if (size && !result &&
-	    (to_spare || !side->open || stream->failed ||
+	    (to_spare || !side->direct || stream->failed ||
 	     socket_watch_suspects(&stream->watch, POLL_ALWAYS) ||
 	     !tx_commit(stream, size, true))) {
 		memcpy(spare, bytes, size);

@@ -544,7 +544,12 @@ void epoll_set_inherit(struct epoll_set *set)
 {
 	lock_reset(&set->lock);
 	lock_reset(&set->incoming_lock);
+	/* Another thread may have had items on a list of its own. */
+	list_init(&set->hot);
+	list_init(&set->ready);
 	list_init(&set->incoming);
+	set->kernel_node = (struct list){ 0 };
+	set->hot_count = 0;
 	set->watched = false;
 	set->kicked_until = set->kernel_looked = 0;
 	set->user = NULL;
@@ -552,7 +557,7 @@ void epoll_set_inherit(struct epoll_set *set)
 	list_for_each(node, &set->items) {
 		struct epoll_item *item = container_of(node, struct epoll_item, set_node);
 
-		item->incoming_node = (struct list){ 0 };
+		item->hot_node = item->incoming_node = (struct list){ 0 };
 		beacon_watch(&item->target->beacon, &item->watcher);
 		/* The parent goes on judging such an item by itself. */
 		item->stranded |= !item_is_in_kernel(item);

@@ -225,9 +225,11 @@ TEST_IN_C(Delivery, OrderHoldsAcrossRepeatedStopsOfAReceiverThatDoesNotRead)
 	const pid_t child = MUST(fork());
 
 	close(child ? pair.receiver : pair.sender);
-	for (; !child; counts[1]++) {
-		AWAIT(counts[0] > pair.received);
-		pair_receive(&pair, SMALL);
+	if (!child) {
+		for (;; counts[1]++) {
+			AWAIT(counts[0] > pair.received);
+			pair_receive(&pair, SMALL);
+		}
 	}
 	do {
 		pair_send(&pair, SMALL);

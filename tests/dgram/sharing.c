@@ -121,6 +121,28 @@ TEST_IN_C(DatagramSharing, AVforkChildThatExecsTakesItToTheKernel)
 	pair_make_fast(&pair);
 }
 
+TEST_IN_C(DatagramSharing, WhatAVforkChildSendsComesAfterItsParents)
+{
+	struct pair pair = pair_fast(NET_IPV4);
+	char datagram[SMALL];
+
+	for (int i = 0; i < 3; i++)
+		pair_send(&pair, SMALL);
+	pattern_fill(datagram, SMALL, pair.sent++, 0);
+	/* NOLINTNEXTLINE(clang-analyzer-security.insecureAPI.vfork): as shells start programs. */
+	const pid_t child = vfork();
+
+	if (!child)
+		/* NOLINTNEXTLINE(clang-analyzer-unix.Vfork) */
+		_exit(sendto(pair.sender, datagram, SMALL, 0, &pair.to.any, pair.to.size) != SMALL);
+	CHECK_EQ(child_wait(child), 0);
+	pair_send(&pair, SMALL);
+	await_arrivals();
+	while (pair.received < pair.sent)
+		pair_receive(&pair, SMALL);
+	pair_make_fast(&pair);
+}
+
 TEST_IN_C(DatagramSharing, AProcessThatIsSentItGetsTheNextDatagram)
 {
 	struct pair pair;

@@ -280,12 +280,15 @@ TEST_IN_C(ShmSuccession, TheSuccessorOfAKilledReceiverHearsTheVeryNextDatagram)
 		const pid_t child = MUST(fork());
 
 		close(child ? pair.receiver : pair.sender);
-		for (; !child; ++*received) {
-			pair_receive(&pair, SMALL);
-			if (busy && status_of(pair.receiver).fast_bytes_received) {
+		if (!child) {
+			for (;;) {
+				pair_receive(&pair, SMALL);
+				if (busy && status_of(pair.receiver).fast_bytes_received)
+					break;
 				++*received;
-				pause();
 			}
+			++*received;
+			pause();
 		}
 		do {
 			pair_send(&pair, SMALL);

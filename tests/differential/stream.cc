@@ -320,21 +320,6 @@ void use_bad_buffer(World &world, uint64_t *random)
 /* Well within what a connection of this kernel takes before anyone reads. */
 size_t largest_burst;
 
-void measure_largest_burst()
-{
-	static const char block[64 * KiB] = {};
-	size_t total = 0;
-	end a, b;
-
-	ends_connect(&a, &b);
-	for (long sent;
-	     (sent = KERNEL_CALL(SYS_sendto, a.fd, block, sizeof(block), MSG_DONTWAIT)) > 0;)
-		total += (size_t)sent;
-	largest_burst = std::min(3 * MiB / 2, total / 2);
-	end_close(&a);
-	end_close(&b);
-}
-
 void take_burst(World &world, size_t size)
 {
 	uint64_t &position = state_of(world).read[world.side];
@@ -441,7 +426,7 @@ TEST(Differential, StreamWithBadBuffers)
 
 TEST(Differential, StreamWithBursts)
 {
-	measure_largest_burst();
+	largest_burst = std::min(3 * MiB / 2, kernel_capacity() / 2);
 	check_with({ descriptor_operations(),
 		     poll_operations(),
 		     fork_operations(),

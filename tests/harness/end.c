@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "harness/harness.h"
@@ -219,6 +220,21 @@ void ends_check_fast(const struct end *a, const struct end *b)
 	end_receive(b, 100);
 	end_send_fast(b, 100);
 	end_receive(a, 100);
+}
+
+size_t kernel_capacity(void)
+{
+	static const char block[64 * 1024];
+	size_t total = 0;
+	struct end a, b;
+
+	ends_connect(&a, &b);
+	for (long sent;
+	     (sent = KERNEL_CALL(SYS_sendto, a.fd, block, sizeof(block), MSG_DONTWAIT)) > 0;)
+		total += (size_t)sent;
+	end_close(&a);
+	end_close(&b);
+	return total;
 }
 
 size_t end_fill(const struct end *end)

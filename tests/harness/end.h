@@ -47,6 +47,8 @@ void end_deliver(const struct end *from, const struct end *to, size_t size);
 /* Sends and receives a few bytes each way, and proves their path. */
 void ends_check_fast(const struct end *a, const struct end *b);
 
+/* The bytes that a connection takes before anyone reads, which the kernel's settings decide. */
+size_t kernel_capacity(void);
 /* Sends until the socket stays unwritable, and returns how much it took. */
 size_t end_fill(const struct end *end);
 /* Reads all that the peer has sent, and then a clean end of the stream. */

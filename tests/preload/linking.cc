@@ -64,6 +64,14 @@ TEST_F(Linking, LiburingThatIsLoadedLateMovesSocketsToTheKernel)
 	}
 }
 
+TEST_F(Linking, LiburingInAPluginThatIsNeverLookedIntoMovesSocketsToTheKernel)
+{
+	require("gcc", "-luring");
+	build("host", "host", "-rdynamic");
+	build("ring", "ring.so", "-shared -fPIC -DENROLS -luring");
+	EXPECT_EQ(with_ring("shunt run ./host enrol ./ring.so"), "fast\nio_uring\n");
+}
+
 TEST_F(Linking, InlineEpollKeepsSocketsOnTheKernelBeforeItIsUsed)
 {
 	for (const char *flags : { "-O2", "-O2 -fno-inline -fno-ipa-cp", "-O0" }) {
@@ -84,6 +92,14 @@ TEST_F(Linking, PluginThatWasBoundBeforeShuntStartedIsFast)
 	build("plugin", "libearly.so", "-shared -fPIC -DLOADS_EARLY='\"./plugin.so\"'");
 	build("host", "host", "-Wl,--no-as-needed ./libearly.so");
 	EXPECT_EQ(ok("shunt run ./host write ./plugin.so"), "fast\nfast\n");
+}
+
+TEST_F(Linking, ForkHandlersThatCameBeforeShuntsCanReadASocket)
+{
+	build("plugin", "libearly.so", "-shared -fPIC -DHANDLES_FORK");
+	build("host", "host", "-Wl,--no-as-needed ./libearly.so");
+	EXPECT_EQ(ok("./host fork ./libearly.so"), "not_loaded\nnot_loaded\n");
+	EXPECT_EQ(ok("shunt run ./host fork ./libearly.so"), "fast\nfast\n");
 }
 
 TEST_F(Linking, AnotherPreloadedLibraryWorksOnEitherSide)

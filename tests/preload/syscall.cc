@@ -46,7 +46,7 @@ protected:
 
 	void *const bad = mmap(nullptr, 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 	const uint64_t no_signals = 0;
-	const Epoll set;
+	const Epoll set{};
 };
 
 TEST_F(Syscall, WaitsSayHowMuchTimeIsLeft)
@@ -129,6 +129,7 @@ TEST_F(Syscall, IsEndedByAsynchronousCancellation)
 	Thread reader([&] {
 		char byte;
 
+		// NOLINTNEXTLINE(cert-pos47-c)
 		pthread_setcanceltype(PTHREAD_CANCEL_ASYNCHRONOUS, nullptr);
 		syscall(SYS_read, server.fd, &byte, 1L);
 	});
@@ -150,6 +151,7 @@ TEST_F(Syscall, GivesTheKernelsOwnResults)
 	EXPECT_EQ(outcome(syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, 0L, bad)), -EFAULT);
 	MUST(syscall(SYS_prctl, PR_SET_TIMERSLACK, slack));
 	EXPECT_EQ(syscall(SYS_prctl, PR_GET_TIMERSLACK), slack);
+	MUST(prctl(PR_SET_TIMERSLACK, 0));
 }
 
 TEST_F(Syscall, SignalActionsReadBackAsTheyWereSet)

@@ -6,6 +6,8 @@
 #include <sys/prctl.h>
 #include <sys/uio.h>
 
+#include <atomic>
+
 #include "wait/waiters.h"
 
 namespace
@@ -158,6 +160,25 @@ TEST_F(Loader, LookUpsStillDependOnTheirCaller)
 	EXPECT_NE(dlopen("$ORIGIN/plugin.so", RTLD_NOW), nullptr);
 	EXPECT_EQ(dlsym(libc(), "no_such_function"), nullptr);
 	EXPECT_NE(dlerror(), nullptr);
+}
+
+TEST_F(Loader, ChildOfAForkBesideLoadsAndLookUpsCanLookUpToo)
+{
+	void *const handles[] = { libc(), dlopen("libm.so.6", RTLD_NOW) };
+	std::atomic<bool> done{ false };
+	const Thread other([&] {
+		for (size_t i = 0; !done; i++)
+			CHECK(dlsym(i % 2 ? handles[0] : dlopen("libm.so.6", RTLD_NOW), "getpid"));
+	});
+
+	for (int i = 0; i < (test_path() == SHUNT_PATH_RDMA ? 10 : 100) && !HasFailure(); i++)
+		EXPECT_EQ(child_wait(in_child([&] {
+				  alarm(10);
+				  for (void *handle : handles)
+					  CHECK(dlsym(handle, "getpid"));
+			  })),
+			  0);
+	done = true;
 }
 
 class Vetting : public testing::Test

@@ -488,6 +488,8 @@ TEST_F(Stdio, FileThatIsRedirectedKeepsItsPlaceAmongUnreadBytes)
 	char data[10];
 
 	MUST(dup2(client.fd, fileno(stream)));
+	/* In a process with threads, as on RDMA, that took it to the kernel for a moment. */
+	ends_make_fast(&client, &server);
 	for (int round = 0; round < 50; round++) {
 		end_prepare(&client, data, sizeof(data));
 		ASSERT_EQ(fwrite(data, sizeof(data), 1, stream), 1U);

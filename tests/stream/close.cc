@@ -364,6 +364,16 @@ TEST_F(PeerKilled, WithUnreadBytesResets)
 	EXPECT_EQ(outcome(end_try_receive(&own, 1, 0)), -ECONNRESET);
 }
 
+TEST_F(PeerKilled, WithUnreadBytesResetsAWriterBeforeItBreaksThePipe)
+{
+	end_send_fast(&own, 100);
+	kill_peer();
+	AWAIT(end_try_send(&own, 1, 0) < 0);
+	EXPECT_EQ(errno, ECONNRESET);
+	EXPECT_EQ(outcome(end_try_send(&own, 1, MSG_NOSIGNAL)), -EPIPE);
+	EXPECT_EQ(outcome(end_try_receive(&own, 1, 0)), 0);
+}
+
 /* A peer that has not written since its ring was sealed, as in an upload. */
 class QuietPeerKilled : public PeerKilled
 {
@@ -413,6 +423,9 @@ TEST_F(QuietPeerKilled, WithEverythingReadEndsCleanly)
 	end_send_fast(&own, 100);
 	MUST(shutdown(own.fd, SHUT_WR));
 	stage_await(steps, 2);
+	/* Over RC the news of a read takes two ticks. */
+	if (test_path() == SHUNT_PATH_RDMA)
+		sleep(2);
 	kill_peer();
 	EXPECT_EQ(outcome(end_try_receive(&own, 1, 0)), 0);
 }

@@ -1,5 +1,6 @@
 /* Full buffers and large transfers. */
 #include <sys/time.h>
+#include <sys/uio.h>
 
 #include "harness/cases.h"
 
@@ -7,20 +8,6 @@ namespace
 {
 using Flow = Fast;
 using FlowRemote = Remote;
-
-/* The bytes that a connection takes before anyone reads, which the kernel's settings decide. */
-size_t kernel_capacity()
-{
-	static const char block[64 * KiB] = {};
-	size_t total = 0;
-	end a, b;
-
-	ends_connect(&a, &b);
-	for (long sent;
-	     (sent = KERNEL_CALL(SYS_sendto, a.fd, block, sizeof(block), MSG_DONTWAIT)) > 0;)
-		total += (size_t)sent;
-	return total;
-}
 
 TEST_F(FlowRemote, EndsThatBothWriteBeforeReadingDoNotDeadlock)
 {
@@ -52,6 +39,44 @@ size_t send_until_refused(const end &to, size_t piece, size_t most)
 	     total += size_t(std::max(sent, 0L)))
 		sent = end_try_send(&to, piece, MSG_DONTWAIT);
 	return total;
+}
+
+using ShmFlowRemote = Remote;
+
+TEST_F(ShmFlowRemote, LargeSendBufferTakesItsFillHoweverFastTheReader)
+{
+	const int buffer = 32 * MiB;
+
+	process_require_root();
+	case_restart_with("SHUNT_STREAM_STALL=10s", nullptr);
+	start_peer([&](end &other) {
+		for (size_t left = 16 * MiB; left; left -= 64 * KiB, usleep(10))
+			end_receive(&other, 64 * KiB);
+	});
+	net_set_option(own.fd, SOL_SOCKET, SO_SNDBUFFORCE, buffer);
+	end_send_fast(&own, 64 * KiB);
+	EXPECT_EQ(send_until_refused(own, 64 * KiB, 16 * MiB - 64 * KiB), 16 * MiB - 64 * KiB);
+}
+
+/* The kernel's own call keeps a record whole among processes, however many parts it has. */
+TEST_F(Flow, RecordsOfManyPartsFromTwoProcessesStayWhole)
+{
+	constexpr size_t PARTS = 200, COUNT = 300;
+	const auto write_records = [&](char letter) {
+		const std::vector<iovec> parts(PARTS, { &letter, 1 });
+
+		for (size_t i = 0; i < COUNT; i++)
+			CHECK_EQ(writev(client.fd, parts.data(), PARTS), PARTS);
+	};
+	const pid_t child = in_child([&] { write_records('c'); });
+	char record[PARTS];
+
+	write_records('p');
+	EXPECT_EQ(child_wait(child), 0);
+	for (size_t i = 0; i < 2 * COUNT; i++) {
+		CHECK_EQ(recv(server.fd, record, PARTS, MSG_WAITALL), PARTS);
+		CHECK(!memcmp(record, record + 1, PARTS - 1));
+	}
 }
 
 class Burst : public testing::TestWithParam<const char *>

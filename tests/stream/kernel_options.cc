@@ -146,6 +146,25 @@ TEST_F(KernelTls, IsRefusedForRecordsThatItCouldNotDecrypt)
 	EXPECT_EQ(set_key(server.fd, TLS_RX), test_has_shunt() ? -EBUSY : 0);
 }
 
+using PeekOffset = Fast;
+
+TEST_F(PeekOffset, IsHonouredOrRefusedForBytesThatAreWaiting)
+{
+	const int zero = 0;
+	char first[2], second[2], whole[4];
+
+	end_deliver(&client, &server, 4);
+	if (setsockopt(server.fd, SOL_SOCKET, SO_PEEK_OFF, &zero, sizeof(zero))) {
+		/* As every kernel before 6.9 says. */
+		EXPECT_EQ(errno, EOPNOTSUPP);
+		return;
+	}
+	CHECK_EQ(recv(server.fd, first, 2, MSG_PEEK), 2);
+	CHECK_EQ(recv(server.fd, second, 2, MSG_PEEK), 2);
+	CHECK_EQ(recv(server.fd, whole, 4, 0), 4);
+	EXPECT_EQ(std::string(first, 2) + std::string(second, 2), std::string(whole, 4));
+}
+
 TEST_F(KernelOptionsRemote, UserTimeoutEndsAConnectionToAStoppedReader)
 {
 	start_peer([&](end &) {

@@ -342,6 +342,8 @@ TEST(OptionsCork, BytesHeldForMoreAreNotStrandedByTheUpgrade)
 	ends_connect(&client, &server);
 	net_set_option(client.fd, IPPROTO_TCP, TCP_NODELAY, 0);
 	while (test_has_shunt() && !status_of(client.fd).send_path) {
+		/* Shows how the server waits. */
+		net_readiness(server.fd);
 		ASSERT_EQ(end_try_send(&client, 10, MSG_MORE), 10);
 		end_send(&server, 10);
 		end_receive(&client, 10);

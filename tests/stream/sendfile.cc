@@ -2,6 +2,8 @@
 #include <sys/mman.h>
 #include <sys/sendfile.h>
 
+#include <atomic>
+
 #include "harness/cases.h"
 
 namespace
@@ -101,6 +103,16 @@ protected:
 		return outcome(splice(server.fd, nullptr, ends[1], nullptr, size, flags));
 	}
 
+	void fill_pipe() const
+	{
+		static const char block[4096] = {};
+
+		net_set_blocking(ends[1], false);
+		while (write(ends[1], block, sizeof(block)) > 0)
+			continue;
+		net_set_blocking(ends[1], true);
+	}
+
 	int ends[2]{};
 };
 
@@ -118,15 +130,34 @@ TEST_F(Splice, BlocksUntilBytesArriveAndThenSeesTheEnd)
 	EXPECT_EQ(to_pipe(4096), 0);
 }
 
+TEST_F(Splice, IntoAFullPipeEndsAtASignalUnlessThatRestartsIt)
+{
+	static std::atomic<int> signals;
+	struct sigaction action = {};
+
+	fill_pipe();
+	end_deliver(&client, &server, 100);
+	action.sa_handler = [](int) { signals++; };
+	MUST(sigaction(SIGUSR1, &action, nullptr));
+	action.sa_flags = SA_RESTART;
+	MUST(sigaction(SIGUSR2, &action, nullptr));
+	Thread reader([&] { EXPECT_EQ(to_pipe(100), -EINTR); });
+
+	for (const int number : { SIGUSR2, SIGUSR1 }) {
+		const int before = signals;
+
+		reader.await_blocked();
+		CHECK_EQ(pthread_kill(reader.handle, number), 0);
+		AWAIT(signals > before);
+	}
+	reader.join();
+	end_receive(&server, 100);
+}
+
 TEST_F(Splice, LosesNothingWhenThePipeIsFullOrBroken)
 {
-	static const char block[4096] = {};
-
 	signal(SIGPIPE, SIG_IGN);
-	net_set_blocking(ends[1], false);
-	while (write(ends[1], block, sizeof(block)) > 0)
-		continue;
-	net_set_blocking(ends[1], true);
+	fill_pipe();
 	end_deliver(&client, &server, 100);
 	EXPECT_EQ(to_pipe(100, SPLICE_F_NONBLOCK), -EAGAIN);
 	close(ends[0]);

@@ -76,6 +76,60 @@ TEST_F(Threads, CancelledReaderLeavesTheSocketUsableAndClosable)
 	EXPECT_EQ(end_try_receive(&client, 1, 0), 0);
 }
 
+TEST_F(Threads, AsynchronousCancellationLeavesTheSocketUsable)
+{
+	for (int round = 0; round < 30; round++) {
+		std::atomic<int> calls{ 0 };
+
+		end_deliver(&server, &client, 2048);
+		Thread user([&] {
+			char data[2048];
+
+			// NOLINTNEXTLINE(cert-pos47-c)
+			pthread_setcanceltype(PTHREAD_CANCEL_ASYNCHRONOUS, nullptr);
+			for (;; calls++)
+				recv(client.fd, data, sizeof(data), MSG_PEEK | MSG_DONTWAIT);
+		});
+
+		AWAIT(calls > round);
+		ASSERT_EQ(pthread_cancel(user.handle), 0);
+		EXPECT_EQ(user.join(), PTHREAD_CANCELED);
+		end_receive(&client, 2048);
+		ends_check_fast(&client, &server);
+	}
+}
+
+/* The kernel lets another writer in only when a call has to wait for room. */
+TEST_F(Threads, RecordsThatTheKernelHasRoomForStayWhole)
+{
+	constexpr size_t RECORD = 1000, WRITERS = 4;
+	const size_t count = std::min(2 * MiB, kernel_capacity() * 3 / 4) / RECORD / WRITERS;
+
+	for (int round = 0; round < (test_path() == SHUNT_PATH_RDMA ? 2 : 10); round++) {
+		std::deque<Thread> writers;
+		char record[RECORD];
+		end from, to;
+
+		ends_connect(&from, &to);
+		ends_make_fast(&from, &to);
+		for (size_t i = 0; i < WRITERS; i++)
+			writers.emplace_back([&, i] {
+				const std::string own(RECORD, char('a' + i));
+
+				for (size_t sent = 0; sent < count; sent++)
+					CHECK_EQ(write(from.fd, own.data(), RECORD), RECORD);
+			});
+		usleep(500);
+		for (size_t got = 0; got < count * WRITERS; got++) {
+			if (got % 100 == 0)
+				usleep(200);
+			CHECK_EQ(recv(to.fd, record, RECORD, MSG_WAITALL), RECORD);
+			CHECK(!memcmp(record, record + 1, RECORD - 1));
+		}
+		EXPECT_EQ(traffic_of(from.fd).fast_sent > 100 * RECORD, test_has_shunt());
+	}
+}
+
 TEST_F(Threads, CancelledWriterLeavesTheSocketUsable)
 {
 	const size_t size = end_fill(&client);

@@ -297,8 +297,9 @@ static void recall(struct outlet *base, int fd)
 	struct lane *lane = outlet->lane;
 	uint64_t position = outlet->run_start;
 
-	if (outlet->outcome || position == lane->published || !lane_is_open(lane) ||
-	    load_relaxed(&lane->control->head) != position || !reaches_receiver(outlet) ||
+	if (outlet->outcome || lane->published - position - 1 >= lane->size ||
+	    !lane_is_open(lane) || load_relaxed(&lane->control->head) != position ||
+	    !reaches_receiver(outlet) ||
 	    !atomic_compare_exchange_strong(&lane->control->head, &position, lane->published))
 		return;
 	while (position < lane->published) {

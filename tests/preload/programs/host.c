@@ -1,16 +1,20 @@
 /*
  * Prints a connection's path, and then does what its arguments say:
  *   ring LIBRARY     loads it and calls its ring_main()
+ *   enrol LIBRARY    the same, but the library's constructor says where that is
  *   write LIBRARY    mixes its plugin_write(), or else its write(), with ordinary calls
+ *   fork LIBRARY     reads in its fork handlers
  *   libuv            asks for a ring as libuv does, and then for one of its own
  */
 #include <errno.h>
 #include <linux/io_uring.h>
 #include <sys/syscall.h>
+#include <sys/wait.h>
 
 #include "talk.h"
 
 static int ends[2];
+int (*enrolled)(const int *);
 
 static int write_in_turns(void *library)
 {
@@ -23,6 +27,28 @@ static int write_in_turns(void *library)
 		REQUIRE(recv(ends[1], &got, sizeof(got), MSG_WAITALL) == sizeof(got) && got == i);
 	puts(path_of(ends[0]));
 	return close(ends[0]);
+}
+
+static void read_next(void)
+{
+	static char expected = 'a';
+	char got;
+
+	REQUIRE(recv(ends[1], &got, 1, MSG_DONTWAIT) == 1 && got == expected++);
+}
+
+static int read_around_fork(void *library)
+{
+	int status;
+
+	*(void (**)(void))dlsym(library, "at_fork") = read_next;
+	REQUIRE(write(ends[0], "abc", 3) == 3);
+	if (!fork())
+		_exit(0);
+	REQUIRE(wait(&status) > 0 && !status);
+	read_next();
+	puts(settle(ends));
+	return 0;
 }
 
 static int act_as_libuv(void)
@@ -50,5 +76,9 @@ int main(int argc, char **argv)
 	REQUIRE(library);
 	if (!strcmp(argv[1], "write"))
 		return write_in_turns(library);
+	if (!strcmp(argv[1], "fork"))
+		return read_around_fork(library);
+	if (!strcmp(argv[1], "enrol"))
+		return enrolled(ends);
 	return ((int (*)(const int *))dlsym(library, "ring_main"))(ends);
 }

@@ -26,3 +26,19 @@ __attribute__((constructor)) static void load(void)
 		abort();
 }
 #endif
+
+#ifdef HANDLES_FORK
+#include <pthread.h>
+
+__attribute__((visibility("default"))) void (*at_fork)(void);
+
+static void handle_fork(void)
+{
+	at_fork();
+}
+
+__attribute__((constructor)) static void register_first(void)
+{
+	pthread_atfork(handle_fork, handle_fork, NULL);
+}
+#endif

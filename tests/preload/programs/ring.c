@@ -30,6 +30,15 @@ int ring_main(const int ends[2])
 	return 0;
 }
 
+#ifdef ENROLS
+extern int (*enrolled)(const int *);
+
+__attribute__((constructor)) static void enrol(void)
+{
+	enrolled = ring_main;
+}
+#endif
+
 int main(int argc, char **argv)
 {
 	int ends[2];
