@@ -598,6 +598,30 @@ TEST_F(Lent, RelayThatIsKilledEndsNeitherStreamCleanly)
 	EXPECT_EQ(outcome(end_try_receive(&client, 1, 0)), -ECONNRESET);
 }
 
+/* As when a service manager signals a whole group, whose members finish their work. */
+TEST_F(Lent, RelayOutlastsSigtermForAsLongAsItsBorrower)
+{
+	const int fd = pass_to_plain_program();
+	const pid_t relay = find_relay();
+	char bytes[1000];
+
+	if (relay)
+		MUST(kill(relay, SIGTERM));
+	usleep(SHORT_MS * 1000);
+	EXPECT_EQ(KERNEL_CALL(SYS_recvfrom, fd, bytes, sizeof(bytes), MSG_WAITALL), 1000);
+	EXPECT_EQ(KERNEL_CALL(SYS_sendto, fd, "a", 1, MSG_NOSIGNAL), 1);
+	MUST(KERNEL_CALL(SYS_shutdown, fd, SHUT_WR));
+	EXPECT_EQ(recv(client.fd, bytes, 2, MSG_WAITALL), 1);
+	usleep(SHORT_MS * 1000);
+	end_send(&client, 1);
+	EXPECT_EQ(KERNEL_CALL(SYS_read, fd, bytes, 1), 1);
+	KERNEL_CALL(SYS_close, fd);
+	if (relay) {
+		EXPECT_EQ(child_wait(relay), 0);
+	}
+	EXPECT_EQ(outcome(end_try_receive(&client, 1, 0)), 0);
+}
+
 TEST_F(Lent, StandInTellsTheRealAddresses)
 {
 	sockaddr_storage real[2] = {}, told[2] = {};

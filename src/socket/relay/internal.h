@@ -38,6 +38,7 @@ struct relay {
 	int listener, share_listener; /* for reclaim.h, and for holders that want the stand-in */
 	enum mode mode;
 	bool borrower_is_gone;
+	bool is_told_to_end;
 	bool is_sharing; /* the stand-in may be on its way to a holder */
 	int nonblocking; /* the real socket's flag, when the stand-in last got it */
 	struct flow_buffer in, out;

@@ -27,17 +27,14 @@ static void close_others(const int keep[3])
 
 static void detach(struct relay *relay)
 {
-	const uint64_t pokes = UINT64_C(1) << (LOAN_SIGNAL - 1);
-	const uint64_t term = UINT64_C(1) << (SIGTERM - 1);
-	const uint64_t default_action[4] = { 0 };
+	/* All stay blocked: one that is meant for the application must not take its bytes along. */
+	const uint64_t heard = UINT64_C(1) << (LOAN_SIGNAL - 1) | UINT64_C(1) << (SIGTERM - 1);
 
 	log_threshold = LOG_LEVEL_OFF;
 	close_others((const int[]){ relay->real, relay->near, relay->stand_in });
 	sys_call(SYS_setsid);
 	sys_call(SYS_prctl, PR_SET_NAME, "shunt-relay");
-	sys_call(SYS_rt_sigaction, SIGTERM, default_action, NULL, SYS_SIGSET_SIZE);
-	sys_call(SYS_rt_sigprocmask, SIG_UNBLOCK, &term, NULL, SYS_SIGSET_SIZE);
-	relay->signals = (int)sys_call(SYS_signalfd4, -1, &pokes, SYS_SIGSET_SIZE, SFD_NONBLOCK);
+	relay->signals = (int)sys_call(SYS_signalfd4, -1, &heard, SYS_SIGSET_SIZE, SFD_NONBLOCK);
 	relay->listener = reclaim_listen(relay->stand_in_inode);
 	relay_begin_sharing(relay);
 	holders_forget();

@@ -40,7 +40,9 @@ static bool await_work(struct relay *relay, uint64_t now)
 		{ relay->share_listener, POLLIN, 0 },
 	};
 	struct timespec timeout = clock_to_timespec(relay->lent ? relay->look_interval : LAST_LOOK);
-	struct signalfd_siginfo signal;
+	const bool has_to_look =
+		relay->mode != FORWARDING || relay->earlier || relay->is_told_to_end;
+	struct signalfd_siginfo signal = { 0 };
 
 	if (relay->mode == FORWARDING && !relay->in.done)
 		fds[1].events |= POLLHUP;
@@ -49,11 +51,11 @@ static bool await_work(struct relay *relay, uint64_t now)
 		if (!fds[i].events)
 			fds[i].fd = -1;
 	relay->look_interval = min_u64(2 * relay->look_interval, LAST_LOOK);
-	sys_call(SYS_ppoll, fds, ARRAY_SIZE(fds),
-		 relay->mode == FORWARDING && !relay->earlier ? NULL : &timeout, NULL,
+	sys_call(SYS_ppoll, fds, ARRAY_SIZE(fds), has_to_look ? &timeout : NULL, NULL,
 		 SYS_SIGSET_SIZE);
 	if (fds[2].revents)
 		sys_call(SYS_read, relay->signals, &signal, sizeof(signal));
+	relay->is_told_to_end |= signal.ssi_signo == SIGTERM;
 	if (fds[4].revents)
 		relay_share(relay);
 	return fds[3].revents;
@@ -63,6 +65,18 @@ static bool is_finished(const struct relay *relay)
 {
 	return relay->in.done && relay->out.done && !relay->out.end &&
 	       (!relay->in.end || relay->reset);
+}
+
+/* After SIGTERM it does not wait for the peer to close, if the borrower has. */
+static bool may_end_early(struct relay *relay)
+{
+	enum procfs_verdict verdict;
+
+	if (!relay->is_told_to_end || relay->mode != FORWARDING || !relay->out.done || relay->reset)
+		return false;
+	relay->borrowers.query.inode = relay->stand_in_inode;
+	verdict = procfs_find_holder(&relay->borrowers.query);
+	return verdict == PROCFS_NONE || verdict == PROCFS_UNKNOWN;
 }
 
 void relay_serve(struct relay *relay)
@@ -76,7 +90,7 @@ void relay_serve(struct relay *relay)
 			relay_lend(relay, now);
 		else if (relay->mode == FORWARDING)
 			relay_forward_input(relay);
-		if (is_finished(relay))
+		if (is_finished(relay) || may_end_early(relay))
 			break;
 		if (await_work(relay, now) && give_back(relay))
 			return;
@@ -84,7 +98,8 @@ void relay_serve(struct relay *relay)
 	relay_recall(relay);
 	if (relay->reset)
 		return;
-	set_linger(relay->near, LINGER_OFF);
+	if (relay->in.done && !relay->in.end)
+		set_linger(relay->near, LINGER_OFF);
 	if (relay->mode == FORWARDING)
 		set_linger(relay->real, relay->linger);
 	else if (stream_ring_unread(relay->stream) && !holders_have_lock(relay->real))
