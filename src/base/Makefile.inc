@@ -9,6 +9,7 @@ libcommon_a_SOURCES += \
 	src/base/endpoint.c src/base/endpoint.h \
 	src/base/fatal_signals.c src/base/fatal_signals.h \
 	src/base/fdmap.c src/base/fdmap.h \
+	src/base/folder.c src/base/folder.h \
 	src/base/held_signals.c src/base/held_signals.h \
 	src/base/lines.c src/base/lines.h \
 	src/base/list.h \

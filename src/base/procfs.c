@@ -1,12 +1,12 @@
 #include "base/procfs.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/clock.h"
+#include "base/folder.h"
 #include "base/lock.h"
 #include "base/sys.h"
 #include "base/thread.h"
@@ -55,37 +55,14 @@ static struct {
 	struct sighting *sightings;
 } search = { .number = 1, .first_valid = 2 };
 
-struct folder {
-	int fd;
-	long size, offset;
-	alignas(struct dirent64) char entries[1024];
-};
-
-static int folder_open(struct folder *folder, const char *path)
-{
-	folder->fd = (int)sys_call(SYS_openat, AT_FDCWD, path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-	folder->size = folder->offset = 0;
-	return folder->fd;
-}
-
 /* The next entry whose name is a number, or NULL. */
-static const char *folder_next(struct folder *folder)
+static const char *next_number(struct folder *folder)
 {
-	for (;;) {
-		const struct dirent64 *entry;
+	const char *name;
 
-		if (folder->offset == folder->size) {
-			folder->size = sys_call(SYS_getdents64, folder->fd, folder->entries,
-						sizeof(folder->entries));
-			folder->offset = 0;
-		}
-		if (folder->size <= 0)
-			return NULL;
-		entry = (const void *)(folder->entries + folder->offset);
-		folder->offset += entry->d_reclen;
-		if (entry->d_name[0] >= '0' && entry->d_name[0] <= '9')
-			return entry->d_name;
-	}
+	while ((name = folder_next(folder)) && (name[0] < '0' || name[0] > '9'))
+		continue;
+	return name;
 }
 
 static int number_of(const char *text)
@@ -239,7 +216,7 @@ static void search_process(int pid, bool again)
 	snprintf(path, sizeof(path), "/proc/%d/fd", pid);
 	result = folder_open(&folder, path);
 	while ((result >= 0 || result == -ENOENT) && folder.fd >= 0 && search.budget &&
-	       (name = folder_next(&folder))) {
+	       (name = next_number(&folder))) {
 		search.budget--;
 		result = linked_socket(folder.fd, name);
 		if (result > 0)
@@ -263,7 +240,7 @@ static void search_processes(int self, bool again)
 	const char *name;
 
 	if (folder_open(&folder, "/proc") >= 0) {
-		while (search.complete && (name = folder_next(&folder))) {
+		while (search.complete && (name = next_number(&folder))) {
 			const int pid = number_of(name);
 
 			/* With hidepid, other users' processes are not even listed. */

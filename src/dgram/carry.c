@@ -5,28 +5,52 @@
  */
 #include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 
+#include "base/folder.h"
+#include "base/owner.h"
 #include "base/sys.h"
 #include "dgram/internal.h"
 
+#define FOLDER "/dev/shm/"
+#define PREFIX "shunt-queue-%" PRIx64 "-"
+#define OPEN_SAFELY (O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC)
+
+#ifndef SO_NETNS_COOKIE
+#define SO_NETNS_COOKIE 71
+#endif
+
 struct path_name {
-	char text[sizeof("/dev/shm/shunt-queue-") + 16];
+	char text[sizeof(FOLDER PREFIX) + 32];
 };
 
-static struct path_name name_of_queue(uint64_t cookie)
+static uint64_t read_cookie(int fd, int name)
+{
+	uint64_t cookie = 0;
+
+	sys_getsockopt(fd, SOL_SOCKET, name, &cookie, sizeof(cookie));
+	return cookie;
+}
+
+static struct queue_id id_of(int fd)
+{
+	return (struct queue_id){ read_cookie(fd, SO_NETNS_COOKIE), read_cookie(fd, SO_COOKIE) };
+}
+
+static struct path_name name_of_queue(struct queue_id id)
 {
 	struct path_name name;
 
-	snprintf(name.text, sizeof(name.text), "/dev/shm/shunt-queue-%" PRIx64, cookie);
+	snprintf(name.text, sizeof(name.text), FOLDER PREFIX "%" PRIx64, id.network, id.socket);
 	return name;
 }
 
 /* The giver has read it all, so no successor needs the file. */
 static void release(struct lane *lane)
 {
-	const struct path_name name = name_of_queue(lane->file.cookie);
+	const struct path_name name = name_of_queue(lane->file.id);
 	struct stat file = { 0 };
 
 	if (lane_is_empty(lane) &&
@@ -57,7 +81,7 @@ static uint32_t size_for(const struct queue *queue)
 	return lane_size_for((uint32_t)min_u64(bytes, LANE_MAX_SIZE));
 }
 
-static struct lane *create_lane(int fd, uint32_t size, uint64_t cookie)
+static struct lane *create_lane(int fd, uint32_t size, struct queue_id id)
 {
 	struct rlimit limit = { .rlim_cur = RLIM_INFINITY };
 	struct stat file = { 0 };
@@ -70,7 +94,7 @@ static struct lane *create_lane(int fd, uint32_t size, uint64_t cookie)
 		return NULL;
 	lane = map_lane(fd, size);
 	if (lane) {
-		lane->file.cookie = cookie;
+		lane->file.id = id;
 		lane->file.inode = file.st_ino;
 		lane->release = release;
 		lane_open(lane, size);
@@ -112,15 +136,65 @@ static void fill(struct dgram *dgram, struct lane *lane, int fd)
 	lane_close(lane);
 }
 
-void carry_leave(struct dgram *dgram)
+/* Whether the socket is gone, going by the first datagram in its file. 0 or 1, or an error. */
+static int is_orphaned(int fd, uint64_t cookie)
 {
-	const struct path_name name = name_of_queue(dgram->options.cookie);
+	struct lane_prefix first = { 0 };
+	const struct flow *flow = &first.arrival.flow;
+	struct owner owner;
+	uint64_t tail = 0;
+	int error;
+
+	/* Until its end is published, the file is still being written. */
+	sys_call(SYS_pread64, fd, &tail, sizeof(tail), offsetof(struct lane_control, tail));
+	if (!ring_position(tail) ||
+	    sys_call(SYS_pread64, fd, &first, sizeof(first),
+		     LANE_HEADER_SIZE + sizeof(struct lane_record)) != sizeof(first))
+		return -EINVAL;
+	error = owner_find_receiver(&owner, &flow->remote, &flow->local);
+	if (error)
+		return error == -ENOENT ? 1 : error;
+	/* A group's port is shared. */
+	return owner.cookie != cookie && !endpoint_is_multicast(&flow->local);
+}
+
+/* Nobody is there to delete a file when the last holder of its socket is a program without Shunt.
+ */
+static void sweep(uint64_t network)
+{
+	struct path_name prefix;
+	const int length = snprintf(prefix.text, sizeof(prefix.text), PREFIX, network);
+	struct folder folder;
+
+	if (folder_open(&folder, FOLDER) < 0)
+		return;
+	for (const char *name; (name = folder_next(&folder));) {
+		const int fd = strncmp(name, prefix.text, (size_t)length)
+				       ? -1
+				       : (int)sys_call(SYS_openat, folder.fd, name,
+						       O_RDONLY | OPEN_SAFELY);
+
+		if (fd < 0)
+			continue;
+		if (is_orphaned(fd, strtoull(name + length, NULL, 16)) == 1)
+			sys_call(SYS_unlinkat, folder.fd, name, 0);
+		sys_close(fd);
+	}
+	sys_close(folder.fd);
+}
+
+void carry_leave(struct dgram *dgram, int socket)
+{
 	struct queue *queue = &dgram->queue;
 	struct lane *lane = NULL;
+	struct path_name name;
+	struct queue_id id;
 	int fd;
 
 	if (queue_is_empty(queue))
 		return;
+	id = id_of(socket);
+	name = name_of_queue(id);
 	sys_call(SYS_unlinkat, AT_FDCWD, name.text, 0);
 	fd = (int)sys_call(SYS_openat, AT_FDCWD, name.text, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC,
 			   0600);
@@ -128,7 +202,7 @@ void carry_leave(struct dgram *dgram)
 		return;
 	lock_take(&dgram->sink_lock);
 	if (queue_add(queue, NULL, QUEUE_MAX_LANES))
-		lane = create_lane(fd, size_for(queue), dgram->options.cookie);
+		lane = create_lane(fd, size_for(queue), id);
 	if (lane) {
 		fill(dgram, lane, fd);
 		queue_add(queue, lane, QUEUE_MAX_LANES);
@@ -136,6 +210,9 @@ void carry_leave(struct dgram *dgram)
 	lock_drop(&dgram->sink_lock);
 	if (!lane || !lane->position)
 		sys_call(SYS_unlinkat, AT_FDCWD, name.text, 0);
+	/* Finding this socket shows that this thread can see those of its network namespace. */
+	else if (id.network && !is_orphaned(fd, id.socket))
+		sweep(id.network);
 	sys_close(fd);
 	dgram->receiver.choice = CHOICE_NONE;
 }
@@ -157,16 +234,11 @@ static uint32_t lane_size_in(int fd)
 
 void carry_collect(struct dgram *dgram)
 {
-	struct path_name name;
+	const struct path_name name = name_of_queue(id_of(dgram_fd(dgram)));
+	const int fd = (int)sys_call(SYS_openat, AT_FDCWD, name.text, O_RDWR | OPEN_SAFELY);
 	struct lane *lane;
-	uint64_t cookie = 0;
 	uint32_t size;
-	int fd;
 
-	sys_getsockopt(dgram_fd(dgram), SOL_SOCKET, SO_COOKIE, &cookie, sizeof(cookie));
-	name = name_of_queue(cookie);
-	fd = (int)sys_call(SYS_openat, AT_FDCWD, name.text,
-			   O_RDWR | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
 	if (fd < 0)
 		return;
 	size = lane_size_in(fd);

@@ -87,7 +87,7 @@ void dgram_requeue(struct dgram *dgram, int fd, bool is_needed);
 void dgram_keep_order(struct dgram *dgram);
 
 /* carry.c, with both locks: for what is still queued at a hand-off, and for the next holder. */
-void carry_leave(struct dgram *dgram);
+void carry_leave(struct dgram *dgram, int socket);
 void carry_collect(struct dgram *dgram);
 
 /* poll.c */

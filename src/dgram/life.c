@@ -269,7 +269,7 @@ void dgram_hand_off(struct dgram *dgram, int fd, bool in_vfork_child)
 	/* What was on its way over RDMA has come by now. */
 	if (dgram->receiver.inlets[INLET_RDMA])
 		dgram_requeue(dgram, fd, true);
-	carry_leave(dgram);
+	carry_leave(dgram, fd);
 }
 
 static void apply_holds(struct dgram *dgram)

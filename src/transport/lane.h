@@ -79,7 +79,10 @@ struct lane {
 	uint64_t source_cookie;
 	/* Of a lane that is kept in a file: its socket, and that file. */
 	struct {
-		uint64_t cookie, inode;
+		struct queue_id {
+			uint64_t network, socket; /* cookies */
+		} id;
+		uint64_t inode;
 	} file;
 	uint32_t refused_bytes, drops_passed, drops_counted;
 	/* Set for as long as a transport refers to the lane. Called just before it is freed. */

@@ -1,5 +1,6 @@
 /* Datagrams that were accepted reach whoever reads the socket, or the port, next. */
 #include <fcntl.h>
+#include <glob.h>
 #include <inttypes.h>
 #include <linux/capability.h>
 #include <pthread.h>
@@ -123,14 +124,29 @@ static void inherit(struct pair *pair, uint16_t port, int count, enum means mean
 	check_is_empty(pair->receiver);
 }
 
-static void check_no_file_is_left(int fd)
+static uint64_t cookie_of(int fd)
 {
 	uint64_t cookie = 0;
-	char name[64];
 
 	MUST(getsockopt(fd, SOL_SOCKET, SO_COOKIE, &cookie, &(socklen_t){ sizeof(cookie) }));
-	snprintf(name, sizeof(name), "/dev/shm/shunt-queue-%" PRIx64, cookie);
-	AWAIT((check_is_empty(fd), access(name, F_OK) != 0));
+	return cookie;
+}
+
+static bool has_file(uint64_t cookie)
+{
+	char pattern[64];
+	glob_t found;
+	bool exists;
+
+	snprintf(pattern, sizeof(pattern), "/dev/shm/shunt-queue-*-%" PRIx64, cookie);
+	exists = !glob(pattern, 0, NULL, &found);
+	globfree(&found);
+	return exists;
+}
+
+static void check_no_file_is_left(int fd)
+{
+	AWAIT((check_is_empty(fd), !has_file(cookie_of(fd))));
 }
 
 static void check_passing(enum net_family family, enum means means)
@@ -225,6 +241,30 @@ TEST_IN_C(Succession, AHelperThatIgnoresTheSocketTakesNothing)
 	}
 	inherit(&pair, remote->port, QUEUED + 2, NO_PRIVILEGE);
 	check_no_file_is_left(pair.receiver);
+}
+
+TEST_IN_C(ShmSuccession, TheFileOfASocketThatIsGoneGoesAtTheNextHandOff)
+{
+	struct pair pairs[3];
+	uint64_t cookies[3];
+	uint16_t ports[3];
+
+	for (int i = 0; i < 3; i++) {
+		pairs[i] = pair_open(NET_IPV4);
+		ports[i] = queue_up(&pairs[i], NO_PRIVILEGE)->port;
+		cookies[i] = cookie_of(pairs[i].receiver);
+		MUST(fcntl(pairs[i].receiver, F_SETFD, 0));
+		CHECK_EQ(child_wait(peer_start(PEER_PLAIN, "use 0")), 0);
+		CHECK_EQ(has_file(cookies[i]), test_has_shunt());
+		if (!i)
+			close(pairs[i].receiver);
+	}
+	CHECK(!has_file(cookies[0]));
+	for (int i = 1; i < 3; i++) {
+		CHECK_EQ(has_file(cookies[i]), test_has_shunt());
+		inherit(&pairs[i], ports[i], QUEUED, NO_PRIVILEGE);
+		check_no_file_is_left(pairs[i].receiver);
+	}
 }
 
 TEST_IN_C(Succession, APlainProgramFromSpawnOrVforkGetsTheQueue)
