@@ -9,6 +9,9 @@
 
 /* Like atexit(), for one function. It is called from a signal handler, outside Shunt. */
 void fatal_signals_at_death(void (*finish)(void));
+/* The same for a process that is likely to die at once, but may go on as if nothing had happened.
+ */
+void fatal_signals_at_abort(void (*prepare)(void));
 
 /* A process that has not finished within `patience` of such a signal is killed. */
 void fatal_signals_catch(uint64_t patience);
@@ -19,5 +22,7 @@ void fatal_signals_release(void);
 /* The process is going to die, although the signal may have to wait until the thread leaves. */
 void fatal_signals_expect_death(void);
 void fatal_signals_finish(void);
+/* A handler of SIGABRT has returned: to raise(), or to abort(), which ends the process unseen. */
+void fatal_signals_expect_abort(void);
 /* The default action follows the handler's return, in the context where the signal arrived. */
 void fatal_signals_resend(int number, siginfo_t *info, ucontext_t *context);

@@ -111,9 +111,8 @@ static void trampoline(int number, siginfo_t *info, void *context)
 	/* The kernel passes all three arguments to either kind of handler, too. */
 	load_relaxed (&handlers[number].function)(number, info, context);
 	user_guard = guard;
-	/* abort() goes on to the default action, behind the wrappers. */
 	if (number == SIGABRT && info->si_code == SI_TKILL)
-		fatal_signals_finish();
+		fatal_signals_expect_abort();
 }
 
 static void default_trampoline(int number, siginfo_t *info, void *context)
@@ -235,6 +234,8 @@ void signals_release(uint64_t signals)
 {
 	const int saved_errno = errno;
 
+	if (!sys_may_call(SYS_rt_sigaction))
+		return;
 	for (signals &= atomic_fetch_and(&caught, ~signals); signals; signals &= signals - 1) {
 		const int number = __builtin_ctzll(signals) + 1;
 		struct sigaction current;

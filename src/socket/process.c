@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <pthread.h>
 
+#include "base/fatal_signals.h"
 #include "base/owner.h"
 #include "base/real.h"
 #include "base/sys.h"
@@ -17,6 +18,8 @@
 _Atomic bool process_is_started;
 
 static _Atomic unsigned int rdma_suspensions;
+
+static void expect_end(void);
 
 static void start(void)
 {
@@ -34,6 +37,7 @@ static void start(void)
 	dlerror();
 	barrier_vet_socket = unseen_vet;
 	fork_register();
+	fatal_signals_at_abort(expect_end);
 	store_release(&process_is_started, true);
 	thread_leave();
 	errno = saved_errno;
@@ -83,6 +87,15 @@ static void expect_close(struct tcp *tcp, void *context)
 	stream_unlock(&tcp->stream);
 }
 
+/* As before an exec, further use of a socket undoes this. */
+static void expect_end(void)
+{
+	if (thread_is_inside() || process_is_vfork_child())
+		return;
+	for_each_connection(expect_close, NULL);
+	retire_datagrams(barrier_for_process ? barrier_for_process : REASON_SHUTDOWN, false);
+}
+
 void process_exiting(void)
 {
 	if (thread_is_inside() || process_is_vfork_child())
@@ -92,8 +105,7 @@ void process_exiting(void)
 	 * again.
 	 */
 	barrier_add(BARRIER_PROCESS, REASON_SHUTDOWN);
-	for_each_connection(expect_close, NULL);
-	retire_datagrams(barrier_for_process, false);
+	expect_end();
 }
 
 static void retire(struct tcp *tcp, void *context)
