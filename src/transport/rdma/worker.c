@@ -41,6 +41,8 @@ static struct worker {
 	int epoll, bell;
 	struct job *watches[MAX_WATCHES];
 	void (*cleanup)(void);
+	/* It is to end whoever holds it: for a suspension, or as the last thread. */
+	bool must_end;
 	/* Held while the thread works: a child must not inherit a library in mid-call. */
 	struct lock fork_lock;
 	_Atomic bool forking;
@@ -234,10 +236,17 @@ static bool should_end(uint64_t *last_check)
 	stopping = worker.stopping;
 	idle = !worker.holds && now >= worker.idle_since + LINGER;
 	lock_drop(&worker.lock);
+	worker.must_end |= stopping;
 	if (stopping || now - *last_check < HOUSEKEEPING_INTERVAL)
 		return stopping;
 	*last_check = now;
-	return (idle && can_start_again()) || is_last_thread();
+	worker.must_end |= is_last_thread();
+	return worker.must_end || (idle && can_start_again());
+}
+
+bool worker_must_end(void)
+{
+	return worker.must_end;
 }
 
 /* False if a new hold came while the thread cleaned up. */
@@ -254,7 +263,9 @@ static bool end(void)
 	lock_take(&worker.lock);
 	ended = !worker.holds;
 	if (ended) {
-		worker.running = false;
+		worker.running = worker.must_end = false;
+		/* Under the lock, so that the next hold catches them afterwards. */
+		fatal_signals_release();
 		mirrors_stop();
 		ownfd_close(&worker.epoll);
 		ownfd_close(&worker.bell);
@@ -397,7 +408,6 @@ void worker_suspend(void)
 		mirror_hurriers--;
 		own_thread_await_gone(worker.task);
 	}
-	fatal_signals_release();
 	lock_drop(&worker.suspend_lock);
 }
 
@@ -415,4 +425,5 @@ void worker_forget(void)
 	worker = (struct worker){ 0 };
 	own_threads = 0;
 	mirrors_forget();
+	fatal_signals_release();
 }

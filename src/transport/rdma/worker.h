@@ -31,6 +31,8 @@ void worker_forget(void);
 
 /* The rest are for the thread itself. */
 
+/* Whether a hold would now keep a process from ending, or from changing its credentials. */
+bool worker_must_end(void);
 void worker_cancel(struct job *job);
 /* Posts the job whenever the descriptor gets new input. The job must read all of it. */
 int worker_watch(int fd, struct job *job);

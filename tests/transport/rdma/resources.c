@@ -2,6 +2,7 @@
 #include <dirent.h>
 #include <dlfcn.h>
 #include <sched.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -323,6 +324,14 @@ TEST_IN_C(RcResources, NoDescriptorsIsAReason)
 		 REASON_NO_DESCRIPTORS);
 }
 
+static bool catches_signals(void)
+{
+	struct sigaction action;
+
+	MUST(sigaction(SIGTERM, NULL, &action));
+	return action.sa_handler != SIG_DFL;
+}
+
 TEST_IN_C(RcResources, EverythingIsGivenBackWhenIdle)
 {
 	struct pair pair;
@@ -335,12 +344,13 @@ TEST_IN_C(RcResources, EverythingIsGivenBackWhenIdle)
 	descriptors = folder_size("/proc/self/fd");
 	for (int turn = 0; turn < 2; turn++) {
 		pair_offer(&pair);
-		CHECK(process_status("VmPin") > 0);
+		CHECK(process_status("VmPin") > 0 && catches_signals());
 		side_close(&pair.dialler);
 		side_close(&pair.listener);
 		AWAIT(process_status("VmPin") == 0);
 	}
 	AWAIT(folder_size("/proc/self/task") == 1);
+	CHECK(!catches_signals());
 	CHECK_EQ(folder_size("/proc/self/fd"), descriptors);
 	CHECK_EQ(count_mappings("/dev/infiniband/") + count_mappings("/dev/zero"), 0);
 	pair_offer(&pair);
@@ -373,6 +383,7 @@ TEST_IN_C(RcResources, ForkedChildHoldsNothingOfTheParentsAndMakesItsOwn)
 		ownfd_close_all();
 		hub_forget();
 		rdma_transport.forget();
+		CHECK(!catches_signals());
 		CHECK_EQ(count_mappings("/dev/infiniband/"), 0);
 		pattern_check(pair.listener.link->rx.data, 1000, pair.dialler.seed, 0);
 		pair_link(&own);

@@ -51,7 +51,10 @@ void rc_end(struct rc *rc, enum reason reason)
 	lock_drop(&rc->lock);
 }
 
-/* The application may never call again, as when it only waits for the reply. */
+/*
+ * The application may never call again, as when it only waits for the reply. If the worker must
+ * end, the stream is being retired or the exit handler follows, and either settles the link.
+ */
 static void resend(struct job *job)
 {
 	struct rc *rc = container_of(job, struct rc, job);
@@ -60,7 +63,8 @@ static void resend(struct job *job)
 	bool closed;
 
 	lock_take(&rc->lock);
-	beacon = rc->link.tx_unsettled && !rc->header_is_moot && rc->needs_attention
+	beacon = rc->link.tx_unsettled && !rc->header_is_moot && rc->needs_attention &&
+				 !worker_must_end()
 			 ? rc->link.beacon
 			 : NULL;
 	worker_cancel(job);

@@ -123,6 +123,50 @@ TEST_IN_C(DeadWriter, CrashWithholdsNothingAndEndsCleanly)
 	hosts_end();
 }
 
+static void do_nothing(int number)
+{
+	(void)number;
+}
+
+static void abort_past_a_handler(const struct end *end)
+{
+	signal(SIGABRT, do_nothing);
+	give_up(end);
+}
+
+TEST_IN_C(DeadWriter, HandledSigabrtIsADeathOnlyInAbort)
+{
+	struct end end;
+
+	hosts_begin();
+	check_death(abort_past_a_handler, SIGABRT);
+	end = hosts_connect_fast();
+	signal(SIGABRT, do_nothing);
+	raise(SIGABRT);
+	hosts_meet();
+	end_make_fast(&end, !is_server);
+	hosts_end();
+}
+
+/* The RDMA thread ends the link, and bytes that nobody reads then wait in the kernel socket. */
+TEST_IN_C(DeadReader, WhoseLastThreadHasEndedExits)
+{
+	struct end end;
+	pid_t child;
+
+	hosts_begin();
+	child = connect_child(&end);
+	if (!child)
+		end_make_fast(&end, !is_server);
+	if (child)
+		CHECK_EQ(child_wait(child), 0);
+	else if (is_server)
+		pthread_exit(NULL);
+	else
+		AWAIT((usleep(20000), end_try_send(&end, 10, MSG_NOSIGNAL) < 0));
+	hosts_end();
+}
+
 /* The fabric stands still for a moment, so that the send queue is sure to fill. */
 TEST_IN_C(StoppedWriter, WithholdsNothing)
 {
