@@ -1,6 +1,8 @@
 #include "base/sys.h"
 
 #include <errno.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <sys/random.h>
 #include <sys/resource.h>
 
@@ -14,6 +16,23 @@ long sys_call_filtered(long number, const long arguments[SECCOMP_ARGUMENTS])
 		return -EPERM;
 	return sys_call6(number, arguments[0], arguments[1], arguments[2], arguments[3],
 			 arguments[4], arguments[5]);
+}
+
+int sys_reset_at_close(int fd)
+{
+	const struct linger reset = { .l_onoff = 1 };
+
+	return sys_setsockopt(fd, SOL_SOCKET, SO_LINGER, &reset, sizeof(reset));
+}
+
+bool sys_has_fin(int fd, bool half_closed)
+{
+	uint8_t state = TCP_ESTABLISHED;
+
+	sys_getsockopt(fd, IPPROTO_TCP, TCP_INFO, &state, sizeof(state));
+	if (state == TCP_CLOSE)
+		return half_closed;
+	return state == TCP_CLOSE_WAIT || state == TCP_LAST_ACK || state == TCP_CLOSING;
 }
 
 int sys_poll_now(struct pollfd *fds, size_t count)

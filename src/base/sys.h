@@ -121,6 +121,14 @@ static inline int sys_ioctl_count(int fd, unsigned long request)
 	return error ? error : count;
 }
 
+/* Sets a zero linger, with which the last close resets the connection. */
+int sys_reset_at_close(int fd);
+/*
+ * Whether the peer has ended its TCP stream. Unlike POLLRDHUP, this is not true after SHUT_RD, nor
+ * after a reset unless this end is `half_closed`.
+ */
+bool sys_has_fin(int fd, bool half_closed);
+
 int sys_poll_now(struct pollfd *fds, size_t count);
 
 /*

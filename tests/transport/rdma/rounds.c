@@ -180,3 +180,56 @@ TEST_IN_C(RcRounds, OrderlyCloseIsNoFailure)
 	CHECK(!b->link->rx_unsettled && !b->link->tx_unsettled);
 	CHECK_EQ(side_drain(b), 1000);
 }
+
+TEST_IN_C(RcRounds, SealThatMeetsTheWritersIsDoneOnlyOnceItHasLanded)
+{
+	struct pair pair;
+	const struct side *a = &pair.dialler, *b = &pair.listener;
+	struct rc *reader;
+
+	pair_link(&pair);
+	ring_open(a, b);
+	CHECK_EQ(side_send(a, 100), 0);
+	side_receive_to(b, 100);
+	reader = side_rc(b);
+	lock_take(&reader->lock);
+	a->link->ops->seal_tx(a->link);
+	rc_begin_seal_rx(reader);
+	rc_read_note(reader);
+	rc_follow_writer(reader);
+	CHECK(reader->rx.stage == RX_CLOSED && !rc_rx_is_sealed(reader));
+	lock_drop(&reader->lock);
+	b->link->ops->seal_rx(b->link);
+	side_tx_word(a);
+	CHECK(side_rc(a)->peer.sealed);
+}
+
+TEST_IN_C(RcRounds, OwnShutdownForReadingIsNotThePeersFin)
+{
+	struct pair pair;
+	const struct side *a = &pair.dialler;
+
+	pair_link(&pair);
+	MUST(shutdown(a->fd, SHUT_RD));
+	CHECK(!rc_has_fin(side_rc(a), a->fd));
+	MUST(shutdown(pair.listener.fd, SHUT_WR));
+	AWAIT(rc_has_fin(side_rc(a), a->fd));
+}
+
+/* A writer with a full ring waits for this for less than a tick of the coarse clock. */
+TEST_IN_C(RcRounds, WriterHearsOfEachQuarterRingReadFromTheKernel)
+{
+	struct pair pair;
+	const struct side *a = &pair.dialler, *b = &pair.listener;
+	_Atomic uint64_t *read;
+
+	pair_link(&pair);
+	ring_open(a, b);
+	read = &b->link->rx.control->kernel_read;
+	for (int i = 0; i < 50; i++) {
+		b->link->ops->consumed(b->link, 0);
+		*read += ring_wake_room(&b->link->rx);
+		b->link->ops->consumed(b->link, 0);
+		AWAIT((side_tx_word(a), a->link->tx.control->kernel_read == *read));
+	}
+}

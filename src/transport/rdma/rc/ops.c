@@ -125,14 +125,17 @@ static NOINLINE void tell_writer(struct rc *rc)
 	lock_drop(&rc->lock);
 }
 
-/* At most once in a tick of the coarse clock. */
+/* As often as reading the ring would, since the writer asks the same pace, or else once a tick. */
 static NOINLINE void show_life(struct rc *rc)
 {
-	const uint64_t now = clock_coarse();
+	const uint64_t now = clock_coarse(), read = load_relaxed(&rc->link.rx.control->kernel_read);
 
-	if (now != rc->rx.kernel_read_time)
-		tell_writer(rc);
+	if (now == rc->rx.kernel_read_time &&
+	    read - rc->rx.kernel_read_told < ring_wake_room(&rc->link.rx))
+		return;
 	rc->rx.kernel_read_time = now;
+	rc->rx.kernel_read_told = read;
+	tell_writer(rc);
 }
 
 static void consumed(struct link *link, uint64_t old_head)

@@ -111,7 +111,8 @@ struct rc_receiving {
 	/* Receives: posted after the first lot, and how many of those the peer was told of. */
 	uint64_t reposted, announced_receives;
 	_Atomic uint64_t announced_head;
-	uint64_t kernel_read_time;
+	/* The last report of reading from the kernel. The stream's receive lock guards these. */
+	uint64_t kernel_read_time, kernel_read_told;
 	/* The peer ran out of receives, and may write without a bell until it learns of more. */
 	bool starved;
 	uint64_t starved_ticket;
@@ -363,7 +364,7 @@ bool rc_resume_has_arrived(const struct link *link, int fd);
 ssize_t rc_settle_rx(struct link *link, int fd);
 int rc_settle_tx(struct link *link, int fd);
 void rc_tend(struct link *link, int fd);
-/* The peer has ended the TCP stream, and not by a reset. */
+/* As sys_has_fin(). */
 bool rc_has_fin(const struct rc *rc, int fd);
 /* Sets link.abandoned if the TCP connection has ended as it would at the peer's death. */
 void rc_judge_end(struct rc *rc, int fd);

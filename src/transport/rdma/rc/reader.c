@@ -105,7 +105,8 @@ void rc_begin_seal_rx(struct rc *rc)
 	rc->rx.stage = RX_SEALING;
 	rc->rx.bad_intents = 0;
 	rc->own.reader_phase = WIRE_CLOSING;
-	rc->rx.ticket = rc_announce(rc, NOTE_WITH_BELL);
+	/* The writer's CLOSED may end the round before this note has left. */
+	rc->rx.ticket = rc->rx.seal_ticket = rc_announce(rc, NOTE_WITH_BELL);
 }
 
 void rc_abandon_rx(struct rc *rc)

@@ -181,9 +181,7 @@ static long send_rest(const struct rc *rc, int fd)
 
 bool rc_has_fin(const struct rc *rc, int fd)
 {
-	const uint32_t events = sys_poll_one(fd, POLLRDHUP);
-
-	return events == POLLRDHUP || (events == (POLLRDHUP | POLLHUP) && rc->own.shut_down);
+	return sys_has_fin(fd, rc->own.shut_down);
 }
 
 /*
