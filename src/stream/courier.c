@@ -14,6 +14,8 @@
 #include "stream/internal.h"
 
 #define LOOK_INTERVAL (20 * MILLISECOND)
+/* About as long as the kernel keeps a closed socket whose peer's window stays shut. */
+#define ORPHAN_PATIENCE (330 * SECOND)
 #define TCP_SIZE_OFFSET 12
 #define TCP_FLAGS_OFFSET 13
 
@@ -22,10 +24,14 @@
 #endif
 
 enum courier_flag {
-	COURIER_DONE = 1 << 0,
-	COURIER_SENDS_FIN = 1 << 1,
-	/* The program has closed the socket. */
-	COURIER_IS_LAST = 1 << 2
+	/* Orders. */
+	COURIER_SENDS_FIN = 1 << 0,
+	COURIER_IS_LAST = 1 << 1, /* the program has closed the socket */
+	COURIER_GIVES_UP = 1 << 2,
+	/* The socket has every byte, and later orders are not followed. */
+	COURIER_HAS_SENT = 1 << 3,
+	/* It will not touch the socket again. */
+	COURIER_DONE = 1 << 4
 };
 
 /* In memory that all the holders share. */
@@ -44,6 +50,20 @@ static int settle(struct stream *stream)
 	return link->tx_unsettled ? link->ops->settle_tx(link, stream_fd(stream)) : 0;
 }
 
+/* What SO_SNDBUF would read after a request for `size`. Tuning may have gone beyond its limit. */
+static int buffer_granted(int size)
+{
+	const int fd = (int)sys_call(SYS_socket, AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+	int granted;
+
+	if (fd < 0)
+		return fd;
+	sys_setsockopt(fd, SOL_SOCKET, SO_SNDBUF, &size, sizeof(size));
+	granted = sys_socket_option(fd, SOL_SOCKET, SO_SNDBUF);
+	sys_close(fd);
+	return granted;
+}
+
 /* Setting the size also stops its tuning, which only SO_BUF_LOCK (Linux 5.14) undoes. */
 static bool settle_in_larger_buffer(struct stream *stream)
 {
@@ -53,7 +73,7 @@ static bool settle_in_larger_buffer(struct stream *stream)
 	const int locks = sys_socket_option(fd, SOL_SOCKET, SO_BUF_LOCK);
 	int error;
 
-	if (size <= 0 || locks < 0)
+	if (size <= 0 || locks < 0 || buffer_granted(largest) / 2 <= size)
 		return false;
 	sys_setsockopt(fd, SOL_SOCKET, SO_SNDBUF, &largest, sizeof(largest));
 	error = settle(stream);
@@ -102,9 +122,18 @@ static bool has_unread(struct stream *stream)
 			       sys_ioctl_count(stream_fd(stream), SIOCINQ) > 0);
 }
 
+/* A program that is killed, or closes the socket by an exec, says nothing but loses its lock. */
+static bool is_orphan_out_of_time(int fd, uint32_t flags)
+{
+	struct tcp_info info = { 0 };
+
+	sys_getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, sizeof(info));
+	return info.tcpi_last_data_sent * MILLISECOND > ORPHAN_PATIENCE &&
+	       (flags & COURIER_IS_LAST || !holders_have_lock(fd));
+}
+
 static void deliver(struct stream *stream, struct courier *courier)
 {
-	const struct linger reset = { .l_onoff = 1 };
 	const int fd = stream_fd(stream);
 	uint32_t flags;
 
@@ -112,23 +141,34 @@ static void deliver(struct stream *stream, struct courier *courier)
 		struct timespec timeout = clock_to_timespec(LOOK_INTERVAL);
 		struct pollfd room = { .fd = fd, .events = POLLOUT };
 
-		if (atomic_load(&courier->flags) & COURIER_IS_LAST && has_unread(stream)) {
-			sys_setsockopt(fd, SOL_SOCKET, SO_LINGER, &reset, sizeof(reset));
+		flags = atomic_load(&courier->flags);
+		if (flags & COURIER_GIVES_UP)
+			return;
+		if ((flags & COURIER_IS_LAST && has_unread(stream)) ||
+		    is_orphan_out_of_time(fd, flags)) {
+			sys_reset_at_close(fd);
 			return;
 		}
 		sys_call(SYS_ppoll, &room, 1, &timeout, NULL, SYS_SIGSET_SIZE);
 	}
-	flags = atomic_fetch_or(&courier->flags, COURIER_DONE);
+	flags = atomic_fetch_or(&courier->flags, COURIER_HAS_SENT);
 	if (flags & COURIER_SENDS_FIN)
 		sys_call(SYS_shutdown, fd, SHUT_WR);
 	if (flags & COURIER_IS_LAST && mute(stream) && has_unread(stream))
-		sys_setsockopt(fd, SOL_SOCKET, SO_LINGER, &reset, sizeof(reset));
+		sys_reset_at_close(fd);
+}
+
+static void close_all_but(int fd)
+{
+	if (sys_call(SYS_close_range, fd + 1, UINT_MAX, 0) ||
+	    (fd && sys_call(SYS_close_range, 0, fd - 1, 0)))
+		for (int other = 0; other < UINT16_MAX; other++)
+			if (other != fd)
+				sys_close(other);
 }
 
 static _Noreturn void run(struct stream *stream, struct courier *courier)
 {
-	const int fd = stream_fd(stream);
-
 	courier->owner = (uint32_t)sys_call(SYS_gettid);
 	courier->entry.next = &courier->head.list;
 	courier->head.list.next = &courier->entry;
@@ -136,14 +176,10 @@ static _Noreturn void run(struct stream *stream, struct courier *courier)
 		(long)offsetof(struct courier, owner) - (long)offsetof(struct courier, entry);
 	sys_call(SYS_set_robust_list, &courier->head, sizeof(courier->head));
 	log_threshold = LOG_LEVEL_OFF;
-	if (sys_call(SYS_close_range, fd + 1, UINT_MAX, 0) ||
-	    (fd && sys_call(SYS_close_range, 0, fd - 1, 0)))
-		for (int other = 0; other < UINT16_MAX; other++)
-			if (other != fd)
-				sys_close(other);
 	sys_call(SYS_setsid);
 	sys_call(SYS_prctl, PR_SET_NAME, "shunt-courier");
 	deliver(stream, courier);
+	atomic_fetch_or(&courier->flags, COURIER_DONE);
 	for (;;)
 		sys_call(SYS_exit_group, 0);
 }
@@ -162,9 +198,12 @@ static bool start(struct stream *stream)
 
 	if (!courier)
 		return false;
+	holders_lock(&stream->holders, stream_fd(stream));
 	sys_call(SYS_rt_sigprocmask, SIG_SETMASK, &all, &mask, SYS_SIGSET_SIZE);
 	pid = sys_call(SYS_clone, 0);
 	if (!pid) {
+		/* Here, so that a descriptor which the program closes next is closed indeed. */
+		close_all_but(stream_fd(stream));
 		pid = sys_call(SYS_clone, SIGCHLD);
 		if (!pid)
 			run(stream, courier);
@@ -187,36 +226,55 @@ bool courier_take_over(struct stream *stream)
 	return stream->side[TX].courier || settle_in_larger_buffer(stream) || start(stream);
 }
 
-bool courier_is_busy(struct stream *stream)
+/* The reader would take later bytes, or the end of the stream, for the rest of the resend. */
+static void abort_connection(const struct stream *stream)
 {
 	const struct sockaddr disconnect = { .sa_family = AF_UNSPEC };
+
+	sys_call(SYS_connect, stream_fd(stream), &disconnect, sizeof(disconnect));
+}
+
+bool courier_is_busy(struct stream *stream)
+{
 	struct courier *courier = stream->side[TX].courier;
-	bool ended;
 
 	if (likely(!courier))
 		return false;
-	ended = atomic_load(&courier->owner) & FUTEX_OWNER_DIED;
-	if (!(atomic_load(&courier->flags) & COURIER_DONE)) {
-		if (!ended)
-			return true;
-		/* The reader would take later bytes for the rest of the resend. */
-		sys_call(SYS_connect, stream_fd(stream), &disconnect, sizeof(disconnect));
-	}
+	if (!(atomic_load(&courier->owner) & FUTEX_OWNER_DIED) &&
+	    !(atomic_load(&courier->flags) & COURIER_DONE))
+		return true;
+	if (!(atomic_load(&courier->flags) & COURIER_HAS_SENT))
+		abort_connection(stream);
 	courier_forget(stream);
 	return false;
+}
+
+void courier_pause(void)
+{
+	sys_sleep(MILLISECOND);
 }
 
 void courier_await(struct stream *stream)
 {
 	while (courier_is_busy(stream))
-		sys_sleep(MILLISECOND);
+		courier_pause();
 }
 
 /* False if no courier will act on it. */
 static bool order(struct stream *stream, enum courier_flag flag)
 {
 	return courier_is_busy(stream) &&
-	       !(atomic_fetch_or(&stream->side[TX].courier->flags, flag) & COURIER_DONE);
+	       !(atomic_fetch_or(&stream->side[TX].courier->flags, flag) & COURIER_HAS_SENT);
+}
+
+void courier_give_up(struct stream *stream)
+{
+	order(stream, COURIER_GIVES_UP);
+	while (courier_is_busy(stream))
+		courier_pause();
+	if (settle(stream))
+		abort_connection(stream);
+	stream->link->tx_unsettled = false;
 }
 
 void courier_expect_close(struct stream *stream, bool certain)
