@@ -30,6 +30,11 @@ void tcp_option_set(int fd, int level, int name)
 	needs_kernel = options_need_kernel(fd, level, name);
 	if (send_buffer || (level == IPPROTO_TCP && name == TCP_USER_TIMEOUT))
 		stream_limit_backlog(&tcp->stream, send_buffer);
+	if (level == SOL_SOCKET && name == SO_LINGER) {
+		stream_lock(&tcp->stream);
+		tcp->stream.linger_replaced = false;
+		stream_unlock(&tcp->stream);
+	}
 	tcp_leave(tcp);
 	if (needs_kernel)
 		tcp_hold(fd, BOTH_DIRECTIONS, REASON_SOCKET_OPTION, FOREVER);
@@ -57,10 +62,11 @@ bool tcp_option_answer(int fd, int level, int name, void *value, const socklen_t
 void tcp_option_complete(int fd, int level, int name, void *value, socklen_t size)
 {
 	const bool wants_info = level == IPPROTO_TCP && name == TCP_INFO;
-	struct tcp *tcp =
-		wants_info || (level == SOL_SOCKET && name == SO_ERROR) ? tcp_enter(fd) : NULL;
+	const bool wants_more = level == SOL_SOCKET && (name == SO_ERROR || name == SO_LINGER);
+	struct tcp *tcp = wants_info || wants_more ? tcp_enter(fd) : NULL;
 	union {
 		struct tcp_info info;
+		struct linger linger;
 		int error;
 	} answer = { 0 };
 
@@ -68,10 +74,16 @@ void tcp_option_complete(int fd, int level, int name, void *value, socklen_t siz
 		return;
 	size = (socklen_t)min_size(size, sizeof(answer));
 	memcpy(&answer, value, size);
-	if (wants_info)
+	if (wants_info) {
 		stream_complete_info(&tcp->stream, &answer.info);
-	else
+	} else if (name == SO_ERROR) {
 		answer.error = -stream_take_error(&tcp->stream, -answer.error);
+	} else {
+		stream_lock(&tcp->stream);
+		if (tcp->stream.linger_replaced)
+			answer.linger = tcp->stream.linger;
+		stream_unlock(&tcp->stream);
+	}
 	memcpy(value, &answer, size);
 	tcp_leave(tcp);
 }

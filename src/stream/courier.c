@@ -12,6 +12,7 @@
 #include "base/log.h"
 #include "base/sys.h"
 #include "stream/internal.h"
+#include "stream/loan.h"
 
 #define LOOK_INTERVAL (20 * MILLISECOND)
 /* About as long as the kernel keeps a closed socket whose peer's window stays shut. */
@@ -308,7 +309,7 @@ bool stream_defer_fin(struct stream *stream)
 	bool deferred;
 
 	lock_take(&stream->side[TX].lock);
-	deferred = order(stream, COURIER_SENDS_FIN);
+	deferred = loan_defer_fin(stream) || order(stream, COURIER_SENDS_FIN);
 	lock_drop(&stream->side[TX].lock);
 	return deferred;
 }

@@ -118,6 +118,14 @@ int loan_flush(const struct stream *stream)
 	return slots ? -EAGAIN : 0;
 }
 
+bool loan_defer_fin(const struct stream *stream)
+{
+	if (!stream->link || !stream->holders.shared || !loan_is_running(stream))
+		return false;
+	socket_lock(stream_fd(stream), F_OFD_SETLK, F_RDLCK, SOCKET_LOCK_FIN_WANTED);
+	return loan_flush(stream);
+}
+
 void loan_drain(struct stream *stream)
 {
 	struct lock *lock = &stream->side[TX].lock;

@@ -34,5 +34,10 @@ uint32_t loan_request_flush(int fd);
 uint32_t loan_check_flush(int fd, uint32_t slots);
 /* Both, with a short wait. Returns -EAGAIN if those bytes are not all in the kernel socket yet. */
 int loan_flush(const struct stream *stream);
-/* With no lock held: waits until they are. */
+/*
+ * Shuts down the borrowers' sending side. True if bytes of theirs must go first, and the last relay
+ * to have flushed will send the FIN.
+ */
+bool loan_defer_fin(const struct stream *stream);
+/* With no lock held: waits until the borrowers' bytes are in the kernel socket. */
 void loan_drain(struct stream *stream);

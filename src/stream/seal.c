@@ -152,8 +152,7 @@ static bool outlasts_connection(enum reason reason)
 void stream_hold(struct stream *stream, uint32_t directions, enum reason reason, uint64_t duration)
 {
 	/* What a borrower has written comes before what the real call adds to the stream. */
-	if (directions & POLLOUT && (reason == REASON_SHUTDOWN || reason == REASON_KERNEL_CALL ||
-				     reason == REASON_URGENT_DATA))
+	if (directions & POLLOUT && (reason == REASON_KERNEL_CALL || reason == REASON_URGENT_DATA))
 		loan_drain(stream);
 	stream_lock(stream);
 	for (enum direction direction = RX; direction <= TX; direction++) {
@@ -332,6 +331,7 @@ void stream_disconnect(struct stream *stream)
 {
 	stream_lock(stream);
 	end_connection(stream, false);
+	socket_lock(stream_fd(stream), F_OFD_SETLK, F_UNLCK, SOCKET_LOCK_FIN_WANTED);
 	stream_restore_linger(stream);
 	for (enum direction direction = RX; direction <= TX; direction++) {
 		struct stream_side *side = &stream->side[direction];

@@ -366,6 +366,30 @@ TEST_F(Lent, ShutdownComesAfterAllThatTheHelperWrote)
 	MUST(shutdown(server.fd, SHUT_WR));
 }
 
+TEST_F(Lent, ShutdownWaitsForNoPeerAndStopsAWritingBorrower)
+{
+	static char bytes[64 * KiB];
+	size_t sent = 0, received = 0;
+	long moved;
+
+	net_send_descriptor(channel[0], server.fd);
+
+	const long fd = pass_unseen(SYS_recvmsg, channel[1], -1);
+	const auto send_more = [&] {
+		return KERNEL_CALL(SYS_sendto, fd, bytes, sizeof(bytes),
+				   MSG_DONTWAIT | MSG_NOSIGNAL);
+	};
+
+	for (int round = 0; round < 5; round++, usleep(SHORT_MS * 200))
+		while ((moved = send_more()) > 0)
+			sent += static_cast<size_t>(moved);
+	MUST(shutdown(server.fd, SHUT_WR));
+	AWAIT((moved = send_more(), sent += moved > 0 ? size_t(moved) : 0, moved == -EPIPE));
+	while ((moved = MUST(read(client.fd, bytes, sizeof(bytes)))))
+		received += static_cast<size_t>(moved);
+	EXPECT_EQ(received, sent);
+}
+
 TEST_F(Lent, HelpersThatWriteInTurnDoSoInOrder)
 {
 	const size_t size = test_scaled(16 * MiB);
@@ -519,6 +543,21 @@ TEST_F(Lent, BorrowerThatHasReadTheReclaimedBytesEndsCleanly)
 		  -SIGKILL);
 	KERNEL_CALL(SYS_close, server.fd);
 	EXPECT_EQ(outcome(end_try_receive(&client, 1, 0)), 0);
+}
+
+TEST_F(Lent, ReclaimedBytesLeaveTheLingerToTheProgram)
+{
+	linger value = { 1, 1 };
+	socklen_t size = sizeof(value);
+
+	reclaim();
+	MUST(getsockopt(server.fd, SOL_SOCKET, SO_LINGER, &value, &size));
+	EXPECT_FALSE(value.l_onoff);
+	value = { 1, 0 };
+	MUST(setsockopt(server.fd, SOL_SOCKET, SO_LINGER, &value, size));
+	end_receive(&server, 1000);
+	end_close(&server);
+	expect_reset();
 }
 
 TEST_F(Lent, ProgramThatReadsTheReclaimedBytesEndsCleanly)

@@ -78,6 +78,18 @@ static void send_fin(struct relay *relay)
 	sys_call(SYS_shutdown, relay->real, SHUT_WR);
 }
 
+bool relay_is_asked_for_fin(const struct relay *relay)
+{
+	return socket_lock(relay->real, F_GETLK, F_WRLCK, SOCKET_LOCK_FIN_WANTED) > 0;
+}
+
+void relay_send_deferred_fin(struct relay *relay)
+{
+	if (relay->out.done && relay_is_asked_for_fin(relay) &&
+	    !loan_check_flush(relay->real, (1U << RELAY_SLOTS) - 1))
+		send_fin(relay);
+}
+
 bool relay_forward_output(struct relay *relay)
 {
 	struct flow_buffer *out = &relay->out;

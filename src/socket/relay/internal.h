@@ -110,6 +110,9 @@ void relay_serve(struct relay *relay);
 /* Reads into the `in` buffer. Returns a count, 0 at the end, or a negative errno. */
 long relay_read_stream(struct relay *relay, size_t size, int flags);
 void relay_end_input(struct relay *relay, bool reset);
+bool relay_is_asked_for_fin(const struct relay *relay);
+/* Sends the FIN of a holder's shutdown, if no relay has bytes left that come before it. */
+void relay_send_deferred_fin(struct relay *relay);
 void relay_forward_input(struct relay *relay);
 /* Returns whether all that the borrower has written is in the real socket. */
 bool relay_forward_output(struct relay *relay);

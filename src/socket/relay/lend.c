@@ -136,6 +136,13 @@ static void end_sharing(struct relay *relay)
 	relay->share_listener = -1;
 }
 
+/* A holder's shutdown ends the borrowers' writes too. */
+static void follow_shutdown(const struct relay *relay)
+{
+	if (relay->mode == LENDING && relay_is_asked_for_fin(relay))
+		sys_call(SYS_shutdown, relay->stand_in, SHUT_WR);
+}
+
 void relay_review_mode(struct relay *relay, uint64_t now)
 {
 	enum mode mode;
@@ -145,6 +152,7 @@ void relay_review_mode(struct relay *relay, uint64_t now)
 	mode = choose_mode(relay);
 	if (relay->mode == LENDING && mode != LENDING) {
 		relay_recall(relay);
+		follow_shutdown(relay);
 		sys_close(relay->stand_in);
 		end_sharing(relay);
 	}
@@ -218,9 +226,16 @@ static void serve_flush(struct relay *relay)
 			relay->flush_to = UINT64_MAX;
 	}
 	is_empty = relay_forward_output(relay);
+	if (relay->flushing && !relay->out.done && relay_is_asked_for_fin(relay)) {
+		follow_shutdown(relay);
+		return;
+	}
 	if (relay->flushing && (relay->out.total >= relay->flush_to ||
 				(is_empty && (relay->out.done || relay->flush_to == UINT64_MAX)))) {
+		/* Before the release for a holder that writes, and after it for another relay. */
+		relay_send_deferred_fin(relay);
 		socket_lock(relay->real, F_OFD_SETLK, F_UNLCK, flushing);
+		relay_send_deferred_fin(relay);
 		relay->flushing = false;
 	}
 }

@@ -96,6 +96,9 @@ void relay_serve(struct relay *relay)
 			return;
 	}
 	relay_recall(relay);
+	/* A holder that still saw this relay counts on it for the FIN. */
+	socket_lock(relay->real, F_SETLK, F_UNLCK, SOCKET_LOCK_RELAY + relay->slot);
+	relay_send_deferred_fin(relay);
 	if (relay->reset)
 		return;
 	if (relay->in.done && !relay->in.end)
