@@ -34,7 +34,8 @@ void stream_init(struct stream *stream, int fd)
 	stream->stats = &stats_unlisted;
 	stream->next_upkeep = FOREVER;
 	stream->policy = config.policy;
-	stream->failed = stream->linger_replaced = stream->reset_owed = false;
+	stream->failed = stream->linger_replaced = false;
+	stream->reset_owed = false;
 	stream->barrier = REASON_NONE;
 	stream->reason = REASON_NOT_ESTABLISHED;
 	stream->low_water = 1;
