@@ -1,8 +1,10 @@
 #include "socket/adopt.h"
 
+#include <stdlib.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/folder.h"
 #include "base/ownfd.h"
 #include "base/sys.h"
 #include "socket/descriptor.h"
@@ -11,8 +13,14 @@
 #include "socket/tcp.h"
 #include "socket/udp.h"
 
+/* How far to look for copies where there is no /proc. */
+#define BLIND_SEARCH_END 4096
+
 /* Adopting is rare, and two threads must not make two files of one socket. */
 static struct lock adopt_lock;
+/* The inode of each socket descriptor that no call had used when the first socket was adopted. */
+static struct fdmap unused_sockets;
+static bool has_listed_unused;
 
 /* Starts with the call that the dynamic linker makes too, and so any sandbox allows. */
 static uint64_t served_inode(int fd, bool *is_udp)
@@ -73,10 +81,61 @@ static enum adoption adopt(int fd, bool inherited)
 	return ADOPTED_SOCKET;
 }
 
+static bool is_unseen(int fd)
+{
+	return !fdmap_get(&file_table, fd) && !file_is_changing(fd);
+}
+
+static void note_if_unused(int fd)
+{
+	const uintptr_t inode = is_unseen(fd) && !ownfd_is(fd) ? socket_inode(fd) : 0;
+
+	if (inode)
+		/* NOLINTNEXTLINE(performance-no-int-to-ptr): it is only compared. */
+		fdmap_set(&unused_sockets, fd, (void *)inode);
+}
+
+static void list_unused(void)
+{
+	struct folder folder = { 0 };
+	const char *name;
+
+	has_listed_unused = true;
+	if (folder_open(&folder, "/proc/thread-self/fd") < 0) {
+		for (int fd = 0; fd < BLIND_SEARCH_END; fd++)
+			note_if_unused(fd);
+		return;
+	}
+	while ((name = folder_next(&folder)))
+		if (name[0] != '.')
+			note_if_unused((int)strtol(name, NULL, 10));
+	sys_close(folder.fd);
+}
+
+/*
+ * A socket may be inherited on several numbers, and its file must know them all before it is
+ * closed or traded. Later copies are made by calls that Shunt sees, so one list serves.
+ */
+static void adopt_copies(int fd)
+{
+	const uintptr_t inode = socket_inode(fd);
+
+	if (!has_listed_unused)
+		list_unused();
+	for (int copy = fdmap_next(&unused_sockets, 0); copy >= 0;
+	     copy = fdmap_next(&unused_sockets, copy + 1)) {
+		if ((uintptr_t)fdmap_get(&unused_sockets, copy) != inode)
+			continue;
+		fdmap_set(&unused_sockets, copy, NULL);
+		if (is_unseen(copy) && socket_inode(copy) == inode)
+			adopt(copy, true);
+	}
+}
+
 static void adopt_if_unseen(int fd)
 {
-	if (!fdmap_get(&file_table, fd) && !file_is_changing(fd))
-		adopt(fd, true);
+	if (is_unseen(fd) && adopt(fd, true) == ADOPTED_SOCKET)
+		adopt_copies(fd);
 }
 
 static struct file *probe(int fd)
@@ -127,6 +186,8 @@ static void adopt_new(int fd, int carrier, bool only_peeked)
 	adoption = adopt(fd, false);
 	if (adoption == ADOPTED_SOCKET || (adoption == ADOPTED_COPY && carrier >= 0))
 		holders_note_received(fd, carrier, only_peeked);
+	if (adoption == ADOPTED_SOCKET)
+		adopt_copies(fd);
 	lock_drop(&adopt_lock);
 	thread_leave();
 }
