@@ -10,6 +10,7 @@
 #include "socket/descriptor.h"
 #include "socket/relay/relay.h"
 #include "stream/position.h"
+#include "transport/barrier.h"
 #include "wait/epoll.h"
 
 #define ANSWER_TIMEOUT (200 * MILLISECOND)
@@ -190,7 +191,10 @@ void reclaim_try(struct tcp *tcp)
 	stream_lock(stream);
 	if (!stream->barrier && now >= tcp->next_reclaim) {
 		tcp->next_reclaim = now + RETRY_INTERVAL;
-		connection = call_relay(stream->pollable.fd);
+		/* The bytes that come back lie in a ring, which a wait that is unseen would miss.
+		 */
+		if (!barrier_vet_socket(&stream->pollable))
+			connection = call_relay(stream->pollable.fd);
 		tcp->may_be_stand_in = connection != -ECONNREFUSED;
 	}
 	stream_unlock(stream);
