@@ -4,6 +4,7 @@ libcommon_a_SOURCES += \
 	src/base/clock.c src/base/clock.h \
 	src/base/compiler.h \
 	src/base/confinement.c src/base/confinement.h \
+	src/base/detached.c src/base/detached.h \
 	src/base/direction.h \
 	src/base/elf.c src/base/elf.h \
 	src/base/endpoint.c src/base/endpoint.h \

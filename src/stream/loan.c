@@ -9,6 +9,8 @@
 #define SLOW_POLL_INTERVAL (5 * MILLISECOND)
 /* With pauses that grow by a quarter, about 50 ms. */
 #define FLUSH_POLLS 26
+/* And half a second. */
+#define REFRESH_POLLS 36
 
 static _Atomic uint32_t *word_of(const struct stream *stream)
 {
@@ -56,6 +58,11 @@ bool loan_is_running(const struct stream *stream)
 	return load_relaxed(word_of(stream)) & LOAN_LENT && has_relay_from(stream_fd(stream), 0);
 }
 
+bool loan_is_shared(const struct stream *stream)
+{
+	return stream->link && stream->holders.shared && loan_is_running(stream);
+}
+
 void loan_await_lock(int fd, enum socket_lock byte)
 {
 	/* The kernel takes two threads that wait for different sockets for a deadlock. */
@@ -82,7 +89,7 @@ void loan_end_turn(const struct stream *stream)
 
 void loan_settle(const struct stream *stream)
 {
-	if (!stream->link || !stream->holders.shared || !loan_is_running(stream))
+	if (!loan_is_shared(stream))
 		return;
 	loan_take_turn(stream);
 	loan_end_turn(stream);
@@ -103,6 +110,24 @@ uint32_t loan_check_flush(int fd, uint32_t slots)
 	return slots;
 }
 
+/* A relay does that when it takes up a request to flush, and the flush need not be waited for. */
+void loan_refresh(int fd)
+{
+	const uint32_t slots = loan_request_flush(fd);
+	uint64_t pause = FLUSH_POLL_INTERVAL;
+
+	for (unsigned int slot = 0, polls = 0; slot < RELAY_SLOTS && polls < REFRESH_POLLS;) {
+		if (slots & 1U << slot && is_locked(fd, SOCKET_LOCK_FLUSH_WANTED + slot) &&
+		    is_locked(fd, SOCKET_LOCK_RELAY + slot)) {
+			sys_sleep(pause);
+			pause += pause / 4;
+			polls++;
+		} else {
+			slot++;
+		}
+	}
+}
+
 int loan_flush(const struct stream *stream)
 {
 	const int fd = stream_fd(stream);
@@ -120,7 +145,7 @@ int loan_flush(const struct stream *stream)
 
 bool loan_defer_fin(const struct stream *stream)
 {
-	if (!stream->link || !stream->holders.shared || !loan_is_running(stream))
+	if (!loan_is_shared(stream))
 		return false;
 	socket_lock(stream_fd(stream), F_OFD_SETLK, F_RDLCK, SOCKET_LOCK_FIN_WANTED);
 	return loan_flush(stream);

@@ -20,11 +20,18 @@
 #define LOAN_SIGNAL SIGUSR1
 
 bool loan_is_running(const struct stream *stream);
+/* The same, for any stream. */
+bool loan_is_shared(const struct stream *stream);
 void loan_await_lock(int fd, enum socket_lock byte);
 void loan_take_turn(const struct stream *stream);
 void loan_end_turn(const struct stream *stream);
 /* Brings the ring and the kernel socket up to date with what a borrower has read. */
 void loan_settle(const struct stream *stream);
+/*
+ * The same for a holder that only looks, so the borrower keeps its copy, and is shown what has
+ * arrived since. It does not wait long for a relay that is stopped.
+ */
+void loan_refresh(int fd);
 
 /*
  * Asks the relays in other processes to forward what their borrowers have written so far. Returns a

@@ -4,6 +4,7 @@
 
 #include "base/sys.h"
 #include "stream/internal.h"
+#include "stream/loan.h"
 #include "stream/position.h"
 
 /* The kernel socket's own business, whichever way the bytes go. */
@@ -135,6 +136,14 @@ static void describe_input(struct stream *stream, uint32_t events, struct poll_q
 	query->arrival = events ? load_relaxed(&stream->watch.input_report) : 0;
 }
 
+/* A relay keeps the turn while bytes are lent, and the borrower may have read them by now. */
+static NOINLINE void follow_borrower(const struct stream *stream)
+{
+	if (loan_is_shared(stream) &&
+	    socket_lock(stream_fd(stream), F_GETLK, F_WRLCK, SOCKET_LOCK_TURN) > 0)
+		loan_refresh(stream_fd(stream));
+}
+
 static uint32_t poll_rx(struct stream *stream, struct poll_query *query)
 {
 	const bool for_input = query->events & POLL_INPUT;
@@ -144,6 +153,8 @@ static uint32_t poll_rx(struct stream *stream, struct poll_query *query)
 	lock_take(&stream->side[RX].lock);
 	if (for_input)
 		rx_skip_lent(stream);
+	if (unlikely(stream->barrier) && for_input)
+		follow_borrower(stream);
 	/*
 	 * Each count is taken before its look: bytes that the look misses must make another edge.
 	 */

@@ -472,6 +472,11 @@ static void strand_item(struct epoll_item *item, int fd)
 static void forget_item(struct epoll_item *item, int unused)
 {
 	(void)unused;
+	if (item_is_in_kernel(item) && !item->stranded && item->fd == item->target->fd &&
+	    target_outlives_its_holders(item->target)) {
+		set_tell_kernel(item->set, EPOLL_CTL_DEL, item->fd, NULL);
+		set_note_change(item->set);
+	}
 	item_destroy(item);
 }
 

@@ -101,6 +101,8 @@ void set_note_change(struct epoll_set *set);
 void set_follow_others(struct epoll_set *set);
 void set_leave_family(struct epoll_set *set);
 
+/* Whether only a relay will keep it open, and in the kernel's sets, once this process closes it. */
+bool target_outlives_its_holders(struct pollable *target);
 void target_note_hand_back(struct pollable *target);
 /* Times that a socket has come back which another program may have put into any set. */
 extern _Atomic uint32_t epoll_hand_backs;

@@ -13,6 +13,7 @@
 #include "base/sys.h"
 #include "dgram/internal.h"
 #include "stream/internal.h"
+#include "stream/loan.h"
 #include "wait/epoll_item.h"
 
 #define MAX_USERS 1000
@@ -64,6 +65,19 @@ static bool is_shared(struct pollable *target)
 	if (target->poll == dgram_poll)
 		return read_shared(&dgram->side[RX].lock, &dgram->holders);
 	return load_relaxed(&container_of(target, struct epoll_set, pollable)->family) != NULL;
+}
+
+bool target_outlives_its_holders(struct pollable *target)
+{
+	struct stream *stream = container_of(target, struct stream, pollable);
+	bool outlives;
+
+	if (target->poll != stream_poll)
+		return false;
+	lock_take(&stream->side[RX].lock);
+	outlives = loan_is_shared(stream) && !holders_include_shunt(target->fd);
+	lock_drop(&stream->side[RX].lock);
+	return outlives;
 }
 
 static void seal(struct pollable *target)

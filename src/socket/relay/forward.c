@@ -8,9 +8,9 @@
 /* So that a borrower that never stops writing leaves time for the other work. */
 #define MAX_ROUNDS 16
 
-long relay_read_stream(struct relay *relay, size_t size, int flags)
+long relay_read_stream(struct relay *relay, void *bytes, size_t size, int flags)
 {
-	const struct iovec part = { relay->in.bytes, size };
+	const struct iovec part = { bytes, size };
 	struct transfer transfer = transfer_of_parts(&part, size, flags);
 	const int result = stream_receive(relay->stream, &transfer);
 
@@ -69,7 +69,7 @@ static long read_input(struct relay *relay)
 				    ? BUFFER_SIZE
 				    : next_size(&relay->in, relay->real);
 
-	return size ? relay_read_stream(relay, size, 0) : -EAGAIN;
+	return size ? relay_read_stream(relay, relay->in.bytes, size, 0) : -EAGAIN;
 }
 
 static void send_fin(struct relay *relay)
@@ -109,9 +109,10 @@ bool relay_forward_output(struct relay *relay)
 		/*
 		 * When the borrower merely closes, the connection is for the other holders to end.
 		 */
-		if (!out->done && !got && relay->mode == LENDING)
+		if (!out->done && !got && (relay->mode == LENDING || relay->was_shut_down))
 			send_fin(relay);
-		relay->owes_fin |= !out->done && !got && relay->mode == FORWARDING;
+		else
+			relay->owes_fin |= !out->done && !got && relay->mode == FORWARDING;
 		relay->reset |= got < 0;
 		relay->in.done |= got < 0 || relay->mode == WAITING;
 		out->done = true;
@@ -175,7 +176,7 @@ void relay_forward_rest(struct relay *relay)
 		if (flush(in, relay->near, &relay->reset)) {
 			if (!stream_ring_unread(relay->stream))
 				return;
-			got = relay_read_stream(relay, BUFFER_SIZE, 0);
+			got = relay_read_stream(relay, relay->in.bytes, BUFFER_SIZE, 0);
 		}
 		if (got > 0)
 			in->end = (size_t)got;

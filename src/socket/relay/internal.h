@@ -43,7 +43,8 @@ struct relay {
 	int nonblocking; /* the real socket's flag, when the stand-in last got it */
 	struct flow_buffer in, out;
 	bool reset;
-	bool owes_fin; /* the borrower has closed or shut down, and only input tells which */
+	bool was_shut_down; /* for writing, when the relay closed its copy of the stand-in */
+	bool owes_fin;	    /* the borrower has closed or shut down, and only input tells which */
 
 	unsigned int slot;
 	uint32_t earlier; /* slots of relays whose borrowers' bytes have to go first */
@@ -101,14 +102,15 @@ static inline void keep_urgent_inline(int fd)
 void relay_note_addresses(int stand_in, int real);
 
 /* process.c */
-_Noreturn void relay_run(const struct relay_setup *setup);
+/* Takes a struct relay_setup. */
+void relay_run(void *context);
 
 /* serve.c */
 void relay_serve(struct relay *relay);
 
 /* forward.c */
-/* Reads into the `in` buffer. Returns a count, 0 at the end, or a negative errno. */
-long relay_read_stream(struct relay *relay, size_t size, int flags);
+/* Returns a count, 0 at the end, or a negative errno. */
+long relay_read_stream(struct relay *relay, void *bytes, size_t size, int flags);
 void relay_end_input(struct relay *relay, bool reset);
 bool relay_is_asked_for_fin(const struct relay *relay);
 /* Sends the FIN of a holder's shutdown, if no relay has bytes left that come before it. */
@@ -121,7 +123,8 @@ void relay_forward_rest(struct relay *relay);
 
 /* lend.c */
 bool relay_borrower_has_read_all(const struct relay *relay);
-void relay_lend(struct relay *relay, uint64_t now);
+/* Unless it is to be `thorough`, it may put off a step that is dear for what it brings. */
+void relay_lend(struct relay *relay, uint64_t now, bool thorough);
 void relay_recall(struct relay *relay);
 void relay_review_mode(struct relay *relay, uint64_t now);
 void relay_begin_sharing(struct relay *relay);

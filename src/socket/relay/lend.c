@@ -1,4 +1,7 @@
 /* Shows the borrower a copy of the stream for as long as other processes may read it too. */
+#include <linux/sockios.h>
+#include <linux/tcp.h>
+
 #include "socket/relay/internal.h"
 #include "stream/loan.h"
 #include "stream/position.h"
@@ -6,13 +9,15 @@
 /* After a holder reads, the borrower is shown nothing for this long. */
 #define QUIET_TIME (200 * MILLISECOND)
 #define CHECK_INTERVAL (20 * MILLISECOND)
+#define LEAST_WINDOW ((size_t)32 * 1024)
+#define DELIVERY_LOOKS 1000
 
 /* Takes out of the stream what the borrower has read. */
 static void consume(struct relay *relay, size_t size)
 {
 	relay->lent -= size;
 	for (long got = 1; size && got > 0; size -= (size_t)got)
-		got = relay_read_stream(relay, size, 0);
+		got = relay_read_stream(relay, relay->in.bytes, min_size(size, BUFFER_SIZE), 0);
 }
 
 static void settle(struct relay *relay, size_t read_by_borrower)
@@ -39,7 +44,8 @@ bool relay_borrower_has_read_all(const struct relay *relay)
 }
 
 /*
- * Reading the copy back is what makes the count exact: each byte goes to one reader or the other.
+ * Taking the copy back is what makes the count exact: each byte goes to one reader or the other. It
+ * goes in one call, or the borrower could get bytes from the middle.
  */
 void relay_recall(struct relay *relay)
 {
@@ -47,8 +53,12 @@ void relay_recall(struct relay *relay)
 
 	if (!relay->lent)
 		return;
+	for (int look = 0;
+	     look < DELIVERY_LOOKS && position_arrived(relay->stand_in) < relay->shown; look++)
+		sys_sleep(FIRST_LOOK);
 	while (!relay_borrower_has_read_all(relay)) {
-		const long got = receive_now(relay->stand_in, relay->in.bytes, BUFFER_SIZE);
+		const long got = sys_call(SYS_recvfrom, relay->stand_in, NULL, relay->lent,
+					  MSG_DONTWAIT | MSG_TRUNC, NULL, NULL);
 
 		if (got > 0)
 			taken_back += (size_t)got;
@@ -60,14 +70,86 @@ void relay_recall(struct relay *relay)
 	settle(relay, relay->lent - min_size(taken_back, relay->lent));
 }
 
-void relay_lend(struct relay *relay, uint64_t now)
+/* What the stand-in can take at once. Bytes that waited at this end could not be taken back. */
+static size_t room_in_stand_in(const struct relay *relay)
+{
+	struct tcp_info info = { 0 };
+	size_t queued, room;
+
+	/* The window comes with an acknowledgement. */
+	sys_setsockopt(relay->stand_in, IPPROTO_TCP, TCP_QUICKACK, &(int){ 1 }, sizeof(int));
+	queued = (size_t)sys_ioctl_count(relay->near, SIOCOUTQ);
+	sys_getsockopt(relay->near, IPPROTO_TCP, TCP_INFO, &info, sizeof(info));
+	room = info.tcpi_snd_wnd > queued ? info.tcpi_snd_wnd - queued : 0;
+	/* Before Linux 5.4 the window is not told. */
+	return room || relay->lent >= LEAST_WINDOW ? room : LEAST_WINDOW - relay->lent;
+}
+
+/* Sends what follows the bytes that are lent. Returns as relay_read_stream() does. */
+static long show(struct relay *relay, size_t unread)
+{
+	const size_t size =
+		min_size(unread, (size_t)sys_socket_option(relay->stand_in, SOL_SOCKET, SO_RCVBUF));
+	char *bytes = size > BUFFER_SIZE ? sys_map(size, -1) : NULL;
+	char *copy = bytes ? bytes : relay->in.bytes;
+	const long got = relay_read_stream(relay, copy, bytes ? size : BUFFER_SIZE, MSG_PEEK);
+
+	while (got > (long)relay->lent) {
+		const size_t part = min_size((size_t)got - relay->lent, room_in_stand_in(relay));
+		const long sent = part ? send_now(relay->near, copy + relay->lent, part) : 0;
+
+		if (sent <= 0)
+			break;
+		relay->lent += (size_t)sent;
+		relay->shown += (size_t)sent;
+		relay->look_interval = FIRST_LOOK;
+	}
+	if (bytes)
+		sys_unmap(bytes, size);
+	return got;
+}
+
+/* A borrower may wait for more before it reads any. Each peek copies all that is lent again. */
+static void show_more(struct relay *relay, bool thorough)
+{
+	const int unread = stream_unread(relay->stream);
+	size_t room;
+
+	if (unread <= (long)relay->lent)
+		return;
+	room = room_in_stand_in(relay);
+	if (room && (thorough || relay->lent < BUFFER_SIZE ||
+		     min_size(room, (size_t)unread - relay->lent) >= relay->lent / 2))
+		show(relay, (size_t)unread);
+}
+
+/* A borrower's shutdown for reading holds for the real socket's holders too. */
+static void pass_shutdown(struct relay *relay)
+{
+	const uint32_t events = relay->in.done ? 0 : sys_poll_one(relay->stand_in, POLLRDHUP);
+
+	if (!(events & POLLRDHUP))
+		return;
+	sys_call(SYS_shutdown, relay->real, SHUT_RD);
+	/* More input would now be answered with a reset. */
+	if (events & POLLHUP) {
+		relay_recall(relay);
+		relay->in.done = true;
+	}
+}
+
+void relay_lend(struct relay *relay, uint64_t now, bool thorough)
 {
 	long got;
+	int unread;
 
+	pass_shutdown(relay);
 	/* At each look, or the holders would read them again if the relay were killed. */
 	if (relay->lent) {
 		consume(relay, relay->lent - min_size(unread_by_borrower(relay), relay->lent));
-		if (!relay->lent)
+		if (relay->lent)
+			show_more(relay, thorough);
+		else
 			loan_end_turn(relay->stream);
 	}
 	if (relay->lent || relay->in.done || now < relay->quiet_until)
@@ -80,21 +162,16 @@ void relay_lend(struct relay *relay, uint64_t now)
 		relay->quiet_until = now + LAST_LOOK;
 		return;
 	}
+	unread = stream_unread(relay->stream);
 	/* Even a peek would use up the socket's error, which the other holders are owed too. */
-	got = sys_poll_one(relay->real, 0) & POLLERR && stream_unread(relay->stream) <= 0
+	got = unread <= 0 && sys_poll_one(relay->real, 0) & POLLERR
 		      ? -ECONNRESET
-		      : relay_read_stream(relay, BUFFER_SIZE, MSG_PEEK);
-	if (got > 0)
-		got = send_now(relay->near, relay->in.bytes, (size_t)got);
-	if (got > 0) {
-		relay->lent = (size_t)got;
-		relay->shown += (size_t)got;
-		relay->look_interval = FIRST_LOOK;
+		      : show(relay, unread > 0 ? (size_t)unread : 0);
+	if (relay->lent)
 		return;
-	}
 	loan_end_turn(relay->stream);
-	if (got != -EAGAIN)
-		relay_end_input(relay, got < 0);
+	if (got > 0 ? sys_poll_one(relay->near, 0) : got != -EAGAIN)
+		relay_end_input(relay, got != 0);
 }
 
 /*
@@ -143,6 +220,21 @@ static void follow_shutdown(const struct relay *relay)
 		sys_call(SYS_shutdown, relay->stand_in, SHUT_WR);
 }
 
+static void end_lending(struct relay *relay, enum mode next)
+{
+	const int state = tcp_state(relay->stand_in);
+
+	relay->was_shut_down = state != STATE_ESTABLISHED && state != STATE_CLOSE_WAIT;
+	pass_shutdown(relay);
+	/* The borrower keeps its copy, unless closing with that unread could cost its output. */
+	if (next == FORWARDING && relay->lent && !sys_ioctl_count(relay->stand_in, SIOCOUTQNSD))
+		settle(relay, relay->lent);
+	relay_recall(relay);
+	follow_shutdown(relay);
+	sys_close(relay->stand_in);
+	end_sharing(relay);
+}
+
 void relay_review_mode(struct relay *relay, uint64_t now)
 {
 	enum mode mode;
@@ -150,12 +242,8 @@ void relay_review_mode(struct relay *relay, uint64_t now)
 	if (relay->mode == FORWARDING || now < relay->next_check)
 		return;
 	mode = choose_mode(relay);
-	if (relay->mode == LENDING && mode != LENDING) {
-		relay_recall(relay);
-		follow_shutdown(relay);
-		sys_close(relay->stand_in);
-		end_sharing(relay);
-	}
+	if (relay->mode == LENDING && mode != LENDING)
+		end_lending(relay, mode);
 	if (mode == FORWARDING) {
 		sys_getsockopt(relay->real, SOL_SOCKET, SO_LINGER, &relay->linger,
 			       sizeof(relay->linger));
@@ -204,14 +292,18 @@ void relay_share(struct relay *relay)
 		/* If the earlier borrowers are gone, the next may get the real socket. */
 		relay->is_sharing = false;
 		relay_review_mode(relay, FOREVER);
-		if (relay->mode == LENDING)
+		if (relay->mode == LENDING) {
+			/* The caller has settled, but not in order to read. */
+			relay_serve_holders(relay, clock_now());
+			relay->quiet_until = 0;
 			send_stand_in(relay, connection);
+		}
 	}
 	sys_close(connection);
 }
 
 /* In two stages, so that a request that comes meanwhile is not taken for served. */
-static void serve_flush(struct relay *relay)
+static void serve_flush(struct relay *relay, uint64_t now)
 {
 	const unsigned int wanted = SOCKET_LOCK_FLUSH_WANTED + relay->slot,
 			   flushing = SOCKET_LOCK_FLUSHING + relay->slot;
@@ -219,6 +311,11 @@ static void serve_flush(struct relay *relay)
 
 	if (socket_lock(relay->real, F_GETLK, F_WRLCK, wanted) > 0) {
 		socket_lock(relay->real, F_OFD_SETLK, F_RDLCK, flushing);
+		/* See loan_refresh(). */
+		if (relay->mode == LENDING)
+			relay_lend(relay, now, true);
+		else if (relay->mode == FORWARDING)
+			relay_forward_input(relay);
 		socket_lock(relay->real, F_OFD_SETLK, F_UNLCK, wanted);
 		relay->flushing = true;
 		if (relay->mode != LENDING ||
@@ -249,5 +346,5 @@ void relay_serve_holders(struct relay *relay, uint64_t now)
 		relay->quiet_until = now + QUIET_TIME;
 		relay_recall(relay);
 	}
-	serve_flush(relay);
+	serve_flush(relay, now);
 }

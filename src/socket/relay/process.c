@@ -1,5 +1,4 @@
 /* Turns a copy of the application into a relay. */
-#include <limits.h>
 #include <sys/prctl.h>
 #include <sys/signalfd.h>
 
@@ -8,30 +7,12 @@
 #include "socket/relay/internal.h"
 #include "stream/loan.h"
 
-static void close_others(const int keep[3])
-{
-	unsigned int first = 0;
-
-	for (int round = 0; round <= 3; round++) {
-		unsigned int next = UINT_MAX;
-
-		for (int i = 0; i < 3; i++)
-			if ((unsigned int)keep[i] >= first && (unsigned int)keep[i] < next)
-				next = (unsigned int)keep[i];
-		if (first < next && sys_call(SYS_close_range, first, next - 1, 0))
-			for (unsigned int fd = first; fd < next && fd < UINT16_MAX; fd++)
-				sys_close((int)fd);
-		first = next + 1;
-	}
-}
-
 static void detach(struct relay *relay)
 {
 	/* All stay blocked: one that is meant for the application must not take its bytes along. */
 	const uint64_t heard = UINT64_C(1) << (LOAN_SIGNAL - 1) | UINT64_C(1) << (SIGTERM - 1);
 
 	log_threshold = LOG_LEVEL_OFF;
-	close_others((const int[]){ relay->real, relay->near, relay->stand_in });
 	sys_call(SYS_setsid);
 	sys_call(SYS_prctl, PR_SET_NAME, "shunt-relay");
 	relay->signals = (int)sys_call(SYS_signalfd4, -1, &heard, SYS_SIGSET_SIZE, SFD_NONBLOCK);
@@ -70,8 +51,9 @@ static void tell_sanitizer_of_clone(void)
 #endif
 }
 
-_Noreturn void relay_run(const struct relay_setup *setup)
+void relay_run(void *context)
 {
+	const struct relay_setup *setup = context;
 	struct relay *relay;
 
 	tell_sanitizer_of_clone();
@@ -95,6 +77,4 @@ _Noreturn void relay_run(const struct relay_setup *setup)
 			sys_sleep(FIRST_LOOK);
 		relay_serve(relay);
 	}
-	for (;;)
-		sys_call(SYS_exit_group, 0);
 }

@@ -87,7 +87,7 @@ void relay_serve(struct relay *relay)
 		relay_review_mode(relay, now);
 		relay_serve_holders(relay, now);
 		if (relay->mode == LENDING)
-			relay_lend(relay, now);
+			relay_lend(relay, now, relay->look_interval == LAST_LOOK);
 		else if (relay->mode == FORWARDING)
 			relay_forward_input(relay);
 		if (is_finished(relay) || may_end_early(relay))

@@ -1,14 +1,17 @@
 /* Makes a relay's connection and its process. */
 #include <errno.h>
 #include <limits.h>
+#include <linux/sockios.h>
 #include <linux/tcp.h>
-#include <sys/wait.h>
 
+#include "base/detached.h"
 #include "base/sys.h"
 #include "socket/relay/internal.h"
 #include "stream/loan.h"
 
 #define ACCEPT_ATTEMPTS 8
+#define SPARE_ROOM ((size_t)256 << 10)
+#define MOST_ROOM ((size_t)32 << 20)
 
 static int new_socket(sa_family_t family)
 {
@@ -85,31 +88,6 @@ static void copy_settings(const struct relay_setup *setup, int fd)
 	sys_setsockopt(setup->near, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
 }
 
-/*
- * The relay is a grandchild, and its parent ends without a signal, so that the application's wait()
- * and SIGCHLD handler meet neither.
- */
-static int spawn(const struct relay_setup *setup)
-{
-	const uint64_t all = UINT64_MAX;
-	uint64_t mask = 0;
-	int status = 0;
-	long pid;
-
-	sys_call(SYS_rt_sigprocmask, SIG_SETMASK, &all, &mask, SYS_SIGSET_SIZE);
-	pid = sys_call(SYS_clone, 0);
-	if (!pid) {
-		pid = sys_call(SYS_clone, SIGCHLD);
-		if (!pid)
-			relay_run(setup);
-		sys_call(SYS_exit_group, pid < 0);
-	}
-	if (pid > 0)
-		sys_call(SYS_wait4, pid, &status, __WCLONE, NULL);
-	sys_call(SYS_rt_sigprocmask, SIG_SETMASK, &mask, NULL, SYS_SIGSET_SIZE);
-	return pid < 0 ? (int)pid : 0;
-}
-
 static void await_input(int fd)
 {
 	struct pollfd readable = { .fd = fd, .events = POLLIN };
@@ -136,6 +114,19 @@ static int announce_borrower(int stand_in, struct claim claim)
 	return error ? error : claim_place(stand_in, claim);
 }
 
+/* A low-water mark grows the receive buffer to fit it, and unlike SO_RCVBUF does not fix its size.
+ */
+static void make_room(int stand_in, const struct stream *stream)
+{
+	const int queued = sys_ioctl_count(stream->pollable.fd, SIOCINQ);
+	const int size = (int)min_size(stream_ring_unread(stream) +
+					       (queued > 0 ? (size_t)queued : 0) + SPARE_ROOM,
+				       MOST_ROOM);
+
+	sys_setsockopt(stand_in, SOL_SOCKET, SO_RCVLOWAT, &size, sizeof(size));
+	sys_setsockopt(stand_in, SOL_SOCKET, SO_RCVLOWAT, &(int){ 1 }, sizeof(int));
+}
+
 static int start(struct stream *stream, struct claim claim)
 {
 	struct relay_setup setup = { stream, -1, -1 };
@@ -145,9 +136,13 @@ static int start(struct stream *stream, struct claim claim)
 		error = announce_borrower(setup.stand_in, claim);
 	if (!error) {
 		copy_settings(&setup, stream->pollable.fd);
+		make_room(setup.stand_in, stream);
 		relay_note_addresses(setup.stand_in, stream->pollable.fd);
 		atomic_fetch_or(&stream->link->rx.control->recall, LOAN_LENT);
-		error = spawn(&setup);
+		error = detached_start(
+			relay_run, &setup,
+			(const int[]){ stream->pollable.fd, setup.near, setup.stand_in }, 3,
+			stream->link->mapping);
 	}
 	if (setup.near >= 0)
 		sys_close(setup.near);
@@ -213,9 +208,12 @@ int relay_get_stand_in(struct stream *stream, struct claim claim)
 		stand_in = join(inode, claim);
 	if (stand_in == -ECONNREFUSED && needs_relay(stream))
 		stand_in = start(stream, claim);
-	if (stand_in < 0 && !needs_relay(stream))
+	/* The borrower must find all that has arrived. */
+	if (stand_in >= 0)
+		loan_refresh(fd);
+	else if (!needs_relay(stream))
 		stand_in = -ENOENT;
-	else if (stand_in < 0 && stand_in != -EMFILE && stand_in != -ENOMEM)
+	else if (stand_in != -EMFILE && stand_in != -ENOMEM)
 		stand_in = -EAGAIN;
 	socket_lock(fd, F_SETLK, F_UNLCK, SOCKET_LOCK_HAND_OFF);
 	return stand_in;
