@@ -1,5 +1,7 @@
 /* Sockets that pass to another program, which may not run Shunt. */
 #include <spawn.h>
+#include <sys/file.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <wordexp.h>
@@ -354,7 +356,82 @@ TEST_F(Exec, InPlaceUnderShuntTurnsFastAgain)
 	end_make_fast(&own, true);
 }
 
+/* As tcpclient starts its program, with one number for each direction. */
+TEST_F(Exec, SocketOnTwoNumbersIsOneSocket)
+{
+	start_peer([](end &other) {
+		peer_command command;
+
+		AWAIT(net_count(other.fd, FIONREAD) == 1000);
+		MUST(dup2(other.fd, 100));
+		MUST(dup2(other.fd, 101));
+		end_close(&other);
+		peer_command_init(
+			&command, PEER_SHUNT,
+			"use 100 %s receive 1000 send 1 follow close use 101 send 200 eof",
+			positions(other).c_str());
+		execve(command.argv[0], command.argv, command.envp);
+		FAIL();
+	});
+	end_send_fast(&own, 1000);
+	end_receive(&own, 1);
+	end_make_fast(&own, true);
+	end_receive(&own, 200);
+	end_close(&own);
+}
+
+TEST_F(Exec, InheritedEpollSetGoesOnReportingAStandIn)
+{
+	constexpr int ROUNDS = 5000;
+
+	start_peer([](end &other) {
+		epoll_event event = { EPOLLIN, { nullptr } };
+		std::vector<std::string> words = { "use",
+						   "100",
+						   "in",
+						   std::to_string(other.in->seed),
+						   std::to_string(other.in->read),
+						   "out",
+						   std::to_string(other.out->seed),
+						   std::to_string(other.out->written) };
+		peer_command command;
+
+		AWAIT(net_count(other.fd, FIONREAD) == ROUNDS);
+		MUST(dup2(other.fd, 100));
+		end_close(&other);
+		MUST(dup2(MUST(epoll_create1(EPOLL_CLOEXEC)), 101));
+		MUST(epoll_ctl(101, EPOLL_CTL_ADD, 100, &event));
+		for (int round = 0; round < ROUNDS; round++)
+			words.insert(words.end(), { "epoll", "101", "receive", "1", "send", "1" });
+		peer_command_init(&command, PEER_SHUNT, "close");
+
+		std::vector<char *> arguments = { command.argv[0] };
+
+		for (std::string &word : words)
+			arguments.push_back(word.data());
+		arguments.push_back(nullptr);
+		execve(arguments[0], arguments.data(), command.envp);
+		FAIL();
+	});
+	end_send_fast(&own, ROUNDS);
+	end_receive(&own, ROUNDS);
+}
+
 using Spawn = Fast;
+
+TEST_F(Spawn, SocketClosedAfterAHelperLeavesItsEpollSet)
+{
+	const int set = MUST(epoll_create1(EPOLL_CLOEXEC));
+	epoll_event event = { EPOLLIN, { nullptr } };
+
+	MUST(fcntl(client.fd, F_SETFD, FD_CLOEXEC));
+	MUST(epoll_ctl(set, EPOLL_CTL_ADD, server.fd, &event));
+	end_deliver(&client, &server, 1000);
+	MUST(shutdown(client.fd, SHUT_WR));
+	EXPECT_EQ(system("exit"), 0);
+	end_close(&server);
+	EXPECT_EQ(epoll_wait(set, &event, 1, 0), 0);
+}
 
 TEST_F(Spawn, FailedExecChangesNothing)
 {
@@ -519,8 +596,80 @@ protected:
 		Fast::SetUp();
 	}
 
+	/* With bytes unread, this is a stand-in. */
+	end borrow()
+	{
+		net_send_descriptor(channel[0], server.fd);
+		return { net_receive_descriptor(channel[1]), server.in, server.out };
+	}
+
 	int channel[2]{};
 };
+
+TEST_F(Rights, EachReceiverFindsAllThatHadArrived)
+{
+	end_deliver(&client, &server, 100000);
+	for (int left = 100000; left > 99997; left--) {
+		const end copy = borrow();
+
+		EXPECT_EQ(net_count(copy.fd, FIONREAD), left);
+		end_receive(&copy, 1);
+	}
+	end_receive(&server, 99997);
+}
+
+TEST_F(Rights, ReceiverThatDoesNotReadSeesLaterBytes)
+{
+	end_deliver(&client, &server, 5);
+
+	const end copy = borrow();
+
+	AWAIT(net_count(copy.fd, FIONREAD) == 5);
+	end_send(&client, 2);
+	AWAIT(net_count(copy.fd, FIONREAD) == 7);
+	end_receive(&copy, 3);
+	end_receive(&server, 4);
+}
+
+TEST_F(Rights, SenderIsNotReadableOnceTheReceiverHasReadAll)
+{
+	end_deliver(&client, &server, 4);
+
+	const end copy = borrow();
+
+	end_receive(&copy, 4);
+	EXPECT_FALSE(net_readiness(server.fd) & POLLIN);
+}
+
+TEST_F(Rights, ShutdownByTheReceiverEndsTheSendersInput)
+{
+	end_deliver(&client, &server, 10);
+
+	const end copy = borrow();
+
+	end_receive(&copy, 4);
+	MUST(shutdown(copy.fd, SHUT_RDWR));
+	close(copy.fd);
+	end_receive_to_eof(&client);
+	end_receive_to_eof(&server);
+}
+
+TEST_F(Rights, LockOnAMappedFileEndsWithTheMapping)
+{
+	const int file = MUST(open(testing::TempDir().c_str(), O_TMPFILE | O_RDWR, 0600));
+	const int again = MUST(open(("/proc/self/fd/" + std::to_string(file)).c_str(), O_RDONLY));
+
+	MUST(flock(file, LOCK_EX));
+
+	void *memory = mmap(nullptr, 1, PROT_READ, MAP_SHARED, file, 0);
+
+	ASSERT_NE(memory, MAP_FAILED);
+	close(file);
+	end_deliver(&client, &server, 10);
+	borrow();
+	munmap(memory, 1);
+	EXPECT_EQ(flock(again, LOCK_EX | LOCK_NB), 0);
+}
 
 TEST_F(Rights, SocketSentToThisProcessIsOneWithTheOriginal)
 {
