@@ -27,6 +27,11 @@ static void close_others(const int *keep, size_t count)
 	}
 }
 
+static bool starts_with(const char *text, const char *start)
+{
+	return !strncmp(text, start, strlen(start));
+}
+
 /*
  * A mapping keeps its file open, and with it the application's flock(). Zeroes take its place, so
  * that Shunt's counters can still be written. Private ones stay, since libraries are among them.
@@ -39,7 +44,7 @@ static void drop_if_shared_file(const char *line, void *context)
 	const uintptr_t start = strtoull(line, &rest, 16), end = strtoull(rest + 1, &rest, 16);
 
 	if (!path || rest[sizeof(" rwx") - 1] != 's' || (kept >= start && kept < end) ||
-	    !strncmp(path, "/dev/zero", strlen("/dev/zero")))
+	    starts_with(path, "/dev/zero") || starts_with(path, "/memfd:shunt"))
 		return;
 	sys_call(SYS_mmap, start, end - start, PROT_READ | PROT_WRITE,
 		 MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
