@@ -10,6 +10,7 @@
 #include "socket/relay/relay.h"
 #include "socket/spawn_actions.h"
 #include "socket/udp.h"
+#include "stream/courier.h"
 #include "stream/loan.h"
 #include "wait/epoll.h"
 
@@ -69,14 +70,18 @@ static int lend(struct hand_off *hand_off, struct tcp *tcp)
 	return 0;
 }
 
-/* `fd` is the caller's descriptor for the socket, which in a vfork child is not the stream's. */
-static void give_tcp(struct hand_off *hand_off, struct tcp *tcp, int fd)
+/*
+ * `fd` is the caller's descriptor for the socket, which in a vfork child is not the stream's.
+ * Returns false if it must be tried again, since the new holder would overtake a courier.
+ */
+static bool give_tcp(struct hand_off *hand_off, struct tcp *tcp, int fd)
 {
 	struct stream *stream = &tcp->stream;
+	bool given;
 	int own_fd;
 
 	if (tcp->listening || hand_off->error || find_loan(hand_off, tcp))
-		return;
+		return true;
 	begin(hand_off);
 	stream_lock(stream);
 	own_fd = stream->pollable.fd;
@@ -88,12 +93,16 @@ static void give_tcp(struct hand_off *hand_off, struct tcp *tcp, int fd)
 	if (stream->link || stream->offer)
 		stream_bar(stream, REASON_HANDED_OFF);
 	stream_restore_linger(stream);
-	loan_settle(stream);
-	hand_off->error = lend(hand_off, tcp);
-	if (!hand_off->error && !find_loan(hand_off, tcp))
-		holders_add_claimed(&stream->holders, fd, hand_off->claim);
+	given = !courier_is_busy(stream);
+	if (given) {
+		loan_settle(stream);
+		hand_off->error = lend(hand_off, tcp);
+		if (!hand_off->error && !find_loan(hand_off, tcp))
+			holders_add_claimed(&stream->holders, fd, hand_off->claim);
+	}
 	stream->pollable.fd = own_fd;
 	stream_unlock(stream);
+	return given;
 }
 
 static void give_udp(struct hand_off *hand_off, struct udp *udp, int fd)
@@ -105,14 +114,23 @@ static void give_udp(struct hand_off *hand_off, struct udp *udp, int fd)
 	udp_give(udp, fd, hand_off->in_vfork_child);
 }
 
-static void give(struct hand_off *hand_off, struct file *file, int fd)
+/* Returns as give_tcp() does. */
+static bool give(struct hand_off *hand_off, struct file *file, int fd)
 {
-	if (tcp_of(file))
-		give_tcp(hand_off, tcp_of(file), fd);
-	else if (udp_of(file))
+	if (tcp_of(file) && !give_tcp(hand_off, tcp_of(file), fd))
+		return false;
+	if (udp_of(file))
 		give_udp(hand_off, udp_of(file), fd);
 	if (file_is_socket(file))
 		epoll_share(file->pollable, hand_off->in_vfork_child ? fd : -1);
+	return true;
+}
+
+static void pause_without_files_lock(void)
+{
+	lock_drop(&files_lock);
+	courier_pause();
+	lock_take(&files_lock);
 }
 
 static bool is_inherited(const struct hand_off *hand_off, int fd)
@@ -122,16 +140,17 @@ static bool is_inherited(const struct hand_off *hand_off, int fd)
 	return flags >= 0 && (!(flags & FD_CLOEXEC) || spawn_actions_copy(hand_off->actions, fd));
 }
 
-/* Needs files_lock. */
+/* Needs files_lock, which it may drop meanwhile. */
 static void give_inherited(struct hand_off *hand_off)
 {
 	const bool in_child = hand_off->in_vfork_child;
 
 	hand_off->loan_room = (size_t)vfork_table_end(in_child);
 	for (int fd = 0; fd < vfork_table_end(in_child); fd++)
-		if ((in_child || file_is_socket(vfork_file_at(false, fd))) &&
-		    is_inherited(hand_off, fd))
-			give(hand_off, vfork_file_at(in_child, fd), fd);
+		while ((in_child || file_is_socket(vfork_file_at(false, fd))) &&
+		       is_inherited(hand_off, fd) &&
+		       !give(hand_off, vfork_file_at(in_child, fd), fd))
+			pause_without_files_lock();
 }
 
 /* This process goes on using the real socket, through a descriptor that no child inherits. */
@@ -295,7 +314,8 @@ void hand_off_to_vfork_child(int fd)
 	if (!enter(&hand_off))
 		return;
 	hand_off.loan_room = 1;
-	give(&hand_off, vfork_file_at(true, fd), fd);
+	while (!give(&hand_off, vfork_file_at(true, fd), fd))
+		pause_without_files_lock();
 	leave();
 	hand_off_in_place(&hand_off);
 }
@@ -354,7 +374,8 @@ static bool give_in_message(int *fd, void *context)
 
 	if (!file)
 		return true;
-	give(hand_off, file, *fd);
+	while (!give(hand_off, file, *fd))
+		courier_pause();
 	loan = find_loan(hand_off, tcp_of(file));
 	if (loan)
 		*fd = loan->stand_in;

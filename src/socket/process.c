@@ -13,6 +13,7 @@
 #include "socket/tcp.h"
 #include "socket/udp.h"
 #include "socket/unseen.h"
+#include "stream/courier.h"
 #include "wait/epoll.h"
 
 _Atomic bool process_is_started;
@@ -119,6 +120,28 @@ static void retire(struct tcp *tcp, void *context)
 	epoll_review(&tcp->stream.pollable);
 }
 
+static void find_courier(struct tcp *tcp, void *context)
+{
+	bool *found = context;
+
+	stream_lock(&tcp->stream);
+	*found |= courier_is_busy(&tcp->stream);
+	stream_unlock(&tcp->stream);
+}
+
+/* What the process writes unseen from now on would not wait its turn. */
+static void await_couriers(void)
+{
+	for (;;) {
+		bool found = false;
+
+		for_each_connection(find_courier, &found);
+		if (!found)
+			return;
+		courier_pause();
+	}
+}
+
 void process_bar(enum reason reason)
 {
 	if (thread_is_inside() || process_is_vfork_child())
@@ -127,6 +150,7 @@ void process_bar(enum reason reason)
 	for_each_connection(retire, NULL);
 	retire_datagrams(reason, false);
 	review_datagrams();
+	await_couriers();
 }
 
 static void requeue(struct udp *udp, void *context)

@@ -255,12 +255,6 @@ void courier_pause(void)
 	sys_sleep(MILLISECOND);
 }
 
-void courier_await(struct stream *stream)
-{
-	while (courier_is_busy(stream))
-		courier_pause();
-}
-
 /* False if no courier will act on it. */
 static bool order(struct stream *stream, enum courier_flag flag)
 {
@@ -275,7 +269,7 @@ void courier_give_up(struct stream *stream)
 		courier_pause();
 	if (settle(stream))
 		abort_connection(stream);
-	stream->link->tx_unsettled = false;
+	stream->link->tx_unsettled = stream->side[TX].settling = false;
 }
 
 void courier_expect_close(struct stream *stream, bool certain)

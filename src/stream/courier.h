@@ -12,7 +12,6 @@
 bool courier_take_over(struct stream *stream);
 /* Nothing else may be written to the socket meanwhile, by this process or a forked one. */
 bool courier_is_busy(struct stream *stream);
-void courier_await(struct stream *stream);
 /* Between two looks at that, with no lock: the peer may read only once another thread here has. */
 void courier_pause(void);
 /* If any of the resend does not fit in the socket now, drops it and resets the connection. */

@@ -69,14 +69,12 @@ int stream_settle_tx(struct stream *stream)
 
 static void replace_linger(struct stream *stream)
 {
-	const struct linger reset = { .l_onoff = 1 };
 	const int fd = stream_fd(stream);
 
 	atomic_fetch_or(&stream->link->rx.control->reader_state, RING_READER_RESETS);
 	if (!stream->linger_replaced &&
 	    !sys_getsockopt(fd, SOL_SOCKET, SO_LINGER, &stream->linger, sizeof(stream->linger)))
-		stream->linger_replaced =
-			!sys_setsockopt(fd, SOL_SOCKET, SO_LINGER, &reset, sizeof(reset));
+		stream->linger_replaced = !sys_reset_at_close(fd);
 }
 
 void stream_restore_linger(struct stream *stream)
@@ -99,15 +97,26 @@ void stream_restore_linger(struct stream *stream)
 	courier_unmute(stream);
 }
 
-/* Someone else is about to write to the socket or end it. Returns false if bytes are lost. */
-static bool settle_tx_now(struct stream *stream, enum reason reason)
+/* Someone else is about to write to the socket or end it. */
+static void settle_tx_now(struct stream *stream)
 {
 	stream_settle_tx(stream);
+	/* Bytes that can be neither delivered nor kept must not go missing in silence. */
 	if (stream->side[TX].settling && !courier_take_over(stream))
+		courier_give_up(stream);
+}
+
+/*
+ * Writers that the wrappers do not see would not wait their turn. Returns true if it had to let go
+ * of the locks, after which the caller seals again.
+ */
+static bool paused_for_courier(struct stream *stream, uint32_t directions)
+{
+	if (!(directions & POLLOUT) || !courier_is_busy(stream))
 		return false;
-	/* Writers that the wrappers do not see would not wait their turn. */
-	if (reason != REASON_SHUTDOWN && reason != REASON_SHARED)
-		courier_await(stream);
+	stream_unlock(stream);
+	courier_pause();
+	stream_lock(stream);
 	return true;
 }
 
@@ -122,8 +131,6 @@ static void note_bypass(struct stream *stream)
 
 static void stream_seal(struct stream *stream, uint32_t directions, enum reason reason)
 {
-	const struct sockaddr disconnect = { .sa_family = AF_UNSPEC };
-
 	if (directions & POLLOUT && (reason == REASON_KERNEL_CALL || reason == REASON_STDIO ||
 				     reason == REASON_URGENT_DATA || reason == REASON_NO_MEMORY))
 		note_bypass(stream);
@@ -131,15 +138,12 @@ static void stream_seal(struct stream *stream, uint32_t directions, enum reason 
 		stream->side[direction].recount |= (directions & direction_events(direction)) != 0;
 	if (stream->link && directions & POLLOUT) {
 		stream_seal_tx(stream);
-		/* Bytes that can be neither delivered nor kept must not go missing in silence. */
-		if (!settle_tx_now(stream, reason))
-			sys_call(SYS_connect, stream_fd(stream), &disconnect, sizeof(disconnect));
+		settle_tx_now(stream);
 	}
 	if (stream->link && directions & POLLIN) {
-		/* The writer may have closed the ring, and still has to hear of this. */
-		if (!(load_acquire(&stream->link->rx.control->tail) & (RING_OPEN | RING_WELCOME)))
-			stream->link->ops->seal_rx(stream->link);
 		stream_seal_rx(stream);
+		/* The writer may have closed the ring, and still has to hear of this. */
+		stream->link->ops->seal_rx(stream->link);
 	}
 	stream_set_reason(stream, reason);
 }
@@ -149,12 +153,8 @@ static bool outlasts_connection(enum reason reason)
 	return reason == REASON_SOCKET_OPTION || reason == REASON_NO_MEMORY;
 }
 
-void stream_hold(struct stream *stream, uint32_t directions, enum reason reason, uint64_t duration)
+static void hold(struct stream *stream, uint32_t directions, enum reason reason, uint64_t duration)
 {
-	/* What a borrower has written comes before what the real call adds to the stream. */
-	if (directions & POLLOUT && (reason == REASON_KERNEL_CALL || reason == REASON_URGENT_DATA))
-		loan_drain(stream);
-	stream_lock(stream);
 	for (enum direction direction = RX; direction <= TX; direction++) {
 		struct stream_side *side = &stream->side[direction];
 
@@ -177,6 +177,18 @@ void stream_hold(struct stream *stream, uint32_t directions, enum reason reason,
 		stream->state_edges++;
 		beacon_signal(&stream->pollable.beacon);
 	}
+}
+
+void stream_hold(struct stream *stream, uint32_t directions, enum reason reason, uint64_t duration)
+{
+	/* What a borrower has written comes before what the real call adds to the stream. */
+	if (directions & POLLOUT && (reason == REASON_KERNEL_CALL || reason == REASON_URGENT_DATA))
+		loan_drain(stream);
+	stream_lock(stream);
+	do
+		hold(stream, directions, reason, duration);
+	while (reason != REASON_SHUTDOWN && reason != REASON_SHARED &&
+	       paused_for_courier(stream, directions));
 	stream_unlock(stream);
 	this_thread.touched_kernel = true;
 }
@@ -189,6 +201,8 @@ void stream_count_stdio(struct stream *stream, uint32_t directions, int change)
 			stream->side[direction].stdio_users += (uint32_t)change;
 	if (change > 0)
 		stream_seal(stream, directions, REASON_STDIO);
+	while (change > 0 && paused_for_courier(stream, directions))
+		continue;
 	stream_unlock(stream);
 }
 
@@ -281,8 +295,26 @@ static bool is_last_holder(const struct stream *stream)
 	return !stream->holders.shared || !holders_have_lock(stream_fd(stream));
 }
 
+static bool lingers_for_no_time(struct stream *stream)
+{
+	struct linger linger = { 0 };
+
+	stream_restore_linger(stream);
+	sys_getsockopt(stream_fd(stream), SOL_SOCKET, SO_LINGER, &linger, sizeof(linger));
+	return linger.l_onoff && !linger.l_linger;
+}
+
+static bool owes_resend(const struct stream *stream)
+{
+	return stream->link->tx_unsettled || stream->side[TX].courier;
+}
+
 static void expect_close(struct stream *stream, bool certain)
 {
+	stream_seal_tx(stream);
+	if (certain && stream->link && owes_resend(stream) && lingers_for_no_time(stream) &&
+	    is_last_holder(stream))
+		courier_give_up(stream);
 	stream_bar(stream, REASON_SHUTDOWN);
 	if (!stream->link)
 		return;
@@ -330,6 +362,10 @@ void stream_close(struct stream *stream)
 void stream_disconnect(struct stream *stream)
 {
 	stream_lock(stream);
+	stream_seal_tx(stream);
+	/* A courier would go on with the socket's next connection. */
+	if (stream->link && owes_resend(stream))
+		courier_give_up(stream);
 	end_connection(stream, false);
 	socket_lock(stream_fd(stream), F_OFD_SETLK, F_UNLCK, SOCKET_LOCK_FIN_WANTED);
 	stream_restore_linger(stream);

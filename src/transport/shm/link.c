@@ -145,14 +145,10 @@ static uint8_t state_of(int fd)
 	return state;
 }
 
-/* Unlike POLLRDHUP, the state tells the peer's FIN from a reset and from SHUT_RD. */
 static bool has_fin(const struct link *link, int fd)
 {
-	const uint8_t state = state_of(fd);
-
-	if (state == TCP_CLOSE)
-		return atomic_load(&link->rx.control->reader_state) & RING_READER_HALF_CLOSED;
-	return state == TCP_CLOSE_WAIT || state == TCP_LAST_ACK || state == TCP_CLOSING;
+	return sys_has_fin(fd,
+			   atomic_load(&link->rx.control->reader_state) & RING_READER_HALF_CLOSED);
 }
 
 /* A peer that closes with bytes unread resets the connection itself, unless it is killed. */

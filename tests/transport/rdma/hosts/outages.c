@@ -1,8 +1,13 @@
 /* A dead fabric meets a full kernel socket, or many links. */
 #include <fcntl.h>
+#include <poll.h>
+#include <pthread.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
+#include "base/compiler.h"
 #include "transport/rdma/hosts/hosts.h"
 
 #define TIMEOUT_MS 750
@@ -122,6 +127,161 @@ TEST_IN_C(Resend, ThatNoBufferHoldsOutlastsExec)
 {
 	begin_with_large_rings();
 	leave_with_resends(LARGE, leave_by_exec);
+}
+
+/* The server gets a resend that no buffer holds on each connection, and a little to read. */
+static void owe_resends(struct end *ends, size_t count)
+{
+	begin_with_large_rings();
+	for (size_t i = 0; i < count; i++)
+		ends[i] = hosts_new_end();
+	hosts_connect_many_fast(ends, count);
+	for (size_t i = 0; i < count; i++) {
+		MUST(fcntl(ends[i].fd, F_SETFD, FD_CLOEXEC));
+		if (is_server)
+			net_await(ends[i].fd, POLLIN);
+		else
+			end_send_fast(&ends[i], 100);
+	}
+	cut_fabric();
+	for (size_t i = 0; i < count && is_server; i++) {
+		end_send(&ends[i], LARGE);
+		net_set_option(ends[i].fd, SOL_SOCKET, SO_SNDBUF, 40000);
+	}
+	queue_pairs_fail();
+}
+
+static ssize_t send_with_control(int fd, void *bytes, size_t size, int flags)
+{
+	union {
+		struct cmsghdr header;
+		char room[CMSG_SPACE(sizeof(uint32_t))];
+	} control = { .room = { 0 } };
+	struct iovec part = { bytes, size };
+	const struct msghdr message = { .msg_iov = &part,
+					.msg_iovlen = 1,
+					.msg_control = &control,
+					.msg_controllen = sizeof(control) };
+
+	control.header.cmsg_len = CMSG_LEN(sizeof(uint32_t));
+	control.header.cmsg_level = SOL_SOCKET;
+	control.header.cmsg_type = SO_TIMESTAMPING;
+	return sendmsg(fd, &message, flags);
+}
+
+enum exposure {
+	BY_CONTROL_DATA,
+	BY_SPAWN,
+	EXPOSURES
+};
+
+struct exposer {
+	const struct end *end;
+	enum exposure way;
+	_Atomic pid_t task;
+};
+
+/* What it then writes unseen must come after the resend. */
+static void *expose(void *argument)
+{
+	struct exposer *exposer = argument;
+	const int fd = exposer->end->fd;
+	char bytes[100];
+
+	end_prepare(exposer->end, bytes, sizeof(bytes));
+	exposer->task = gettid();
+	if (exposer->way == BY_SPAWN) {
+		MUST(fcntl(fd, F_SETFD, 0));
+		CHECK_EQ(system("true"), 0);
+		MUST(fcntl(fd, F_SETFD, FD_CLOEXEC));
+	} else {
+		MUST(send_with_control(fd, bytes, 0, 0));
+	}
+	CHECK_EQ(KERNEL_CALL(SYS_write, fd, bytes, sizeof(bytes)), sizeof(bytes));
+	end_sent(exposer->end, sizeof(bytes));
+	return NULL;
+}
+
+/* The peer reads only once this end has, as an echo may. */
+static void read_beside_exposer(const struct end *end, enum exposure way)
+{
+	struct exposer exposer = { .end = end, .way = way };
+	pthread_t thread;
+
+	CHECK_EQ(pthread_create(&thread, NULL, expose, &exposer), 0);
+	AWAIT(exposer.task && task_is_asleep(exposer.task));
+	end_receive(end, 100);
+	close(net_socket(NET_IPV4, SOCK_STREAM));
+	hosts_meet();
+	pthread_join(thread, NULL);
+}
+
+TEST_IN_C(Resend, HoldsUpOnlyTheCallsThatWouldOvertakeIt)
+{
+	struct end ends[EXPOSURES + 1];
+
+	owe_resends(ends, ARRAY_SIZE(ends));
+	for (enum exposure way = 0; way < EXPOSURES; way++) {
+		if (is_server) {
+			read_beside_exposer(&ends[way], way);
+		} else {
+			hosts_meet();
+			end_receive(&ends[way], LARGE + 100);
+		}
+	}
+	if (is_server)
+		MUST(setuid(65534));
+	hosts_meet();
+	if (!is_server)
+		end_receive(&ends[EXPOSURES], LARGE);
+	hosts_end();
+}
+
+static void check_courier_leaves_no_trace(int fd)
+{
+	int ends[2];
+	char byte;
+
+	MUST(pipe2(ends, O_NONBLOCK));
+	net_set_option(fd, SOL_SOCKET, SO_SNDBUFFORCE, 400000);
+	MUST(shutdown(fd, SHUT_WR));
+	close(ends[1]);
+	CHECK_EQ(read(ends[0], &byte, 1), 0);
+	CHECK_EQ(net_option(fd, SOL_SOCKET, SO_SNDBUF), 800000);
+}
+
+static void check_next_peer_gets_nothing(int fd)
+{
+	const struct sockaddr nobody = { .sa_family = AF_UNSPEC };
+	const int listener = net_listen(NET_IPV4);
+	const struct net_address address = net_address_for(NET_IPV4, net_port(listener));
+	char byte;
+
+	MUST(connect(fd, &nobody, sizeof(nobody)));
+	MUST(connect(fd, &address.any, address.size));
+	close(fd);
+	CHECK_EQ(read(net_accept(listener), &byte, 1), 0);
+}
+
+TEST_IN_C(Resend, EndsWithAConnectionThatIsAborted)
+{
+	const struct linger reset = { .l_onoff = 1 };
+	struct end ends[3];
+
+	owe_resends(ends, ARRAY_SIZE(ends));
+	if (is_server) {
+		for (size_t i = 0; i < ARRAY_SIZE(ends); i++)
+			end_receive(&ends[i], 100);
+		check_courier_leaves_no_trace(ends[0].fd);
+		check_next_peer_gets_nothing(ends[0].fd);
+		check_next_peer_gets_nothing(ends[1].fd);
+		MUST(setsockopt(ends[2].fd, SOL_SOCKET, SO_LINGER, &reset, sizeof(reset)));
+		end_close(&ends[2]);
+	}
+	/* Shunt's own poll would take the resend in. */
+	for (size_t i = 0; i < ARRAY_SIZE(ends) && !is_server; i++)
+		CHECK_EQ(KERNEL_CALL(SYS_ppoll, &(struct pollfd){ .fd = ends[i].fd }, 1, NULL), 1);
+	hosts_end();
 }
 
 /* The reader's shutdown sends its own resume header, to a socket with bytes still to send. */
