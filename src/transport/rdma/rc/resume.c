@@ -188,18 +188,26 @@ bool rc_has_fin(const struct rc *rc, int fd)
  * A peer whose QP merely failed disconnects too. But a death ends the TCP connection at the same
  * moment, and no byte follows it.
  */
-void rc_judge_end(struct rc *rc, int fd)
+static bool has_died(const struct rc *rc, int fd)
 {
 	struct tcp_info info = { 0 };
 	uint64_t age;
 
-	if (!atomic_exchange(&rc->tx.left_unread, false) || !rc_has_fin(rc, fd) ||
-	    sys_getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, sizeof(info)))
-		return;
+	if (!rc_has_fin(rc, fd) || sys_getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, sizeof(info)))
+		return false;
 	age = clock_now() - load_acquire(&rc->end_time);
-	if (info.tcpi_last_data_recv * MILLISECOND >= age &&
-	    info.tcpi_last_ack_recv * MILLISECOND + config.rdma.timeout >= age)
+	return info.tcpi_last_data_recv * MILLISECOND >= age &&
+	       info.tcpi_last_ack_recv * MILLISECOND + config.rdma.timeout >= age;
+}
+
+void rc_judge_end(struct rc *rc, int fd)
+{
+	if (!rc->tx.left_unread)
+		return;
+	if (has_died(rc, fd))
 		rc->link.abandoned = true;
+	/* Only now, or a reader would miss the verdict while the worker is reaching it. */
+	rc->tx.left_unread = false;
 }
 
 int rc_settle_tx(struct link *link, int fd)

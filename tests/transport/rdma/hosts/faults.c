@@ -241,6 +241,8 @@ TEST_IN_C(Device, QueuePairErrorWithBytesUnderWayLosesNothing)
 	hosts_begin();
 	end = hosts_connect_fast();
 	upgrades = status_of(end.fd).upgrades;
+	/* The other end may still be proving the path. */
+	hosts_meet();
 	end_send(&end, BURST);
 	if (is_server)
 		queue_pairs_fail();
