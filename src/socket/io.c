@@ -308,6 +308,10 @@ static NOINLINE ssize_t start_kernel_only(struct tcp *tcp, struct io_call *call)
 {
 	struct stream *stream = &tcp->stream;
 
+	if (call->direction == TX && stream->pollable.managed && !process_is_sandboxed &&
+	    (call->transfer.flags & MSG_DONTWAIT || tcp_blocking(tcp).nonblocking) &&
+	    !stream_admits_kernel_send(stream))
+		return -EAGAIN;
 	pass_to_kernel(tcp, call);
 	if (!stream->pollable.managed || process_is_sandboxed)
 		return IO_KERNEL;

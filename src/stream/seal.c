@@ -193,6 +193,22 @@ void stream_hold(struct stream *stream, uint32_t directions, enum reason reason,
 	this_thread.touched_kernel = true;
 }
 
+bool stream_admits_kernel_send(struct stream *stream)
+{
+	bool busy;
+
+	stream_lock(stream);
+	stream_seal(stream, POLLOUT, REASON_KERNEL_CALL);
+	busy = courier_is_busy(stream);
+	/* An edge-triggered waiter is owed an edge now, and has to arm for it. */
+	if (busy && !stream->side[TX].blocked) {
+		stream->side[TX].blocked = true;
+		beacon_signal(&stream->pollable.beacon);
+	}
+	stream_unlock(stream);
+	return !busy;
+}
+
 void stream_count_stdio(struct stream *stream, uint32_t directions, int change)
 {
 	stream_lock(stream);

@@ -169,6 +169,8 @@ bool stream_poll_room(struct stream *stream, struct poll_query *query, bool give
 void stream_move(struct stream *stream, int fd);
 /* Seals directions (POLLIN, POLLOUT) and keeps them on the kernel for that long. */
 void stream_hold(struct stream *stream, uint32_t directions, enum reason reason, uint64_t duration);
+/* For a send that may not wait: false if a hold would have to, since earlier bytes go first. */
+bool stream_admits_kernel_send(struct stream *stream);
 /* After a hold for shutdown: true if bytes must go first, and the FIN will follow by itself. */
 bool stream_defer_fin(struct stream *stream);
 /* Counts descriptors through which stdio may use those directions, out of the wrappers' sight. */

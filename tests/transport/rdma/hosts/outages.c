@@ -1,4 +1,5 @@
 /* A dead fabric meets a full kernel socket, or many links. */
+#include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
 #include <pthread.h>
@@ -171,6 +172,7 @@ static ssize_t send_with_control(int fd, void *bytes, size_t size, int flags)
 
 enum exposure {
 	BY_CONTROL_DATA,
+	BY_STDIO,
 	BY_SPAWN,
 	EXPOSURES
 };
@@ -194,7 +196,10 @@ static void *expose(void *argument)
 		MUST(fcntl(fd, F_SETFD, 0));
 		CHECK_EQ(system("true"), 0);
 		MUST(fcntl(fd, F_SETFD, FD_CLOEXEC));
+	} else if (exposer->way == BY_STDIO) {
+		CHECK(fdopen(fd, "w"));
 	} else {
+		CHECK(send_with_control(fd, bytes, 1, MSG_DONTWAIT) < 0 && errno == EAGAIN);
 		MUST(send_with_control(fd, bytes, 0, 0));
 	}
 	CHECK_EQ(KERNEL_CALL(SYS_write, fd, bytes, sizeof(bytes)), sizeof(bytes));
