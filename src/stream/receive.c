@@ -57,7 +57,8 @@ int stream_take_error(struct stream *stream, int error)
 	if ((stream->link || stream->reset_owed) && sys_poll_one(stream_fd(stream), POLLRDHUP))
 		owed = take_reset(stream);
 	lock_drop(&stream->side[RX].lock);
-	return owed && !error ? -ECONNRESET : error;
+	/* A resend to the dead peer draws a reset after its FIN, which the kernel calls EPIPE. */
+	return owed && (!error || error == -EPIPE) ? -ECONNRESET : error;
 }
 
 static int end_or_reset(struct stream *stream, int result)
