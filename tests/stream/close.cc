@@ -364,7 +364,9 @@ TEST_F(PeerKilled, WithUnreadBytesResets)
 	EXPECT_EQ(outcome(end_try_receive(&own, 1, 0)), -ECONNRESET);
 }
 
-TEST_F(PeerKilled, WithUnreadBytesResetsAWriterBeforeItBreaksThePipe)
+using ShmPeerKilled = PeerKilled;
+
+TEST_F(ShmPeerKilled, WithUnreadBytesResetsAWriterBeforeItBreaksThePipe)
 {
 	end_send_fast(&own, 100);
 	kill_peer();

@@ -207,8 +207,9 @@ static void kernel_readable(struct link *link, int fd)
 	} else if (rc_has_fin(rc, fd) && !process_is_vfork_child()) {
 		shared_cq_drain(rc->queues.receive_cq);
 		await_death(rc);
-		rc_judge_end(rc, fd);
 	}
+	if (load_acquire(&rc->end_time) && !process_is_vfork_child())
+		rc_judge_end(rc, fd);
 }
 
 static bool open_tx(struct link *link, uint64_t kernel_start)

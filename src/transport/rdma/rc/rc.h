@@ -130,6 +130,8 @@ struct rc_transmitting {
 	uint64_t rung_head;
 	/* The peer vanished with bytes unread. Cleared once the TCP connection has shown why. */
 	_Atomic bool left_unread;
+	/* Where a resend to that reader began, as tcpi_bytes_acked counts; 0 before it. */
+	_Atomic uint64_t resend_start;
 };
 
 /* The stream's lock for that direction guards each of these two. */

@@ -185,29 +185,41 @@ bool rc_has_fin(const struct rc *rc, int fd)
 }
 
 /*
- * A peer whose QP merely failed disconnects too. But a death ends the TCP connection at the same
- * moment, and no byte follows it.
+ * A peer whose QP merely failed disconnects too. But a death ends the TCP connection at about the
+ * same moment, with no byte sent after it and none of the resend taken.
  */
-static bool has_died(const struct rc *rc, int fd)
-{
-	struct tcp_info info = { 0 };
-	uint64_t age;
-
-	if (!rc_has_fin(rc, fd) || sys_getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, sizeof(info)))
-		return false;
-	age = clock_now() - load_acquire(&rc->end_time);
-	return info.tcpi_last_data_recv * MILLISECOND >= age &&
-	       info.tcpi_last_ack_recv * MILLISECOND + config.rdma.timeout >= age;
-}
-
 void rc_judge_end(struct rc *rc, int fd)
 {
+	const uint64_t resend_start = rc->tx.resend_start;
+	struct tcp_info info = { 0 };
+	bool has_fin, is_silent;
+	uint64_t age;
+
 	if (!rc->tx.left_unread)
 		return;
-	if (has_died(rc, fd))
+	has_fin = rc_has_fin(rc, fd);
+	sys_getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, sizeof(info));
+	age = clock_now() - load_acquire(&rc->end_time);
+	is_silent = info.tcpi_last_data_recv * MILLISECOND >= age &&
+		    (!resend_start || info.tcpi_bytes_acked <= resend_start);
+	/* A resend that crosses the FIN draws a reset, which no read would report. */
+	has_fin |= resend_start && sys_poll_one(fd, 0) & POLLHUP;
+	if (is_silent && !has_fin && age <= config.rdma.timeout)
+		return;
+	if (is_silent && has_fin &&
+	    info.tcpi_last_ack_recv * MILLISECOND + config.rdma.timeout >= age)
 		rc->link.abandoned = true;
 	/* Only now, or a reader would miss the verdict while the worker is reaching it. */
 	rc->tx.left_unread = false;
+}
+
+/* Too small, if anything, since bytes move from the second count to the first. */
+static uint64_t find_resend_start(int fd)
+{
+	struct tcp_info info = { 0 };
+
+	sys_getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, sizeof(info));
+	return max_u64(info.tcpi_bytes_acked + (unsigned int)sys_ioctl_count(fd, TIOCOUTQ), 1);
 }
 
 int rc_settle_tx(struct link *link, int fd)
@@ -215,8 +227,9 @@ int rc_settle_tx(struct link *link, int fd)
 	struct rc *rc = container_of(link, struct rc, link);
 	struct rc_resume_out *out = &rc->resume_out;
 
-	/* If the peer's socket is still open, its kernel will judge the bytes that follow. */
 	rc_judge_end(rc, fd);
+	if (rc->tx.left_unread && !out->done)
+		rc->tx.resend_start = find_resend_start(fd);
 	/* On a dead connection there is nobody to tell, and its error is the application's. */
 	while (out->done < out->size && !(sys_poll_one(fd, 0) & (POLLHUP | POLLERR))) {
 		const long count = send_rest(rc, fd);
@@ -240,7 +253,11 @@ void rc_tend(struct link *link, int fd)
 {
 	struct rc *rc = container_of(link, struct rc, link);
 
-	if (likely(!link->tx_unsettled) || !load_acquire(&rc->end_time))
+	if (likely(!load_acquire(&rc->end_time)))
+		return;
+	rc_judge_end(rc, fd);
+	link->awaits_reader = rc->tx.left_unread;
+	if (!link->tx_unsettled)
 		return;
 	if (max_u64(rc->tx.head, rc->tx.delivered) >= rc->tx.committed && !rc->resume_out.done) {
 		if (clock_now() - rc->end_time <= HEADER_DELAY)

@@ -276,12 +276,26 @@ static void play_round(uint64_t round)
 	hosts_meet();
 }
 
-TEST_IN_C(Chaos, DeliversWhatTheKernelWould)
+static void play_rounds(bool with_faults)
 {
 	const uint64_t first = test_number("SHUNT_TEST_SEED", 0);
 
+	for (uint64_t round = first; round < first + test_number("SHUNT_TEST_ROUNDS", 4); round++)
+		if ((round % FAULTS != NO_FAULT) == with_faults)
+			play_round(round);
+}
+
+TEST_IN_C(Chaos, DeliversWhatTheKernelWouldAcrossFaults)
+{
 	hosts_begin_with_default_timeout();
-	for (uint64_t i = 0; i < test_number("SHUNT_TEST_ROUNDS", 4); i++)
-		play_round(first + i);
+	play_rounds(true);
+	hosts_end();
+}
+
+/* Under the default timeout, a guest that the host holds up would be a fault. */
+TEST_IN_C(Chaos, DeliversWhatTheKernelWouldOverLinksThatWork)
+{
+	hosts_begin();
+	play_rounds(false);
 	hosts_end();
 }

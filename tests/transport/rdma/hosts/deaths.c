@@ -218,6 +218,7 @@ static void make_upload_fast(const struct end *end)
 enum reader_end {
 	KILLED_WITH_UNREAD,
 	KILLED_WITH_UNREAD_AFTER_FIN,
+	KILLED_WITH_UNREAD_AND_A_LATE_FIN,
 	KILLED_HAVING_READ,
 	SHUTS_DOWN_WITH_UNREAD,
 	CLOSES_HAVING_READ_TO_FIN
@@ -240,6 +241,17 @@ static void end_reader(const struct end *end, enum reader_end how)
 	raise(SIGKILL);
 }
 
+/* The link then ends first, and the FIN comes with the resend still on its way. */
+static void lose_first_fins_and_the_resend(int fd)
+{
+	packets_rule("accept");
+	shell("nft 'add rule inet shunt_test in "
+	      "tcp dport %u tcp flags fin numgen inc mod 1000 0-3 drop; "
+	      "add chain inet shunt_test out { type filter hook output priority 0; }; "
+	      "add rule inet shunt_test out tcp sport %u tcp flags psh drop'",
+	      net_port(fd), net_port(fd));
+}
+
 static void check_reader_end(enum reader_end how)
 {
 	struct end end;
@@ -258,6 +270,8 @@ static void check_reader_end(enum reader_end how)
 	end_send_fast(&end, 1000);
 	if (how == KILLED_WITH_UNREAD_AFTER_FIN || how == CLOSES_HAVING_READ_TO_FIN)
 		MUST(shutdown(end.fd, SHUT_WR));
+	if (how == KILLED_WITH_UNREAD_AND_A_LATE_FIN)
+		lose_first_fins_and_the_resend(end.fd);
 	hosts_meet();
 	result = end_try_receive(&end, 1, 0);
 	CHECK_EQ(result < 0 ? -errno : result, how < KILLED_HAVING_READ ? -ECONNRESET : 0);
@@ -268,9 +282,12 @@ static void check_reader_end(enum reader_end how)
 
 TEST_IN_C(DeadReader, WithBytesUnreadResets)
 {
+	/* A FIN that is later than this is not put down to the same cause as the link's end. */
+	case_restart_with("SHUNT_RDMA_TIMEOUT=60s", NULL);
 	hosts_begin();
 	check_reader_end(KILLED_WITH_UNREAD);
 	check_reader_end(KILLED_WITH_UNREAD_AFTER_FIN);
+	check_reader_end(KILLED_WITH_UNREAD_AND_A_LATE_FIN);
 	hosts_end();
 }
 
