@@ -70,11 +70,17 @@ static int spare_handler(int number)
 	return action.sa_flags;
 }
 
-/* A fault cannot wait: its instruction would only run again. */
-static bool can_be_deferred(int number)
+/*
+ * A fault cannot wait, since its instruction would only run again, and nor can abort(). But their
+ * signals can also come from another process, or from another thread while this one sleeps.
+ */
+static bool can_be_deferred(int number, const siginfo_t *info)
 {
-	return number != SIGSEGV && number != SIGBUS && number != SIGFPE && number != SIGILL &&
-	       number != SIGTRAP && number != SIGSYS && number != SIGABRT;
+	if (number != SIGSEGV && number != SIGBUS && number != SIGFPE && number != SIGILL &&
+	    number != SIGTRAP && number != SIGSYS && number != SIGABRT)
+		return true;
+	return info->si_code <= 0 &&
+	       (info->si_code != SI_TKILL || info->si_pid != sys_getpid() || this_thread.wake);
 }
 
 static bool defer(int number, siginfo_t *info, void *context)
@@ -82,7 +88,7 @@ static bool defer(int number, siginfo_t *info, void *context)
 	bool restarts;
 
 	if ((!thread_is_inside() && !thread_has_signal()) || process_is_sandboxed ||
-	    !can_be_deferred(number))
+	    !can_be_deferred(number, info))
 		return false;
 	restarts = spare_handler(number) & SA_RESTART;
 	keep_place(number, info, context);

@@ -27,12 +27,12 @@ void handle(int number, void (*handler)(int), int flags)
 	MUST(sigaction(number, &action, nullptr));
 }
 
-void interrupt(const Thread &thread)
+void interrupt(const Thread &thread, int number = SIGUSR1)
 {
 	const int earlier = handled;
 
 	thread.await_blocked();
-	CHECK_EQ(pthread_kill(thread.handle, SIGUSR1), 0);
+	CHECK_EQ(pthread_kill(thread.handle, number), 0);
 	AWAIT(handled > earlier);
 }
 
@@ -199,6 +199,19 @@ TEST_F(Signal, EndsARecvWithATimeoutEvenWithRestart)
 	const Thread reader([&] { EXPECT_EQ(outcome(end_try_receive(&server, 1, 0)), -EINTR); });
 
 	interrupt(reader);
+}
+
+/* A supervisor such as gunicorn's ends a worker's wait with SIGABRT. */
+TEST_F(Signal, OfAFaultsNumberEndsARecvIfItWasSent)
+{
+	for (const int number : { SIGABRT, SIGFPE, SIGILL, SIGTRAP, SIGSYS, SIGSEGV, SIGBUS }) {
+		handle(number, count_signal, 0);
+		Thread reader([&] { EXPECT_EQ(outcome(end_try_receive(&server, 1, 0)), -EINTR); });
+
+		interrupt(reader, number);
+		reader.join();
+		ends_check_fast(&client, &server);
+	}
 }
 
 TEST_F(Signal, ShortensATransferThatHasBegun)
