@@ -7,8 +7,8 @@
 #include <netinet/tcp.h>
 #include <signal.h>
 #include <sys/prctl.h>
-#include <sys/wait.h>
 
+#include "base/detached.h"
 #include "base/log.h"
 #include "base/sys.h"
 #include "stream/internal.h"
@@ -159,17 +159,16 @@ static void deliver(struct stream *stream, struct courier *courier)
 		sys_reset_at_close(fd);
 }
 
-static void close_all_but(int fd)
-{
-	if (sys_call(SYS_close_range, fd + 1, UINT_MAX, 0) ||
-	    (fd && sys_call(SYS_close_range, 0, fd - 1, 0)))
-		for (int other = 0; other < UINT16_MAX; other++)
-			if (other != fd)
-				sys_close(other);
-}
+struct courier_setup {
+	struct stream *stream;
+	struct courier *courier;
+};
 
-static _Noreturn void run(struct stream *stream, struct courier *courier)
+static void run(void *context)
 {
+	const struct courier_setup *setup = context;
+	struct courier *courier = setup->courier;
+
 	courier->owner = (uint32_t)sys_call(SYS_gettid);
 	courier->entry.next = &courier->head.list;
 	courier->head.list.next = &courier->entry;
@@ -179,41 +178,20 @@ static _Noreturn void run(struct stream *stream, struct courier *courier)
 	log_threshold = LOG_LEVEL_OFF;
 	sys_call(SYS_setsid);
 	sys_call(SYS_prctl, PR_SET_NAME, "shunt-courier");
-	deliver(stream, courier);
+	deliver(setup->stream, courier);
 	atomic_fetch_or(&courier->flags, COURIER_DONE);
-	for (;;)
-		sys_call(SYS_exit_group, 0);
 }
 
-/*
- * A grandchild whose parent ends without a signal, so that the application's wait() meets neither.
- * Its signals stay blocked: those that end the application must not take its bytes along.
- */
 static bool start(struct stream *stream)
 {
 	struct courier *courier = sys_map_shared(sizeof(*courier));
-	const uint64_t all = UINT64_MAX;
-	uint64_t mask = 0;
-	int status = -1;
-	long pid;
+	const int fd = stream_fd(stream);
 
 	if (!courier)
 		return false;
-	holders_lock(&stream->holders, stream_fd(stream));
-	sys_call(SYS_rt_sigprocmask, SIG_SETMASK, &all, &mask, SYS_SIGSET_SIZE);
-	pid = sys_call(SYS_clone, 0);
-	if (!pid) {
-		/* Here, so that a descriptor which the program closes next is closed indeed. */
-		close_all_but(stream_fd(stream));
-		pid = sys_call(SYS_clone, SIGCHLD);
-		if (!pid)
-			run(stream, courier);
-		sys_call(SYS_exit_group, pid < 0);
-	}
-	if (pid > 0)
-		sys_call(SYS_wait4, pid, &status, __WCLONE, NULL);
-	sys_call(SYS_rt_sigprocmask, SIG_SETMASK, &mask, NULL, SYS_SIGSET_SIZE);
-	if (status) {
+	holders_lock(&stream->holders, fd);
+	if (detached_start(run, &(struct courier_setup){ stream, courier }, &fd, 1,
+			   stream->link->mapping)) {
 		sys_unmap(courier, sizeof(*courier));
 		return false;
 	}
