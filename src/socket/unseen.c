@@ -164,12 +164,15 @@ static void match_entry(const char *line, void *context)
 
 static bool is_in_set(int set, int fd)
 {
-	const struct kcmp_epoll_slot slot = { .efd = (uint32_t)set, .tfd = (uint32_t)fd };
+	struct kcmp_epoll_slot slot = { .efd = (uint32_t)set, .tfd = (uint32_t)fd };
 	const long self = sys_call(SYS_gettid);
-	const long order = sys_call(SYS_kcmp, self, self, KCMP_EPOLL_TFD, fd, &slot);
 	struct entry_search search = { .found = false };
 	char path[48];
+	long order;
 
+	/* A set can have several files under one number, such as a socket and its stand-in. */
+	while ((order = sys_call(SYS_kcmp, self, self, KCMP_EPOLL_TFD, fd, &slot)) > 0)
+		slot.toff++;
 	/* Containers commonly forbid the call. */
 	if (order != -EPERM && order != -ENOSYS)
 		return !order;
