@@ -76,36 +76,47 @@ static int is_protected(struct dl_phdr_info *object, size_t size, void *page)
 	return false;
 }
 
-static bool redirect(const any_function *jumps, any_function from, any_function to)
+static bool replace(const any_function *jumps, any_function from, any_function to)
 {
-	const size_t page_size = (size_t)getpagesize();
-
 	for (any_function *entry = (any_function *)jumps; entry < jumps + JUMP_COUNT; entry++) {
-		char *page = (char *)entry - (uintptr_t)entry % page_size;
-
-		if (*entry != from)
-			continue;
-		if (sys_call(SYS_mprotect, page, page_size, PROT_READ | PROT_WRITE))
-			return false;
-		*entry = to;
-		if (dl_iterate_phdr(is_protected, page))
-			sys_call(SYS_mprotect, page, page_size, PROT_READ);
-		return true;
+		if (*entry == from) {
+			*entry = to;
+			return true;
+		}
 	}
 	return false;
 }
 
-static bool redirect_streams(const any_function *jumps)
+static bool redirect(const any_function *jumps)
 {
-	return redirect(jumps, (any_function)_IO_file_read, (any_function)read_stream) &&
-	       redirect(jumps, (any_function)_IO_file_write, (any_function)write_stream);
+	return replace(jumps, (any_function)_IO_file_read, (any_function)read_stream) &&
+	       replace(jumps, (any_function)_IO_file_write, (any_function)write_stream);
+}
+
+/* libc keeps all such tables side by side, so one change of protection serves both. */
+static bool redirect_streams(void)
+{
+	const size_t page_size = (size_t)getpagesize();
+	const bool wide_is_first = (uintptr_t)_IO_wfile_jumps < (uintptr_t)_IO_file_jumps;
+	const char *first = (const char *)(wide_is_first ? _IO_wfile_jumps : _IO_file_jumps);
+	const char *end =
+		(const char *)((wide_is_first ? _IO_file_jumps : _IO_wfile_jumps) + JUMP_COUNT);
+	char *page = (char *)first - (uintptr_t)first % page_size;
+	bool redirected;
+
+	if (sys_call(SYS_mprotect, page, end - page, PROT_READ | PROT_WRITE))
+		return false;
+	redirected = redirect(_IO_file_jumps) && redirect(_IO_wfile_jumps);
+	for (; page < end; page += page_size)
+		if (dl_iterate_phdr(is_protected, page))
+			sys_call(SYS_mprotect, page, page_size, PROT_READ);
+	return redirected;
 }
 
 __attribute__((constructor)) static void start(void)
 {
 	process_start();
-	if (process_is_tracking() &&
-	    (!redirect_streams(_IO_file_jumps) || !redirect_streams(_IO_wfile_jumps)))
+	if (process_is_tracking() && !redirect_streams())
 		KEEPING_ERRNO(process_bar(REASON_STDIO));
 }
 

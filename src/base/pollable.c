@@ -41,6 +41,7 @@ void pollable_init(struct pollable *pollable, int fd,
 		beacon_init(&pollable->beacon);
 	pollable->poll = poll;
 	pollable->fd = fd;
+	store_relaxed(&pollable->input_line, NULL);
 	store_relaxed(&pollable->managed, false);
 	store_relaxed(&pollable->wait_known, false);
 	store_relaxed(&pollable->listens, false);

@@ -46,6 +46,8 @@ struct pollable {
 	struct beacon beacon;
 	/* Returns the query's events that hold, with POLLERR and POLLHUP. Never waits. */
 	uint32_t (*poll)(struct pollable *pollable, struct poll_query *query);
+	/* The cache line that a peer changes with each input, or NULL. Only for prefetching. */
+	_Atomic(const volatile void *) input_line;
 	/* The kernel's answer alone is not enough. */
 	_Atomic bool managed;
 	/* The program waits for its input in a way that Shunt sees, and so would hear of a ring. */

@@ -66,30 +66,50 @@ bool user_touch_pages(const void *memory, size_t size, bool writes);
 		     : "r11", "xmm0", "xmm1", "xmm2", "xmm3", "cc", "memory" \
 		     : fault)
 
-/* Copies the first 32 bytes and the last 32. */
+#define COPY_ENDS(move, step, first, second)                                                    \
+	USER_INSTRUCTIONS(move " (%1), " first "\n" move " -" step "(%1,%2), " second "\n" move \
+			       " " first ", (%0)\n" move " " second ", -" step "(%0,%2)\n",     \
+			  "r"(to), "r"(from), "r"(size))
+
+/* From 4 to 64 bytes, as two halves that may overlap. */
 static ALWAYS_INLINE bool user_copy_ends(void *to, const void *from, size_t size)
 {
-	USER_INSTRUCTIONS("movups (%1), %%xmm0\n"
-			  "movups 16(%1), %%xmm1\n"
-			  "movups -32(%1,%2), %%xmm2\n"
-			  "movups -16(%1,%2), %%xmm3\n"
-			  "movups %%xmm0, (%0)\n"
-			  "movups %%xmm1, 16(%0)\n"
-			  "movups %%xmm2, -32(%0,%2)\n"
-			  "movups %%xmm3, -16(%0,%2)\n",
-			  "r"(to), "r"(from), "r"(size));
+	if (size > 32)
+		USER_INSTRUCTIONS("movups (%1), %%xmm0\n"
+				  "movups 16(%1), %%xmm1\n"
+				  "movups -32(%1,%2), %%xmm2\n"
+				  "movups -16(%1,%2), %%xmm3\n"
+				  "movups %%xmm0, (%0)\n"
+				  "movups %%xmm1, 16(%0)\n"
+				  "movups %%xmm2, -32(%0,%2)\n"
+				  "movups %%xmm3, -16(%0,%2)\n",
+				  "r"(to), "r"(from), "r"(size));
+	else if (size >= 16)
+		COPY_ENDS("movups", "16", "%%xmm0", "%%xmm1");
+	else if (size >= 8)
+		COPY_ENDS("movq", "8", "%%xmm0", "%%xmm1");
+	else
+		COPY_ENDS("movd", "4", "%%xmm0", "%%xmm1");
 	return true;
 fault:
 	return false;
 }
 
-/* Touches the first byte and the last. */
+#define TOUCH_ENDS(operation, step)                                                    \
+	USER_INSTRUCTIONS(operation " $0, (%0)\n" operation " $0, -" step "(%0,%1)\n", \
+			  "r"(memory), "r"(size))
+
+/* A load is held up by an earlier store that covers only a part of it. */
 static ALWAYS_INLINE bool user_touch_ends(const void *memory, size_t size, bool writes)
 {
-	if (writes)
-		USER_INSTRUCTIONS("orb $0, (%0)\norb $0, -1(%0,%1)\n", "r"(memory), "r"(size));
+	if (!writes)
+		TOUCH_ENDS("cmpb", "1");
+	else if (size >= 16)
+		TOUCH_ENDS("orq", "8");
+	else if (size >= 4)
+		TOUCH_ENDS("orl", "4");
 	else
-		USER_INSTRUCTIONS("cmpb $0, (%0)\ncmpb $0, -1(%0,%1)\n", "r"(memory), "r"(size));
+		TOUCH_ENDS("orb", "1");
 	return true;
 fault:
 	return false;
@@ -100,7 +120,7 @@ fault:
 static ALWAYS_INLINE bool user_copy(void *to, const void *from, size_t size)
 {
 #if defined(__x86_64__)
-	if (likely(size >= 32 && size <= 64 && user_guard.ready))
+	if (likely(size >= 4 && size <= 64 && user_guard.ready))
 		return user_copy_ends(to, from, size);
 #endif
 	return user_copy_any(to, from, size);

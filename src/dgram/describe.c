@@ -17,8 +17,8 @@ bool message_set_name(struct msghdr *message, const void *name, socklen_t size)
 	return true;
 }
 
-bool describe_source(const struct dgram *dgram, struct msghdr *message,
-		     const struct arrival *arrival)
+static NOINLINE bool describe_any_source(const struct dgram *dgram, struct msghdr *message,
+					 const struct arrival *arrival)
 {
 	const struct endpoint *source = &arrival->flow.remote;
 	struct sockaddr_in6 v6 = { .sin6_family = AF_INET6, .sin6_port = source->port };
@@ -32,6 +32,26 @@ bool describe_source(const struct dgram *dgram, struct msghdr *message,
 	if (endpoint_is_link_local(source))
 		v6.sin6_scope_id = (uint32_t)arrival->interface;
 	return message_set_name(message, &v6, sizeof(v6));
+}
+
+bool describe_source(const struct dgram *dgram, struct msghdr *message,
+		     const struct arrival *arrival)
+{
+	const struct endpoint *source = &arrival->flow.remote;
+	struct sockaddr_in *v4 = message->msg_name;
+
+	if (dgram->options.ipv6 || unlikely(message->msg_namelen < sizeof(*v4) ||
+					    (uintptr_t)v4 % alignof(struct sockaddr_in)))
+		return describe_any_source(dgram, message, arrival);
+	/* In place, since a copy would have to wait for the stores of its fields. */
+	if (unlikely(!user_can_write(v4, sizeof(*v4))))
+		return false;
+	v4->sin_family = AF_INET;
+	v4->sin_port = source->port;
+	memcpy(&v4->sin_addr, source->address + 12, sizeof(v4->sin_addr));
+	memset(v4->sin_zero, 0, sizeof(v4->sin_zero));
+	message->msg_namelen = sizeof(*v4);
+	return true;
 }
 
 /* One that does not fit is cut short, as long as its header does. */

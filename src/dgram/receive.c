@@ -11,9 +11,14 @@
 #define KERNEL_LOOK_GAP 64
 #define MAX_RACES 64
 
-static NOINLINE bool copy_part(const struct lane *lane, uint64_t position, void *to, size_t size)
+static ALWAYS_INLINE bool copy_part(const struct lane *lane, uint64_t position, char *to,
+				    size_t size)
 {
-	USER_ACCESS(lane_read(lane, position, to, size));
+	const size_t offset = lane_offset(lane, position);
+	const size_t first = min_size(size, lane->size - offset);
+
+	return user_copy(to, lane->data + offset, first) &&
+	       (likely(first == size) || user_copy_any(to + first, lane->data, size - first));
 }
 
 /* Returns how much the buffers took, or -EFAULT. */

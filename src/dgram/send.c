@@ -250,8 +250,11 @@ static ALWAYS_INLINE bool leads_to(const struct dgram *dgram, const struct route
 	if (!name || name_size != sizeof(v4))
 		return (!name || name_size) && find_destination(dgram, &message, &destination) &&
 		       endpoint_equal(remote, &destination);
-	return user_copy(&v4, name, sizeof(v4)) && v4.sin_family == AF_INET &&
-	       v4.sin_port == remote->port && endpoint_is_ipv4(remote) &&
+	if (unlikely(!user_can_read(name, sizeof(v4))))
+		return false;
+	memcpy(&v4, name, sizeof(v4));
+	return v4.sin_family == AF_INET && v4.sin_port == remote->port &&
+	       endpoint_is_ipv4(remote) &&
 	       !memcmp(&v4.sin_addr, remote->address + 12, sizeof(v4.sin_addr));
 }
 

@@ -8,6 +8,7 @@
 #include "base/ownfd.h"
 #include "base/sys.h"
 #include "socket/descriptor.h"
+#include "socket/fork.h"
 #include "socket/hand_off.h"
 #include "socket/process.h"
 #include "socket/tcp.h"
@@ -158,6 +159,8 @@ struct file *file_probe(int fd)
 {
 	struct file *file = NULL;
 
+	if (thread_is_inside())
+		return file_entry(fd) && fork_catch_up() ? file_entry(fd) : NULL;
 	if ((unsigned int)fd >= FDMAP_LIMIT || !load_acquire(&process_is_started))
 		return NULL;
 	if (vfork_is_child()) {

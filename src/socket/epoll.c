@@ -177,10 +177,9 @@ int epoll_control(int epoll_fd, int operation, int fd, const struct epoll_event 
 	int result = EPOLL_KERNEL;
 
 	if (file_peek(fd)) {
-		struct epoll_event copy = { 0 };
 		struct file *file, *target;
 
-		if (operation != EPOLL_CTL_DEL && !user_copy(&copy, event, sizeof(copy)))
+		if (operation != EPOLL_CTL_DEL && !user_can_read(event, sizeof(*event)))
 			return EPOLL_KERNEL;
 		thread_enter();
 		file = file_entry(epoll_fd);
@@ -188,9 +187,9 @@ int epoll_control(int epoll_fd, int operation, int fd, const struct epoll_event 
 		/* With one thread nothing can close them meanwhile, so they need no references. */
 		if (__libc_single_threaded && is_set(file) && target != &plain_file &&
 		    file_is_socket(target))
-			result = control_set(file, epoll_fd, operation, fd, target, &copy);
+			result = control_set(file, epoll_fd, operation, fd, target, event);
 		else
-			result = control(epoll_fd, operation, fd, &copy);
+			result = control(epoll_fd, operation, fd, event);
 		thread_leave();
 	} else if (operation == EPOLL_CTL_ADD) {
 		count_other_member(file_peek(epoll_fd));

@@ -10,7 +10,6 @@
 #include "base/fdmap.h"
 #include "base/pollable.h"
 #include "base/thread.h"
-#include "socket/fork.h"
 #include "socket/vfork.h"
 #include "transport/holders.h"
 
@@ -61,7 +60,7 @@ extern struct fdmap file_table;
 /* The entry of a descriptor known to be nothing of Shunt's. NULL means "not looked at yet". */
 extern struct file plain_file;
 
-/* Finds out what an unseen descriptor is, such as one inherited through exec. */
+/* The rest of file_peek(): finds out what an unseen descriptor is, such as an inherited one. */
 struct file *file_probe(int fd);
 
 static inline struct file *file_entry(int fd)
@@ -76,9 +75,7 @@ static inline struct file *file_peek(int fd)
 
 	if (file == &plain_file)
 		return NULL;
-	if (unlikely(thread_is_inside()))
-		return file && fork_catch_up() ? file_entry(fd) : NULL;
-	return likely(file) ? file : file_probe(fd);
+	return likely(file && !thread_is_inside()) ? file : file_probe(fd);
 }
 
 static inline bool file_is_at(const struct file *file, int fd)

@@ -228,6 +228,12 @@ bool stream_poll_room(struct stream *stream, struct poll_query *query, bool give
  */
 static bool send_would_succeed(struct stream *stream, struct poll_query *query)
 {
+	/* The tail's line is the busiest, so it is left to the send to find that the ring has
+	 * closed. */
+	if (ring_has_room(stream) && stream->side[TX].direct) {
+		stream_suggest_spin(stream, query);
+		return true;
+	}
 	return (!ring_has_room(stream) && !stall_is_saturated(stream) &&
 		socket_watch_events(&stream->watch, POLL_OUTPUT) & POLLOUT) ||
 	       ring_is_writable(stream, query);

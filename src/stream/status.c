@@ -78,6 +78,9 @@ void stream_set_open(struct stream *stream, enum direction direction, bool open)
 	stream->side[direction].open = open;
 	stream->side[direction].direct = false;
 	store_relaxed(&stream->stats->direction[direction].path, (uint8_t)path);
+	if (direction == RX)
+		store_relaxed(&stream->pollable.input_line,
+			      open ? &stream->link->rx.control->tail : NULL);
 	if (open) {
 		window_aim(stream, direction);
 		stream->stats->upgrades++;

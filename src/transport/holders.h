@@ -30,9 +30,9 @@ enum socket_lock {
 
 struct holders {
 	bool locked;
-	bool shared;  /* as far as is known */
-	bool foreign; /* with a program that may not run Shunt, or its relay */
-	bool lost;    /* a lock or claim was refused, so they prove nothing */
+	_Atomic bool shared; /* as far as is known */
+	bool foreign;	     /* with a program that may not run Shunt, or its relay */
+	bool lost;	     /* a lock or claim was refused, so they prove nothing */
 	struct procfs_query query;
 	uint64_t next_check, check_interval;
 };

@@ -124,7 +124,7 @@ static bool may_be_pending(const _Atomic uint64_t *pending)
 	return !pending || load_relaxed(pending);
 }
 
-static bool any_may_be_pending(const struct source_list *list)
+static ALWAYS_INLINE bool any_may_be_pending(const struct source_list *list)
 {
 	const unsigned int count = load_acquire(&list->count);
 

@@ -12,6 +12,7 @@
 #pragma once
 
 #include "base/clock.h"
+#include "base/thread.h"
 
 #define RING_OPEN UINT64_C(1)
 #define RING_WELCOME UINT64_C(2)
@@ -88,6 +89,15 @@ static inline void ring_stamp(struct ring_control *control, uint64_t position)
 		return;
 	store_relaxed(&control->stamp_position, position);
 	store_relaxed(&control->stamp, clock_wall());
+}
+
+/* Only a change is stored: a reader that spins could take the line back before the commit. */
+static inline void ring_tell_epoch(_Atomic uint32_t *writer_epoch, uint32_t *told)
+{
+	const uint32_t epoch = thread_kernel_epoch();
+
+	if (unlikely(epoch != *told))
+		store_relaxed(writer_epoch, *told = epoch);
 }
 
 /* Closes the tail word and returns what it held. */

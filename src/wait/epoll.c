@@ -393,8 +393,10 @@ void epoll_set_note_use(struct epoll_set *set)
 	unlock_and_announce(set, was_managed);
 }
 
-int epoll_set_control(struct epoll_set *set, int operation, int fd, struct pollable *target,
-		      const struct epoll_event *event)
+/* As one function, since an event loop may make several of these calls for each message. */
+__attribute__((flatten)) int epoll_set_control(struct epoll_set *set, int operation, int fd,
+					       struct pollable *target,
+					       const struct epoll_event *event)
 {
 	int error = check_request(set, operation, target, event);
 	bool was_managed;

@@ -113,10 +113,15 @@ static inline bool set_may_have_changed(const struct epoll_set *set)
 	       load_relaxed(&set->hand_backs) != load_relaxed(&epoll_hand_backs);
 }
 
+static inline bool set_is_up_to_date(const struct epoll_set *set)
+{
+	return !set_may_have_changed(set) && !set->reread_due && !set->handed_off;
+}
+
 /* Before every use. It may add and destroy items. */
 static inline void set_catch_up(struct epoll_set *set)
 {
-	if (unlikely(set_may_have_changed(set) || set->reread_due || set->handed_off))
+	if (unlikely(!set_is_up_to_date(set)))
 		set_follow_others(set);
 }
 

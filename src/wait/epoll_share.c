@@ -45,25 +45,15 @@ static uint64_t find_pid_namespace(void)
 	return find_inode(AT_FDCWD, "/proc/self/ns/pid");
 }
 
-static bool read_shared(struct lock *lock, const struct holders *holders)
-{
-	bool shared;
-
-	lock_take(lock);
-	shared = holders->shared;
-	lock_drop(lock);
-	return shared;
-}
-
 static bool is_shared(struct pollable *target)
 {
 	struct stream *stream = container_of(target, struct stream, pollable);
 	struct dgram *dgram = container_of(target, struct dgram, pollable);
 
 	if (target->poll == stream_poll)
-		return read_shared(&stream->side[RX].lock, &stream->holders);
+		return stream->holders.shared;
 	if (target->poll == dgram_poll)
-		return read_shared(&dgram->side[RX].lock, &dgram->holders);
+		return dgram->holders.shared;
 	return load_relaxed(&container_of(target, struct epoll_set, pollable)->family) != NULL;
 }
 

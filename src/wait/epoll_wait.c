@@ -25,8 +25,9 @@
 struct harvest {
 	struct epoll_set *set;
 	struct poll_query *query;
-	struct list found;
-	size_t runs; /* in `found`: 0 if nothing is ready */
+	/* Items with no arrival, as for output alone, come first and need no sorting. */
+	struct list undated, found;
+	size_t runs; /* in `found` */
 	/* The caller's events can be written up to this address. */
 	uintptr_t writable_end;
 	/* The kernel may have events that came before those found. */
@@ -155,6 +156,17 @@ static bool is_earlier(struct list *node, struct list *other)
 	return item_at(node)->arrival < item_at(other)->arrival;
 }
 
+/* So that their misses overlap. For writing, since a reader with input asks for the next stamp. */
+static NOINLINE void prefetch_input(struct epoll_set *set)
+{
+	list_for_each(node, &set->hot) {
+		const volatile void *line = load_relaxed(&item_at(node)->target->input_line);
+
+		if (line && item_at(node)->event.events & POLL_INPUT)
+			prefetch_for_write(line);
+	}
+}
+
 /* Takes the hot items that are ready, unless they became so after the horizon. */
 static ALWAYS_INLINE void scan(struct harvest *harvest, uint64_t horizon)
 {
@@ -163,6 +175,10 @@ static ALWAYS_INLINE void scan(struct harvest *harvest, uint64_t horizon)
 			continue;
 		if (item_at(node)->arrival > horizon) {
 			harvest->has_later = true;
+			continue;
+		}
+		if (!item_at(node)->arrival) {
+			move_to(&harvest->undated, node);
 			continue;
 		}
 		harvest->runs += !harvest->runs || is_earlier(node, harvest->found.previous);
@@ -224,7 +240,7 @@ static NOINLINE void find_earlier(struct harvest *harvest)
 {
 	/* A lone item's stamp spares the clock, unless a later one turns up too. */
 	if (harvest->found.next == harvest->found.previous) {
-		scan_again(harvest, item_at(harvest->found.next)->arrival);
+		scan_again(harvest, harvest->runs ? item_at(harvest->found.next)->arrival : 0);
 		if (likely(!harvest->has_later))
 			return;
 	}
@@ -311,7 +327,7 @@ static NOINLINE bool is_news(struct epoll_item *item, struct epoll_event *events
 }
 
 /* The end of the event's page, or 0 if it cannot be written. */
-static uintptr_t find_writable_end(struct epoll_event *event)
+static ALWAYS_INLINE uintptr_t find_writable_end(struct epoll_event *event)
 {
 	if (!user_can_write(event, sizeof(*event)))
 		return 0;
@@ -325,7 +341,8 @@ static ALWAYS_INLINE int report_item(struct epoll_item *item, struct harvest *ha
 	struct epoll_set *set = item->set;
 	bool adds;
 
-	move_to(&set->hot, &item->hot_node);
+	if (set->hot.previous != &item->hot_node)
+		move_to(&set->hot, &item->hot_node);
 	if (item->pass != set->pass && !examine(item, harvest))
 		return 0;
 	if ((uintptr_t)(events + count + 1) > harvest->writable_end)
@@ -375,6 +392,7 @@ static ALWAYS_INLINE int harvest_set(struct epoll_set *set, struct epoll_event *
 {
 	struct harvest harvest = { .set = set,
 				   .query = query,
+				   .undated = LIST_INIT(harvest.undated),
 				   .found = LIST_INIT(harvest.found),
 				   .writable_end = writable_end };
 
@@ -385,10 +403,12 @@ static ALWAYS_INLINE int harvest_set(struct epoll_set *set, struct epoll_event *
 	if (list_is_empty(&set->hot)) {
 		query->spin = set->managed_count ? set->spin : 0;
 	} else {
+		if (set->hot_count > QUICK_ITEMS)
+			prefetch_input(set);
 		scan(&harvest, FOREVER);
 		set->spin = query->spin;
 	}
-	if (harvest.runs) {
+	if (harvest.runs || !list_is_empty(&harvest.undated)) {
 		harvest.after_kernel |= is_vigilant(set, !is_quick);
 		if (set->ordered)
 			find_earlier(&harvest);
@@ -396,11 +416,20 @@ static ALWAYS_INLINE int harvest_set(struct epoll_set *set, struct epoll_event *
 	}
 	if ((kernel_due || set->kernel_busy) && !list_is_linked(&set->kernel_node))
 		list_append(&set->ready, &set->kernel_node);
+	if (!list_is_empty(&harvest.undated))
+		splice_up_to(&set->ready, &harvest.undated, harvest.undated.previous);
 	if (harvest.runs == 1)
 		splice_up_to(&set->ready, &harvest.found, harvest.found.previous);
 	else if (harvest.runs)
 		sort(&set->ready, &harvest.found, harvest.runs);
 	return report(&harvest, events, room);
+}
+
+static NOINLINE int harvest_without_wait(struct epoll_set *set, struct epoll_event *events,
+					 int room, struct poll_query *query, bool kernel_due,
+					 uintptr_t writable_end)
+{
+	return harvest_set(set, events, room, query, kernel_due, true, writable_end);
 }
 
 static int look(struct waiter *waiter, enum look kind)
@@ -436,6 +465,30 @@ int epoll_wait_run(struct epoll_wait *wait)
 	return wait_run(&wait->waiter);
 }
 
+static ALWAYS_INLINE bool has_lone_item(const struct epoll_set *set)
+{
+	return set->hot_count == 1 && !set->ordered && list_is_empty(&set->ready) &&
+	       !load_acquire(&set->has_incoming) && set_is_up_to_date(set) && !set->vigil &&
+	       !set->published_count;
+}
+
+/* One item has no order to keep, unless its writer has used the kernel too. */
+static ALWAYS_INLINE int harvest_lone_item(struct epoll_set *set, struct epoll_event *events,
+					   int room, struct poll_query *query,
+					   uintptr_t writable_end)
+{
+	struct harvest harvest = { .set = set, .query = query, .writable_end = writable_end };
+	struct epoll_item *item = item_at(set->hot.next);
+	const bool is_ready = examine(item, &harvest);
+
+	set->spin = query->spin;
+	if (!is_ready)
+		return 0;
+	if (likely(!harvest.after_kernel || !count_kernel_members(set)))
+		return report_item(item, &harvest, events, 0);
+	return harvest_without_wait(set, events, room, query, true, writable_end);
+}
+
 int epoll_set_harvest_quickly(struct epoll_set *set, struct epoll_event *events, int room,
 			      bool waits)
 {
@@ -450,7 +503,10 @@ int epoll_set_harvest_quickly(struct epoll_set *set, struct epoll_event *events,
 		struct poll_query query = { .deadline = FOREVER };
 
 		hub_collect();
-		count = harvest_set(set, events, room, &query, false, true, writable_end);
+		count = has_lone_item(set)
+				? harvest_lone_item(set, events, room, &query, writable_end)
+				: harvest_without_wait(set, events, room, &query, false,
+						       writable_end);
 		if (count > 0 && turn)
 			stats_count_wait(false);
 		if (count || turn == turns || query.spin < LINGER_TIME ||

@@ -17,6 +17,7 @@
 struct shm_link {
 	struct link link;
 	struct peer *peer;
+	uint32_t told_epoch;
 	struct peer_client client;
 	enum shm_side side;
 	uint64_t created;
@@ -113,7 +114,7 @@ static int commit(struct link *link, size_t size)
 	uint64_t tail = load_relaxed(word);
 
 	ring_stamp(link->tx.control, ring_position(tail));
-	store_relaxed(&link->tx.control->writer_epoch, thread_kernel_epoch());
+	ring_tell_epoch(&link->tx.control->writer_epoch, &shm_of(link)->told_epoch);
 	for (int attempt = 0; attempt < SWAP_ATTEMPTS; attempt++) {
 		if (unlikely(!(tail & RING_OPEN)))
 			return -EPIPE;

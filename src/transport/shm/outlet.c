@@ -17,6 +17,8 @@
 #define READER_PATIENCE (50 * MILLISECOND)
 /* A flood that looked at the reader's line for every datagram would slow it down severalfold. */
 #define LOOK_INTERVAL (2 * MICROSECOND)
+/* The same, while the reader is well behind but reading. */
+#define FLOOD_LOOK_INTERVAL (8 * MICROSECOND)
 /* After giving the reader this CPU did not let it catch up. */
 #define YIELD_PAUSE (10 * MILLISECOND)
 #define REQUEUE_NAP (50 * MICROSECOND)
@@ -28,11 +30,12 @@ struct shm_outlet {
 	struct lane *lane;
 	uint64_t renewed; /* by the wall clock, which each datagram needs anyway */
 	const _Atomic uint32_t *liveness;
+	uint32_t told_epoch;
 	struct peer *peer;
 	struct peer_client client;
 	struct throttle throttle;
 	uint64_t stalled; /* time spent waiting since the reader last took anything */
-	uint64_t next_yield;
+	uint64_t next_yield, next_look;
 	uint64_t run_start; /* where the first datagram after the kernel's lies */
 	int source_fd;
 
@@ -212,11 +215,33 @@ static bool reader_still_lags(struct shm_outlet *outlet, size_t size)
 	return reader_lags(lane, size);
 }
 
+static uint64_t spin_until(uint64_t end)
+{
+	uint64_t now;
+
+	while ((now = clock_now()) < end)
+		cpu_relax();
+	return now;
+}
+
+static bool lags_after_look(struct shm_outlet *outlet, size_t size)
+{
+	const struct lane *lane = outlet->lane;
+	const uint64_t head = lane->known_head, now = spin_until(outlet->next_look);
+	const bool lags = reader_still_lags(outlet, size);
+
+	/* With so much queued the reader cannot run dry meanwhile. */
+	if (lane->known_head != head &&
+	    lane->position - lane->known_head > load_relaxed(&lane->control->lag) / 2)
+		outlet->next_look = now + FLOOD_LOOK_INTERVAL;
+	return lags;
+}
+
 static NOINLINE void hold_back(struct shm_outlet *outlet, size_t size, uint32_t cpu)
 {
 	uint64_t start, now;
 
-	if (!reader_still_lags(outlet, size) || outlet->stalled >= READER_PATIENCE)
+	if (!lags_after_look(outlet, size) || outlet->stalled >= READER_PATIENCE)
 		return;
 	now = start = clock_now();
 	/* A reader that waits by yielding gets no wake-up that would put it ahead of this thread.
@@ -229,8 +254,7 @@ static NOINLINE void hold_back(struct shm_outlet *outlet, size_t size, uint32_t 
 		outlet->next_yield = clock_now() + YIELD_PAUSE;
 	}
 	do {
-		for (const uint64_t next = now + LOOK_INTERVAL; now < next; now = clock_now())
-			cpu_relax();
+		now = spin_until(now + LOOK_INTERVAL);
 		/* Not by the clock, which also runs while neither end has a CPU. */
 		outlet->stalled += LOOK_INTERVAL;
 	} while (reader_still_lags(outlet, size) &&
@@ -261,7 +285,7 @@ static size_t send_datagrams(struct outlet *base, const struct datagram *datagra
 		lane_put(lane, NULL, &datagrams[put++], now);
 		if (put < count && !reader_lags(lane, size))
 			continue;
-		store_relaxed(&lane->control->writer_epoch, thread_kernel_epoch());
+		ring_tell_epoch(&lane->control->writer_epoch, &outlet->told_epoch);
 		must_wake = lane_publish(lane);
 		if (unlikely(must_wake < 0))
 			return taken;

@@ -9,11 +9,10 @@
 #include "base/sys.h"
 #include "base/thread.h"
 
-/*
- * The bell is edge-triggered, so its bytes need only be read often enough to leave it room. The
- * smallest buffer that a Unix socket can have takes five.
- */
-#define RINGS_PER_DRAIN 4
+/* The bell is edge-triggered, so its bytes need only be read often enough to leave it room. */
+#define MAX_RINGS_PER_DRAIN 64
+/* More than one byte takes of a Unix socket's buffer. */
+#define RING_FOOTPRINT 2048
 #define RING_ATTEMPTS 1000
 #define RING_RETRY_INTERVAL MILLISECOND
 
@@ -105,7 +104,7 @@ static void stop_listening(struct peer *peer)
 static void bell_rang(struct hub_fd *entry, uint32_t events)
 {
 	struct peer *peer = container_of(entry, struct peer, bell_entry);
-	char rings[16 * RINGS_PER_DRAIN];
+	char rings[4 * MAX_RINGS_PER_DRAIN];
 
 	if (events & (EPOLLRDHUP | EPOLLHUP | EPOLLERR)) {
 		/*
@@ -118,7 +117,7 @@ static void bell_rang(struct hub_fd *entry, uint32_t events)
 				peer->clients[slot]->orphaned(peer->clients[slot]);
 		return;
 	}
-	if (++peer->unread_rings == RINGS_PER_DRAIN) {
+	if (++peer->unread_rings >= peer->rings_per_drain) {
 		peer->unread_rings = 0;
 		sys_call(SYS_recvfrom, peer->bell, rings, sizeof(rings), MSG_DONTWAIT, NULL, NULL);
 	}
@@ -175,6 +174,10 @@ static int set_up(struct peer *peer, int bell, int board_fd)
 		error = ownfd_open(&peer->bell, sys_fcntl(bell, F_DUPFD_CLOEXEC, 0));
 	if (error)
 		return error;
+	/* The peer's end has the same default. */
+	peer->rings_per_drain = sys_socket_option(bell, SOL_SOCKET, SO_SNDBUF) / RING_FOOTPRINT;
+	if (peer->rings_per_drain > MAX_RINGS_PER_DRAIN)
+		peer->rings_per_drain = MAX_RINGS_PER_DRAIN;
 	peer->source = (struct hub_source){ .pending = &own_inbox(peer)->groups,
 					    .collect = collect,
 					    .arm = arm };

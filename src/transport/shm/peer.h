@@ -34,7 +34,7 @@ struct peer {
 	struct hub_fd bell_entry;
 	struct hub_source source;
 	uint32_t client_count, next_slot, slot_end;
-	uint32_t unread_rings;
+	int unread_rings, rings_per_drain;
 	bool gone;
 };
 
