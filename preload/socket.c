@@ -105,8 +105,11 @@ EXPORT int shutdown(int fd, int how)
 	bool deferred;
 
 	KEEPING_ERRNO(deferred = tcp_shutting_down(fd, how));
+	/* That FIN may have ended the connection already, which is no error. */
+	if (deferred && how == SHUT_RDWR)
+		KEEPING_ERRNO(REAL(shutdown)(fd, SHUT_RD));
 	if (deferred)
-		return how == SHUT_WR ? 0 : REAL(shutdown)(fd, SHUT_RD);
+		return 0;
 	if (how >= SHUT_RD && how <= SHUT_RDWR)
 		KEEPING_ERRNO(udp_hold(
 			fd, (how != SHUT_WR ? POLLIN : 0U) | (how != SHUT_RD ? POLLOUT : 0U),

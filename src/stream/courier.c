@@ -13,6 +13,7 @@
 #include "base/sys.h"
 #include "stream/internal.h"
 #include "stream/loan.h"
+#include "stream/position.h"
 
 #define LOOK_INTERVAL (20 * MILLISECOND)
 /* About as long as the kernel keeps a closed socket whose peer's window stays shut. */
@@ -278,10 +279,14 @@ void courier_forget(struct stream *stream)
 
 bool stream_defer_fin(struct stream *stream)
 {
-	bool deferred;
+	bool asks_relay, deferred;
 
 	lock_take(&stream->side[TX].lock);
-	deferred = loan_defer_fin(stream) || order(stream, COURIER_SENDS_FIN);
+	asks_relay = loan_is_shared(stream) && tcp_state(stream_fd(stream)) != STATE_CLOSE;
+	deferred = (asks_relay && loan_defer_fin(stream)) || order(stream, COURIER_SENDS_FIN);
+	/* This fails if the relay's FIN came first, and has ended the connection. */
+	if (asks_relay && !deferred)
+		sys_call(SYS_shutdown, stream_fd(stream), SHUT_WR);
 	lock_drop(&stream->side[TX].lock);
-	return deferred;
+	return asks_relay || deferred;
 }

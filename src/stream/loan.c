@@ -145,8 +145,6 @@ int loan_flush(const struct stream *stream)
 
 bool loan_defer_fin(const struct stream *stream)
 {
-	if (!loan_is_shared(stream))
-		return false;
 	socket_lock(stream_fd(stream), F_OFD_SETLK, F_RDLCK, SOCKET_LOCK_FIN_WANTED);
 	return loan_flush(stream);
 }

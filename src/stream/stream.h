@@ -171,7 +171,8 @@ void stream_move(struct stream *stream, int fd);
 void stream_hold(struct stream *stream, uint32_t directions, enum reason reason, uint64_t duration);
 /* For a send that may not wait: false if a hold would have to, since earlier bytes go first. */
 bool stream_admits_kernel_send(struct stream *stream);
-/* After a hold for shutdown: true if bytes must go first, and the FIN will follow by itself. */
+/* After a hold for shutdown: true if the FIN is seen to, as it must be when other bytes go first.
+ */
 bool stream_defer_fin(struct stream *stream);
 /* Counts descriptors through which stdio may use those directions, out of the wrappers' sight. */
 void stream_count_stdio(struct stream *stream, uint32_t directions, int change);

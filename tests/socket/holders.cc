@@ -366,6 +366,18 @@ TEST_F(Lent, ShutdownComesAfterAllThatTheHelperWrote)
 	MUST(shutdown(server.fd, SHUT_WR));
 }
 
+TEST_F(Lent, ShutdownThatEndsTheConnectionSucceedsOnce)
+{
+	net_send_descriptor(channel[0], server.fd);
+	MUST(pass_unseen(SYS_recvmsg, channel[1], -1));
+	MUST(shutdown(client.fd, SHUT_WR));
+	net_await(server.fd, POLLRDHUP);
+	MUST(shutdown(server.fd, SHUT_WR));
+	EXPECT_EQ(outcome(end_try_receive(&client, 1, 0)), 0);
+	AWAIT(outcome(shutdown(server.fd, SHUT_WR)) == -ENOTCONN);
+	end_receive_to_eof(&server);
+}
+
 TEST_F(Lent, ShutdownWaitsForNoPeerAndStopsAWritingBorrower)
 {
 	static char bytes[64 * KiB];
