@@ -6,17 +6,6 @@
 #include "base/sys.h"
 #include "socket/hand_off.h"
 
-static NOINLINE void prepare_special_send(struct io_call *call, int flags)
-{
-	/*
-	 * The urgent byte leaves the stream at the reader, so the kernel's counts would be off for
-	 * good.
-	 */
-	if (flags & MSG_OOB)
-		tcp_hold(call->fd, POLLOUT, REASON_URGENT_DATA, FOREVER);
-	call->kernel_only = true;
-}
-
 static ALWAYS_INLINE ssize_t start_send(struct tcp *tcp, struct io_call *call, int fd,
 					const struct iovec *parts, size_t count, int flags,
 					bool has_control)
@@ -24,7 +13,7 @@ static ALWAYS_INLINE ssize_t start_send(struct tcp *tcp, struct io_call *call, i
 	if (!io_call_init(call, fd, TX, parts, count, flags))
 		return IO_KERNEL;
 	if (unlikely(flags & (MSG_OOB | MSG_FASTOPEN) || has_control))
-		prepare_special_send(call, flags);
+		call->kernel_only = true;
 	else if (unlikely(!call->transfer.size))
 		return IO_KERNEL;
 	return io_start(tcp, call);

@@ -130,13 +130,6 @@ static void make_way_for_stragglers(struct file *file, const struct file_change 
 			    STRAGGLER_HOLD);
 }
 
-/* Ahead of marking it for stdio, which would wait for a courier with files_lock held. */
-static void make_way_for_stdio(struct file *file)
-{
-	if (tcp_of(file))
-		stream_hold(&tcp_of(file)->stream, POLLOUT, REASON_STDIO, 0);
-}
-
 /* Another thread may have replaced the original just before it was copied. */
 static bool is_copy(struct file *file, int fd, int copy)
 {
@@ -274,8 +267,6 @@ static int replace(copy_function real_call, int fd, int to, int flags)
 	struct file_change change;
 	int result;
 
-	if (to == STDOUT_FILENO || to == STDERR_FILENO)
-		make_way_for_stdio(file);
 	file_begin_replace(&change, to, file);
 	make_way_for_stragglers(file, &change);
 	result = ownfd_is(to) ? move_own(to, &change) : 0;
@@ -333,8 +324,6 @@ void descriptor_use_stdio(int fd, uint32_t directions)
 	thread_enter();
 	file = file_get(fd);
 	if (file) {
-		if (directions & POLLOUT)
-			make_way_for_stdio(file);
 		lock_take(&files_lock);
 		file_mark_stdio(file, fd, directions);
 		lock_drop(&files_lock);

@@ -10,7 +10,6 @@
 #include "socket/relay/relay.h"
 #include "socket/spawn_actions.h"
 #include "socket/udp.h"
-#include "stream/courier.h"
 #include "stream/loan.h"
 #include "wait/epoll.h"
 
@@ -70,18 +69,14 @@ static int lend(struct hand_off *hand_off, struct tcp *tcp)
 	return 0;
 }
 
-/*
- * `fd` is the caller's descriptor for the socket, which in a vfork child is not the stream's.
- * Returns false if it must be tried again, since the new holder would overtake a courier.
- */
-static bool give_tcp(struct hand_off *hand_off, struct tcp *tcp, int fd)
+/* `fd` is the caller's descriptor for the socket, which in a vfork child is not the stream's. */
+static void give_tcp(struct hand_off *hand_off, struct tcp *tcp, int fd)
 {
 	struct stream *stream = &tcp->stream;
-	bool given;
 	int own_fd;
 
 	if (tcp->listening || hand_off->error || find_loan(hand_off, tcp))
-		return true;
+		return;
 	begin(hand_off);
 	stream_lock(stream);
 	own_fd = stream->pollable.fd;
@@ -93,16 +88,12 @@ static bool give_tcp(struct hand_off *hand_off, struct tcp *tcp, int fd)
 	if (stream->link || stream->offer)
 		stream_bar(stream, REASON_HANDED_OFF);
 	stream_restore_linger(stream);
-	given = !courier_is_busy(stream);
-	if (given) {
-		loan_settle(stream);
-		hand_off->error = lend(hand_off, tcp);
-		if (!hand_off->error && !find_loan(hand_off, tcp))
-			holders_add_claimed(&stream->holders, fd, hand_off->claim);
-	}
+	loan_settle(stream);
+	hand_off->error = lend(hand_off, tcp);
+	if (!hand_off->error && !find_loan(hand_off, tcp))
+		holders_add_claimed(&stream->holders, fd, hand_off->claim);
 	stream->pollable.fd = own_fd;
 	stream_unlock(stream);
-	return given;
 }
 
 static void give_udp(struct hand_off *hand_off, struct udp *udp, int fd)
@@ -114,23 +105,14 @@ static void give_udp(struct hand_off *hand_off, struct udp *udp, int fd)
 	udp_give(udp, fd, hand_off->in_vfork_child);
 }
 
-/* Returns as give_tcp() does. */
-static bool give(struct hand_off *hand_off, struct file *file, int fd)
+static void give(struct hand_off *hand_off, struct file *file, int fd)
 {
-	if (tcp_of(file) && !give_tcp(hand_off, tcp_of(file), fd))
-		return false;
-	if (udp_of(file))
+	if (tcp_of(file))
+		give_tcp(hand_off, tcp_of(file), fd);
+	else if (udp_of(file))
 		give_udp(hand_off, udp_of(file), fd);
 	if (file_is_socket(file))
 		epoll_share(file->pollable, hand_off->in_vfork_child ? fd : -1);
-	return true;
-}
-
-static void pause_without_files_lock(void)
-{
-	lock_drop(&files_lock);
-	courier_pause();
-	lock_take(&files_lock);
 }
 
 static bool is_inherited(const struct hand_off *hand_off, int fd)
@@ -140,17 +122,16 @@ static bool is_inherited(const struct hand_off *hand_off, int fd)
 	return flags >= 0 && (!(flags & FD_CLOEXEC) || spawn_actions_copy(hand_off->actions, fd));
 }
 
-/* Needs files_lock, which it may drop meanwhile. */
+/* Needs files_lock. */
 static void give_inherited(struct hand_off *hand_off)
 {
 	const bool in_child = hand_off->in_vfork_child;
 
 	hand_off->loan_room = (size_t)vfork_table_end(in_child);
 	for (int fd = 0; fd < vfork_table_end(in_child); fd++)
-		while ((in_child || file_is_socket(vfork_file_at(false, fd))) &&
-		       is_inherited(hand_off, fd) &&
-		       !give(hand_off, vfork_file_at(in_child, fd), fd))
-			pause_without_files_lock();
+		if ((in_child || file_is_socket(vfork_file_at(false, fd))) &&
+		    is_inherited(hand_off, fd))
+			give(hand_off, vfork_file_at(in_child, fd), fd);
 }
 
 /* This process goes on using the real socket, through a descriptor that no child inherits. */
@@ -314,8 +295,7 @@ void hand_off_to_vfork_child(int fd)
 	if (!enter(&hand_off))
 		return;
 	hand_off.loan_room = 1;
-	while (!give(&hand_off, vfork_file_at(true, fd), fd))
-		pause_without_files_lock();
+	give(&hand_off, vfork_file_at(true, fd), fd);
 	leave();
 	hand_off_in_place(&hand_off);
 }
@@ -374,8 +354,7 @@ static bool give_in_message(int *fd, void *context)
 
 	if (!file)
 		return true;
-	while (!give(hand_off, file, *fd))
-		courier_pause();
+	give(hand_off, file, *fd);
 	loan = find_loan(hand_off, tcp_of(file));
 	if (loan)
 		*fd = loan->stand_in;

@@ -312,6 +312,10 @@ static NOINLINE ssize_t start_kernel_only(struct tcp *tcp, struct io_call *call)
 	    (call->transfer.flags & MSG_DONTWAIT || tcp_blocking(tcp).nonblocking) &&
 	    !stream_admits_kernel_send(stream))
 		return -EAGAIN;
+	/* The urgent byte leaves the stream at the reader, so the kernel's counts are off for good.
+	 */
+	if (call->direction == TX && call->transfer.flags & MSG_OOB)
+		stream_hold(stream, POLLOUT, REASON_URGENT_DATA, FOREVER);
 	pass_to_kernel(tcp, call);
 	if (!stream->pollable.managed || process_is_sandboxed)
 		return IO_KERNEL;

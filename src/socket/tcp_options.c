@@ -6,14 +6,32 @@
 #include <netinet/in.h>
 
 #include "socket/tcp.h"
+#include "stream/courier.h"
 #include "stream/options.h"
+
+static bool is_resending(int fd)
+{
+	struct tcp *tcp = tcp_enter(fd);
+	bool busy;
+
+	if (!tcp)
+		return false;
+	stream_lock(&tcp->stream);
+	busy = courier_is_busy(&tcp->stream);
+	stream_unlock(&tcp->stream);
+	tcp_leave(tcp);
+	return busy;
+}
 
 int tcp_option_check(int fd, int level, int name)
 {
 	/* The kernel could not decrypt these, and a TLS library that is refused does it itself. */
 	if (level == SOL_TLS && name == TLS_RX && tcp_has_ring_bytes(fd))
 		return -EBUSY;
-	/* Nor would it count them. Before 6.9 Linux always gives this error. */
+	/* It would encrypt the rest of a resend. */
+	if (level == SOL_TLS && name == TLS_TX && is_resending(fd))
+		return -EBUSY;
+	/* It would not count the ring's bytes. Before 6.9 Linux always gives this error. */
 	return level == SOL_SOCKET && name == SO_PEEK_OFF && tcp_has_ring_bytes(fd) ? -EOPNOTSUPP
 										    : 0;
 }

@@ -106,20 +106,6 @@ static void settle_tx_now(struct stream *stream)
 		courier_give_up(stream);
 }
 
-/*
- * Writers that the wrappers do not see would not wait their turn. Returns true if it had to let go
- * of the locks, after which the caller seals again.
- */
-static bool paused_for_courier(struct stream *stream, uint32_t directions)
-{
-	if (!(directions & POLLOUT) || !courier_is_busy(stream))
-		return false;
-	stream_unlock(stream);
-	courier_pause();
-	stream_lock(stream);
-	return true;
-}
-
 static void note_bypass(struct stream *stream)
 {
 	struct stream_side *side = &stream->side[TX];
@@ -181,14 +167,21 @@ static void hold(struct stream *stream, uint32_t directions, enum reason reason,
 
 void stream_hold(struct stream *stream, uint32_t directions, enum reason reason, uint64_t duration)
 {
-	/* What a borrower has written comes before what the real call adds to the stream. */
-	if (directions & POLLOUT && (reason == REASON_KERNEL_CALL || reason == REASON_URGENT_DATA))
+	const bool real_send_follows = directions & POLLOUT &&
+				       (reason == REASON_KERNEL_CALL ||
+					reason == REASON_URGENT_DATA || reason == REASON_REQUESTED);
+
+	/* It would not wait its turn behind a borrower's bytes, or a courier's. */
+	if (real_send_follows)
 		loan_drain(stream);
 	stream_lock(stream);
-	do
+	hold(stream, directions, reason, duration);
+	while (real_send_follows && courier_is_busy(stream)) {
+		stream_unlock(stream);
+		courier_pause();
+		stream_lock(stream);
 		hold(stream, directions, reason, duration);
-	while (reason != REASON_SHUTDOWN && reason != REASON_SHARED &&
-	       paused_for_courier(stream, directions));
+	}
 	stream_unlock(stream);
 	this_thread.touched_kernel = true;
 }
@@ -199,7 +192,7 @@ bool stream_admits_kernel_send(struct stream *stream)
 
 	stream_lock(stream);
 	stream_seal(stream, POLLOUT, REASON_KERNEL_CALL);
-	busy = courier_is_busy(stream);
+	busy = stream_settle_tx(stream);
 	/* An edge-triggered waiter is owed an edge now, and has to arm for it. */
 	if (busy && !stream->side[TX].blocked) {
 		stream->side[TX].blocked = true;
@@ -217,8 +210,6 @@ void stream_count_stdio(struct stream *stream, uint32_t directions, int change)
 			stream->side[direction].stdio_users += (uint32_t)change;
 	if (change > 0)
 		stream_seal(stream, directions, REASON_STDIO);
-	while (change > 0 && paused_for_courier(stream, directions))
-		continue;
 	stream_unlock(stream);
 }
 

@@ -366,6 +366,21 @@ TEST_F(Lent, ShutdownComesAfterAllThatTheHelperWrote)
 	MUST(shutdown(server.fd, SHUT_WR));
 }
 
+TEST_F(Lent, UrgentSendThatMayNotWaitIsRefusedBehindABorrowersBytes)
+{
+	static char bytes[64 * KiB];
+
+	net_send_descriptor(channel[0], server.fd);
+
+	const long fd = pass_unseen(SYS_recvmsg, channel[1], -1);
+
+	for (int round = 0; round < 5; round++, usleep(SHORT_MS * 200))
+		while (KERNEL_CALL(SYS_sendto, fd, bytes, sizeof(bytes), MSG_DONTWAIT) > 0)
+			continue;
+	/* The kernel may still find room in its last segment. */
+	AWAIT(outcome(send(server.fd, bytes, sizeof(bytes), MSG_DONTWAIT | MSG_OOB)) == -EAGAIN);
+}
+
 TEST_F(Lent, ShutdownThatEndsTheConnectionSucceedsOnce)
 {
 	net_send_descriptor(channel[0], server.fd);

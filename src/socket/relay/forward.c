@@ -2,11 +2,14 @@
 #include <linux/sockios.h>
 
 #include "socket/relay/internal.h"
+#include "stream/courier.h"
 #include "stream/loan.h"
 #include "stream/position.h"
 
 /* So that a borrower that never stops writing leaves time for the other work. */
 #define MAX_ROUNDS 16
+/* Beside the slots in `earlier`. */
+#define AFTER_COURIER (1U << RELAY_SLOTS)
 
 long relay_read_stream(struct relay *relay, void *bytes, size_t size, int flags)
 {
@@ -94,7 +97,8 @@ bool relay_forward_output(struct relay *relay)
 {
 	struct flow_buffer *out = &relay->out;
 
-	relay->earlier = loan_check_flush(relay->real, relay->earlier);
+	relay->earlier = loan_check_flush(relay->real, relay->earlier & ~AFTER_COURIER) |
+			 (courier_is_busy(relay->stream) ? AFTER_COURIER : 0);
 	for (int round = 0;
 	     !relay->earlier && flush(out, relay->real, &relay->reset) && round < MAX_ROUNDS;
 	     round++) {

@@ -47,7 +47,7 @@ struct relay {
 	bool owes_fin;	    /* the borrower has closed or shut down, and only input tells which */
 
 	unsigned int slot;
-	uint32_t earlier; /* slots of relays whose borrowers' bytes have to go first */
+	uint32_t earlier; /* slots of relays whose bytes have to go first, or a courier's */
 	bool flushing;
 	uint64_t flush_to;
 

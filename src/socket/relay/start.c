@@ -7,6 +7,7 @@
 #include "base/detached.h"
 #include "base/sys.h"
 #include "socket/relay/internal.h"
+#include "stream/courier.h"
 #include "stream/loan.h"
 
 #define ACCEPT_ATTEMPTS 8
@@ -186,10 +187,10 @@ static int join(uint64_t inode, struct claim claim)
 }
 
 /* An earlier borrower's bytes must be neither overtaken nor read twice. */
-static bool needs_relay(const struct stream *stream)
+static bool needs_relay(struct stream *stream)
 {
-	return stream_needs_wrappers(stream) || find_stand_in(stream->pollable.fd) ||
-	       loan_flush(stream);
+	return stream_needs_wrappers(stream) || courier_is_busy(stream) ||
+	       find_stand_in(stream->pollable.fd) || loan_flush(stream);
 }
 
 int relay_get_stand_in(struct stream *stream, struct claim claim)
@@ -199,7 +200,7 @@ int relay_get_stand_in(struct stream *stream, struct claim claim)
 	uint64_t inode;
 
 	/* In this order, since a relay that finds the ring empty does not start. */
-	if (!stream_needs_wrappers(stream) &&
+	if (!stream_needs_wrappers(stream) && !courier_is_busy(stream) &&
 	    !(stream->link && atomic_load(&stream->link->rx.control->recall) & LOAN_LENT))
 		return -ENOENT;
 	loan_await_lock(fd, SOCKET_LOCK_HAND_OFF);

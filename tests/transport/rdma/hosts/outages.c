@@ -1,6 +1,7 @@
 /* A dead fabric meets a full kernel socket, or many links. */
 #include <errno.h>
 #include <fcntl.h>
+#include <inttypes.h>
 #include <poll.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -170,75 +171,82 @@ static ssize_t send_with_control(int fd, void *bytes, size_t size, int flags)
 	return sendmsg(fd, &message, flags);
 }
 
-enum exposure {
-	BY_CONTROL_DATA,
-	BY_STDIO,
-	BY_SPAWN,
-	EXPOSURES
-};
+static _Atomic pid_t sender_task;
 
-struct exposer {
-	const struct end *end;
-	enum exposure way;
-	_Atomic pid_t task;
-};
-
-/* What it then writes unseen must come after the resend. */
-static void *expose(void *argument)
+static void *send_control_data(void *argument)
 {
-	struct exposer *exposer = argument;
-	const int fd = exposer->end->fd;
+	const struct end *end = argument;
 	char bytes[100];
 
-	end_prepare(exposer->end, bytes, sizeof(bytes));
-	exposer->task = gettid();
-	if (exposer->way == BY_SPAWN) {
-		MUST(fcntl(fd, F_SETFD, 0));
-		CHECK_EQ(system("true"), 0);
-		MUST(fcntl(fd, F_SETFD, FD_CLOEXEC));
-	} else if (exposer->way == BY_STDIO) {
-		CHECK(fdopen(fd, "w"));
-	} else {
-		CHECK(send_with_control(fd, bytes, 1, MSG_DONTWAIT) < 0 && errno == EAGAIN);
-		MUST(send_with_control(fd, bytes, 0, 0));
-	}
-	CHECK_EQ(KERNEL_CALL(SYS_write, fd, bytes, sizeof(bytes)), sizeof(bytes));
-	end_sent(exposer->end, sizeof(bytes));
+	end_prepare(end, bytes, sizeof(bytes));
+	sender_task = gettid();
+	CHECK(send_with_control(end->fd, bytes, 1, MSG_DONTWAIT) < 0 && errno == EAGAIN);
+	CHECK_EQ(send_with_control(end->fd, bytes, sizeof(bytes), 0), sizeof(bytes));
+	end_sent(end, sizeof(bytes));
 	return NULL;
 }
 
 /* The peer reads only once this end has, as an echo may. */
-static void read_beside_exposer(const struct end *end, enum exposure way)
+static void let_peer_read(const struct end *end)
 {
-	struct exposer exposer = { .end = end, .way = way };
-	pthread_t thread;
-
-	CHECK_EQ(pthread_create(&thread, NULL, expose, &exposer), 0);
-	AWAIT(exposer.task && task_is_asleep(exposer.task));
 	end_receive(end, 100);
 	close(net_socket(NET_IPV4, SOCK_STREAM));
 	hosts_meet();
+}
+
+static void write_with_control_data(const struct end *end)
+{
+	pthread_t thread;
+
+	CHECK_EQ(pthread_create(&thread, NULL, send_control_data, (void *)end), 0);
+	AWAIT(sender_task && task_is_asleep(sender_task));
+	let_peer_read(end);
 	pthread_join(thread, NULL);
 }
 
-TEST_IN_C(Resend, HoldsUpOnlyTheCallsThatWouldOvertakeIt)
+static void write_by_stdio(const struct end *end)
 {
-	struct end ends[EXPOSURES + 1];
+	FILE *const stream = fdopen(end->fd, "w");
+	char bytes[100];
 
-	owe_resends(ends, ARRAY_SIZE(ends));
-	for (enum exposure way = 0; way < EXPOSURES; way++) {
+	net_set_option(end->fd, SOL_SOCKET, SO_MARK, 1);
+	let_peer_read(end);
+	end_prepare(end, bytes, sizeof(bytes));
+	CHECK(stream && fwrite(bytes, sizeof(bytes), 1, stream) && !fflush(stream));
+	end_sent(end, sizeof(bytes));
+}
+
+static void write_by_plain_program(const struct end *end)
+{
+	end_receive(end, 100);
+	MUST(fcntl(end->fd, F_SETFD, 0));
+	CHECK_EQ(child_wait(peer_start(PEER_PLAIN, "use %d out %" PRIu64 " %" PRIu64 " send 100",
+				       end->fd, end->out->seed, end->out->written)),
+		 0);
+	hosts_meet();
+}
+
+TEST_IN_C(Resend, IsNotOvertakenAndHoldsUpOnlyABlockingSend)
+{
+	void (*const writers[])(const struct end *) = { write_with_control_data, write_by_stdio,
+							write_by_plain_program };
+	const size_t count = ARRAY_SIZE(writers);
+	struct end ends[ARRAY_SIZE(writers) + 1];
+
+	owe_resends(ends, count + 1);
+	for (size_t i = 0; i < count; i++) {
 		if (is_server) {
-			read_beside_exposer(&ends[way], way);
+			writers[i](&ends[i]);
 		} else {
 			hosts_meet();
-			end_receive(&ends[way], LARGE + 100);
+			end_receive(&ends[i], LARGE + 100);
 		}
 	}
 	if (is_server)
 		MUST(setuid(65534));
 	hosts_meet();
 	if (!is_server)
-		end_receive(&ends[EXPOSURES], LARGE);
+		end_receive(&ends[count], LARGE);
 	hosts_end();
 }
 
