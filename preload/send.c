@@ -15,7 +15,7 @@ static ALWAYS_INLINE ssize_t start_send(struct tcp *tcp, struct io_call *call, i
 	if (unlikely(flags & (MSG_OOB | MSG_FASTOPEN) || has_control))
 		call->kernel_only = true;
 	else if (unlikely(!call->transfer.size))
-		return IO_KERNEL;
+		return io_start_empty_send(tcp, call);
 	return io_start(tcp, call);
 }
 

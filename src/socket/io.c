@@ -403,6 +403,18 @@ ssize_t io_start(struct tcp *tcp, struct io_call *call)
 	}
 }
 
+ssize_t io_start_empty_send(struct tcp *tcp, struct io_call *call)
+{
+	struct lock *lock = &tcp->stream.side[TX].lock;
+
+	if (file_enter(&tcp->file, call->fd, lock)) {
+		pass_to_kernel(tcp, call);
+		lock_drop(lock);
+		thread_leave();
+	}
+	return IO_KERNEL;
+}
+
 void io_finish(struct io_call *call, ssize_t result)
 {
 	struct stream *stream;

@@ -20,6 +20,8 @@ struct io_call {
 
 /* Returns a count, a negative errno or IO_KERNEL. A cancellation point. */
 ssize_t io_start(struct tcp *tcp, struct io_call *call);
+/* The kernel serves it in place, but it may use up the connection's error. */
+ssize_t io_start_empty_send(struct tcp *tcp, struct io_call *call);
 void io_finish(struct io_call *call, ssize_t result);
 
 /* The same, for calls that move bytes between two descriptors. `offset` is the file's, or NULL. */

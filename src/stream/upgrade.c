@@ -209,6 +209,8 @@ void stream_read_low_water(struct stream *stream)
 {
 	lock_take(&stream->side[RX].lock);
 	read_low_water(stream);
+	/* What the kernel said of its input was by the old mark. */
+	socket_watch_doubt(&stream->watch, POLLIN);
 	lock_drop(&stream->side[RX].lock);
 	beacon_signal(&stream->pollable.beacon);
 }

@@ -149,6 +149,18 @@ TEST_F(Reset, IsReportedOnceBySend)
 	EXPECT_EQ(outcome(end_try_send(&server, 1, MSG_NOSIGNAL)), -EPIPE);
 }
 
+using HalfClosed = Fast;
+
+TEST_F(HalfClosed, SocketIsResetOnceEvenIfAnEmptySendSaysSo)
+{
+	end_send_fast(&client, 100);
+	MUST(shutdown(client.fd, SHUT_RDWR));
+	end_send(&server, 1);
+	AWAIT(net_readiness(client.fd) & POLLERR);
+	EXPECT_EQ(outcome(send(client.fd, "", 0, MSG_NOSIGNAL)), -ECONNRESET);
+	EXPECT_EQ(end_try_receive(&client, 1, 0), 0);
+}
+
 TEST_F(Reset, WakesABlockedReader)
 {
 	const Thread reader(

@@ -335,6 +335,22 @@ TEST_F(Options, AsyncModeMayBeSetByIoctl)
 				      [&] { MUST(ioctl(server.fd, FIOASYNC, &on)); });
 }
 
+TEST(OptionsLowWater, LoweringItShowsTheKernelsBytesAtOnce)
+{
+	end client, server;
+
+	case_restart_with("SHUNT_WAIT_KERNEL_INTERVAL=1s", nullptr);
+	ends_connect(&client, &server);
+	ends_make_fast(&client, &server);
+	shunt_seal(client.fd);
+	end_send(&client, 100);
+	net_await(server.fd, POLLIN);
+	net_set_option(server.fd, SOL_SOCKET, SO_RCVLOWAT, 500);
+	EXPECT_EQ(net_readiness(server.fd), POLLOUT);
+	net_set_option(server.fd, SOL_SOCKET, SO_RCVLOWAT, 1);
+	EXPECT_EQ(net_readiness(server.fd), POLLIN | POLLOUT);
+}
+
 TEST(OptionsCork, BytesHeldForMoreAreNotStrandedByTheUpgrade)
 {
 	end client, server;
