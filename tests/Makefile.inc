@@ -68,9 +68,11 @@ tests_cases_SOURCES = \
 	tests/socket/descriptors.cc \
 	tests/socket/fork.cc \
 	tests/socket/handoff.cc \
-	tests/socket/holders.cc \
+	tests/socket/holders.cc tests/socket/holders.h \
 	tests/socket/numbers.cc \
 	tests/socket/refusals.cc \
+	tests/socket/relay.cc \
+	tests/socket/rights.cc \
 	tests/socket/sandbox.cc \
 	tests/socket/under_load.cc \
 	tests/stream/bad_buffers.cc \
