@@ -225,7 +225,7 @@ EXPORT int recvmmsg(int fd, struct mmsghdr *messages, unsigned int count, int fl
 {
 	int done;
 
-	if (tcp_peek(fd) &&
+	if (messages && tcp_peek(fd) &&
 	    (!timeout || (user_can_write(timeout, sizeof(*timeout)) && clock_is_valid(timeout))))
 		return receive_each(fd, messages, count, flags, timeout);
 	done = (int)UDP_OR_REAL(fd, udp_receive(fd, messages, count, flags, timeout),

@@ -235,7 +235,8 @@ static bool any_carries_sockets(struct mmsghdr *messages, unsigned int count)
 EXPORT int sendmmsg(int fd, struct mmsghdr *messages, unsigned int count, int flags)
 {
 	count = (unsigned int)min_size(count, IOV_MAX);
-	if (tcp_peek(fd) || (!udp_of(file_peek(fd)) && any_carries_sockets(messages, count)))
+	if (messages &&
+	    (tcp_peek(fd) || (!udp_of(file_peek(fd)) && any_carries_sockets(messages, count))))
 		return send_each(fd, messages, count, flags);
 	return (int)UDP_OR_REAL(fd, udp_send(fd, messages, count, flags),
 				REAL(sendmmsg)(fd, messages, count, flags));

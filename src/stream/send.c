@@ -63,7 +63,7 @@ bool stream_open_tx(struct stream *stream)
 {
 	struct stream_side *side = &stream->side[TX];
 	struct link *link = stream->link;
-	uint64_t start;
+	uint64_t start, tail;
 	int error;
 
 	if (!link || side->window.lent || !stream_may_switch(stream, TX))
@@ -76,10 +76,12 @@ bool stream_open_tx(struct stream *stream)
 		side->kept = REASON_SHUTDOWN;
 	if (error || !stream_saw_every_byte(stream, TX, start) || !link->ops->open(link, start))
 		return false;
-	side->earlier_bytes += side->position;
+	tail = ring_position(load_acquire(&link->tx.control->tail));
+	/* A new link counts from 0 again. */
+	side->earlier_bytes += side->position - tail;
+	side->stall.run_start -= side->position - tail;
 	/* A welcome ring is empty, whatever news of its head is still on the way. */
-	side->position = side->known_head = ring_position(load_acquire(&link->tx.control->tail));
-	side->earlier_bytes -= side->position;
+	side->position = side->known_head = tail;
 	side->origin = load_relaxed(&link->tx.control->origin);
 	set_capacity(stream);
 	side->stall.since = 0;

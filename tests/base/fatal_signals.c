@@ -207,6 +207,8 @@ TEST_IN_C(FatalSignals, AreLeftAloneInTheFirstProcessOfANamespace)
 	if (unshare(CLONE_NEWPID) && unshare(CLONE_NEWUSER | CLONE_NEWPID))
 		case_skip("no permission to make a pid namespace");
 	CHECK_EQ(end_of(check_not_caught, SIGTERM, 60 * SECOND), 0);
+	/* A leak checker could start no task at exit, now that the namespace has ended. */
+	_exit(0);
 }
 
 static void release_first(int number)

@@ -60,6 +60,7 @@ void close_one(World &world, uint64_t *random)
 	world.report("close");
 	world.report_result(world.calls.close(world.fd));
 	world.fds[world.side][world.slot] = -1;
+	world.has_closed_member |= world.has_forked && world.was_member[world.side][world.slot];
 }
 
 void set_mode(World &world, uint64_t *random)
@@ -125,6 +126,7 @@ void control_set(World &world, uint64_t *random)
 
 	event.events |= pick<uint32_t>(random, { 0, 0, EPOLLET, EPOLLET, EPOLLONESHOT });
 	world.epoll_modes |= event.events;
+	world.was_member[world.side][world.slot] |= operation == EPOLL_CTL_ADD;
 	event.data.u32 = (uint32_t)(world.side * SLOTS + world.slot) | (event.events & EPOLLET);
 	world.report("epoll_ctl(set %zu, %s, %s)", set, names[operation],
 		     names_of(event.events).c_str());

@@ -204,6 +204,9 @@ void upgrade(World &world, uint64_t *)
 	/* A one-shot member that may have fired on the kernel stays there until it is modified. */
 	if (world.has_forked && world.epoll_modes & EPOLLONESHOT)
 		return world.report("nothing");
+	/* Nor can a member be taken out of the kernel's set once its descriptor has closed. */
+	if (world.has_closed_member)
+		return world.report("nothing");
 	if (state.spoiled || world.is_borrowed || world.any(0) < 0 || world.any(1) < 0)
 		return world.report("nothing");
 	world.report("both sides read all there is, and play ping-pong until fast");

@@ -58,6 +58,29 @@ TEST_F(ShmFlowRemote, LargeSendBufferTakesItsFillHoweverFastTheReader)
 	EXPECT_EQ(send_until_refused(own, 64 * KiB, 16 * MiB - 64 * KiB), 16 * MiB - 64 * KiB);
 }
 
+TEST(ShmFlow, NewRingOwesNothingToTheRunOnAnEarlierOne)
+{
+	const size_t size = std::min(3 * MiB / 2, kernel_capacity() * 3 / 4);
+	end client, server;
+
+	case_restart_with("SHUNT_STREAM_STALL=200ms", nullptr);
+	ends_connect(&client, &server);
+	for (int link = 0; link < 3; link++) {
+		ends_make_fast(&client, &server);
+		EXPECT_GE(send_until_refused(client, 64 * KiB, size), size);
+		end_receive(&server, end_unread(&server));
+		/* The child gets a link of its own. */
+		if (const pid_t child = MUST(fork())) {
+			end_close(&client);
+			end_close(&server);
+			ASSERT_EQ(child_wait(child), 0);
+			return;
+		}
+		CHECK(!testing::Test::HasFailure());
+	}
+	_exit(0);
+}
+
 /* The kernel's own call keeps a record whole among processes, however many parts it has. */
 TEST_F(Flow, RecordsOfManyPartsFromTwoProcessesStayWhole)
 {
