@@ -62,7 +62,7 @@ struct World {
 	bool is_borrowed = false;
 	bool has_forked = false;
 	/* Which descriptors a set was given, and whether one of them was closed after a fork. */
-	bool was_member[SIDES][SLOTS] = {}, has_closed_member = false;
+	bool was_member[SIDES][SLOTS] = {}, was_shared = false, has_closed_member = false;
 	/* All the flags that epoll_ctl has been given. */
 	uint32_t epoll_modes = 0;
 	/* What each member of each set last reported, since it was added or modified. */

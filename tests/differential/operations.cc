@@ -60,7 +60,7 @@ void close_one(World &world, uint64_t *random)
 	world.report("close");
 	world.report_result(world.calls.close(world.fd));
 	world.fds[world.side][world.slot] = -1;
-	world.has_closed_member |= world.has_forked && world.was_member[world.side][world.slot];
+	world.has_closed_member |= world.was_shared && world.was_member[world.side][world.slot];
 }
 
 void set_mode(World &world, uint64_t *random)
@@ -209,6 +209,7 @@ void lend_to_child(World &world, uint64_t *random)
 	const size_t taken = std::min(count, (size_t)(world.last - world.next));
 
 	world.report("fork; the child makes the next %zu calls and exits", count);
+	world.was_shared = true;
 	child_wait(in_child([&] {
 		world.is_borrowed = true;
 		world.index++;
@@ -223,7 +224,7 @@ void move_to_child(World &world, uint64_t *)
 	const pid_t parent = getpid();
 
 	world.report("fork; the parent exits");
-	world.has_forked = true;
+	world.has_forked = world.was_shared = true;
 	if (MUST(fork()))
 		_exit(0);
 	AWAIT(getppid() != parent);

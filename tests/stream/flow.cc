@@ -67,6 +67,10 @@ TEST(ShmFlow, NewRingOwesNothingToTheRunOnAnEarlierOne)
 	ends_connect(&client, &server);
 	for (int link = 0; link < 3; link++) {
 		ends_make_fast(&client, &server);
+		if (!link) {
+			end_send_fast(&client, 100 * KiB);
+			end_receive(&server, 100 * KiB);
+		}
 		EXPECT_GE(send_until_refused(client, 64 * KiB, size), size);
 		end_receive(&server, end_unread(&server));
 		/* The child gets a link of its own. */
