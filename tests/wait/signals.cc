@@ -210,7 +210,8 @@ TEST_F(Signal, OfAFaultsNumberEndsARecvIfItWasSent)
 
 		interrupt(reader, number);
 		reader.join();
-		ends_check_fast(&client, &server);
+		/* On RDMA a SIGABRT seals the rings, in case it is the end. */
+		ends_make_fast(&client, &server);
 	}
 }
 
