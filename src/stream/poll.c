@@ -224,6 +224,16 @@ bool stream_poll_room(struct stream *stream, struct poll_query *query, bool give
 	return ready;
 }
 
+/* Such a peer, as an echo, is about to wait for this end, which a send would keep from reading. */
+static bool peer_is_far_ahead(const struct stream *stream)
+{
+	const struct ring *ring = &stream->link->rx;
+
+	return ring_position(load_relaxed(&ring->control->tail)) -
+		       load_relaxed(&ring->control->head) >
+	       ring_wake_room(ring);
+}
+
 /* A send that finds the ring full waits for room or goes to the kernel, so it fails only with that.
  */
 static bool send_would_succeed(struct stream *stream, struct poll_query *query)
@@ -235,6 +245,7 @@ static bool send_would_succeed(struct stream *stream, struct poll_query *query)
 		return true;
 	}
 	return (!ring_has_room(stream) && !stall_is_saturated(stream) &&
+		!peer_is_far_ahead(stream) &&
 		socket_watch_events(&stream->watch, POLL_OUTPUT) & POLLOUT) ||
 	       ring_is_writable(stream, query);
 }
