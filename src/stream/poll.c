@@ -278,6 +278,8 @@ static uint32_t poll_tx(struct stream *stream, struct poll_query *query)
 				     side->open ? STATE_EVENTS : STATE_EVENTS | POLL_OUTPUT);
 	if (side->open ? kernel & POLLHUP : kernel & POLLOUT && !side->settling)
 		writable = true;
+	if (unlikely(!writable) && !side->open && !side->settling)
+		stall_note_full_kernel(stream);
 	if (writable && side->blocked)
 		side->room_edges++;
 	/* As after a send that found no room, which now would not tell the other waiters. */

@@ -383,6 +383,7 @@ void stream_disconnect(struct stream *stream)
 			side->kept = REASON_NONE;
 		side->recount = true;
 		side->earlier_bytes = side->position = side->last_active = 0;
+		side->stall = (struct stall){ 0 };
 	}
 	stream->reset_owed = false;
 	stream->barrier = REASON_NONE;

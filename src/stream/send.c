@@ -317,6 +317,8 @@ static ALWAYS_INLINE int send_steps(struct stream *stream, struct transfer *tran
 		if (likely(!transfer_left(transfer)))
 			return 0;
 	} while (result == NEXT_STEP);
+	if (result == -EAGAIN && !side->open && !side->settling)
+		stall_note_full_kernel(stream);
 	if (result == -EAGAIN && !side->blocked) {
 		side->blocked = true;
 		/* An edge-triggered waiter is owed an edge now, and has to arm for it. */

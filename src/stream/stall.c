@@ -9,6 +9,8 @@
 
 /* Sends that find the ring full at shorter intervals belong to one run. */
 #define RUN_GAP (10 * MILLISECOND)
+/* Once the kernel would be full too, the reader may be slow, or away for this long. */
+#define SATURATED_PATIENCE (20 * MILLISECOND)
 /* No less than a receiver's buffer grows to by itself. */
 #define RECEIVE_BUFFER ((uint64_t)6 << 20)
 
@@ -30,9 +32,22 @@ static void renew(struct stream *stream, uint64_t now)
 
 static bool is_in_run(const struct stream *stream, uint64_t now)
 {
-	const uint64_t last = stream->side[TX].stall.last_full;
+	const struct stream_side *side = &stream->side[TX];
+	/* Then the reader cannot have emptied it meanwhile. */
+	const bool stayed_behind =
+		side->position - side->stall.full_position < stream->link->tx.size;
 
-	return last && now - last <= clock_add(RUN_GAP, patience(stream));
+	return side->stall.last_full &&
+	       now - side->stall.last_full <=
+		       clock_add(stayed_behind ? RUN_GAP + 2 * SATURATED_PATIENCE : RUN_GAP,
+				 patience(stream));
+}
+
+void stall_note_full_kernel(struct stream *stream)
+{
+	struct stream_side *side = &stream->side[TX];
+
+	side->stall.kernel_full_at = side->kernel_bytes + side->other_bytes;
 }
 
 void stall_watch_reader(struct stream *stream)
@@ -70,15 +85,21 @@ uint64_t stall_check(struct stream *stream)
 	const uint64_t now = clock_now();
 	const bool in_run = is_in_run(stream, now);
 	uint64_t deadline;
+	bool saturated;
 
-	/* Before the run the reader may have had little to read. */
-	if (!stall->since ||
-	    reader_mark(stream) - stall->mark >= (in_run ? ring_wake_room(&stream->link->tx) : 1))
-		renew(stream, now);
 	if (!in_run)
 		start_run(stream);
+	/* The kernel's buffers were full, and the reader has yet to get through what they held. */
+	if (load_relaxed(&stream->link->tx.control->kernel_read) < stall->kernel_full_at)
+		stall->saturating_run = 0;
 	stall->last_full = now;
-	deadline = clock_add(stall->since, patience(stream));
+	stall->full_position = side->position;
+	saturated = side->position - stall->run_start >= stall->saturating_run;
+	/* Before the run the reader may have had little to read. */
+	if (!stall->since || reader_mark(stream) - stall->mark >=
+				     (in_run && !saturated ? ring_wake_room(&stream->link->tx) : 1))
+		renew(stream, now);
+	deadline = clock_add(stall->since + (saturated ? SATURATED_PATIENCE : 0), patience(stream));
 	if (now < deadline)
 		return deadline;
 	stall_hand_over(stream);

@@ -30,7 +30,8 @@
 /* What a writer knows of its reader's progress: see stall.c. */
 struct stall {
 	uint64_t mark, since; /* how far the reader had got, and when; 0 with nothing to read */
-	uint64_t last_full, run_start;
+	uint64_t last_full, full_position, run_start;
+	uint64_t kernel_full_at; /* how much the kernel had taken when it last had no room */
 	uint64_t saturating_run; /* after so many bytes the kernel's buffers would be full too */
 };
 
