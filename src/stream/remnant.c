@@ -112,7 +112,6 @@ struct ring *stream_begin_transplant(struct stream *stream)
 
 void stream_end_transplant(struct stream *stream)
 {
-	const struct linger reset = { .l_onoff = 1 };
 	const int fd = stream_fd(stream);
 
 	/*
@@ -122,7 +121,7 @@ void stream_end_transplant(struct stream *stream)
 	stream->linger_replaced = stream_ring_unread(stream) &&
 				  !sys_getsockopt(fd, SOL_SOCKET, SO_LINGER, &stream->linger,
 						  sizeof(stream->linger)) &&
-				  !sys_setsockopt(fd, SOL_SOCKET, SO_LINGER, &reset, sizeof(reset));
+				  !sys_reset_at_close(fd);
 	holders_relock(&stream->holders, fd);
 	socket_watch_start(&stream->watch);
 	stream->peer_is_remote = false;
