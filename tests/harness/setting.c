@@ -25,6 +25,11 @@ bool test_has_shunt(void)
 	return test_path() != SHUNT_PATH_KERNEL;
 }
 
+bool test_has_soft_iwarp(void)
+{
+	return !access("/sys/module/siw", F_OK);
+}
+
 size_t test_scaled(size_t amount)
 {
 	const unsigned long slowdown = test_number("SHUNT_TEST_SLOWDOWN", 1);

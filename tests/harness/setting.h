@@ -12,6 +12,9 @@ enum shunt_path test_path(void);
 /* False in the reference run, where nothing is preloaded. */
 bool test_has_shunt(void);
 
+/* Whether this is a guest of the lab with Soft-iWARP for its fabric. */
+bool test_has_soft_iwarp(void);
+
 /* Divides a size or count by SHUNT_TEST_SLOWDOWN, for emulated machines. Never gives 0. */
 size_t test_scaled(size_t amount);
 

@@ -315,6 +315,8 @@ TEST_F(Vetting, RingThatIsSetUpLateFindsTheUnreadDatagrams)
 	const net_address to = net_address_for(NET_IPV4, net_bind(receiver, NET_IPV4, 0));
 	char byte;
 
+	if (test_has_soft_iwarp())
+		case_skip("iWARP has no UD");
 	MUST(connect(sender, &to.any, to.size));
 	net_set_timeout(receiver, SO_RCVTIMEO, 10000000);
 	AWAIT(send(sender, "0", 1, 0) == 1 && recv(receiver, &byte, 1, 0) == 1 &&

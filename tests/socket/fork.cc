@@ -304,6 +304,8 @@ TEST(ForkDatagrams, VforkChildReadsWhatIsQueuedAndWritesToItsOwnFile)
 	const int full = MUST(open("/dev/full", O_WRONLY));
 	char byte = 0;
 
+	if (test_has_soft_iwarp())
+		case_skip("iWARP has no UD");
 	MUST(connect(sender, &address.any, address.size));
 	net_set_timeout(receiver, SO_RCVTIMEO, 5000000);
 	AWAIT((MUST(write(sender, "w", 1)), MUST(read(receiver, &byte, 1)),

@@ -15,7 +15,7 @@ struct Disturbance {
 /* Its provider gives no way to ring the doorbell for requests that another thread has queued. */
 void skip_setuid_among_threads_on_soft_iwarp()
 {
-	if (test_path() == SHUNT_PATH_RDMA && !access("/sys/module/siw", F_OK))
+	if (test_path() == SHUNT_PATH_RDMA && test_has_soft_iwarp())
 		case_skip("after a setuid, Soft-iWARP serves only one of the older threads");
 }
 

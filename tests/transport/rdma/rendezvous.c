@@ -1,5 +1,6 @@
 /* Finding the other end, with strangers on the same ports. */
 #include <dlfcn.h>
+#include <sched.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -140,6 +141,19 @@ TEST_IN_C(RcRendezvous, EitherEndMayComeASecondLate)
 		side_offer(late ? &pair.dialler : &pair.listener);
 		CHECK_EQ(side_collect(&pair.dialler), REASON_NONE);
 		CHECK_EQ(side_collect(&pair.listener), REASON_NONE);
+		pair_check_works(&pair);
+	}
+}
+
+/* At this priority the dialler is done knocking before Soft-iWARP's own thread gets to accept. */
+TEST_IN_C(RcRendezvous, DiallerMayOutrunTheListenersKernel)
+{
+	const struct sched_param urgent = { .sched_priority = 1 };
+	struct pair pair;
+
+	MUST(sched_setscheduler(0, SCHED_FIFO, &urgent));
+	for (int i = 0; i < 5; i++) {
+		pair_link(&pair);
 		pair_check_works(&pair);
 	}
 }

@@ -1,7 +1,8 @@
 /*
  * Soft-iWARP makes its TCP connection inside rdma_connect(), which a silent peer holds up for
  * minutes. A knock is a connection that does not wait, made first to see that the port answers.
- * Its descriptor lies in the annex's table, and these calls are for the worker.
+ * It stays open for the whole attempt: Soft-iWARP closes a listener if a connection ends before
+ * it was accepted. Its descriptor lies in the annex's table, and these calls are for the worker.
  */
 #pragma once
 

@@ -125,7 +125,7 @@ void hosts_begin(void)
 	if (!address)
 		CASE_FAIL("this program runs in the lab: tests/run -p tests/hosts rdma");
 	is_server = !strcmp(address, SERVER_ADDRESS);
-	iwarp = !access("/sys/module/siw", F_OK);
+	iwarp = test_has_soft_iwarp();
 	start_shell();
 	packets_heal();
 	if (!folder_size("/sys/class/infiniband"))
