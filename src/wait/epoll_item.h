@@ -5,6 +5,8 @@
 #include "wait/epoll.h"
 
 #define EPOLL_MODES ((uint32_t)(EPOLLET | EPOLLONESHOT | EPOLLEXCLUSIVE | EPOLLWAKEUP))
+/* Marks events that the application never sees. Neither an address nor a descriptor. */
+#define EPOLL_OWN_DATA UINT64_C(0xfe5c3a9d7b214e68)
 
 /*
  * Input in the kernel costs a system call to find. After a socket there has been active, this many

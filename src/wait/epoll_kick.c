@@ -9,8 +9,6 @@
 #include "base/sys.h"
 #include "wait/epoll_item.h"
 
-/* Neither an address nor a descriptor, so no application's data. */
-#define KICK_DATA UINT64_C(0xfe5c3a9d7b214e68)
 /* A thread that left the real call by longjmp or cancellation is never seen to come out. */
 #define KICK_TIMEOUT SECOND
 
@@ -18,7 +16,7 @@ static int kick_fd = -1;
 
 static int control(const struct epoll_set *set, int operation, uint32_t events)
 {
-	const struct epoll_event event = { .events = events, .data.u64 = KICK_DATA };
+	const struct epoll_event event = { .events = events, .data.u64 = EPOLL_OWN_DATA };
 
 	return set_tell_kernel(set, operation, ownfd_number(&kick_fd), &event);
 }
@@ -69,7 +67,7 @@ int epoll_set_sift(struct epoll_set *set, struct epoll_event *events, int count)
 	if (count > 0)
 		set->harvests++;
 	for (int i = 0; i < count; i++)
-		if (unlikely(events[i].data.u64 == KICK_DATA))
+		if (unlikely(events[i].data.u64 == EPOLL_OWN_DATA))
 			events[i--] = events[--count];
 	return count;
 }

@@ -187,7 +187,8 @@ static bool list_registrations(const struct epoll_set *set,
 /* The kernel clears all of a one-shot item's events, even those that are always set. */
 static bool has_fired(const struct registration *registration)
 {
-	return !(registration->event.events & ~EPOLL_MODES);
+	return !(registration->event.events & ~EPOLL_MODES) ||
+	       registration->event.data.u64 == EPOLL_OWN_DATA;
 }
 
 static struct epoll_item *follow(struct epoll_set *set, struct pollable *target,
@@ -359,7 +360,8 @@ static void note_if_armed(const struct registration *registration, void *context
 
 bool item_claim_shot(struct epoll_item *item)
 {
-	const struct epoll_event spent = { EPOLLONESHOT, item->event.data };
+	/* The kernel arms it for errors all the same. */
+	const struct epoll_event spent = { EPOLLONESHOT, { .u64 = EPOLL_OWN_DATA } };
 	struct armed_search search = { .item = item };
 
 	item->harvests = item->set->harvests - 1;

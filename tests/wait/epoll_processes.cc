@@ -147,6 +147,17 @@ TEST_F(EpollFamily, OneshotFiresInOneProcess)
 	expect_fast_again(readable());
 }
 
+TEST_F(EpollFamily, OneshotThatFiredForTheRingIgnoresAHangUp)
+{
+	set.add(server.fd, EPOLLIN | EPOLLONESHOT);
+	end_deliver(&client, &server, 10);
+	run_in_child([&] { EXPECT_EQ(set.wait(5000), readable()); });
+	MUST(shutdown(server.fd, SHUT_RDWR));
+	EXPECT_EQ(set.wait(1), Events{});
+	EXPECT_EQ(set.control(EPOLL_CTL_MOD, server.fd, EPOLLIN | EPOLLONESHOT), 0);
+	EXPECT_EQ(set.wait(0), (Events{ { server.fd, EPOLLIN | EPOLLHUP } }));
+}
+
 TEST_F(EpollFamily, EdgeGoesToOneProcess)
 {
 	set.add(server.fd, EPOLLIN | EPOLLET);
