@@ -70,6 +70,17 @@ TEST_F(Linking, LiburingInAPluginThatIsNeverLookedIntoMovesSocketsToTheKernel)
 	build("host", "host", "-rdynamic");
 	build("ring", "ring.so", "-shared -fPIC -DENROLS -luring");
 	EXPECT_EQ(with_ring("shunt run ./host enrol ./ring.so"), "fast\nio_uring\n");
+	EXPECT_EQ(with_ring("LD_LIBRARY_PATH=. shunt run ./host enrol ring.so"),
+		  "fast\nio_uring\n");
+}
+
+TEST_F(Linking, PluginIsFoundOnItsCallersOwnPath)
+{
+	build("plugin", "plugin.so", "-shared -fPIC");
+	for (const std::string tags : { "--enable-new-dtags", "--disable-new-dtags" }) {
+		build("host", "host", "-Wl,-rpath,'$ORIGIN'," + tags);
+		EXPECT_EQ(ok("shunt run ./host write plugin.so"), "fast\nfast\n");
+	}
 }
 
 TEST_F(Linking, InlineEpollKeepsSocketsOnTheKernelBeforeItIsUsed)
