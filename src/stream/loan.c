@@ -63,23 +63,23 @@ bool loan_is_shared(const struct stream *stream)
 	return stream->link && stream->holders.shared && loan_is_running(stream);
 }
 
-void loan_await_lock(int fd, enum socket_lock byte)
+void loan_await_lock(int fd, short type, enum socket_lock byte)
 {
 	/* The kernel takes two threads that wait for different sockets for a deadlock. */
 	for (int error = -EDEADLK; error == -EDEADLK || error == -ENOLCK;) {
-		error = socket_lock(fd, F_SETLKW, F_WRLCK, byte);
+		error = socket_lock(fd, F_SETLKW, type, byte);
 		if (error)
 			sys_sleep(FLUSH_POLL_INTERVAL);
 	}
 }
 
-void loan_take_turn(const struct stream *stream)
+void loan_take_turn(const struct stream *stream, short type)
 {
 	atomic_fetch_add(word_of(stream), LOAN_WANTED);
-	if (!socket_lock(stream_fd(stream), F_SETLK, F_WRLCK, SOCKET_LOCK_TURN))
+	if (!socket_lock(stream_fd(stream), F_SETLK, type, SOCKET_LOCK_TURN))
 		return;
 	poke_relays(stream_fd(stream), false);
-	loan_await_lock(stream_fd(stream), SOCKET_LOCK_TURN);
+	loan_await_lock(stream_fd(stream), type, SOCKET_LOCK_TURN);
 }
 
 void loan_end_turn(const struct stream *stream)
@@ -91,7 +91,7 @@ void loan_settle(const struct stream *stream)
 {
 	if (!loan_is_shared(stream))
 		return;
-	loan_take_turn(stream);
+	loan_take_turn(stream, F_RDLCK);
 	loan_end_turn(stream);
 }
 

@@ -22,8 +22,9 @@
 bool loan_is_running(const struct stream *stream);
 /* The same, for any stream. */
 bool loan_is_shared(const struct stream *stream);
-void loan_await_lock(int fd, enum socket_lock byte);
-void loan_take_turn(const struct stream *stream);
+void loan_await_lock(int fd, short type, enum socket_lock byte);
+/* Holders that take it with F_RDLCK share it, and keep out only those that use F_WRLCK. */
+void loan_take_turn(const struct stream *stream, short type);
 void loan_end_turn(const struct stream *stream);
 /* Brings the ring and the kernel socket up to date with what a borrower has read. */
 void loan_settle(const struct stream *stream);

@@ -400,14 +400,64 @@ static NOINLINE int receive_steps(struct stream *stream, struct transfer *transf
 	return -EAGAIN;
 }
 
+/*
+ * Other holders may be reading the sealed ring too. Each moves the head past its bytes before it
+ * copies them, so none waits for another. False if that is not enough for this read.
+ */
+static bool claim_from_ring(struct stream *stream, struct transfer *transfer)
+{
+	struct link *link = stream->link;
+	struct direction_stats *stats = &stream->stats->direction[RX];
+	struct rx_view view;
+	size_t size;
+
+	do {
+		view = rx_look(link);
+		size = min_size(view.unread, transfer_left(transfer));
+		if (view.before || view.corrupt || link->rx_unsettled ||
+		    (!(transfer->flags & MSG_TRUNC) && !cursor_can_write(transfer->next, size)))
+			return false;
+		if (!size)
+			return true;
+	} while (!atomic_compare_exchange_weak(&link->rx.control->head, &view.head,
+					       view.head + size));
+	stats_add(&stats->fast_calls, !transfer->done);
+	stats_add(&stats->fast_bytes, size);
+	copy_from_ring(&link->rx, ring_offset(&link->rx, view.head), transfer, size);
+	link->ops->consumed(link, view.head);
+	return true;
+}
+
+/* Starts again if another holder has read meanwhile, since the pieces may not fit together. */
+static int peek_shared(struct stream *stream, struct transfer *transfer)
+{
+	uint64_t head;
+	int result;
+
+	do {
+		head = rx_look(stream->link).head;
+		transfer_rewind(transfer);
+		result = receive_steps(stream, transfer);
+	} while (rx_look(stream->link).head != head);
+	return result;
+}
+
 static NOINLINE int receive_shared(struct stream *stream, struct transfer *transfer)
 {
+	const bool peeks = transfer->flags & MSG_PEEK;
 	int result;
 
 	if (!stream_ring_unread(stream) && !loan_is_running(stream))
 		return receive_steps(stream, transfer);
-	loan_take_turn(stream);
-	result = receive_steps(stream, transfer);
+	loan_take_turn(stream, F_RDLCK);
+	if (peeks ? rx_look(stream->link).before || stream->link->rx_unsettled
+		  : !claim_from_ring(stream, transfer)) {
+		loan_end_turn(stream);
+		loan_take_turn(stream, F_WRLCK);
+	}
+	result = peeks			   ? peek_shared(stream, transfer)
+		 : transfer_left(transfer) ? receive_steps(stream, transfer)
+					   : 0;
 	loan_end_turn(stream);
 	return result;
 }

@@ -86,6 +86,17 @@ static inline bool cursor_write(struct cursor *cursor, const uint8_t *from, size
 	return true;
 }
 
+static inline bool cursor_can_write(struct cursor cursor, size_t size)
+{
+	for (size_t run; (run = size) != 0; size -= run) {
+		char *to = cursor_take(&cursor, &run);
+
+		if (!user_can_write(to, run))
+			return false;
+	}
+	return true;
+}
+
 static inline void transfer_advance(struct transfer *transfer, size_t size)
 {
 	transfer->done += size;

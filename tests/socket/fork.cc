@@ -4,7 +4,9 @@
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
+#include <algorithm>
 #include <atomic>
+#include <numeric>
 
 #include "harness/cases.h"
 
@@ -294,6 +296,48 @@ TEST_F(ForkLocal, CloneThatActsAsVforkUsesItsOwnDescriptors)
 					CLONE_VM | CLONE_VFORK | SIGCHLD, &server.fd))),
 		  ENOSPC);
 	ends_check_fast(&client, &server);
+}
+
+using ForkReaders = Fast;
+
+TEST_F(ForkReaders, ShareTheRingsBytesAndOneThatIsStoppedHoldsUpNobody)
+{
+	constexpr uint32_t count = 8000;
+	auto *const times_read = static_cast<std::atomic<int> *>(shared_alloc(count * sizeof(int)));
+	stage *const steps = stage_new();
+	std::vector<uint32_t> numbers(count);
+	const auto read_number = [&] {
+		uint32_t number;
+
+		if (recv(server.fd, &number, sizeof(number), MSG_DONTWAIT) != sizeof(number))
+			return false;
+		times_read[number % count]++;
+		return true;
+	};
+
+	std::iota(numbers.begin(), numbers.end(), 0);
+	ASSERT_EQ(write(client.fd, numbers.data(), count * 4), count * 4);
+	AWAIT(net_count(server.fd, FIONREAD) == count * 4);
+	EXPECT_EQ(status_of(client.fd).fast_bytes_sent >= count * 4, test_has_shunt());
+
+	const pid_t child = in_child([&] {
+		stage_reach(steps, 1);
+		while (read_number())
+			continue;
+		stage_await(steps, 2);
+	});
+
+	stage_await(steps, 1);
+	for (bool has_more = true; has_more;) {
+		child_stop(child);
+		has_more = read_number();
+		MUST(kill(child, SIGCONT));
+		for (int i = 0; i < 20; i++)
+			read_number();
+	}
+	stage_reach(steps, 2);
+	EXPECT_EQ(child_wait(child), 0);
+	EXPECT_EQ(std::count(times_read, times_read + count, 1), count);
 }
 
 TEST(ForkDatagrams, VforkChildReadsWhatIsQueuedAndWritesToItsOwnFile)

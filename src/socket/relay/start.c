@@ -203,7 +203,7 @@ int relay_get_stand_in(struct stream *stream, struct claim claim)
 	if (!stream_needs_wrappers(stream) && !courier_is_busy(stream) &&
 	    !(stream->link && atomic_load(&stream->link->rx.control->recall) & LOAN_LENT))
 		return -ENOENT;
-	loan_await_lock(fd, SOCKET_LOCK_HAND_OFF);
+	loan_await_lock(fd, F_WRLCK, SOCKET_LOCK_HAND_OFF);
 	inode = find_stand_in(fd);
 	if (inode)
 		stand_in = join(inode, claim);
