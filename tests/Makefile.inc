@@ -74,6 +74,7 @@ tests_cases_SOURCES = \
 	tests/socket/relay.cc \
 	tests/socket/rights.cc \
 	tests/socket/sandbox.cc \
+	tests/socket/stdio.cc \
 	tests/socket/under_load.cc \
 	tests/stream/bad_buffers.cc \
 	tests/stream/calls.cc \

@@ -9,31 +9,26 @@
 #include "stream/courier.h"
 #include "stream/options.h"
 
-static bool is_resending(int fd)
-{
-	struct tcp *tcp = tcp_enter(fd);
-	bool busy;
-
-	if (!tcp)
-		return false;
-	stream_lock(&tcp->stream);
-	busy = courier_is_busy(&tcp->stream);
-	stream_unlock(&tcp->stream);
-	tcp_leave(tcp);
-	return busy;
-}
-
 int tcp_option_check(int fd, int level, int name)
 {
-	/* The kernel could not decrypt these, and a TLS library that is refused does it itself. */
-	if (level == SOL_TLS && name == TLS_RX && tcp_has_ring_bytes(fd))
-		return -EBUSY;
-	/* It would encrypt the rest of a resend. */
-	if (level == SOL_TLS && name == TLS_TX && is_resending(fd))
-		return -EBUSY;
-	/* It would not count the ring's bytes. Before 6.9 Linux always gives this error. */
-	return level == SOL_SOCKET && name == SO_PEEK_OFF && tcp_has_ring_bytes(fd) ? -EOPNOTSUPP
-										    : 0;
+	const bool encrypts = level == SOL_TLS && name == TLS_TX;
+	const bool decrypts = level == SOL_TLS && name == TLS_RX;
+	const bool counts_peeks = level == SOL_SOCKET && name == SO_PEEK_OFF;
+	struct tcp *tcp = encrypts || decrypts || counts_peeks ? tcp_enter(fd) : NULL;
+	bool refused;
+
+	if (!tcp)
+		return 0;
+	/* The kernel would encrypt the rest of a resend, and knows nothing of the ring's bytes. */
+	stream_lock(&tcp->stream);
+	refused = encrypts ? courier_is_busy(&tcp->stream) : stream_needs_wrappers(&tcp->stream);
+	stream_unlock(&tcp->stream);
+	tcp_leave(tcp);
+	if (!refused)
+		return 0;
+	/* A TLS library then does the work itself. Before 6.9 Linux always gives the other error.
+	 */
+	return counts_peeks ? -EOPNOTSUPP : -EBUSY;
 }
 
 void tcp_option_set(int fd, int level, int name)

@@ -111,6 +111,8 @@ int stream_settle_tx(struct stream *stream);
 /* With both locks. */
 void stream_withdraw_offer(struct stream *stream);
 void stream_drop_link(struct stream *stream);
+/* Has a close reset the connection, as the kernel would for unread bytes. */
+void stream_replace_linger(struct stream *stream);
 bool stream_link_is_spent(struct stream *stream);
 
 /* remnant.c: what is left of a link whose rings are sealed. */

@@ -112,17 +112,14 @@ struct ring *stream_begin_transplant(struct stream *stream)
 
 void stream_end_transplant(struct stream *stream)
 {
-	const int fd = stream_fd(stream);
-
 	/*
 	 * Neither the kernel nor the peer knows that these bytes are unread, so until they are read
 	 * a zero linger stands ready to give the reset if this process is killed.
 	 */
-	stream->linger_replaced = stream_ring_unread(stream) &&
-				  !sys_getsockopt(fd, SOL_SOCKET, SO_LINGER, &stream->linger,
-						  sizeof(stream->linger)) &&
-				  !sys_reset_at_close(fd);
-	holders_relock(&stream->holders, fd);
+	stream->linger_replaced = false;
+	if (stream_ring_unread(stream))
+		stream_replace_linger(stream);
+	holders_relock(&stream->holders, stream_fd(stream));
 	socket_watch_start(&stream->watch);
 	stream->peer_is_remote = false;
 	stream->failed_offers = 0;

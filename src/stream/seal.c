@@ -67,7 +67,7 @@ int stream_settle_tx(struct stream *stream)
 	return error == -EAGAIN ? error : 0;
 }
 
-static void replace_linger(struct stream *stream)
+void stream_replace_linger(struct stream *stream)
 {
 	const int fd = stream_fd(stream);
 
@@ -333,7 +333,7 @@ static void expect_close(struct stream *stream, bool certain)
 		stream_settle_rx(stream);
 	/* The kernel resets a connection that is closed with bytes unread. */
 	if (stream_ring_unread(stream) && is_last_holder(stream))
-		replace_linger(stream);
+		stream_replace_linger(stream);
 }
 
 void stream_expect_close(struct stream *stream)

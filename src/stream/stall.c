@@ -60,13 +60,15 @@ void stall_watch_reader(struct stream *stream)
 		renew(stream, clock_now());
 }
 
+static bool has_run_long(const struct stream_side *side)
+{
+	return side->position - side->stall.run_start >= side->stall.saturating_run;
+}
+
 /* An event loop needs to hear of this, or it would never get on with its other work. */
 bool stall_is_saturated(const struct stream *stream)
 {
-	const struct stream_side *side = &stream->side[TX];
-
-	return side->position - side->stall.run_start >= side->stall.saturating_run &&
-	       is_in_run(stream, clock_now());
+	return has_run_long(&stream->side[TX]) && is_in_run(stream, clock_now());
 }
 
 static void start_run(struct stream *stream)
@@ -94,7 +96,7 @@ uint64_t stall_check(struct stream *stream)
 		stall->saturating_run = 0;
 	stall->last_full = now;
 	stall->full_position = side->position;
-	saturated = side->position - stall->run_start >= stall->saturating_run;
+	saturated = has_run_long(side);
 	/* Before the run the reader may have had little to read. */
 	if (!stall->since || reader_mark(stream) - stall->mark >=
 				     (in_run && !saturated ? ring_wake_room(&stream->link->tx) : 1))
