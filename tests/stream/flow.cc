@@ -194,6 +194,26 @@ TEST_F(ShmFlowRemote, WriterThatNeverRunsDryIsRefusedInTheEnd)
 	end_close(&own);
 }
 
+TEST(ShmFlow, ReaderThatIsBehindAFullKernelGetsNoSecondHelping)
+{
+	end client, server;
+	size_t backlog;
+
+	case_restart_with("SHUNT_STREAM_STALL=200ms", nullptr);
+	ends_connect(&client, &server);
+	ends_make_fast(&client, &server);
+	end_fill(&client);
+	/* Once the ring is read it opens again, behind all that the kernel holds. */
+	do {
+		end_receive(&server, 64 * KiB);
+		backlog = end_unread(&server);
+		end_try_send(&client, 1, MSG_DONTWAIT);
+	} while (status_of(client.fd).send_path != test_path());
+	end_receive(&server, backlog / 2);
+	EXPECT_LT(send_until_refused(client, 64 * KiB, 64 * MiB), 64 * MiB);
+	EXPECT_EQ(status_of(client.fd).send_path, test_path());
+}
+
 TEST_F(Flow, FullSocketIsUnwritableUntilThePeerReads)
 {
 	const size_t size = end_fill(&client);
