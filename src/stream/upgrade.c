@@ -195,6 +195,9 @@ static void note_failure(struct stream *stream, enum reason reason, uint64_t now
 		stream->next_offer = now + (stream->failed_offers++ ? RETRY_INTERVAL : 1);
 		unmanage(stream);
 	}
+	/* A peer that sent urgent data too gives up the link, perhaps before this end sees why. */
+	if (reason == REASON_NO_ANSWER && stream->side[TX].kept == REASON_URGENT_DATA)
+		reason = REASON_URGENT_DATA;
 	stream_set_reason(stream, reason);
 }
 

@@ -113,6 +113,22 @@ TEST_F(Fallback, ConnectionCarriesUrgentData)
 	expect_reason("urgent_data");
 }
 
+TEST_F(Fallback, PeerIsTheFirstToGiveUpAConnectionWithUrgentData)
+{
+	char byte;
+
+	connect_fast();
+	ASSERT_EQ(send(server.fd, "!", 1, MSG_OOB), 1);
+	ASSERT_EQ(send(client.fd, "!", 1, MSG_OOB), 1);
+	AWAIT(recv(server.fd, &byte, 1, MSG_OOB) == 1);
+	/* The client goes on without reading until it has lost the link. */
+	for (const uint64_t end = time_now_ms() + 100; time_now_ms() < end; usleep(1000)) {
+		end_send(&client, 10);
+		end_receive(&server, 10);
+	}
+	expect_reason("urgent_data");
+}
+
 TEST_F(Fallback, OptionNeedsTheKernel)
 {
 	connect_fast();
