@@ -18,10 +18,13 @@
 
 struct poll_query {
 	uint32_t events;
-	/* Make sure that the beacon is signalled at the next change. */
-	bool arm;
 	/* Bytes that make it readable; 0 means the socket's SO_RCVLOWAT. */
 	size_t low_water;
+	/*
+	 * Make sure that the beacon is signalled at the next change. Beside `events`, the compiler
+	 * would load both at once, and that load would wait for every earlier store.
+	 */
+	bool arm;
 	/* It wants `arrival`, and so has the writer stamp the input that comes next. */
 	bool ordered;
 	/* Input that was there at the last such query does not count for `arrival`. */

@@ -167,6 +167,19 @@ static NOINLINE void prefetch_input(struct epoll_set *set)
 	}
 }
 
+/* Servers such as Redis answer in reverse, which still makes one run. */
+static ALWAYS_INLINE void add_found(struct harvest *harvest, struct list *node)
+{
+	struct list *found = &harvest->found;
+
+	if (harvest->runs && is_earlier(node, found->next)) {
+		move_to(found->next, node);
+		return;
+	}
+	harvest->runs += !harvest->runs || is_earlier(node, found->previous);
+	move_to(found, node);
+}
+
 /* Takes the hot items that are ready, unless they became so after the horizon. */
 static ALWAYS_INLINE void scan(struct harvest *harvest, uint64_t horizon)
 {
@@ -181,8 +194,7 @@ static ALWAYS_INLINE void scan(struct harvest *harvest, uint64_t horizon)
 			move_to(&harvest->undated, node);
 			continue;
 		}
-		harvest->runs += !harvest->runs || is_earlier(node, harvest->found.previous);
-		move_to(&harvest->found, node);
+		add_found(harvest, node);
 	}
 }
 
