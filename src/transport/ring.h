@@ -82,13 +82,17 @@ static inline uint32_t ring_wake_room(const struct ring *ring)
 	return ring->size / 4;
 }
 
-/* Before the tail word moves on from that position, or closes there. */
-static inline void ring_stamp(struct ring_control *control, uint64_t position)
+/*
+ * Before the tail word moves on from that position, or closes there. `now` is clock_wall(), or 0 if
+ * that has not been read. Returns whether a stamp was wanted.
+ */
+static inline bool ring_stamp(struct ring_control *control, uint64_t position, uint64_t now)
 {
 	if (likely(load_relaxed(&control->stamp_wanted) != position))
-		return;
+		return false;
 	store_relaxed(&control->stamp_position, position);
-	store_relaxed(&control->stamp, clock_wall());
+	store_relaxed(&control->stamp, now ? now : clock_wall());
+	return true;
 }
 
 /* Only a change is stored: a reader that spins could take the line back before the commit. */

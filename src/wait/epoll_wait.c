@@ -156,14 +156,15 @@ static bool is_earlier(struct list *node, struct list *other)
 	return item_at(node)->arrival < item_at(other)->arrival;
 }
 
-/* So that their misses overlap. For writing, since a reader with input asks for the next stamp. */
+/* So that their misses overlap. Only for reading, since a writer may be halfway through its send.
+ */
 static NOINLINE void prefetch_input(struct epoll_set *set)
 {
 	list_for_each(node, &set->hot) {
 		const volatile void *line = load_relaxed(&item_at(node)->target->input_line);
 
 		if (line && item_at(node)->event.events & POLL_INPUT)
-			prefetch_for_write(line);
+			__builtin_prefetch((const void *)line);
 	}
 }
 

@@ -18,6 +18,7 @@ struct shm_link {
 	struct link link;
 	struct peer *peer;
 	uint32_t told_epoch;
+	bool stamped_last;
 	struct peer_client client;
 	enum shm_side side;
 	uint64_t created;
@@ -103,18 +104,22 @@ static void seal_tx(struct link *link)
 	const uint64_t tail = load_relaxed(&link->tx.control->tail);
 
 	if (tail & RING_OPEN)
-		ring_stamp(link->tx.control, ring_position(tail));
+		ring_stamp(link->tx.control, ring_position(tail), 0);
 	if (ring_close(&link->tx) & RING_ARMED)
 		wake_peer(link);
 }
 
 static int commit(struct link *link, size_t size)
 {
+	struct shm_link *shm = shm_of(link);
+	/* While the tail's line is on its way. Afterwards the reader could take it back meanwhile.
+	 */
+	const uint64_t now = unlikely(shm->stamped_last) ? clock_wall() : 0;
 	_Atomic uint64_t *word = &link->tx.control->tail;
 	uint64_t tail = load_relaxed(word);
 
-	ring_stamp(link->tx.control, ring_position(tail));
-	ring_tell_epoch(&link->tx.control->writer_epoch, &shm_of(link)->told_epoch);
+	shm->stamped_last = ring_stamp(link->tx.control, ring_position(tail), now);
+	ring_tell_epoch(&link->tx.control->writer_epoch, &shm->told_epoch);
 	for (int attempt = 0; attempt < SWAP_ATTEMPTS; attempt++) {
 		if (unlikely(!(tail & RING_OPEN)))
 			return -EPIPE;

@@ -20,7 +20,7 @@ static ALWAYS_INLINE bool rc_move_tail(struct rc *rc, uint64_t tail)
 	const uint64_t step = ring_advance(0, tail - rc->rx.tail);
 	uint64_t old = load_relaxed(word);
 
-	ring_stamp(rc->link.rx.control, rc->rx.tail);
+	ring_stamp(rc->link.rx.control, rc->rx.tail, 0);
 	rc->rx.tail = tail;
 	while (unlikely(!atomic_compare_exchange_weak(word, &old, (old & ~RING_ARMED) + step)))
 		continue;
