@@ -149,15 +149,21 @@ void hub_collect(void)
 	}
 }
 
+bool hub_is_quiet(void)
+{
+	/* Another thread may have taken a source's news, and not have passed it on yet. */
+	return !load_relaxed(&unlisted) && !any_may_be_pending(&listed) &&
+	       load_acquire(&hub_lock.state) == LOCK_FREE;
+}
+
 void hub_catch_up(void)
 {
+	if (hub_is_quiet())
+		return;
 	if (unlikely(load_relaxed(&unlisted))) {
 		hub_poll();
 		return;
 	}
-	/* Another thread may have taken a source's news, and not have passed it on yet. */
-	if (!any_may_be_pending(&listed) && load_acquire(&hub_lock.state) == LOCK_FREE)
-		return;
 	lock_take(&hub_lock);
 	collect(&listed);
 	lock_drop(&hub_lock);

@@ -42,6 +42,8 @@ void hub_source_remove(struct hub_source *source);
 void hub_prepare(void);
 /* Collects from the hot sources. Makes no system call, and writes nothing if all are idle. */
 void hub_collect(void);
+/* Whether every source is known to have nothing, which an RDMA queue never is. Takes no lock. */
+bool hub_is_quiet(void);
 /* On return, whatever any source had before the call has been signalled, even an armed one's. */
 void hub_catch_up(void);
 /* Runs the handlers of the ready descriptors, and collects. */

@@ -181,13 +181,18 @@ static ALWAYS_INLINE void add_found(struct harvest *harvest, struct list *node)
 	move_to(found, node);
 }
 
-/* Takes the hot items that are ready, unless they became so after the horizon. */
-static ALWAYS_INLINE void scan(struct harvest *harvest, uint64_t horizon)
+/*
+ * Takes the hot items that are ready, unless they became so after the horizon. A pass's first scan
+ * also takes those that the last pass left, since a stamp may lie in the future.
+ */
+static ALWAYS_INLINE void scan(struct harvest *harvest, uint64_t horizon, bool is_first)
 {
 	list_for_each_safe(node, &harvest->set->hot) {
+		const bool was_left = is_first && item_at(node)->dated;
+
 		if (!examine(item_at(node), harvest))
 			continue;
-		if (item_at(node)->arrival > horizon) {
+		if (item_at(node)->arrival > horizon && !was_left) {
 			harvest->has_later = true;
 			continue;
 		}
@@ -239,12 +244,12 @@ static void scan_again(struct harvest *harvest, uint64_t horizon)
 	if (!harvest->after_kernel) {
 		hub_catch_up();
 		take_incoming(harvest->set);
-		scan(harvest, horizon);
+		scan(harvest, horizon, false);
 	}
 	if (harvest->after_kernel) {
 		hub_poll();
 		take_incoming(harvest->set);
-		scan(harvest, horizon);
+		scan(harvest, horizon, false);
 	}
 }
 
@@ -258,6 +263,25 @@ static NOINLINE void find_earlier(struct harvest *harvest)
 			return;
 	}
 	scan_again(harvest, clock_wall());
+}
+
+/*
+ * For many items a second scan is dearer than the clock. If no news is on its way, one scan up to
+ * the present misses nothing that came before what it finds. False if a scan is still needed.
+ */
+static NOINLINE bool scan_to_the_present(struct harvest *harvest)
+{
+	struct epoll_set *set = harvest->set;
+	uint64_t now;
+
+	prefetch_input(set);
+	if (!set->ordered || set->published_count)
+		return false;
+	now = clock_wall();
+	if (!hub_is_quiet() || load_acquire(&set->has_incoming))
+		return false;
+	scan(harvest, now, true);
+	return harvest->runs || !harvest->has_later;
 }
 
 static size_t count_kernel_items(const struct epoll_set *set)
@@ -408,6 +432,7 @@ static ALWAYS_INLINE int harvest_set(struct epoll_set *set, struct epoll_event *
 				   .undated = LIST_INIT(harvest.undated),
 				   .found = LIST_INIT(harvest.found),
 				   .writable_end = writable_end };
+	bool is_in_order = false;
 
 	set->pass++;
 	take_incoming(set);
@@ -416,14 +441,14 @@ static ALWAYS_INLINE int harvest_set(struct epoll_set *set, struct epoll_event *
 	if (list_is_empty(&set->hot)) {
 		query->spin = set->managed_count ? set->spin : 0;
 	} else {
-		if (set->hot_count > QUICK_ITEMS)
-			prefetch_input(set);
-		scan(&harvest, FOREVER);
+		is_in_order = set->hot_count > QUICK_ITEMS && scan_to_the_present(&harvest);
+		if (!is_in_order)
+			scan(&harvest, FOREVER, true);
 		set->spin = query->spin;
 	}
 	if (harvest.runs || !list_is_empty(&harvest.undated)) {
 		harvest.after_kernel |= is_vigilant(set, !is_quick);
-		if (set->ordered)
+		if (set->ordered && (!is_in_order || harvest.after_kernel))
 			find_earlier(&harvest);
 		kernel_due |= harvest.after_kernel && count_kernel_members(set);
 	}

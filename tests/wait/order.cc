@@ -265,14 +265,18 @@ TEST_F(EpollOvertaking, NotALinkedSocketWhoseBytesCameThroughTheKernel)
 	}
 }
 
-/* The writer may get between the looks at two rings. */
-TEST(ShmEpollOrder, BusyWaiterNeverSeesTheLaterOneAlone)
+using ShmEpollOrder = testing::TestWithParam<size_t>;
+
+/* The writer may get between the looks at two rings. The other sockets are there to be looked at.
+ */
+TEST_P(ShmEpollOrder, BusyWaiterNeverSeesTheLaterOneAlone)
 {
-	const size_t rounds = test_scaled(3000);
-	end near[2], far[2];
+	const size_t rounds = test_scaled(3000), count = GetParam();
+	std::vector<end> near(count), far(count);
+	const size_t turns[] = { 0, count - 1 };
 	const Epoll set;
 
-	for (size_t i = 0; i < 2; i++) {
+	for (size_t i = 0; i < count; i++) {
 		ends_connect(&far[i], &near[i]);
 		ends_make_fast(&far[i], &near[i]);
 		set.add(near[i].fd, EPOLLIN | EPOLLET);
@@ -280,17 +284,25 @@ TEST(ShmEpollOrder, BusyWaiterNeverSeesTheLaterOneAlone)
 
 	const Thread writer([&] {
 		for (size_t round = 0; round < rounds; round++) {
-			end_send(&far[round % 2], 1);
-			end_send(&far[1 - round % 2], 1);
+			end_send(&far[turns[round % 2]], 1);
+			end_send(&far[turns[1 - round % 2]], 1);
 			end_receive(&far[0], 1);
 		}
 	});
 
 	for (size_t round = 0; round < rounds; round++) {
-		CHECK((listed(set, 2) == Order{ near[round % 2].fd, near[1 - round % 2].fd }));
-		end_receive(&near[0], 1);
-		end_receive(&near[1], 1);
+		CHECK((listed(set, 2) ==
+		       Order{ near[turns[round % 2]].fd, near[turns[1 - round % 2]].fd }));
+		for (const size_t i : turns)
+			end_receive(&near[i], 1);
+		/* Puts the idle ones between the two again. */
+		for (size_t i = 1; count > 2 && i < count; i++) {
+			CHECK_EQ(set.control(EPOLL_CTL_DEL, near[i].fd, 0), 0);
+			set.add(near[i].fd, EPOLLIN | EPOLLET);
+		}
 		end_send_fast(&near[0], 1);
 	}
 }
+
+INSTANTIATE_TEST_SUITE_P(ShmSockets, ShmEpollOrder, testing::Values(2, 40));
 } // namespace
