@@ -20,6 +20,7 @@
 /* All that the kernel can tell a transfer on an open ring is that the peer is dead. */
 #define TRANSFER_KERNEL_INTERVAL (5 * MILLISECOND)
 #define TURNS_PER_CLOCK_READ 16
+#define LONGEST_REFUND (10 * MILLISECOND)
 
 THREAD_LOCAL uint64_t last_refresh;
 
@@ -170,11 +171,13 @@ static void stop_sleeping(struct waiter *waiter)
 }
 
 /* A faked clock that runs at another rate does so for the timeouts of poll and its kin too. */
-static NOINLINE int sleep_by_faked_clock(struct waiter *waiter, uint64_t shown)
+static NOINLINE int sleep_by_faked_clock(struct waiter *waiter, uint64_t start, uint64_t shown)
 {
 	uint64_t now = clock_now();
 	int result;
 
+	/* By a slow clock the spin took less than it seemed to, and no timeout may end early. */
+	waiter->deadline = clock_add(waiter->deadline, min_u64(now - start, LONGEST_REFUND));
 	do {
 		const uint64_t before = now, shown_before = shown;
 		uint64_t left = waiter->deadline - min_u64(waiter->deadline, now);
@@ -189,7 +192,7 @@ static NOINLINE int sleep_by_faked_clock(struct waiter *waiter, uint64_t shown)
 	return result;
 }
 
-static int sleep_until_done(struct waiter *waiter)
+static int sleep_until_done(struct waiter *waiter, uint64_t start)
 {
 	const uint64_t shown = waiter->deadline == FOREVER ? 0 : clock_faked();
 	int result;
@@ -198,7 +201,7 @@ static int sleep_until_done(struct waiter *waiter)
 	sleeper_join(&waiter->sleeper);
 	waiter->sleeper.faked = shown;
 	if (unlikely(shown) && !waiter->is_transfer)
-		result = sleep_by_faked_clock(waiter, shown);
+		result = sleep_by_faked_clock(waiter, start, shown);
 	else
 		do
 			result = sleep_once(waiter);
@@ -232,7 +235,7 @@ static NOINLINE int yield_then_sleep(struct waiter *waiter, uint64_t start, uint
 
 	if (result)
 		return result;
-	result = sleep_until_done(waiter);
+	result = sleep_until_done(waiter, start);
 	if (spun)
 		spin_missed(limit, start, result > 0);
 	if (limit)
