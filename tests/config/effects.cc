@@ -140,8 +140,9 @@ TEST_F(Effect, StallBoundsTheWaitForAnAbsentReader)
 				   "fast await go send 8000 touch sent "
 				   "await never & client=$!\n"
 				   "await test -e fast; kill -STOP $server; touch go\n";
-	const std::string end = "connection $client '[.stalls > 0, .tx_path]'; kill -KILL $server; "
-				"wait $server 2>/dev/null || true";
+	const std::string end = "connection $client '[.stalls > 0, .tx_path]'; "
+				"for pid in $client $server; do kill -KILL $pid; "
+				"wait $pid 2>/dev/null || true; done";
 
 	EXPECT_EQ(ok("stall=1ms\n" + script + "await test -e sent; rm sent\n" + end),
 		  "[true,\"kernel\"]\n");

@@ -90,7 +90,7 @@ TEST_F(Fork, ParentAndChildTakeTurnsOnUnreadBytes)
 		stage_reach(steps, turn + 1);
 	}
 	EXPECT_EQ(child_wait(child), 0);
-	end_receive(&own, end_unread(&own));
+	end_receive(&own, 41 * 1000 - 40 * 300);
 	expect_fast_again();
 }
 
