@@ -53,3 +53,8 @@ void devices_forget(void);
 
 /* False if the kernel refused, and completions may still come. No event reaches its user again. */
 bool device_destroy_qp(struct ibv_qp *qp);
+
+static inline bool device_is_soft_iwarp(const struct device *device)
+{
+	return device->limits.vendor_id == 0x626d74;
+}

@@ -27,12 +27,16 @@ static void check_note(const struct ibv_send_wr *request)
 	const struct wire_note *note = (const void *)(uintptr_t)request->sg_list->addr;
 	const struct rc_sending *sending = &seen.rc->sending;
 
+	seen.notes++;
+	if (test_has_soft_iwarp()) {
+		CHECK(!(request->send_flags & IBV_SEND_FENCE));
+		return;
+	}
 	if (note->writer_phase == WIRE_CLOSING && seen.last_read != sending->posted - 1)
 		CHECK_EQ(sending->proven, sending->posted - 1);
 	if (seen.last_unheard_write > sending->proven)
 		CHECK(seen.last_read > seen.last_unheard_write &&
 		      request->send_flags & IBV_SEND_FENCE);
-	seen.notes++;
 }
 
 static void note_request(const struct ibv_send_wr *request)

@@ -6,7 +6,6 @@
 #include "transport/rdma/rc/knock.h"
 #include "transport/rdma/rc/offer.h"
 
-#define SOFT_IWARP_VENDOR 0x626d74
 #define KNOCK_INTERVAL (2 * MILLISECOND)
 #define RESOLVE_TIMEOUT_MS 2000
 /* The listener may not be there yet. Both ports are tried between two pauses. */
@@ -235,7 +234,7 @@ static void take_event(struct rc_offer *offer, const struct fabric_event *event)
 		break;
 	case RDMA_CM_EVENT_ROUTE_RESOLVED:
 		/* Without the annex, the knock's descriptor would be one of the program's. */
-		if (offer->device->limits.vendor_id == SOFT_IWARP_VENDOR && annex_is_attached())
+		if (device_is_soft_iwarp(offer->device) && annex_is_attached())
 			knock(offer);
 		else
 			send_request(offer);

@@ -68,6 +68,7 @@ enum reason offer_add_memory(struct rc_offer *offer, uint8_t shift, struct wire_
 	const uint64_t start = clock_now();
 	const enum reason reason = rc_add_memory(offer->rc, shift, region);
 
+	region->in_order = device_is_soft_iwarp(offer->device);
 	memory_time = clock_now() - start;
 	if (reason && !offer->ring_size && shift > SHRUNK_RING_SHIFT) {
 		offer->ring_size = UINT32_C(1) << SHRUNK_RING_SHIFT;

@@ -137,6 +137,10 @@ static unsigned int keep_note_behind(struct rc *rc)
 {
 	struct rc_sending *sending = &rc->sending;
 
+	/* Soft-iWARP answers no read while it waits at a fence, so two ends at one would deadlock.
+	 */
+	if (rc->queues.peer.in_order)
+		return 0;
 	/* END tells of all the bytes, whether their bells have been heard or not. */
 	if (rc->own.writer_phase == WIRE_CLOSING)
 		sending->before_note = sending->posted;

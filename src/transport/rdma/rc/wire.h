@@ -44,7 +44,7 @@ struct wire_region {
 	uint32_t key;
 	uint16_t receives; /* how many it has posted */
 	uint8_t mtu;	   /* in a reply: the port's, as an enum ibv_mtu */
-	uint8_t unused;
+	uint8_t in_order;  /* its device is known to place writes in the order of their posting */
 };
 
 /* The private data of the connection request, which holds 56 bytes at most. */
