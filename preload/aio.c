@@ -10,9 +10,9 @@
 #include "base/sys.h"
 #include "base/user_memory.h"
 #include "raw.h"
-#include "socket/process.h"
-#include "socket/tcp.h"
-#include "socket/udp.h"
+#include "process/process.h"
+#include "process/tcp_file.h"
+#include "process/udp_file.h"
 
 /* Keeps those directions on the kernel. Returns true if the kernel lacks input that is waiting. */
 static bool hold(int fd, uint32_t directions)

@@ -1,7 +1,7 @@
 /* The library's side of <shunt.h>. */
 #include "io.h"
 
-#include "socket/status.h"
+#include "calls/status.h"
 
 static int query(int fd, struct shunt_status *result, size_t size)
 {

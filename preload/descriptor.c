@@ -5,8 +5,8 @@
 
 #include "base/ownfd.h"
 #include "base/user_memory.h"
-#include "socket/descriptor.h"
-#include "socket/relay/relay.h"
+#include "process/descriptor.h"
+#include "process/relay/relay.h"
 
 /* To the application, Shunt's own descriptors are not open. */
 static bool is_hidden(int fd)
@@ -61,7 +61,7 @@ static int real_dup(int fd, int command, int lowest)
 
 EXPORT int dup(int fd)
 {
-	mirror_settle();
+	fd_copy_settle();
 	return descriptor_copy(real_dup, fd, F_DUPFD, 0);
 }
 

@@ -4,7 +4,7 @@
 #include <limits.h>
 
 #include "base/user_memory.h"
-#include "socket/epoll.h"
+#include "calls/epoll.h"
 
 enum flavour {
 	EPOLL_WAIT,

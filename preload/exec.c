@@ -4,7 +4,7 @@
 #include <alloca.h>
 #include <stdarg.h>
 
-#include "socket/hand_off.h"
+#include "process/hand_off.h"
 
 /* Makes the real call once the sockets that it passes on are fit for that; else gives `failure`. */
 #define HANDING_OFF(begin, real_call, failure)                        \

@@ -3,8 +3,8 @@
 
 #include <limits.h>
 
-#include "socket/io.h"
-#include "socket/quick.h"
+#include "calls/io.h"
+#include "calls/quick.h"
 #include "udp.h"
 
 static inline struct tcp *tcp_peek(int fd)

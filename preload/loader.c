@@ -4,9 +4,9 @@
 #include <string.h>
 
 #include "rebind.h"
-#include "socket/process.h"
-#include "socket/unseen.h"
-#include "transport/barrier.h"
+#include "process/process.h"
+#include "process/unseen.h"
+#include "socket/barrier.h"
 
 #define START_HOOK "__gmon_start__"
 

@@ -6,7 +6,7 @@
 
 #include <dirent.h>
 
-#include "socket/descriptor.h"
+#include "process/descriptor.h"
 
 union word {
 	long number;

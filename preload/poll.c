@@ -2,7 +2,7 @@
 #include "wrap.h"
 
 #include "base/user_memory.h"
-#include "socket/poll.h"
+#include "calls/poll.h"
 
 EXPORT int poll(struct pollfd *fds, nfds_t count, int milliseconds)
 {

@@ -5,10 +5,10 @@
 #include <stdarg.h>
 
 #include "rebind.h"
-#include "socket/fork.h"
-#include "socket/process.h"
-#include "socket/sandbox.h"
-#include "socket/vfork.h"
+#include "process/fork.h"
+#include "process/process.h"
+#include "process/sandbox.h"
+#include "process/vfork.h"
 
 __attribute__((constructor)) static void start(void)
 {

@@ -9,7 +9,7 @@
 #include "wrap.h"
 
 #include "rebind.h"
-#include "transport/barrier.h"
+#include "socket/barrier.h"
 
 /* More libraries between Shunt and libc that define Shunt's names than this: nothing is rebound. */
 #define MAX_INTERPOSERS 8

@@ -1,7 +1,7 @@
 /* read, recv and their families. */
 #include "base/sys.h"
 #include "io.h"
-#include "socket/adopt.h"
+#include "process/adopt.h"
 
 /* These read other queues than the stream's. */
 #define SIDE_QUEUES (MSG_OOB | MSG_ERRQUEUE)

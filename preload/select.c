@@ -2,7 +2,7 @@
 #include "wrap.h"
 
 #include "base/user_memory.h"
-#include "socket/select.h"
+#include "calls/select.h"
 
 EXPORT int select(int end, fd_set *readable, fd_set *writable, fd_set *exceptional,
 		  struct timeval *time)

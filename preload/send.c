@@ -4,7 +4,7 @@
 #include <sys/eventfd.h>
 
 #include "base/sys.h"
-#include "socket/hand_off.h"
+#include "process/hand_off.h"
 
 static ALWAYS_INLINE ssize_t start_send(struct tcp *tcp, struct io_call *call, int fd,
 					const struct iovec *parts, size_t count, int flags,

@@ -10,8 +10,8 @@
 #include <sys/wait.h>
 #include <wordexp.h>
 
-#include "socket/descriptor.h"
-#include "socket/hand_off.h"
+#include "process/descriptor.h"
+#include "process/hand_off.h"
 
 struct pipe_stream {
 	struct pipe_stream *next;

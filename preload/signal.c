@@ -4,7 +4,7 @@
 #include "base/fatal_signals.h"
 #include "base/signals.h"
 #include "base/user_memory.h"
-#include "socket/process.h"
+#include "process/process.h"
 
 __attribute__((constructor)) static void register_death(void)
 {

@@ -7,22 +7,22 @@
 #include <linux/sockios.h>
 #include <stdarg.h>
 
-#include "base/annex.h"
+#include "base/fd_thread.h"
 #include "base/ownfd.h"
-#include "socket/descriptor.h"
-#include "socket/tcp.h"
-#include "socket/tcp_options.h"
-#include "socket/udp.h"
+#include "process/descriptor.h"
+#include "process/tcp_file.h"
+#include "calls/tcp_options.h"
+#include "process/udp_file.h"
 
 EXPORT int socket(int domain, int type, int protocol)
 {
 	int fd;
 
-	/* librdmacm would keep a connection to ibacm, by a number of the annex's table. */
-	if (unlikely(this_thread_is_annex) &&
+	/* librdmacm would keep a connection to ibacm, by a number of the descriptor thread's table. */
+	if (unlikely(is_fd_thread) &&
 	    (type & ~(SOCK_CLOEXEC | SOCK_NONBLOCK)) == SOCK_STREAM)
 		return (int)with_errno(-EACCES);
-	mirror_settle();
+	fd_copy_settle();
 	fd = REAL(socket)(domain, type, protocol);
 	if (tcp_is_kind(domain, type, protocol))
 		KEEPING_ERRNO(tcp_created(fd));
@@ -67,7 +67,7 @@ EXPORT int accept(int listener, __SOCKADDR_ARG address, socklen_t *size)
 {
 	int fd;
 
-	mirror_settle();
+	fd_copy_settle();
 	fd = REAL(accept)(listener, address, size);
 	return accepted(listener, fd);
 }
@@ -76,7 +76,7 @@ EXPORT int accept4(int listener, __SOCKADDR_ARG address, socklen_t *size, int fl
 {
 	int fd;
 
-	mirror_settle();
+	fd_copy_settle();
 	fd = REAL(accept4)(listener, address, size, flags);
 	return accepted(listener, fd);
 }
@@ -182,7 +182,7 @@ EXPORT int fcntl(int fd, int command, ...)
 	va_start(arguments, command);
 	argument = va_arg(arguments, long);
 	va_end(arguments);
-	mirror_settle();
+	fd_copy_settle();
 	/*
 	 * A program that walks its descriptors must not find Shunt's, and clear their
 	 * close-on-exec.

@@ -11,9 +11,9 @@
 #include <string.h>
 
 #include "base/sys.h"
-#include "socket/descriptor.h"
-#include "socket/process.h"
-#include "socket/tcp.h"
+#include "process/descriptor.h"
+#include "process/process.h"
+#include "process/tcp_file.h"
 
 /* The length of glibc's struct _IO_jump_t, and its flag for a stream that leaves its file open. */
 #define JUMP_COUNT 21

@@ -16,11 +16,11 @@
 #include "base/user_memory.h"
 #include "raw.h"
 #include "rebind.h"
-#include "socket/adopt.h"
-#include "socket/descriptor.h"
-#include "socket/fork.h"
-#include "socket/process.h"
-#include "socket/sandbox.h"
+#include "process/adopt.h"
+#include "process/descriptor.h"
+#include "process/fork.h"
+#include "process/process.h"
+#include "process/sandbox.h"
 
 union argument {
 	long number;

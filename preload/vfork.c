@@ -4,7 +4,7 @@
  */
 #include "wrap.h"
 
-#include "socket/vfork.h"
+#include "process/vfork.h"
 
 /* NULL unless a vfork is under way. */
 static THREAD_LOCAL void *caller;

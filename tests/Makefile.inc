@@ -65,30 +65,30 @@ tests_cases_SOURCES = \
 	tests/preload/start_up.cc \
 	tests/preload/syscall.cc \
 	tests/preload/unseen.cc \
-	tests/socket/descriptors.cc \
-	tests/socket/fork.cc \
-	tests/socket/handoff.cc \
-	tests/socket/holders.cc tests/socket/holders.h \
-	tests/socket/numbers.cc \
-	tests/socket/refusals.cc \
-	tests/socket/relay.cc \
-	tests/socket/rights.cc \
-	tests/socket/sandbox.cc \
-	tests/socket/stdio.cc \
-	tests/socket/under_load.cc \
-	tests/stream/bad_buffers.cc \
-	tests/stream/calls.cc \
-	tests/stream/close.cc \
-	tests/stream/connect.cc \
-	tests/stream/evidence.cc \
-	tests/stream/fallback.cc \
-	tests/stream/flow.cc \
-	tests/stream/kernel_options.cc \
-	tests/stream/options.cc \
-	tests/stream/random_writes.cc \
-	tests/stream/sendfile.cc \
-	tests/stream/shortage.c \
-	tests/stream/upgrade.cc \
+	tests/process/descriptors.cc \
+	tests/process/fork.cc \
+	tests/process/handoff.cc \
+	tests/process/holders.cc tests/process/holders.h \
+	tests/process/numbers.cc \
+	tests/process/refusals.cc \
+	tests/process/relay.cc \
+	tests/process/rights.cc \
+	tests/process/sandbox.cc \
+	tests/process/stdio.cc \
+	tests/process/under_load.cc \
+	tests/tcp/bad_buffers.cc \
+	tests/tcp/calls.cc \
+	tests/tcp/close.cc \
+	tests/tcp/connect.cc \
+	tests/tcp/evidence.cc \
+	tests/tcp/fallback.cc \
+	tests/tcp/flow.cc \
+	tests/tcp/kernel_options.cc \
+	tests/tcp/options.cc \
+	tests/tcp/random_writes.cc \
+	tests/tcp/sendfile.cc \
+	tests/tcp/shortage.c \
+	tests/tcp/upgrade.cc \
 	tests/transport/shm/cost.cc \
 	tests/transport/shm/rendezvous.cc \
 	tests/wait/bad_pointers.cc \
@@ -110,7 +110,7 @@ tests_unit_LDADD = libcommon.a $(TEST_LIBS)
 # Never built: it makes automake link as C++, which Google Test needs.
 nodist_EXTRA_tests_unit_SOURCES = tests/link-as-c++.cc
 tests_unit_SOURCES = \
-	tests/base/annex.c \
+	tests/base/fd_thread.c \
 	tests/base/confinement.c \
 	tests/base/containers.c \
 	tests/base/endpoint.c \
@@ -119,15 +119,15 @@ tests_unit_SOURCES = \
 	tests/base/seccomp.c \
 	tests/base/sys.c \
 	tests/base/thread.c \
-	tests/stream/bulk.c src/stream/bulk.c \
-	tests/transport/pace.c src/transport/pace.c \
+	tests/ring/bulk.c src/ring/bulk.c \
+	tests/ring/pace.c src/ring/pace.c \
 	tests/wait/yield.c src/wait/yield.c
 
 # Other folders' lists go here, as: include tests/FOLDER/Makefile.inc
 include tests/transport/shm/Makefile.inc
 include tests/transport/rdma/Makefile.inc
 include tests/transport/ud/Makefile.inc
-include tests/dgram/Makefile.inc
+include tests/udp/Makefile.inc
 include tests/cli/Makefile.inc
 include tests/config/Makefile.inc
 include tests/stats/Makefile.inc

@@ -1,6 +1,6 @@
 libcommon_a_SOURCES += \
-	src/base/annex.c src/base/annex.h \
-	src/base/beacon.c src/base/beacon.h \
+	src/base/fd_thread.c src/base/fd_thread.h \
+	src/reactor/wait_queue.c src/reactor/wait_queue.h \
 	src/base/clock.c src/base/clock.h \
 	src/base/compiler.h \
 	src/base/confinement.c src/base/confinement.h \
@@ -18,10 +18,10 @@ libcommon_a_SOURCES += \
 	src/base/log.c src/base/log.h \
 	src/base/name.h \
 	src/base/netlink.c src/base/netlink.h \
-	src/base/owner.c src/base/owner.h \
+	src/session/owner.c src/session/owner.h \
 	src/base/own_thread.c src/base/own_thread.h \
 	src/base/ownfd.c src/base/ownfd.h \
-	src/base/pollable.c src/base/pollable.h \
+	src/reactor/pollable.c src/reactor/pollable.h \
 	src/base/pool.c src/base/pool.h \
 	src/base/procfs.c src/base/procfs.h \
 	src/base/real.c src/base/real.h \

@@ -4,7 +4,7 @@
 #include <linux/rtnetlink.h>
 #include <string.h>
 
-#include "base/annex.h"
+#include "base/fd_thread.h"
 #include "base/sys.h"
 
 struct route_message {
@@ -42,7 +42,7 @@ long netlink_ask(int protocol, const void *request, size_t size, void *reply, si
 {
 	struct question question = { protocol, request, reply, size, room, 0 };
 
-	annex_run(ask, &question);
+	fd_thread_run(ask, &question);
 	return question.result;
 }
 

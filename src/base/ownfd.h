@@ -30,7 +30,7 @@ void ownfd_release(const int *slot);
 /* For another table: copies a descriptor to a free number, even one above the soft limit. */
 int ownfd_duplicate_at(int fd, int number);
 
-/* Reads a slot without ownfd_lock or hub_lock, either of which keeps it from moving. */
+/* Reads a slot without ownfd_lock or reactor_lock, either of which keeps it from moving. */
 static inline int ownfd_number(const int *slot)
 {
 	return __atomic_load_n(slot, __ATOMIC_RELAXED);

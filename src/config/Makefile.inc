@@ -5,7 +5,7 @@ libcommon_a_SOURCES += \
 	src/config/encoding.c \
 	src/config/file.c src/config/file.h \
 	src/config/key.c src/config/key.h \
-	src/config/memory.c src/config/memory.h \
+	src/ring/memory.c src/ring/memory.h \
 	src/config/option.c src/config/option.h src/config/options.h \
 	src/config/rule.c src/config/rule.h \
 	src/config/scalar.c src/config/scalar.h \

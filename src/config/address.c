@@ -4,7 +4,7 @@
 #include <linux/rtnetlink.h>
 #include <string.h>
 
-#include "base/annex.h"
+#include "base/fd_thread.h"
 #include "base/sys.h"
 
 #define MAPPED_PREFIX_BITS 96
@@ -170,7 +170,7 @@ bool address_is_on_link(const struct endpoint *endpoint)
 {
 	struct link_search search = { endpoint, false };
 
-	annex_run(search_links, &search);
+	fd_thread_run(search_links, &search);
 	return search.found;
 }
 

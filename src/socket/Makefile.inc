@@ -1,32 +1,32 @@
 libshunt_so_SOURCES += \
-	src/socket/adopt.c src/socket/adopt.h \
-	src/socket/blocking.c src/socket/blocking.h \
-	src/socket/descriptor.c src/socket/descriptor.h \
-	src/socket/epoll.c src/socket/epoll.h \
-	src/socket/file.c src/socket/file.h \
-	src/socket/fork.c src/socket/fork.h \
-	src/socket/hand_off.c src/socket/hand_off.h \
-	src/socket/io.c src/socket/io.h \
-	src/socket/poll.c src/socket/poll.h \
-	src/socket/process.c src/socket/process.h \
-	src/socket/quick.c src/socket/quick.h \
-	src/socket/reclaim.c src/socket/reclaim.h \
-	src/socket/relay/address.c \
-	src/socket/relay/forward.c \
-	src/socket/relay/internal.h \
-	src/socket/relay/lend.c \
-	src/socket/relay/process.c \
-	src/socket/relay/relay.h \
-	src/socket/relay/serve.c \
-	src/socket/relay/start.c \
-	src/socket/sandbox.c src/socket/sandbox.h \
-	src/socket/select.c src/socket/select.h \
-	src/socket/spawn_actions.c src/socket/spawn_actions.h \
-	src/socket/splice.c \
-	src/socket/status.c src/socket/status.h \
-	src/socket/tcp.c src/socket/tcp.h \
-	src/socket/tcp_options.c src/socket/tcp_options.h \
-	src/socket/udp.c src/socket/udp.h \
-	src/socket/udp_quick.c src/socket/udp_receive.c src/socket/udp_send.c \
-	src/socket/unseen.c src/socket/unseen.h src/socket/unseen_code.c \
-	src/socket/vfork.c src/socket/vfork.h
+	src/process/adopt.c src/process/adopt.h \
+	src/wait/blocking.c src/wait/blocking.h \
+	src/process/descriptor.c src/process/descriptor.h \
+	src/calls/epoll.c src/calls/epoll.h \
+	src/process/file.c src/process/file.h \
+	src/process/fork.c src/process/fork.h \
+	src/process/hand_off.c src/process/hand_off.h \
+	src/calls/io.c src/calls/io.h \
+	src/calls/poll.c src/calls/poll.h \
+	src/process/process.c src/process/process.h \
+	src/calls/quick.c src/calls/quick.h \
+	src/process/reclaim.c src/process/reclaim.h \
+	src/process/relay/address.c \
+	src/process/relay/forward.c \
+	src/process/relay/internal.h \
+	src/process/relay/lend.c \
+	src/process/relay/process.c \
+	src/process/relay/relay.h \
+	src/process/relay/serve.c \
+	src/process/relay/start.c \
+	src/process/sandbox.c src/process/sandbox.h \
+	src/calls/select.c src/calls/select.h \
+	src/process/spawn_actions.c src/process/spawn_actions.h \
+	src/calls/splice.c \
+	src/calls/status.c src/calls/status.h \
+	src/process/tcp_file.c src/process/tcp_file.h \
+	src/calls/tcp_options.c src/calls/tcp_options.h \
+	src/process/udp_file.c src/process/udp_file.h \
+	src/calls/udp_quick.c src/calls/udp_receive.c src/calls/udp_send.c \
+	src/process/unseen.c src/process/unseen.h src/process/unseen_code.c \
+	src/process/vfork.c src/process/vfork.h

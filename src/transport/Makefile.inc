@@ -1,19 +1,19 @@
 libshunt_so_SOURCES += \
-	src/transport/barrier.c src/transport/barrier.h \
+	src/socket/barrier.c src/socket/barrier.h \
 	src/transport/datagram.h \
-	src/transport/holders.c src/transport/holders.h \
-	src/transport/hub.c src/transport/hub.h \
-	src/transport/lane.c src/transport/lane.h \
-	src/transport/pace.c src/transport/pace.h \
-	src/transport/ring.h \
-	src/transport/throttle.h \
+	src/socket/holders.c src/socket/holders.h \
+	src/reactor/reactor.c src/reactor/reactor.h \
+	src/ring/dgram_ring.c src/ring/dgram_ring.h \
+	src/ring/pace.c src/ring/pace.h \
+	src/ring/ring.h \
+	src/ring/throttle.h \
 	src/transport/transport.h \
-	src/transport/watch.c src/transport/watch.h \
-	src/transport/shm/datagram.h src/transport/shm/inlet.c src/transport/shm/outlet.c \
+	src/reactor/watch.c src/reactor/watch.h \
+	src/transport/shm/datagram.h src/transport/shm/dgram_rx.c src/transport/shm/dgram_tx.c \
 	src/transport/shm/format.h \
-	src/transport/shm/handshake.c src/transport/shm/handshake.h \
+	src/session/handshake.c src/session/handshake.h \
 	src/transport/shm/link.c src/transport/shm/link.h \
-	src/transport/shm/liveness.c src/transport/shm/liveness.h \
+	src/session/liveness.c src/session/liveness.h \
 	src/transport/shm/lobby.c src/transport/shm/lobby.h \
-	src/transport/shm/peer.c src/transport/shm/peer.h \
+	src/session/session.c src/session/session.h \
 	src/transport/shm/rendezvous.c

@@ -1,22 +1,22 @@
 /*
- * What a UDP socket needs from shared memory or RDMA: an inlet, through which whole datagrams reach
- * it, and an outlet for each destination that it sends to.
+ * What a UDP socket needs from shared memory or RDMA: an rx channel, through which whole datagrams reach
+ * it, and a tx channel for each destination that it sends to.
  *
  * The socket decides who may use a fast path, queues what arrives, and orders it against what the
  * kernel brings. A transport finds the other end, proves who that is, keeps leases, and fragments
  * and reassembles.
  *
- * The socket makes its calls inside thread_enter(), under its receive lock for an inlet and its
- * send lock for an outlet; both come before hub_lock. No call is a cancellation point, allocates
+ * The socket makes its calls inside thread_enter(), under its receive lock for an rx channel and its
+ * send lock for a tx channel; both come before reactor_lock. No call is a cancellation point, allocates
  * with malloc or waits long for the peer's application. After a fork the child makes no call on the
- * parent's inlets and outlets, which transport.forget drops. All are closed before
- * transport.suspend, and outlets before exec and exit.
+ * parent's rx channels and tx channels, which transport.forget drops. All are closed before
+ * transport.suspend, and tx channels before exec and exit.
  */
 #pragma once
 
 #include <sys/uio.h>
 
-#include "base/beacon.h"
+#include "reactor/wait_queue.h"
 #include "base/clock.h"
 #include "config/config.h"
 #include "stats/reason.h"
@@ -24,7 +24,7 @@
 /* The largest payload over IPv6. The socket leaves anything above its family's to the kernel. */
 #define DATAGRAM_MAX_SIZE 65527
 #define DATAGRAM_MAX_BATCH 64
-/* No outlet sends for longer than this to a socket that is gone or no longer admits it. */
+/* No tx channel sends for longer than this to a socket that is gone or no longer admits it. */
 #define DATAGRAM_LEASE (200 * MILLISECOND)
 
 /* A transport carries these from the sender to the receiver unchanged. */
@@ -56,11 +56,11 @@ struct arrival {
 	uint64_t device_time; /* by the device's clock in ns, or 0 if it reports none */
 };
 
-struct lane;
+struct dgram_ring;
 
 /*
- * The socket, as its inlets see it. Any thread may call these, with any transport lock held, until
- * the inlet's close returns. They take only the sink's own lock and the beacon's.
+ * The socket, as its rx channels see it. Any thread may call these, with any transport lock held, until
+ * the rx channel's close returns. They take only the sink's own lock and the wait queue's.
  */
 struct sink {
 	/*
@@ -84,11 +84,11 @@ struct sink {
 	 */
 	void (*bypassed)(struct sink *sink);
 	/*
-	 * In place of deliver, for a sender that fills a queue itself; the socket frees the lane.
+	 * In place of deliver, for a sender that fills a queue itself; the socket frees the ring.
 	 * False if there are too many. With NULL it only asks.
 	 */
-	bool (*attach)(struct sink *sink, struct lane *lane);
-	struct beacon *beacon;
+	bool (*attach)(struct sink *sink, struct dgram_ring *ring);
+	struct wait_queue *waiters;
 	/* SO_RCVBUF as the kernel reports it. It may change. */
 	_Atomic uint32_t capacity;
 };
@@ -99,38 +99,38 @@ struct membership {
 	struct endpoint local; /* an address of that interface, in the group's family; port 0 */
 };
 
-struct inlet;
+struct rx_channel;
 
 /*
- * An inlet delivers by way of the hub or its own thread, whether or not progress is called, so that
+ * An rx channel delivers by way of the reactor or its own thread, whether or not progress is called, so that
  * a sleeping reader wakes and an absent one loses only what exceeds its capacity.
  */
-struct inlet_ops {
+struct rx_channel_ops {
 	/* Delivers what has arrived. Called in every turn of a spin. May be NULL. */
-	void (*progress)(struct inlet *inlet);
+	void (*progress)(struct rx_channel *rx);
 	/* REASON_OFFERED while it opens, REASON_NONE while it works, then why it ended for good. */
-	enum reason (*state)(struct inlet *inlet);
+	enum reason (*state)(struct rx_channel *rx);
 	/*
 	 * Returns REASON_NONE once the group's datagrams are being delivered, or why not. It may
 	 * wait for the device to open, and then for the fabric for up to rdma.timeout. NULL where
 	 * there is no multicast.
 	 */
-	enum reason (*join)(struct inlet *inlet, const struct membership *membership);
-	void (*leave)(struct inlet *inlet, const struct membership *membership);
+	enum reason (*join)(struct rx_channel *rx, const struct membership *membership);
+	void (*leave)(struct rx_channel *rx, const struct membership *membership);
 	/*
 	 * Sends the present unicast senders back to the kernel, from where they may ask again. What
 	 * they have already sent is still delivered.
 	 */
-	void (*revoke)(struct inlet *inlet);
-	/* Revokes, leaves every group and frees the inlet. The port can be listened on at once. */
-	void (*close)(struct inlet *inlet);
+	void (*revoke)(struct rx_channel *rx);
+	/* Revokes, leaves every group and frees the rx channel. The port can be listened on at once. */
+	void (*close)(struct rx_channel *rx);
 };
 
-struct inlet {
-	const struct inlet_ops *ops;
+struct rx_channel {
+	const struct rx_channel_ops *ops;
 };
 
-struct inlet_request {
+struct rx_channel_request {
 	struct sink *sink;
 	/*
 	 * As bound: 0.0.0.0 in its mapped form takes any IPv4 address, and :: any address at all.
@@ -140,45 +140,45 @@ struct inlet_request {
 	uint64_t cookie; /* SO_COOKIE */
 	/*
 	 * Whether senders can look it up. Otherwise it serves only the groups that it joins, and
-	 * several such inlets may have one port, in one process or many.
+	 * several such rx channels may have one port, in one process or many.
 	 */
 	bool unicast;
 };
 
-struct outlet;
+struct tx_channel;
 
-struct outlet_ops {
+struct tx_channel_ops {
 	/*
 	 * REASON_OFFERED while the lookup runs or a lease has lapsed, REASON_NONE when send would
 	 * work, and otherwise why it ended for good. Never waits. Called before the first send,
 	 * and after one that fell short.
 	 */
-	enum reason (*state)(struct outlet *outlet);
+	enum reason (*state)(struct tx_channel *tx);
 	/*
 	 * Takes datagrams in order, at most DATAGRAM_MAX_BATCH, and returns how many. One that the
 	 * receiver has no room for counts as taken. The rest go to the kernel, so it falls short
-	 * only when the outlet has stopped working: on a full send queue it waits for the device,
-	 * and for a receiver that lags as transport/throttle.h says.
+	 * only when the tx channel has stopped working: on a full send queue it waits for the device,
+	 * and for a receiver that lags as ring/throttle.h says.
 	 */
-	size_t (*send)(struct outlet *outlet, const struct datagram *datagrams, size_t count);
+	size_t (*send)(struct tx_channel *tx, const struct datagram *datagrams, size_t count);
 	/* The socket is about to send on this flow through the kernel. May be NULL. */
-	void (*bypass)(struct outlet *outlet);
+	void (*bypass)(struct tx_channel *tx);
 	/*
 	 * Before a move to the kernel: if the receiver has taken nothing since the last move from
 	 * there, it could not tell the kernel's earlier datagrams from the later ones. So what is
 	 * queued is taken back, and sent through the socket. May be NULL.
 	 */
-	void (*recall)(struct outlet *outlet, int fd);
-	/* Waits until what it took has left this host, and frees the outlet. */
-	void (*close)(struct outlet *outlet);
+	void (*recall)(struct tx_channel *tx, int fd);
+	/* Waits until what it took has left this host, and frees the tx channel. */
+	void (*close)(struct tx_channel *tx);
 };
 
-struct outlet {
-	const struct outlet_ops *ops;
+struct tx_channel {
+	const struct tx_channel_ops *ops;
 	enum path path;
 };
 
-struct outlet_request {
+struct tx_channel_request {
 	/* local is the source that the kernel gives these datagrams. remote may be a group. */
 	struct flow flow;
 	int fd;
@@ -190,9 +190,9 @@ struct outlet_request {
 
 /* Neither call waits. Each returns REASON_OFFERED and sets its result, or returns why not. */
 struct datagram_transport {
-	enum reason (*listen)(const struct inlet_request *request, struct inlet **inlet);
+	enum reason (*listen)(const struct rx_channel_request *request, struct rx_channel **rx);
 	/* The socket tries again after a failure, at growing intervals. */
-	enum reason (*look_up)(const struct outlet_request *request, struct outlet **outlet);
+	enum reason (*look_up)(const struct tx_channel_request *request, struct tx_channel **tx);
 };
 
 extern const struct datagram_transport shm_datagram_transport;

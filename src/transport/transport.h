@@ -7,10 +7,10 @@
 
 #include <sys/types.h>
 
-#include "base/beacon.h"
+#include "reactor/wait_queue.h"
 #include "config/config.h"
 #include "stats/reason.h"
-#include "transport/ring.h"
+#include "ring/ring.h"
 
 struct link;
 
@@ -79,7 +79,7 @@ struct link_ops {
 	void (*tend)(struct link *link, int fd);
 	/*
 	 * Frees the link, with both rings sealed and both locks held. The peer's end turns `ended`,
-	 * and keeps what it has not read. The beacon is not signalled after this returns.
+	 * and keeps what it has not read. The wait queue is not signalled after this returns.
 	 */
 	void (*close)(struct link *link);
 };
@@ -93,9 +93,9 @@ struct link {
 	/*
 	 * Signalled when rx moves or closes while RING_ARMED, when tx gains ring_wake_room() or
 	 * closes while writer_armed, and when `ended` is set. Only needs to happen by way of the
-	 * hub.
+	 * reactor.
 	 */
-	struct beacon *beacon;
+	struct wait_queue *waiters;
 	/* enum reason. Once set, both rings are closed for good. */
 	_Atomic uint8_t ended;
 	/* Set before the ring closes, when it closes in doubt. Cleared by the settle calls. */
@@ -129,14 +129,14 @@ struct offer_request {
 	struct flow flow;
 	struct policy policy;
 	/* Signalled when the offer has an outcome. The link takes it over. */
-	struct beacon *beacon;
+	struct wait_queue *waiters;
 	/* Earlier offers went unanswered: look for one of the peer's, and spend little on it. */
 	bool only_look;
 	/*
 	 * For a transport's own thread, with none of its locks held: has the stream call tend
 	 * while the application is away, unless it is busy. Harmless if the stream has gone.
 	 */
-	void (*needs_attention)(struct beacon *beacon);
+	void (*needs_attention)(struct wait_queue *waiters);
 };
 
 /* Each transport embeds this in its own state. */
@@ -159,7 +159,7 @@ struct transport {
 	/* Frees an offer, and its link if it has one. */
 	void (*withdraw)(struct offer *offer);
 	/*
-	 * In a forked child, after ownfd_close_all() and hub_forget(): drops the parent's state
+	 * In a forked child, after ownfd_close_all() and reactor_forget(): drops the parent's state
 	 * without touching what the parent still uses, and resets locks. New offers must work.
 	 */
 	void (*forget)(void);

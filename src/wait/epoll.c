@@ -24,7 +24,7 @@ static void notify(struct watcher *watcher)
 		list_append(&set->incoming, &item->incoming_node);
 	store_release(&set->has_incoming, true);
 	lock_drop(&set->incoming_lock);
-	beacon_signal(&set->pollable.beacon);
+	wait_queue_wake(&set->pollable.waiters);
 }
 
 static struct epoll_item *item_of(struct list *node)
@@ -38,14 +38,14 @@ struct epoll_item *item_find(const struct epoll_set *set, struct pollable *targe
 {
 	struct epoll_item *found = NULL;
 
-	lock_take(&target->beacon.lock);
-	list_for_each(node, &target->beacon.watchers) {
+	lock_take(&target->waiters.lock);
+	list_for_each(node, &target->waiters.watchers) {
 		struct epoll_item *item = item_of(node);
 
 		if (item && item->set == set && item->fd == fd)
 			found = item;
 	}
-	lock_drop(&target->beacon.lock);
+	lock_drop(&target->waiters.lock);
 	return found;
 }
 
@@ -90,7 +90,7 @@ struct epoll_item *item_create(struct epoll_set *set, struct pollable *target, i
 	set->item_count++;
 	set->listener_count += item->listens;
 	list_append(&set->items, &item->set_node);
-	beacon_watch(&target->beacon, &item->watcher);
+	wait_queue_add(&target->waiters, &item->watcher);
 	return item;
 }
 
@@ -98,7 +98,7 @@ void item_destroy(struct epoll_item *item)
 {
 	struct epoll_set *set = item->set;
 
-	beacon_unwatch(&item->target->beacon, &item->watcher);
+	wait_queue_remove(&item->target->waiters, &item->watcher);
 	lock_take(&set->incoming_lock);
 	list_remove(&item->incoming_node);
 	lock_drop(&set->incoming_lock);
@@ -140,7 +140,7 @@ void item_manage(struct epoll_item *item, struct epoll_event event)
 	item->fresh = true;
 	item->disabled = false;
 	item_heat(item);
-	beacon_signal(&set->pollable.beacon);
+	wait_queue_wake(&set->pollable.waiters);
 }
 
 /* Pins the target for the kernel's sake, unless it turns out to be managed. */
@@ -257,13 +257,13 @@ static bool is_within(struct pollable *inner, const struct pollable *outer, int 
 
 	if (found)
 		return true;
-	lock_take(&inner->beacon.lock);
-	list_for_each(node, &inner->beacon.watchers) {
+	lock_take(&inner->waiters.lock);
+	list_for_each(node, &inner->waiters.watchers) {
 		const struct epoll_item *item = item_of(node);
 
 		found = found || (item && is_within(&item->set->pollable, outer, depth + 1));
 	}
-	lock_drop(&inner->beacon.lock);
+	lock_drop(&inner->waiters.lock);
 	return found;
 }
 
@@ -415,7 +415,7 @@ __attribute__((flatten)) int epoll_set_control(struct epoll_set *set, int operat
 	return error;
 }
 
-/* A set's lock comes before the beacon's, so each item is noted first and found again under it. */
+/* A set's lock comes before the wait queue's, so each item is noted first and found again under it. */
 void target_for_each_item(struct pollable *target, void (*visit)(struct epoll_item *, int), int fd)
 {
 	for (uintptr_t last = 0;;) {
@@ -424,8 +424,8 @@ void target_for_each_item(struct pollable *target, void (*visit)(struct epoll_it
 		bool was_managed;
 		int next_fd = -1;
 
-		lock_take(&target->beacon.lock);
-		list_for_each(node, &target->beacon.watchers) {
+		lock_take(&target->waiters.lock);
+		list_for_each(node, &target->waiters.watchers) {
 			struct epoll_item *item = item_of(node);
 
 			if ((uintptr_t)item > last &&
@@ -435,7 +435,7 @@ void target_for_each_item(struct pollable *target, void (*visit)(struct epoll_it
 				next_fd = item->fd;
 			}
 		}
-		lock_drop(&target->beacon.lock);
+		lock_drop(&target->waiters.lock);
 		if (!set)
 			return;
 		last = (uintptr_t)next;
@@ -519,13 +519,13 @@ void epoll_set_init(struct epoll_set *set, int fd, target_finder *find_target, b
 static void move(struct epoll_set *set, int fd)
 {
 	if (set->watched) {
-		lock_take(&hub_lock);
-		hub_remove(&set->watch);
-		lock_drop(&hub_lock);
+		lock_take(&reactor_lock);
+		reactor_remove(&set->watch);
+		lock_drop(&reactor_lock);
 	}
 	set->watched = false;
 	set->pollable.fd = fd;
-	beacon_signal(&set->pollable.beacon);
+	wait_queue_wake(&set->pollable.waiters);
 }
 
 void epoll_set_move(struct epoll_set *set, int fd)
@@ -567,7 +567,7 @@ void epoll_set_inherit(struct epoll_set *set)
 		struct epoll_item *item = container_of(node, struct epoll_item, set_node);
 
 		item->hot_node = item->incoming_node = (struct list){ 0 };
-		beacon_watch(&item->target->beacon, &item->watcher);
+		wait_queue_add(&item->target->waiters, &item->watcher);
 		/* The parent goes on judging such an item by itself. */
 		item->stranded |= !item_is_in_kernel(item);
 		if (item->managed)

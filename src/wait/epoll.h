@@ -10,7 +10,7 @@
 
 #include <sys/epoll.h>
 
-#include "transport/hub.h"
+#include "reactor/reactor.h"
 #include "wait/wait.h"
 
 /* What a descriptor refers to now, with no reference, or NULL. */
@@ -35,7 +35,7 @@ struct epoll_set {
 	bool ordered;
 	uint64_t spin;
 
-	/* Items whose beacon was signalled. */
+	/* Items whose wait queue was signalled. */
 	struct lock incoming_lock;
 	struct list incoming;
 	_Atomic bool has_incoming;
@@ -71,7 +71,7 @@ struct epoll_set {
 	target_finder *find_target;
 
 	/* For when this set is inside another, or in a poll. */
-	struct hub_fd watch;
+	struct reactor_fd watch;
 	bool watched;
 	_Atomic uint32_t edges;
 };
@@ -91,7 +91,7 @@ void epoll_set_close(struct epoll_set *set);
 void epoll_set_move(struct epoll_set *set, int fd);
 /* Once for each fork, with the set's lock, which is held until it is over. */
 void epoll_set_prepare_fork(struct epoll_set *set);
-/* In a forked child, after every beacon was emptied and every pin voided. */
+/* In a forked child, after every wait queue was emptied and every pin voided. */
 void epoll_set_inherit(struct epoll_set *set);
 
 /* Another program gets the set. A vfork child may no longer have its sockets to publish. */

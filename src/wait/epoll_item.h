@@ -36,7 +36,7 @@ struct epoll_item {
 
 	struct epoll_set *set;
 	int fd;
-	struct watcher watcher; /* on the target's beacon, which is how its items are found */
+	struct watcher watcher; /* on the target's wait queue, which is how its items are found */
 	struct list set_node, incoming_node;
 	/* While the kernel has the item. */
 	struct pin pin;

@@ -25,10 +25,10 @@ static int add_kick(const struct epoll_set *set, uint32_t events)
 {
 	int error;
 
-	lock_take(&hub_lock);
+	lock_take(&reactor_lock);
 	if (kick_fd < 0)
 		ownfd_open(&kick_fd, sys_call(SYS_eventfd2, 1, EFD_CLOEXEC));
-	lock_drop(&hub_lock);
+	lock_drop(&reactor_lock);
 	error = control(set, EPOLL_CTL_ADD, events);
 	return error == -EEXIST ? control(set, EPOLL_CTL_MOD, events) : error;
 }

@@ -50,12 +50,12 @@ void items_sort(struct list *to, struct list *from, size_t runs)
 static void scan_again(struct harvest *harvest, uint64_t horizon)
 {
 	if (!harvest->after_kernel) {
-		hub_catch_up();
+		reactor_catch_up();
 		set_take_incoming(harvest->set);
 		scan(harvest, horizon, false);
 	}
 	if (harvest->after_kernel) {
-		hub_poll();
+		reactor_poll();
 		set_take_incoming(harvest->set);
 		scan(harvest, horizon, false);
 	}
@@ -85,7 +85,7 @@ bool scan_to_the_present(struct harvest *harvest)
 	if (!set->ordered || set->published_count)
 		return false;
 	now = clock_wall();
-	if (!hub_is_quiet() || load_acquire(&set->has_incoming))
+	if (!reactor_is_quiet() || load_acquire(&set->has_incoming))
 		return false;
 	scan(harvest, now, true);
 	return harvest->runs || !harvest->has_later;

@@ -10,9 +10,9 @@
 
 #include "base/lines.h"
 #include "base/sys.h"
-#include "dgram/internal.h"
-#include "stream/internal.h"
-#include "stream/loan.h"
+#include "udp/internal.h"
+#include "tcp/internal.h"
+#include "tcp/loan.h"
 #include "wait/epoll_family.h"
 #include "wait/epoll_item.h"
 

@@ -8,7 +8,7 @@
 #include "base/sys.h"
 #include "base/user_memory.h"
 #include "stats/stats.h"
-#include "transport/pace.h"
+#include "ring/pace.h"
 #include "wait/epoll_scan.h"
 #include "wait/spin.h"
 
@@ -213,7 +213,7 @@ static int look(struct waiter *waiter, enum look kind)
 	int count;
 
 	if (kind == LOOK_ARM)
-		wait_watch(waiter, &wait->watch, &set->pollable.beacon);
+		wait_watch(waiter, &wait->watch, &set->pollable.waiters);
 	lock_take(&set->lock);
 	count = harvest_set(set, wait->events, wait->room, &waiter->query, is_kernel_due(set, kind),
 			    false, 0);
@@ -227,7 +227,7 @@ static void unwatch(struct waiter *waiter)
 {
 	struct epoll_wait *wait = container_of(waiter, struct epoll_wait, waiter);
 
-	wait_unwatch(&wait->watch, &wait->set->pollable.beacon);
+	wait_unwatch(&wait->watch, &wait->set->pollable.waiters);
 }
 
 int epoll_wait_run(struct epoll_wait *wait)
@@ -276,7 +276,7 @@ int epoll_set_harvest_quickly(struct epoll_set *set, struct epoll_event *events,
 	for (int turn = 0;; turn++) {
 		struct poll_query query = { .deadline = FOREVER };
 
-		hub_collect();
+		reactor_collect();
 		count = has_lone_item(set)
 				? harvest_lone_item(set, events, room, &query, writable_end)
 				: harvest_without_wait(set, events, room, &query, false,
@@ -292,23 +292,23 @@ int epoll_set_harvest_quickly(struct epoll_set *set, struct epoll_event *events,
 	return count;
 }
 
-static void kernel_set_changed(struct hub_fd *entry, uint32_t events)
+static void kernel_set_changed(struct reactor_fd *entry, uint32_t events)
 {
 	struct epoll_set *set = container_of(entry, struct epoll_set, watch);
 
 	(void)events;
 	set->edges++;
-	beacon_signal(&set->pollable.beacon);
+	wait_queue_wake(&set->pollable.waiters);
 }
 
 static bool watch_kernel_set(struct epoll_set *set)
 {
 	if (!set->watched) {
-		set->watch = (struct hub_fd){ pollable_fd_slot(&set->pollable), EPOLLIN | EPOLLET,
+		set->watch = (struct reactor_fd){ pollable_fd_slot(&set->pollable), EPOLLIN | EPOLLET,
 					      kernel_set_changed };
-		lock_take(&hub_lock);
-		set->watched = !hub_add(&set->watch);
-		lock_drop(&hub_lock);
+		lock_take(&reactor_lock);
+		set->watched = !reactor_add(&set->watch);
+		lock_drop(&reactor_lock);
 	}
 	return set->watched;
 }

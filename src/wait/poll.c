@@ -26,7 +26,7 @@ static int look(struct waiter *waiter, enum look kind)
 		struct pollfd *fd = &wait->fds[entry->index];
 
 		if (kind == LOOK_ARM)
-			wait_watch(waiter, &entry->watch, &entry->pollable->beacon);
+			wait_watch(waiter, &entry->watch, &entry->pollable->waiters);
 		waiter->query.events = (uint16_t)fd->events;
 		fd->revents = (short)entry->pollable->poll(entry->pollable, &waiter->query);
 		ready += fd->revents != 0;
@@ -43,7 +43,7 @@ static void unwatch(struct waiter *waiter)
 	const struct poll_wait *wait = container_of(waiter, struct poll_wait, waiter);
 
 	for (size_t i = 0; i < wait->entry_count; i++)
-		wait_unwatch(&wait->entries[i].watch, &wait->entries[i].pollable->beacon);
+		wait_unwatch(&wait->entries[i].watch, &wait->entries[i].pollable->waiters);
 }
 
 int poll_wait_run(struct poll_wait *wait)

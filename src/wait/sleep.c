@@ -9,7 +9,7 @@
 #include "base/real.h"
 #include "base/sys.h"
 #include "base/thread.h"
-#include "transport/hub.h"
+#include "reactor/reactor.h"
 
 /* How long a thread sleeps at a time when it is short of the descriptors that would wake it. */
 #define BLIND_SLEEP MILLISECOND
@@ -66,11 +66,11 @@ void sleeper_join(struct sleeper *sleeper)
 	this_thread.wake = wake_self;
 }
 
-static void leave_hub(struct sleeper *sleeper)
+static void leave_reactor(struct sleeper *sleeper)
 {
-	if (sleeper->in_hub)
-		hub_sleep_end();
-	sleeper->in_hub = false;
+	if (sleeper->in_reactor)
+		reactor_sleep_end();
+	sleeper->in_reactor = false;
 }
 
 /* Nobody may be in sleeper_wake() but under the lock: a waker can close here. */
@@ -80,7 +80,7 @@ void sleeper_leave(struct sleeper *sleeper)
 
 	this_thread.wake = NULL;
 	sleeper->joined = false;
-	leave_hub(sleeper);
+	leave_reactor(sleeper);
 	lock_take(&sleepers_lock);
 	list_remove(&sleeper->node);
 	if (leader == sleeper) {
@@ -184,7 +184,7 @@ static int poll_until(struct sleeper *sleeper, struct pollfd *fds, size_t count,
 static int sleep_in_poll(struct sleeper *sleeper, struct pollfd *fds, size_t count,
 			 uint64_t deadline, const sigset_t *mask)
 {
-	struct pollfd *waker = &fds[count], *hub = &fds[count + 1];
+	struct pollfd *waker = &fds[count], *reactor = &fds[count + 1];
 	uint64_t wakes;
 	int ready;
 
@@ -197,18 +197,18 @@ static int sleep_in_poll(struct sleeper *sleeper, struct pollfd *fds, size_t cou
 	if (!fall_asleep(sleeper, ASLEEP_IN_POLL))
 		return 0;
 	ready = poll_until(sleeper, fds, count + SLEEP_EXTRA_FDS, deadline, mask);
-	/* Awake again, so that the hub's handlers do not spend a system call on waking us. */
+	/* Awake again, so that the reactor's handlers do not spend a system call on waking us. */
 	atomic_store(&sleeper->state, WOKEN);
 	if (ready < 0 && ready != -EINTR) {
 		/* More entries than RLIMIT_NOFILE allows, or a filter forbids the call. */
 		ready = poll_until(sleeper, NULL, 0, min_u64(deadline, clock_now() + BLIND_SLEEP),
 				   mask);
-		hub->revents = POLLIN;
+		reactor->revents = POLLIN;
 		return ready ? ready : 1;
 	}
 	if (waker->revents & POLLIN && sleeper->waker)
 		sys_call(SYS_read, ownfd_number(&sleeper->waker->fd), &wakes, sizeof(wakes));
-	return ready < 0 ? ready : ready > (waker->revents != 0) + (hub->revents != 0);
+	return ready < 0 ? ready : ready > (waker->revents != 0) + (reactor->revents != 0);
 }
 
 int sleeper_sleep(struct sleeper *sleeper, struct pollfd *fds, size_t count, uint64_t deadline,
@@ -216,22 +216,22 @@ int sleeper_sleep(struct sleeper *sleeper, struct pollfd *fds, size_t count, uin
 {
 	const int saved_errno = errno;
 	const bool leads = leader == sleeper;
-	const int hub_fd = hub_sleep_begin();
+	const int reactor_fd = reactor_sleep_begin();
 	struct pollfd own_fds[SLEEP_EXTRA_FDS];
 	struct pollfd *all = count ? fds : own_fds;
 	int result;
 
-	sleeper->in_hub = true;
-	all[count + 1] = (struct pollfd){ .fd = leads ? hub_fd : -1, .events = POLLIN };
-	if (hub_fd < 0 || process_is_sandboxed)
+	sleeper->in_reactor = true;
+	all[count + 1] = (struct pollfd){ .fd = leads ? reactor_fd : -1, .events = POLLIN };
+	if (reactor_fd < 0 || process_is_sandboxed)
 		deadline = min_u64(deadline, clock_now() + BLIND_SLEEP);
 	if (leads || count || mask || process_is_sandboxed || sleeper->scaled_deadline)
 		result = sleep_in_poll(sleeper, all, count, deadline, mask);
 	else
 		result = sleep_on_semaphore(sleeper, deadline);
-	leave_hub(sleeper);
+	leave_reactor(sleeper);
 	if (all[count + 1].revents)
-		hub_poll();
+		reactor_poll();
 	errno = saved_errno;
 	return result;
 }

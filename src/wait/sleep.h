@@ -1,5 +1,5 @@
 /*
- * Threads that sleep in a wait. One of them leads: it alone sleeps on the hub, and its handlers
+ * Threads that sleep in a wait. One of them leads: it alone sleeps on the reactor, and its handlers
  * wake the rest. A thread needs a descriptor of Shunt's only while it leads or sleeps on kernel
  * ones.
  */
@@ -20,7 +20,7 @@ struct sleeper {
 	sem_t semaphore;
 	struct waker *waker;
 	/* Unlike the node, which its neighbours change, these are the thread's own. */
-	bool joined, in_hub;
+	bool joined, in_reactor;
 	/*
 	 * A library that fakes the clock may also scale the timeout of poll and its kin, so a sleep
 	 * until `scaled_deadline` goes through it, and is `expired` when it says so. Others go

@@ -9,7 +9,7 @@
 #include "base/thread.h"
 #include "config/config.h"
 #include "stats/stats.h"
-#include "transport/hub.h"
+#include "reactor/reactor.h"
 #include "wait/spin.h"
 #include "wait/yield.h"
 
@@ -29,7 +29,7 @@ static void refresh(uint64_t now)
 	/* Readers have yet to hear of it. */
 	thread_kernel_epoch();
 	this_thread.touched_kernel = false;
-	hub_poll();
+	reactor_poll();
 }
 
 bool wait_is_stale(uint64_t now)
@@ -52,18 +52,18 @@ static void wake_waiter(struct watcher *watcher)
 	sleeper_wake(&container_of(watcher, struct wait_watch, watcher)->waiter->sleeper);
 }
 
-void wait_watch(struct waiter *waiter, struct wait_watch *watch, struct beacon *beacon)
+void wait_watch(struct waiter *waiter, struct wait_watch *watch, struct wait_queue *waiters)
 {
 	if (watch->waiter)
 		return;
 	*watch = (struct wait_watch){ .watcher.notify = wake_waiter, .waiter = waiter };
-	beacon_watch(beacon, &watch->watcher);
+	wait_queue_add(waiters, &watch->watcher);
 }
 
-void wait_unwatch(struct wait_watch *watch, struct beacon *beacon)
+void wait_unwatch(struct wait_watch *watch, struct wait_queue *waiters)
 {
 	if (watch->waiter)
-		beacon_unwatch(beacon, &watch->watcher);
+		wait_queue_remove(waiters, &watch->watcher);
 	watch->waiter = NULL;
 }
 
@@ -91,7 +91,7 @@ static int look(struct waiter *waiter, enum look kind)
 	waiter->query.spin = 0;
 	waiter->query.deadline = FOREVER;
 	if (kind == LOOK_MEMORY && !waiter->is_transfer)
-		hub_collect();
+		reactor_collect();
 	return waiter->look(waiter, kind);
 }
 
@@ -142,7 +142,7 @@ static int spin(struct waiter *waiter, uint64_t start, uint64_t budget)
 			next_kernel_look = now + interval;
 			pthread_testcancel();
 			last_refresh = now;
-			hub_try_poll();
+			reactor_try_poll();
 			result = look(waiter, LOOK_KERNEL);
 			if (!result)
 				result = admit_signals(waiter);

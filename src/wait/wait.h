@@ -1,7 +1,7 @@
 /* The one way to wait, for blocking calls, poll, select and epoll: spin, arm, look again, sleep. */
 #pragma once
 
-#include "base/pollable.h"
+#include "reactor/pollable.h"
 #include "base/sys.h"
 #include "base/user_memory.h"
 #include "wait/sleep.h"
@@ -9,7 +9,7 @@
 enum look {
 	LOOK_MEMORY,
 	LOOK_KERNEL, /* at kernel descriptors too */
-	LOOK_ARM,    /* the last before a sleep: watch the beacons and arm what they belong to */
+	LOOK_ARM,    /* the last before a sleep: watch the wait queues and arm what they belong to */
 };
 
 struct waiter {
@@ -17,7 +17,7 @@ struct waiter {
 	 * Returns the wait's result, or 0 to go on. Passes `query` to the pollables that it asks.
 	 */
 	int (*look)(struct waiter *waiter, enum look look);
-	/* Stops watching beacons. */
+	/* Stops watching wait queues. */
 	void (*unwatch)(struct waiter *waiter);
 	/* The thread is being cancelled: drops whatever else the call holds. */
 	void (*abandon)(struct waiter *waiter);
@@ -54,13 +54,13 @@ static inline bool wait_can_read_mask(const sigset_t *mask)
 	return likely(!mask) || user_can_read(mask, SYS_SIGSET_SIZE);
 }
 
-/* Wakes the waiter at the beacon's signals. Harmless if it already watches. */
-void wait_watch(struct waiter *waiter, struct wait_watch *watch, struct beacon *beacon);
-void wait_unwatch(struct wait_watch *watch, struct beacon *beacon);
+/* Wakes the waiter at the wait queue's signals. Harmless if it already watches. */
+void wait_watch(struct waiter *waiter, struct wait_watch *watch, struct wait_queue *waiters);
+void wait_unwatch(struct wait_watch *watch, struct wait_queue *waiters);
 
 /* Whether this thread is due a look at kernel descriptors. */
 bool wait_is_stale(uint64_t now);
-/* Runs the hub if this thread may have missed something there. Returns whether it did. */
+/* Runs the reactor if this thread may have missed something there. Returns whether it did. */
 bool wait_refresh(void);
 /* When this thread last had cause to look at kernel descriptors. */
 extern THREAD_LOCAL uint64_t last_refresh;

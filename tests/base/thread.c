@@ -1,9 +1,9 @@
-/* Locks, beacons, and signals that are put off. */
+/* Locks, wait queues, and signals that are put off. */
 #include <pthread.h>
 #include <string.h>
 #include <unistd.h>
 
-#include "base/beacon.h"
+#include "reactor/wait_queue.h"
 #include "base/thread.h"
 #include "harness/harness.h"
 
@@ -57,15 +57,15 @@ static void take_notice(struct watcher *watcher)
 TEST_IN_C(Beacon, SignalsThoseWhoWatchIt)
 {
 	struct listener first = { .watcher.notify = take_notice }, second = first;
-	struct beacon beacon;
+	struct wait_queue waiters;
 
-	beacon_init(&beacon);
-	beacon_unwatch(&beacon, &first.watcher);
-	beacon_watch(&beacon, &first.watcher);
-	beacon_watch(&beacon, &second.watcher);
-	beacon_signal(&beacon);
-	beacon_unwatch(&beacon, &first.watcher);
-	beacon_signal(&beacon);
+	wait_queue_init(&waiters);
+	wait_queue_remove(&waiters, &first.watcher);
+	wait_queue_add(&waiters, &first.watcher);
+	wait_queue_add(&waiters, &second.watcher);
+	wait_queue_wake(&waiters);
+	wait_queue_remove(&waiters, &first.watcher);
+	wait_queue_wake(&waiters);
 	CHECK_EQ(first.notices, 1);
 	CHECK_EQ(second.notices, 2);
 }

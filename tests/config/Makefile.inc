@@ -1,6 +1,6 @@
 tests_unit_SOURCES += \
 	tests/config/log.c \
-	tests/config/memory.c \
+	tests/ring/memory.c \
 	tests/config/policy.c
 tests_commands_SOURCES += \
 	tests/config/effects.cc \

@@ -11,7 +11,7 @@
 #include <sys/epoll.h>
 #include <sys/prctl.h>
 
-#include "dgram/pair.h"
+#include "udp/pair.h"
 
 #define STEPS 400
 #define BATCH 4

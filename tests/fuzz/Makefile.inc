@@ -10,7 +10,7 @@ tests_fuzz_settings_SOURCES = tests/config/fuzz.c \
 tests_fuzz_rc_CPPFLAGS = $(TEST_CPPFLAGS)
 tests_fuzz_rc_LDFLAGS = -fsanitize=fuzzer
 tests_fuzz_rc_LDADD = libcommon.a
-tests_fuzz_rc_SOURCES = tests/transport/rdma/fuzz.c src/transport/hub.c \
+tests_fuzz_rc_SOURCES = tests/transport/rdma/fuzz.c src/reactor/reactor.c \
 	src/transport/rdma/rc/news.c src/transport/rdma/rc/post.c src/transport/rdma/rc/reader.c \
 	src/transport/rdma/rc/resume.c src/transport/rdma/rc/wire.c src/transport/rdma/rc/writer.c
 
@@ -24,11 +24,11 @@ tests_fuzz_shm_CPPFLAGS = $(TEST_CPPFLAGS)
 tests_fuzz_shm_LDFLAGS = -fsanitize=fuzzer
 tests_fuzz_shm_LDADD = libcommon.a
 tests_fuzz_shm_SOURCES = tests/transport/shm/fuzz.c \
-	src/stream/courier.c src/stream/info.c src/stream/options.c src/stream/stall.c \
-	src/transport/barrier.c \
-	src/transport/holders.c src/stream/loan.c src/stream/poll.c src/stream/position.c \
-	src/stream/receive.c src/stream/remnant.c src/stream/seal.c src/stream/send.c \
-	src/stream/bulk.c src/stream/quick.c src/stream/window.c src/transport/pace.c \
-	src/stream/status.c src/transport/hub.c src/transport/watch.c \
-	src/transport/shm/handshake.c src/transport/shm/link.c \
-	src/transport/shm/peer.c
+	src/tcp/courier.c src/tcp/info.c src/tcp/options.c src/tcp/stall.c \
+	src/socket/barrier.c \
+	src/socket/holders.c src/tcp/loan.c src/tcp/poll.c src/tcp/position.c \
+	src/tcp/receive.c src/tcp/remnant.c src/tcp/seal.c src/tcp/send.c \
+	src/ring/bulk.c src/tcp/quick.c src/tcp/window.c src/ring/pace.c \
+	src/tcp/status.c src/reactor/reactor.c src/reactor/watch.c \
+	src/session/handshake.c src/transport/shm/link.c \
+	src/session/session.c

@@ -1,7 +1,7 @@
 /* epoll lists UDP sockets in the order in which they became ready, among TCP ones too. */
 #include <sys/epoll.h>
 
-#include "dgram/pair.h"
+#include "udp/pair.h"
 
 #define COUNT 3
 

@@ -20,7 +20,7 @@
 #ifdef HAVE_RDMA
 #include <infiniband/verbs.h>
 
-#include "transport/rdma/proof.h"
+#include "session/proof.h"
 
 #define NODES_FOLDER "/dev/infiniband"
 #define VERBS_FOLDER "/sys/class/infiniband_verbs"

@@ -15,18 +15,18 @@ static void forget(void)
 
 const struct transport rdma_transport = { .offer = refuse, .forget = forget };
 
-static enum reason refuse_inlet(const struct inlet_request *request, struct inlet **inlet)
+static enum reason refuse_rx(const struct rx_channel_request *request, struct rx_channel **rx)
 {
 	(void)request;
-	(void)inlet;
+	(void)rx;
 	return REASON_NO_RDMA_LIBRARY;
 }
 
-static enum reason refuse_outlet(const struct outlet_request *request, struct outlet **outlet)
+static enum reason refuse_tx(const struct tx_channel_request *request, struct tx_channel **tx)
 {
 	(void)request;
-	(void)outlet;
+	(void)tx;
 	return REASON_NO_RDMA_LIBRARY;
 }
 
-const struct datagram_transport rdma_datagram_transport = { refuse_inlet, refuse_outlet };
+const struct datagram_transport rdma_datagram_transport = { refuse_rx, refuse_tx };

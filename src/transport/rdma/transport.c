@@ -1,4 +1,4 @@
-#include "transport/rdma/backoff.h"
+#include "session/backoff.h"
 #include "transport/rdma/rc/offer.h"
 #include "transport/rdma/ud/ud.h"
 

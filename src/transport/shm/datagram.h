@@ -1,13 +1,13 @@
 /*
  * Datagrams between two processes on one host. A sender asks the kernel which socket its datagrams
  * reach, and connects to an abstract Unix address named after that socket's cookie. It names its
- * flow, the receiver gives its verdict, and the usual handshake follows, which yields a lane.
+ * flow, the receiver gives its verdict, and the usual handshake follows, which yields a ring.
  */
 #pragma once
 
 #include "base/name.h"
-#include "transport/lane.h"
-#include "transport/shm/handshake.h"
+#include "ring/dgram_ring.h"
+#include "session/handshake.h"
 
 /*
  * What a sender writes first. It is answered with a uint32_t of enum shm_verdict, and if admitted
@@ -25,7 +25,7 @@ enum shm_verdict {
 	SHM_CROWDED
 };
 
-static inline struct name name_of_inlet(uint64_t cookie)
+static inline struct name name_of_rx(uint64_t cookie)
 {
 	struct name name = name_start("shunt/udp");
 
@@ -33,7 +33,7 @@ static inline struct name name_of_inlet(uint64_t cookie)
 	return name;
 }
 
-enum reason shm_inlet_open(const struct inlet_request *request, struct inlet **inlet);
+enum reason shm_rx_open(const struct rx_channel_request *request, struct rx_channel **rx);
 
 /* In a forked child. */
-void shm_outlets_forget(void);
+void shm_tx_channels_forget(void);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/endpoint.h"
-#include "transport/ring.h"
+#include "ring/ring.h"
 
 #define SHM_MAGIC UINT32_C(0x544e4853) /* "SHNT" */
 #define SHM_VERSION 2
@@ -19,8 +19,8 @@ struct shm_message {
 	uint32_t version;
 	uint64_t cookie;     /* of the sender's TCP socket */
 	uint64_t process;    /* random, the same in all that one process sends */
-	uint64_t board;	     /* answer: the board that serves the link */
-	uint32_t board_side; /* answer: the guest's side of that board */
+	uint64_t shared;	     /* answer: the board that serves the link */
+	uint32_t session_side; /* answer: the guest's side of that board */
 	uint32_t ring_size;  /* hello: a wish, or 0. Answer: the size */
 };
 
@@ -35,7 +35,7 @@ struct shm_link_header {
 	struct ring_control written_by[2];
 	struct {
 		alignas(CACHE_LINE) _Atomic uint32_t cpu;
-		_Atomic uint32_t slot; /* the bit on the board that wakes this end */
+		_Atomic uint32_t slot; /* the bit in the ready set that wakes this end */
 		_Atomic uint32_t presence;
 	} end[2];
 };
@@ -44,25 +44,25 @@ struct shm_link_header {
 #define SHM_MIN_RING ((uint32_t)4096)
 #define SHM_MAX_RING ((uint32_t)64 << 20)
 
-#define BOARD_GROUPS 64
-#define BOARD_GROUP_WORDS 8
-#define BOARD_SLOTS (BOARD_GROUPS * BOARD_GROUP_WORDS * 64)
+#define READY_GROUPS 64
+#define READY_GROUP_WORDS 8
+#define READY_SLOTS (READY_GROUPS * READY_GROUP_WORDS * 64)
 
 /* One process's half of the board that two processes share: which of its links to look at. */
-struct shm_inbox {
+struct ready_set {
 	alignas(CACHE_LINE) _Atomic uint64_t groups; /* a bit for each group with a bit set */
-	_Atomic uint32_t asleep;		     /* whoever clears this rings the bell */
+	_Atomic uint32_t asleep;		     /* whoever clears this writes to the wake socket */
 	_Atomic uint32_t has_notices;		     /* this side has posted some */
-	alignas(CACHE_LINE) _Atomic uint64_t slots[BOARD_GROUPS][BOARD_GROUP_WORDS];
+	alignas(CACHE_LINE) _Atomic uint64_t slots[READY_GROUPS][READY_GROUP_WORDS];
 };
 
-#define BOARD_NOTICE_ROWS 4096
-#define BOARD_NOTICE_COLUMNS 16
+#define NOTICE_ROWS 4096
+#define NOTICE_COLUMNS 16
 
-struct shm_board {
-	struct shm_inbox inbox[2];
+struct session_memory {
+	struct ready_set ready[2];
 	/* The connections that each side has waiting in its lobby, as a hash table of marks. */
-	_Atomic uint16_t notices[2][BOARD_NOTICE_ROWS][BOARD_NOTICE_COLUMNS];
+	_Atomic uint16_t notices[2][NOTICE_ROWS][NOTICE_COLUMNS];
 };
 
 _Static_assert(sizeof(struct shm_link_header) <= SHM_HEADER_SIZE, "the header outgrew its page");

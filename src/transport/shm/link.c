@@ -7,7 +7,7 @@
 #include "base/pool.h"
 #include "base/sys.h"
 #include "base/thread.h"
-#include "config/memory.h"
+#include "ring/memory.h"
 
 /* How long the host keeps a link that its guest has not mapped. */
 #define GUEST_TIMEOUT SECOND
@@ -16,10 +16,10 @@
 
 struct shm_link {
 	struct link link;
-	struct peer *peer;
+	struct session *session;
 	uint32_t told_epoch;
 	bool stamped_last;
-	struct peer_client client;
+	struct session_client client;
 	enum shm_side side;
 	uint64_t created;
 };
@@ -40,7 +40,7 @@ static void wake_peer(struct link *link)
 {
 	struct shm_link *shm = shm_of(link);
 
-	peer_wake(shm->peer, load_relaxed(&header_of(link)->end[!shm->side].slot));
+	session_wake(shm->session, load_relaxed(&header_of(link)->end[!shm->side].slot));
 }
 
 static void wake_writer(struct link *link)
@@ -200,7 +200,7 @@ static void end_link(struct link *link, enum reason reason)
 	ring_close(&link->rx);
 	ring_close(&link->tx);
 	link->ended = (uint8_t)reason;
-	beacon_signal(link->beacon);
+	wait_queue_wake(link->waiters);
 }
 
 static void tend(struct link *link, int fd)
@@ -230,16 +230,16 @@ void shm_link_destroy(struct link *link)
 	seal_rx(link);
 	seal_tx(link);
 	atomic_store(&header_of(link)->end[shm->side].presence, SHM_LEFT);
-	peer_leave(shm->peer, &shm->client);
+	session_leave(shm->session, &shm->client);
 	sys_unmap(link->mapping, link->mapping_size);
 	pool_free(&link_pool, shm);
 }
 
 static void close_link(struct link *link)
 {
-	lock_take(&hub_lock);
+	lock_take(&reactor_lock);
 	shm_link_destroy(link);
-	lock_drop(&hub_lock);
+	lock_drop(&reactor_lock);
 }
 
 static const struct link_ops shm_link_ops = {
@@ -256,12 +256,12 @@ static const struct link_ops shm_link_ops = {
 	.close = close_link,
 };
 
-static void woken(struct peer_client *client)
+static void woken(struct session_client *client)
 {
-	beacon_signal(container_of(client, struct shm_link, client)->link.beacon);
+	wait_queue_wake(container_of(client, struct shm_link, client)->link.waiters);
 }
 
-static void orphaned(struct peer_client *client)
+static void orphaned(struct session_client *client)
 {
 	struct link *link = &container_of(client, struct shm_link, client)->link;
 
@@ -277,8 +277,8 @@ static struct ring ring_written_by(struct shm_link_header *header, enum shm_side
 			      (uint8_t *)header + SHM_HEADER_SIZE + (size_t)side * size, size };
 }
 
-int shm_link_create(struct link **link, struct peer *peer, enum shm_side side, int memory_fd,
-		    uint32_t ring_size, struct beacon *beacon)
+int shm_link_create(struct link **link, struct session *session, enum shm_side side, int memory_fd,
+		    uint32_t ring_size, struct wait_queue *waiters)
 {
 	const size_t size = shm_link_memory_size(ring_size);
 	struct shm_link_header *header = memory_map(size, memory_fd);
@@ -296,13 +296,13 @@ int shm_link_create(struct link **link, struct peer *peer, enum shm_side side, i
 			  .rx = ring_written_by(header, !side, ring_size),
 			  .tx = ring_written_by(header, side, ring_size),
 			  .path = PATH_SHM,
-			  .beacon = beacon,
+			  .waiters = waiters,
 			  .rewinds = true,
 			  .own_cpu = &header->end[side].cpu,
 			  .peer_cpu = &header->end[!side].cpu,
 			  .mapping = header,
 			  .mapping_size = size },
-		.peer = peer,
+		.session = session,
 		.client = { .woken = woken, .orphaned = orphaned },
 		.side = side,
 		.created = clock_coarse(),
@@ -312,7 +312,7 @@ int shm_link_create(struct link **link, struct peer *peer, enum shm_side side, i
 	 * more to read and will call then.
 	 */
 	shm->link.quiet_backlog = ring_wake_room(&shm->link.rx);
-	peer_join(peer, &shm->client);
+	session_join(session, &shm->client);
 	store_relaxed(&header->end[side].cpu, RING_NO_CPU);
 	store_relaxed(&header->end[side].slot, shm->client.slot);
 	if (!atomic_compare_exchange_strong(&header->end[side].presence, &absent, SHM_PRESENT))

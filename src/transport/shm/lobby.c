@@ -6,7 +6,7 @@
 #include "base/ownfd.h"
 #include "base/sys.h"
 #include "base/unix.h"
-#include "transport/shm/handshake.h"
+#include "session/handshake.h"
 
 #define BUCKETS 4096
 /* The newest peers are the likeliest to have new connections. */
@@ -14,12 +14,12 @@
 #define DOOR_BACKLOG 1024
 #define GUESTS_PER_TURN 32
 
-static void admit_guests(struct hub_fd *entry, uint32_t events);
+static void admit_guests(struct reactor_fd *entry, uint32_t events);
 
 static struct lobby_entry *buckets[BUCKETS];
 static size_t entry_count;
 static int door = -1;
-static struct hub_fd door_entry = { &door, EPOLLIN, admit_guests };
+static struct reactor_fd door_entry = { &door, EPOLLIN, admit_guests };
 
 /* A guest binds this name, which tells the door whom it has come for. */
 static struct name guest_name(const struct flow *flow)
@@ -51,37 +51,37 @@ static uint16_t mark_of(uint64_t hash)
 	return (uint16_t)(hash >> 48) | 1;
 }
 
-static _Atomic uint16_t *notices_of(const struct peer *peer, enum shm_side side, uint64_t hash)
+static _Atomic uint16_t *notices_of(const struct session *session, enum shm_side side, uint64_t hash)
 {
-	return peer->board->notices[side][hash % BOARD_NOTICE_ROWS];
+	return session->shared->notices[side][hash % NOTICE_ROWS];
 }
 
 /* Replaces the first `from` in the hash's row, on our side of each board. */
 static void change_notices(uint64_t hash, uint16_t from, uint16_t to)
 {
-	const struct peer *peer = peer_older(NULL);
+	const struct session *session = session_older(NULL);
 
-	for (int told = 0; peer && told < PEERS_TOLD; told++, peer = peer_older(peer)) {
-		_Atomic uint16_t *row = notices_of(peer, peer->identity.side, hash);
+	for (int told = 0; session && told < PEERS_TOLD; told++, session = session_older(session)) {
+		_Atomic uint16_t *row = notices_of(session, session->identity.side, hash);
 		size_t column = 0;
 
-		while (column < BOARD_NOTICE_COLUMNS && load_relaxed(&row[column]) != from)
+		while (column < NOTICE_COLUMNS && load_relaxed(&row[column]) != from)
 			column++;
-		if (column < BOARD_NOTICE_COLUMNS)
+		if (column < NOTICE_COLUMNS)
 			store_relaxed(&row[column], to);
-		peer->board->inbox[peer->identity.side].has_notices = true;
+		session->shared->ready[session->identity.side].has_notices = true;
 	}
 }
 
-static bool has_posted(const struct peer *peer, uint64_t hash)
+static bool has_posted(const struct session *session, uint64_t hash)
 {
-	const enum shm_side side = !peer->identity.side;
-	const _Atomic uint16_t *row = notices_of(peer, side, hash);
+	const enum shm_side side = !session->identity.side;
+	const _Atomic uint16_t *row = notices_of(session, side, hash);
 
 	/* Most boards never have a notice, and their pages should stay untouched. */
-	if (!peer->board->inbox[side].has_notices)
+	if (!session->shared->ready[side].has_notices)
 		return false;
-	for (size_t column = 0; column < BOARD_NOTICE_COLUMNS; column++)
+	for (size_t column = 0; column < NOTICE_COLUMNS; column++)
 		if (load_relaxed(&row[column]) == mark_of(hash))
 			return true;
 	return false;
@@ -89,7 +89,7 @@ static bool has_posted(const struct peer *peer, uint64_t hash)
 
 static void close_door(void)
 {
-	hub_remove(&door_entry);
+	reactor_remove(&door_entry);
 	ownfd_close(&door);
 }
 
@@ -99,7 +99,7 @@ static bool open_door(void)
 
 	if (ownfd_open(&door, unix_listen(&name, DOOR_BACKLOG)))
 		return false;
-	if (!hub_add(&door_entry))
+	if (!reactor_add(&door_entry))
 		return true;
 	close_door();
 	return false;
@@ -109,7 +109,7 @@ bool lobby_enter(struct lobby_entry *entry)
 {
 	const struct name name = guest_name(entry->flow);
 
-	if (!peer_older(NULL) || (door < 0 && !open_door()))
+	if (!session_older(NULL) || (door < 0 && !open_door()))
 		return false;
 	entry->hash = hash_of(&name);
 	entry->next = buckets[entry->hash % BUCKETS];
@@ -135,9 +135,9 @@ void lobby_leave(struct lobby_entry *entry)
 		close_door();
 }
 
-static void admit_guests(struct hub_fd *hub_entry, uint32_t events)
+static void admit_guests(struct reactor_fd *reactor_entry, uint32_t events)
 {
-	(void)hub_entry, (void)events;
+	(void)reactor_entry, (void)events;
 	for (int guest = 0; guest < GUESTS_PER_TURN && door >= 0; guest++) {
 		struct name name = { .size = sizeof(name.address) };
 		const int fd = (int)sys_call(SYS_accept4, door, &name.address, &name.size,
@@ -163,18 +163,18 @@ static void admit_guests(struct hub_fd *hub_entry, uint32_t events)
 
 int lobby_knock(const struct flow *flow)
 {
-	const struct peer *peer = peer_older(NULL);
+	const struct session *session = session_older(NULL);
 	const struct name name = guest_name(flow);
 	const uint64_t hash = hash_of(&name);
 	struct name target;
 	int fd;
 
-	for (int asked = 1; peer && !has_posted(peer, hash); asked++)
-		peer = asked < PEERS_TOLD ? peer_older(peer) : NULL;
-	fd = peer ? unix_bind(&name) : -ENOENT;
-	if (fd < 0 || !peer)
+	for (int asked = 1; session && !has_posted(session, hash); asked++)
+		session = asked < PEERS_TOLD ? session_older(session) : NULL;
+	fd = session ? unix_bind(&name) : -ENOENT;
+	if (fd < 0 || !session)
 		return fd;
-	target = door_name(peer->identity.process);
+	target = door_name(session->identity.process);
 	return unix_connect(fd, &target);
 }
 

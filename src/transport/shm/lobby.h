@@ -3,7 +3,7 @@
  * posted on the boards of the peers that we already have, and a peer that holds the other end comes
  * in by one door that serves them all. So thousands of connections between two processes upgrade at
  * the pace of their traffic, however far apart the two ends get to them. Everything here needs
- * hub_lock.
+ * reactor_lock.
  */
 #pragma once
 

@@ -31,20 +31,20 @@ struct shm_offer {
 	struct lobby_entry lobby;
 	struct flow flow;
 	struct handshake handshake;
-	struct hub_fd entry;
+	struct reactor_fd entry;
 	enum offer_state state;
 	uint64_t expires;
 	enum reason outcome;
 };
 
-/* Guarded by hub_lock, like the offers themselves. */
+/* Guarded by reactor_lock, like the offers themselves. */
 static struct pool offer_pool = POOL_INIT(struct shm_offer);
 static struct list pending = LIST_INIT(pending);
 static _Atomic uint32_t pending_count;
 
 static void hang_up(struct shm_offer *offer)
 {
-	hub_remove(&offer->entry);
+	reactor_remove(&offer->entry);
 	ownfd_close(&offer->handshake.connection);
 	pending_count -= list_is_linked(&offer->node);
 	list_remove(&offer->node);
@@ -61,7 +61,7 @@ static void conclude(struct shm_offer *offer, enum reason outcome)
 		shm_link_destroy(offer->handshake.link);
 		offer->handshake.link = NULL;
 	}
-	beacon_signal(offer->handshake.beacon);
+	wait_queue_wake(offer->handshake.waiters);
 }
 
 static enum reason await(struct shm_offer *offer, enum offer_state state, long fd)
@@ -73,7 +73,7 @@ static enum reason await(struct shm_offer *offer, enum offer_state state, long f
 	list_append(&pending, &offer->node);
 	pending_count++;
 	if (!error)
-		error = hub_add(&offer->entry);
+		error = reactor_add(&offer->entry);
 	return error ? reason_of_shortage(error) : REASON_OFFERED;
 }
 
@@ -125,7 +125,7 @@ static void admit_from_lobby(struct lobby_entry *entry, int connection)
 	conclude(offer, host(offer, connection));
 }
 
-static void advance(struct hub_fd *entry, uint32_t events)
+static void advance(struct reactor_fd *entry, uint32_t events)
 {
 	struct shm_offer *offer = container_of(entry, struct shm_offer, entry);
 
@@ -252,7 +252,7 @@ static enum reason add_offer(const struct offer_request *request, struct offer *
 		.handshake = { .kind = &handshake_for_link,
 			       .connection = -1,
 			       .ring_size = request->policy.ring_size,
-			       .beacon = request->beacon },
+			       .waiters = request->waiters },
 		.entry = { &offer->handshake.connection, EPOLLIN, advance },
 		.expires = now + OFFER_LIFETIME,
 		.outcome = REASON_OFFERED,
@@ -276,10 +276,10 @@ static enum reason shm_offer(const struct offer_request *request, struct offer *
 	if (reason != REASON_OFFERED)
 		return reason;
 	if (pending_count >= config.upgrade.max_offers / 2)
-		hub_poll();
-	lock_take(&hub_lock);
+		reactor_poll();
+	lock_take(&reactor_lock);
 	reason = add_offer(request, result);
-	lock_drop(&hub_lock);
+	lock_drop(&reactor_lock);
 	return reason;
 }
 
@@ -289,12 +289,12 @@ static enum reason shm_collect(struct offer *base, struct link **link)
 	const uint64_t now = clock_coarse();
 	enum reason outcome;
 
-	lock_take(&hub_lock);
+	lock_take(&reactor_lock);
 	expire(now);
 	if (offer->outcome == REASON_OFFERED && offer->state == IN_LOBBY)
 		look_from_lobby(offer, now);
 	outcome = offer->outcome;
-	lock_drop(&hub_lock);
+	lock_drop(&reactor_lock);
 	if (outcome != REASON_OFFERED) {
 		*link = offer->handshake.link;
 		pool_free(&offer_pool, offer);
@@ -306,14 +306,14 @@ static void shm_withdraw(struct offer *base)
 {
 	struct shm_offer *offer = container_of(base, struct shm_offer, offer);
 
-	lock_take(&hub_lock);
+	lock_take(&reactor_lock);
 	/* An answer that is already here is taken, so that the host sees us leave. */
 	if (offer->outcome == REASON_OFFERED && offer->state == AWAITING_ANSWER)
 		advance(&offer->entry, 0);
 	conclude(offer, REASON_PEER_LEFT);
 	if (offer->handshake.link)
 		shm_link_destroy(offer->handshake.link);
-	lock_drop(&hub_lock);
+	lock_drop(&reactor_lock);
 	pool_free(&offer_pool, offer);
 }
 
@@ -322,8 +322,8 @@ static void shm_forget(void)
 	list_init(&pending);
 	pending_count = 0;
 	lobby_forget();
-	shm_outlets_forget();
-	peer_forget_all();
+	shm_tx_channels_forget();
+	session_forget_all();
 	handshake_forget();
 }
 

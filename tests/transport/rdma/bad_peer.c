@@ -21,7 +21,7 @@ static void write_to_peer(struct rc *rc, const void *data, uint32_t size, uint64
 static void send_note(struct rc *rc)
 {
 	lock_take(&rc->lock);
-	rc_announce(rc, NOTE_WITH_BELL);
+	rc_announce(rc, NOTE_WITH_IMM);
 	rc_advance(rc);
 	lock_drop(&rc->lock);
 }
@@ -88,7 +88,7 @@ TEST_IN_C(RcBadPeer, FalseIntentDoesNotHangASeal)
 	struct pair pair, bystander;
 
 	set_up(&pair, &bystander);
-	rc_expose(&side_rc(&pair.dialler)->queues.scratch->board.window.intent, 12345);
+	rc_expose(&side_rc(&pair.dialler)->queues.scratch->control.probe_area.intent, 12345);
 	pair.listener.link->ops->seal_rx(pair.listener.link);
 	expect_end(&pair.listener, REASON_PROTOCOL);
 	pair_check_works(&bystander);

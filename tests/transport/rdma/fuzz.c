@@ -1,5 +1,5 @@
 /*
- * A libFuzzer target for all that an RC peer controls: the handshake, notes, bells, probe results
+ * A libFuzzer target for all that an RC peer controls: the handshake, notes, immediates, probe results
  * and the resume header. It tests parsing only, so there is no queue pair and nothing is posted.
  */
 #include <stdlib.h>
@@ -74,7 +74,7 @@ static void fuzz_handshake(struct input *input)
 
 static void peer_writes_note(struct rc *rc, struct input *input)
 {
-	struct wire_note *note = &rc->queues.scratch->board.note;
+	struct wire_note *note = &rc->queues.scratch->control.note;
 	const uint64_t value = take_number(input);
 	const size_t offset = take_number(input) % (offsetof(struct wire_note, checksum) / 4) * 4;
 
@@ -87,9 +87,9 @@ static void peer_rings(struct rc *rc, struct input *input)
 	struct ibv_wc entry = { .opcode = IBV_WC_RECV_RDMA_WITH_IMM };
 
 	take(input, &entry.imm_data, sizeof(entry.imm_data));
-	entry.imm_data &= ~htonl(BELL_LAST);
+	entry.imm_data &= ~htonl(IMM_LAST);
 	entry.byte_len = (uint32_t)take_number(input);
-	rc->rx.reposted = rc->rx.bells_heard;
+	rc->rx.reposted = rc->rx.imms_heard;
 	rc_received(&rc->cq_client, &entry, 1);
 }
 

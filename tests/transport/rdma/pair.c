@@ -8,7 +8,7 @@
 static void side_init(struct side *side, int fd, uint64_t seed, uint64_t peer_seed)
 {
 	*side = (struct side){ .fd = fd, .seed = seed, .peer_seed = peer_seed };
-	beacon_init(&side->beacon);
+	wait_queue_init(&side->waiters);
 }
 
 void settings_load_once(void)
@@ -46,7 +46,7 @@ enum reason side_try_offer(struct side *side)
 {
 	struct offer_request request = { .fd = side->fd,
 					 .policy = config.policy,
-					 .beacon = &side->beacon };
+					 .waiters = &side->waiters };
 
 	CHECK_EQ(flow_of_socket(&request.flow, side->fd), 0);
 	return rdma_transport.offer(&request, &side->offer);

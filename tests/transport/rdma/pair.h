@@ -6,7 +6,7 @@
 
 struct side {
 	int fd;
-	struct beacon beacon;
+	struct wait_queue waiters;
 	struct offer *offer;
 	struct link *link;
 	uint64_t seed, peer_seed;

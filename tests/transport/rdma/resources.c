@@ -207,7 +207,7 @@ TEST_IN_C(RcResources, SendsThatFindTheQueueFullAreMerged)
 	lock_take(&writer->lock);
 	writer->queues.send_depth = depth;
 	rc_advance(writer);
-	/* One write, with its bell on iWARP, and perhaps a probe. */
+	/* One write, with its immediate on iWARP, and perhaps a probe. */
 	CHECK(writer->sending.posted - posted <= 3);
 	lock_drop(&writer->lock);
 	side_receive_to(&pair.listener, 3000);
@@ -338,9 +338,9 @@ TEST_IN_C(RcResources, EverythingIsGivenBackWhenIdle)
 	size_t descriptors;
 
 	pair_connect(&pair);
-	/* The hub's own descriptor stays. */
-	hub_sleep_begin();
-	hub_sleep_end();
+	/* The reactor's own descriptor stays. */
+	reactor_sleep_begin();
+	reactor_sleep_end();
 	descriptors = folder_size("/proc/self/fd");
 	for (int turn = 0; turn < 2; turn++) {
 		pair_offer(&pair);
@@ -381,7 +381,7 @@ TEST_IN_C(RcResources, ForkedChildHoldsNothingOfTheParentsAndMakesItsOwn)
 	if (!child) {
 		process_id = getpid();
 		ownfd_close_all();
-		hub_forget();
+		reactor_forget();
 		rdma_transport.forget();
 		CHECK(!catches_signals());
 		CHECK_EQ(count_mappings("/dev/infiniband/"), 0);

@@ -1,7 +1,7 @@
 /* Opening and sealing rings, and what crosses on the way. */
 #include <pthread.h>
 
-#include "transport/hub.h"
+#include "reactor/reactor.h"
 #include "transport/rdma/pair.h"
 
 #define STATE (RING_OPEN | RING_WELCOME)
@@ -38,7 +38,7 @@ TEST_IN_C(RcRounds, ReaderFetchesWhatAStoppedWriterHasNotPosted)
 	lock_take(&writer->lock);
 	pattern_fill(a->link->tx.data, 5000, a->seed, 0);
 	writer->tx.committed = writer->tx.intent = 5000;
-	rc_expose(&writer->queues.scratch->board.window.intent, wire_scramble(5000));
+	rc_expose(&writer->queues.scratch->control.probe_area.intent, wire_scramble(5000));
 	/* Both ends share a queue here, and its entries for the writer would wait for the lock. */
 	side_rc(b)->sending.rung = side_rc(b)->sending.granted;
 	b->link->ops->seal_rx(b->link);
@@ -137,7 +137,7 @@ static void count_signal(struct watcher *watcher)
 	signals++;
 }
 
-/* The reader only ever sleeps on the hub, while the writer keeps running out of receives. */
+/* The reader only ever sleeps on the reactor, while the writer keeps running out of receives. */
 TEST_IN_C(RcRounds, SleeperIsWokenWhenReceivesRunOut)
 {
 	struct pair pair;
@@ -148,7 +148,7 @@ TEST_IN_C(RcRounds, SleeperIsWokenWhenReceivesRunOut)
 	config.rdma.receive_depth = 8;
 	pair_link(&pair);
 	ring_open(a, b);
-	beacon_watch(&pair.listener.beacon, &counter);
+	wait_queue_add(&pair.listener.waiters, &counter);
 	for (int burst = 0; burst < 60; burst++) {
 		for (size_t i = random_below(&seed, 20); i-- > 0; sent++)
 			CHECK_EQ(side_send(a, 1), 0);
@@ -158,7 +158,7 @@ TEST_IN_C(RcRounds, SleeperIsWokenWhenReceivesRunOut)
 			if (ring_position(atomic_fetch_or(&b->link->rx.control->tail,
 							  RING_ARMED)) == sent)
 				break;
-			AWAIT((hub_poll(), signals != before));
+			AWAIT((reactor_poll(), signals != before));
 		}
 	}
 	CHECK(side_rc(a)->own.quiet_tail > 0);

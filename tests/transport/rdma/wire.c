@@ -5,7 +5,7 @@
 #include "base/clock.h"
 #include "config/config.h"
 #include "harness/harness.h"
-#include "transport/rdma/backoff.h"
+#include "session/backoff.h"
 #include "transport/rdma/rc/wire.h"
 
 #define QP_NUM 17

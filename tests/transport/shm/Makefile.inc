@@ -10,9 +10,9 @@ check_PROGRAMS += tests/soak
 tests_soak_CPPFLAGS = $(TEST_CPPFLAGS)
 tests_soak_LDADD = $(TEST_LIBS)
 nodist_EXTRA_tests_soak_SOURCES = tests/link-as-c++.cc
-tests_soak_SOURCES = tests/stream/soak.c
+tests_soak_SOURCES = tests/tcp/soak.c
 
 check_PROGRAMS += tests/scale
 tests_scale_CPPFLAGS = $(TEST_CPPFLAGS)
 tests_scale_LDADD = tests/libharness.a
-tests_scale_SOURCES = tests/stream/scale.c
+tests_scale_SOURCES = tests/tcp/scale.c

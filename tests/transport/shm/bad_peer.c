@@ -159,7 +159,7 @@ TEST_IN_C(BadPeer, GuestThatSpeaksAnotherProtocolStaysOnTheKernel)
 /* Answers the offer that `own` makes with this memory. */
 static void answer_with(int memory, uint32_t ring_size)
 {
-	const int fds[] = { MUST(memory), MUST(sys_memfd("board", sizeof(struct shm_board))) };
+	const int fds[] = { MUST(memory), MUST(sys_memfd("board", sizeof(struct session_memory))) };
 	union {
 		struct cmsghdr header;
 		char space[CMSG_SPACE(sizeof(fds))];
@@ -222,7 +222,7 @@ static void scribble(unsigned int seed, const _Atomic bool *stop)
 	_Atomic uint64_t *const areas[] = { find_mapping("shunt-link"),
 					    find_mapping("shunt-board") };
 	const size_t words[] = { sizeof(struct shm_link_header) / 8,
-				 sizeof(struct shm_inbox[2]) / 8 };
+				 sizeof(struct ready_set[2]) / 8 };
 
 	for (unsigned int turn = 0; !*stop; turn++) {
 		const size_t area = turn % 8 == 0;

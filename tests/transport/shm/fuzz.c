@@ -8,8 +8,8 @@
 #include <unistd.h>
 
 #include "base/sys.h"
-#include "stream/internal.h"
-#include "transport/shm/handshake.h"
+#include "tcp/internal.h"
+#include "session/handshake.h"
 
 #define BUFFER_SIZE (3 * SHM_MIN_RING)
 
@@ -45,10 +45,10 @@ void stream_collect_answer(struct stream *stream)
 }
 
 /* An honest answer with two of its bytes changed, if the input says so. */
-static void send_answer(int bell, struct input *input)
+static void send_answer(int wake_socket, struct input *input)
 {
 	const int fds[] = { sys_memfd("link", shm_link_memory_size(SHM_MIN_RING)),
-			    sys_memfd("board", sizeof(struct shm_board)) };
+			    sys_memfd("board", sizeof(struct session_memory)) };
 	struct shm_message answer = { SHM_MAGIC, SHM_VERSION, 0, 1, 1, SHM_GUEST, SHM_MIN_RING };
 	union {
 		struct cmsghdr header;
@@ -66,18 +66,18 @@ static void send_answer(int bell, struct input *input)
 			part.iov_len = 1 + (value >> 8) % sizeof(answer);
 	}
 	memcpy(rights.space + CMSG_LEN(0), fds, sizeof(fds));
-	must(sendmsg(bell, &message, 0) > 0);
+	must(sendmsg(wake_socket, &message, 0) > 0);
 	close(fds[0]), close(fds[1]);
 }
 
 static void change_word(struct link *link, struct input *input)
 {
 	struct ring_control *rx = link->rx.control, *tx = link->tx.control;
-	struct shm_inbox *inbox = &peer_older(NULL)->board->inbox[SHM_GUEST];
+	struct ready_set *ready = &session_older(NULL)->shared->ready[SHM_GUEST];
 	_Atomic uint64_t *const words[] = {
 		&rx->tail,	  &rx->kernel_start, &rx->origin,	  &rx->head,
 		&rx->kernel_read, &tx->tail,	     &tx->origin,	  &tx->head,
-		&tx->kernel_read, &inbox->groups,    &inbox->slots[0][0], &inbox->slots[63][7]
+		&tx->kernel_read, &ready->groups,    &ready->slots[0][0], &ready->slots[63][7]
 	};
 	const uint16_t choice = take(input);
 
@@ -151,7 +151,7 @@ static void drive(struct stream *stream, int other_end, struct input *input)
 			break;
 		case 3:
 			send(other_end, "kernel", 6, MSG_DONTWAIT | MSG_NOSIGNAL);
-			hub_poll();
+			reactor_poll();
 			break;
 		case 4:
 			move_quickly(stream, step / 8, 1 + take(input) % BUFFER_SIZE);
@@ -225,22 +225,22 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	static struct stream stream;
 	struct input input = { data, size };
 	struct handshake handshake = { .kind = &handshake_for_link,
-				       .beacon = &stream.pollable.beacon };
+				       .waiters = &stream.pollable.waiters };
 	enum reason reason;
-	int bell[2];
+	int wake_socket[2];
 
 	run_as_filter(data, size);
 	memset(&stream, 0, sizeof(stream));
 	pollable_init(&stream.pollable, -1, stream_poll);
-	must(!socketpair(AF_UNIX, SOCK_STREAM, 0, bell));
-	send_answer(bell[1], &input);
-	handshake.connection = bell[0];
-	lock_take(&hub_lock);
+	must(!socketpair(AF_UNIX, SOCK_STREAM, 0, wake_socket));
+	send_answer(wake_socket[1], &input);
+	handshake.connection = wake_socket[0];
+	lock_take(&reactor_lock);
 	reason = handshake_finish(&handshake);
-	lock_drop(&hub_lock);
+	lock_drop(&reactor_lock);
 	if (reason == REASON_NONE)
 		use_link(handshake.link, &stream, &input);
-	must(!peer_older(NULL));
-	close(bell[0]), close(bell[1]);
+	must(!session_older(NULL));
+	close(wake_socket[0]), close(wake_socket[1]);
 	return 0;
 }

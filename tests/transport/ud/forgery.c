@@ -146,7 +146,7 @@ TEST_IN_C(UdForgery, AQuestionMustProveItsKeyAndItsSource)
 	CHECK_EQ(stranger_ask(stranger, here, claim_other_version), REASON_VERSION);
 	CHECK_EQ(stats_rejected(), 3);
 	CHECK_EQ(mailbox->questions, 0);
-	outlet_send(outlet_open(here), 0, 10, 0);
+	tx_channel_send(tx_channel_open(here), 0, 10, 0);
 	mailbox_expect(mailbox, 0, 10);
 }
 
@@ -155,18 +155,18 @@ TEST_IN_C(UdForgery, ASquatterWithoutTheKeyGetsNothing)
 	const struct endpoint here = endpoint_here(NET_IPV4);
 	struct stranger *squatter = stranger_new();
 	struct mailbox *mailbox;
-	struct outlet *outlet;
+	struct tx_channel *tx;
 
 	settings_use_key();
 	stranger_listen(squatter, here, 0);
-	outlet = outlet_start(request_to(here, SOURCE_PORT));
+	tx = tx_channel_start(request_to(here, SOURCE_PORT));
 	stranger_answer(squatter, false);
-	CHECK_EQ(outlet_settle(outlet), REASON_KEY_MISMATCH);
+	CHECK_EQ(tx_channel_settle(tx), REASON_KEY_MISMATCH);
 
 	mailbox = mailbox_listen(here);
-	outlet = outlet_start(request_to(here, SOURCE_PORT));
+	tx = tx_channel_start(request_to(here, SOURCE_PORT));
 	stranger_answer(squatter, false);
-	outlet_send(outlet, 0, 10, 0);
+	tx_channel_send(tx, 0, 10, 0);
 	mailbox_expect(mailbox, 0, 10);
 }
 
@@ -189,11 +189,11 @@ TEST_IN_C(UdForgery, OnlyAnAnswerToARenewalGivesALease)
 	const struct endpoint here = endpoint_here(NET_IPV4);
 	struct stranger *receiver = stranger_new(), *other = stranger_new();
 	struct ud_header header;
-	struct outlet *outlet;
+	struct tx_channel *tx;
 
 	config.rdma.dscp = 26;
 	stranger_listen(receiver, here, 0);
-	outlet = outlet_start(request_to(here, SOURCE_PORT));
+	tx = tx_channel_start(request_to(here, SOURCE_PORT));
 	stranger_answer(receiver, true);
 	CHECK_EQ(tos_of(stranger_receive(receiver, UD_RENEW, &header)), 26 << 2);
 	CHECK_EQ(receiver->completion.byte_len, GRH_SIZE + UD_MIN_MTU);
@@ -203,16 +203,16 @@ TEST_IN_C(UdForgery, OnlyAnAnswerToARenewalGivesALease)
 	expect_rejected(other, &header, sizeof(header));
 	header.stamp += 3600 * SECOND;
 	expect_rejected(receiver, &header, sizeof(header));
-	CHECK(!outlet_try_send(outlet, 0, 10, 0));
+	CHECK(!tx_channel_try_send(tx, 0, 10, 0));
 
-	while (!outlet_try_send(outlet, 0, 2 * UD_MIN_MTU, 0))
+	while (!tx_channel_try_send(tx, 0, 2 * UD_MIN_MTU, 0))
 		grant_next(receiver);
 	for (uint16_t index = 0; index < 3; index++) {
 		stranger_receive(receiver, UD_DATA, &header);
 		CHECK_EQ(header.index, index);
 		CHECK(receiver->completion.byte_len <= GRH_SIZE + UD_MIN_MTU);
 	}
-	outlet->ops->close(outlet);
+	tx->ops->close(tx);
 	stranger_receive(receiver, UD_RELEASE, &header);
 	CHECK_EQ(header.sequence, 1);
 }
@@ -229,7 +229,7 @@ TEST_IN_C(UdForgery, AGroupPacketMustProveItsKeySourceAndGroup)
 	packet = group_packet_for(flow, 0);
 	settings_use_key();
 	mailbox = mailbox_join(flow.remote);
-	CHECK_EQ(mailbox->inlet->ops->join(mailbox->inlet, &second), REASON_NONE);
+	CHECK_EQ(mailbox->rx->ops->join(mailbox->rx, &second), REASON_NONE);
 	stranger_join(stranger, flow.remote);
 	expect_rejected(stranger, &packet, GROUP_SIZE);
 	elsewhere.local.address[15] = 77;
@@ -250,7 +250,7 @@ TEST_IN_C(UdForgery, AGroupPacketMustProveItsKeySourceAndGroup)
 
 TEST_IN_C(UdGroup, PacketsCarryTheSocketsClassAndHopLimit)
 {
-	struct outlet_request request = request_to(endpoint_group(0), SOURCE_PORT);
+	struct tx_channel_request request = request_to(endpoint_group(0), SOURCE_PORT);
 	struct stranger *member = stranger_new();
 	struct ud_header header;
 	const uint8_t *grh;
@@ -259,7 +259,7 @@ TEST_IN_C(UdGroup, PacketsCarryTheSocketsClassAndHopLimit)
 	request.traffic_class = 46 << 2;
 	request.hop_limit = 9;
 	stranger_join(member, request.flow.remote);
-	outlet_send(outlet_start(request), 0, 1316, 0);
+	tx_channel_send(tx_channel_start(request), 0, 1316, 0);
 	grh = stranger_receive(member, UD_GROUP_DATA, &header);
 	CHECK_EQ(tos_of(grh), 46 << 2);
 	CHECK_EQ(grh[GRH_SIZE - sizeof(struct iphdr) + offsetof(struct iphdr, ttl)], 9);

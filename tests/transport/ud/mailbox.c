@@ -96,31 +96,31 @@ struct mailbox *mailbox_new(void)
 	struct mailbox *mailbox = calloc(1, sizeof(*mailbox));
 
 	CHECK(mailbox);
-	beacon_init(&mailbox->beacon);
+	wait_queue_init(&mailbox->waiters);
 	mailbox->sink = (struct sink){ .admits = admits,
 				       .deliver = deliver,
 				       .room = room,
 				       .overflowed = overflowed,
 				       .bypassed = bypassed,
-				       .beacon = &mailbox->beacon };
+				       .waiters = &mailbox->waiters };
 	return mailbox;
 }
 
-enum reason mailbox_try_listen(struct mailbox *mailbox, struct inlet_request request)
+enum reason mailbox_try_listen(struct mailbox *mailbox, struct rx_channel_request request)
 {
 	enum reason reason;
 
 	request.sink = &mailbox->sink;
-	reason = rdma_datagram_transport.listen(&request, &mailbox->inlet);
+	reason = rdma_datagram_transport.listen(&request, &mailbox->rx);
 	AWAIT(reason != REASON_OFFERED ||
-	      (reason = mailbox->inlet->ops->state(mailbox->inlet)) != REASON_OFFERED);
+	      (reason = mailbox->rx->ops->state(mailbox->rx)) != REASON_OFFERED);
 	return reason;
 }
 
 struct mailbox *mailbox_listen(struct endpoint local)
 {
 	struct mailbox *mailbox = mailbox_new();
-	const struct inlet_request request = { .local = local, .unicast = true };
+	const struct rx_channel_request request = { .local = local, .unicast = true };
 
 	CHECK_EQ(mailbox_try_listen(mailbox, request), REASON_NONE);
 	return mailbox;
@@ -137,11 +137,11 @@ struct membership membership_of(struct endpoint group)
 struct mailbox *mailbox_join(struct endpoint group)
 {
 	const struct membership membership = membership_of(group);
-	const struct inlet_request request = { .local = endpoint_any(NET_IPV4) };
+	const struct rx_channel_request request = { .local = endpoint_any(NET_IPV4) };
 	struct mailbox *mailbox = mailbox_new();
 
 	CHECK_EQ(mailbox_try_listen(mailbox, request), REASON_NONE);
-	CHECK_EQ(mailbox->inlet->ops->join(mailbox->inlet, &membership), REASON_NONE);
+	CHECK_EQ(mailbox->rx->ops->join(mailbox->rx, &membership), REASON_NONE);
 	return mailbox;
 }
 
@@ -149,16 +149,16 @@ const struct letter *mailbox_expect(struct mailbox *mailbox, uint64_t number, si
 {
 	const struct letter *letter = &mailbox->letters[mailbox->taken];
 
-	AWAIT((mailbox->inlet->ops->progress(mailbox->inlet), mailbox->count > mailbox->taken));
+	AWAIT((mailbox->rx->ops->progress(mailbox->rx), mailbox->count > mailbox->taken));
 	mailbox->taken++;
 	CHECK_EQ(letter->size, size);
 	pattern_check(letter->bytes, size, MAILBOX_SEED + number, 0);
 	return letter;
 }
 
-struct outlet_request request_to(struct endpoint destination, uint16_t source_port)
+struct tx_channel_request request_to(struct endpoint destination, uint16_t source_port)
 {
-	struct outlet_request request = {
+	struct tx_channel_request request = {
 		.flow = { endpoint_here(endpoint_is_ipv4(&destination) ? NET_IPV4 : NET_IPV6),
 			  destination },
 		.interface = group_is_address(&destination) ? interface_here() : 0,
@@ -169,39 +169,39 @@ struct outlet_request request_to(struct endpoint destination, uint16_t source_po
 	return request;
 }
 
-struct outlet *outlet_start(struct outlet_request request)
+struct tx_channel *tx_channel_start(struct tx_channel_request request)
 {
-	struct outlet *outlet;
+	struct tx_channel *tx;
 
-	CHECK_EQ(rdma_datagram_transport.look_up(&request, &outlet), REASON_OFFERED);
-	return outlet;
+	CHECK_EQ(rdma_datagram_transport.look_up(&request, &tx), REASON_OFFERED);
+	return tx;
 }
 
-enum reason outlet_settle(struct outlet *outlet)
-{
-	enum reason reason;
-
-	AWAIT((reason = outlet->ops->state(outlet)) != REASON_OFFERED);
-	return reason;
-}
-
-enum reason outlet_await_end(struct outlet *outlet)
+enum reason tx_channel_settle(struct tx_channel *tx)
 {
 	enum reason reason;
 
-	AWAIT((reason = outlet_settle(outlet)) != REASON_NONE);
+	AWAIT((reason = tx->ops->state(tx)) != REASON_OFFERED);
 	return reason;
 }
 
-struct outlet *outlet_open(struct endpoint destination)
+enum reason tx_channel_await_end(struct tx_channel *tx)
 {
-	struct outlet *outlet = outlet_start(request_to(destination, SOURCE_PORT));
+	enum reason reason;
 
-	CHECK_EQ(outlet_settle(outlet), REASON_NONE);
-	return outlet;
+	AWAIT((reason = tx_channel_settle(tx)) != REASON_NONE);
+	return reason;
 }
 
-bool outlet_try_send(struct outlet *outlet, uint64_t number, size_t size, uint32_t flags)
+struct tx_channel *tx_channel_open(struct endpoint destination)
+{
+	struct tx_channel *tx = tx_channel_start(request_to(destination, SOURCE_PORT));
+
+	CHECK_EQ(tx_channel_settle(tx), REASON_NONE);
+	return tx;
+}
+
+bool tx_channel_try_send(struct tx_channel *tx, uint64_t number, size_t size, uint32_t flags)
 {
 	static uint8_t bytes[DATAGRAM_MAX_SIZE];
 	const size_t cut = size / 3;
@@ -211,11 +211,11 @@ bool outlet_try_send(struct outlet *outlet, uint64_t number, size_t size, uint32
 	const struct datagram datagram = { parts, ARRAY_SIZE(parts), size, flags };
 
 	pattern_fill(bytes, size, MAILBOX_SEED + number, 0);
-	return outlet->ops->send(outlet, &datagram, 1);
+	return tx->ops->send(tx, &datagram, 1);
 }
 
-void outlet_send(struct outlet *outlet, uint64_t number, size_t size, uint32_t flags)
+void tx_channel_send(struct tx_channel *tx, uint64_t number, size_t size, uint32_t flags)
 {
-	while (!outlet_try_send(outlet, number, size, flags))
-		CHECK_EQ(outlet_settle(outlet), REASON_NONE);
+	while (!tx_channel_try_send(tx, number, size, flags))
+		CHECK_EQ(tx_channel_settle(tx), REASON_NONE);
 }

@@ -19,8 +19,8 @@ struct letter {
 
 struct mailbox {
 	struct sink sink;
-	struct beacon beacon;
-	struct inlet *inlet;
+	struct wait_queue waiters;
+	struct rx_channel *rx;
 	/* What admits says, for every flow or for those from only_port if that is set. */
 	_Atomic uint8_t verdict;
 	uint16_t only_port;
@@ -39,21 +39,21 @@ struct endpoint endpoint_group(uint8_t number);
 int interface_here(void);
 
 struct mailbox *mailbox_new(void);
-/* Returns what the inlet's state becomes. */
-enum reason mailbox_try_listen(struct mailbox *mailbox, struct inlet_request request);
+/* Returns what the rx channel's state becomes. */
+enum reason mailbox_try_listen(struct mailbox *mailbox, struct rx_channel_request request);
 struct mailbox *mailbox_listen(struct endpoint local);
 struct mailbox *mailbox_join(struct endpoint group);
 struct membership membership_of(struct endpoint group);
 /* Waits for the next datagram, which must be the one of that number and size. */
 const struct letter *mailbox_expect(struct mailbox *mailbox, uint64_t number, size_t size);
 
-struct outlet_request request_to(struct endpoint destination, uint16_t source_port);
-struct outlet *outlet_start(struct outlet_request request);
+struct tx_channel_request request_to(struct endpoint destination, uint16_t source_port);
+struct tx_channel *tx_channel_start(struct tx_channel_request request);
 /* Waits until it works or has ended, and returns its state. */
-enum reason outlet_settle(struct outlet *outlet);
-enum reason outlet_await_end(struct outlet *outlet);
-struct outlet *outlet_open(struct endpoint destination);
-/* Sends a datagram whose bytes follow from its number. False if the outlet does not take it. */
-bool outlet_try_send(struct outlet *outlet, uint64_t number, size_t size, uint32_t flags);
+enum reason tx_channel_settle(struct tx_channel *tx);
+enum reason tx_channel_await_end(struct tx_channel *tx);
+struct tx_channel *tx_channel_open(struct endpoint destination);
+/* Sends a datagram whose bytes follow from its number. False if the tx channel does not take it. */
+bool tx_channel_try_send(struct tx_channel *tx, uint64_t number, size_t size, uint32_t flags);
 /* The same, waiting out the lapses that a busy machine causes. */
-void outlet_send(struct outlet *outlet, uint64_t number, size_t size, uint32_t flags);
+void tx_channel_send(struct tx_channel *tx, uint64_t number, size_t size, uint32_t flags);

@@ -16,21 +16,21 @@ static void check_sizes(enum net_family family, struct endpoint local, size_t la
 				 2000, 2001, 4072, 4073, 4097, 8144, 8145, largest };
 	const struct flow flow = request_to(endpoint_here(family), SOURCE_PORT).flow;
 	struct mailbox *mailbox = mailbox_listen(local);
-	struct outlet *outlet = outlet_open(flow.remote);
+	struct tx_channel *tx = tx_channel_open(flow.remote);
 
 	for (size_t i = 0; i < ARRAY_SIZE(sizes); i++) {
 		const uint32_t flags = i % 2 ? DATAGRAM_AFTER_KERNEL : 0;
 		const struct letter *letter;
 
-		outlet_send(outlet, i, sizes[i], flags);
+		tx_channel_send(tx, i, sizes[i], flags);
 		letter = mailbox_expect(mailbox, i, sizes[i]);
 		CHECK_EQ(letter->flags, flags);
 		CHECK_EQ(endpoint_compare(&letter->arrival.flow.remote, &flow.local), 0);
 		CHECK_EQ(endpoint_compare(&letter->arrival.flow.local, &flow.remote), 0);
 		CHECK_EQ(letter->arrival.interface, interface_here());
 	}
-	outlet->ops->close(outlet);
-	mailbox->inlet->ops->close(mailbox->inlet);
+	tx->ops->close(tx);
+	mailbox->rx->ops->close(mailbox->rx);
 	CHECK_EQ(mailbox->lost, 0);
 	CHECK_EQ(stats_rejected(), 0);
 }
@@ -52,7 +52,7 @@ TEST_IN_C(Ud, ABatchLongerThanTheSendQueueKeepsItsOrder)
 {
 	static uint8_t bytes[DATAGRAM_MAX_BATCH][9000];
 	struct mailbox *mailbox = mailbox_listen(endpoint_here(NET_IPV4));
-	struct outlet *outlet = outlet_open(endpoint_here(NET_IPV4));
+	struct tx_channel *tx = tx_channel_open(endpoint_here(NET_IPV4));
 	struct datagram batch[DATAGRAM_MAX_BATCH];
 	struct iovec parts[DATAGRAM_MAX_BATCH];
 
@@ -62,8 +62,8 @@ TEST_IN_C(Ud, ABatchLongerThanTheSendQueueKeepsItsOrder)
 		batch[i] = (struct datagram){ &parts[i], 1, parts[i].iov_len, 0 };
 	}
 	for (size_t done = 0; done < DATAGRAM_MAX_BATCH;) {
-		CHECK_EQ(outlet_settle(outlet), REASON_NONE);
-		done += outlet->ops->send(outlet, batch + done, DATAGRAM_MAX_BATCH - done);
+		CHECK_EQ(tx_channel_settle(tx), REASON_NONE);
+		done += tx->ops->send(tx, batch + done, DATAGRAM_MAX_BATCH - done);
 	}
 	for (size_t i = 0; i < DATAGRAM_MAX_BATCH; i++)
 		mailbox_expect(mailbox, i, parts[i].iov_len);
@@ -72,32 +72,32 @@ TEST_IN_C(Ud, ABatchLongerThanTheSendQueueKeepsItsOrder)
 TEST_IN_C(Ud, OnlyAReaderThatKeepsUpGivesCredit)
 {
 	struct mailbox *mailbox = mailbox_listen(endpoint_here(NET_IPV4));
-	struct outlet *outlet = outlet_open(endpoint_here(NET_IPV4));
-	const struct ud_outlet *inner = container_of(outlet, struct ud_outlet, outlet);
+	struct tx_channel *tx = tx_channel_open(endpoint_here(NET_IPV4));
+	const struct ud_tx *inner = container_of(tx, struct ud_tx, tx);
 
 	mailbox->lags = true;
 	for (size_t i = 0; i < 20; i++) {
-		outlet_send(outlet, i, 100, 0);
+		tx_channel_send(tx, i, 100, 0);
 		mailbox_expect(mailbox, i, 100);
 	}
 	CHECK_EQ(inner->credit, 0);
-	stations_drain();
+	ud_ports_drain();
 	mailbox->lags = false;
-	outlet_send(outlet, 20, 100, 0);
+	tx_channel_send(tx, 20, 100, 0);
 	AWAIT(inner->credit > 21);
 }
 
 TEST_IN_C(Ud, AnAbsentReaderGetsMoreThanTheDeviceHolds)
 {
 	struct mailbox *mailbox;
-	struct outlet *outlet;
+	struct tx_channel *tx;
 
 	settings_load_once();
 	config.rdma.datagram_depth = 64;
 	mailbox = mailbox_listen(endpoint_here(NET_IPV4));
-	outlet = outlet_open(endpoint_here(NET_IPV4));
+	tx = tx_channel_open(endpoint_here(NET_IPV4));
 	for (size_t i = 1; i <= 320; i++) {
-		outlet_send(outlet, i, 100, 0);
+		tx_channel_send(tx, i, 100, 0);
 		AWAIT(i % 32 || mailbox->count == i);
 	}
 	CHECK_EQ(mailbox->lost, 0);
@@ -106,20 +106,20 @@ TEST_IN_C(Ud, AnAbsentReaderGetsMoreThanTheDeviceHolds)
 TEST_IN_C(Ud, WhatTheDeviceHasNoRoomForIsCounted)
 {
 	struct mailbox *mailbox;
-	struct outlet *outlet;
+	struct tx_channel *tx;
 	size_t sent = 0;
 
 	settings_load_once();
 	config.rdma.datagram_depth = 16;
 	mailbox = mailbox_listen(endpoint_here(NET_IPV4));
-	outlet = outlet_open(endpoint_here(NET_IPV4));
+	tx = tx_channel_open(endpoint_here(NET_IPV4));
 	while (sent <= 16) {
-		CHECK_EQ(outlet_settle(outlet), REASON_NONE);
+		CHECK_EQ(tx_channel_settle(tx), REASON_NONE);
 		/* As if the receiving process stood still. */
 		lock_take(&ud_receive_lock);
 		for (int i = 0; i < 40; i++)
-			sent += outlet_try_send(outlet, 0, 10, 0);
-		outlet->ops->bypass(outlet);
+			sent += tx_channel_try_send(tx, 0, 10, 0);
+		tx->ops->bypass(tx);
 		lock_drop(&ud_receive_lock);
 	}
 	AWAIT(mailbox->count + mailbox->lost >= sent);
@@ -128,23 +128,23 @@ TEST_IN_C(Ud, WhatTheDeviceHasNoRoomForIsCounted)
 
 TEST_IN_C(Ud, SocketsOnOnePortGetTheFlowsThatTheyAdmit)
 {
-	const struct inlet_request request = { .local = endpoint_here(NET_IPV4), .unicast = true };
+	const struct rx_channel_request request = { .local = endpoint_here(NET_IPV4), .unicast = true };
 	struct mailbox *mailboxes[4];
-	struct outlet *outlets[4];
+	struct tx_channel *tx_channels[4];
 
 	for (uint16_t i = 0; i < 4; i++) {
 		mailboxes[i] = mailbox_new();
 		mailboxes[i]->only_port = SOURCE_PORT + i;
 		CHECK_EQ(mailbox_try_listen(mailboxes[i], request), REASON_NONE);
-		outlets[i] = outlet_start(request_to(request.local, SOURCE_PORT + i));
+		tx_channels[i] = tx_channel_start(request_to(request.local, SOURCE_PORT + i));
 	}
 	for (size_t i = 0; i < 4; i++)
-		outlet_send(outlets[i], i, 5000, 0);
+		tx_channel_send(tx_channels[i], i, 5000, 0);
 	for (size_t i = 0; i < 4; i++) {
 		mailbox_expect(mailboxes[i], i, 5000);
 		CHECK_EQ(mailboxes[i]->count, 1);
 	}
-	CHECK_EQ(outlet_settle(outlet_start(request_to(request.local, SOURCE_PORT + 9))),
+	CHECK_EQ(tx_channel_settle(tx_channel_start(request_to(request.local, SOURCE_PORT + 9))),
 		 REASON_PEER_SEALED);
 }
 
@@ -152,23 +152,23 @@ TEST_IN_C(Ud, ALookupOutlastsAYoungFlowButNotAMissingReceiver)
 {
 	struct endpoint here = endpoint_here(NET_IPV4), nowhere = here;
 	struct mailbox *mailbox = mailbox_listen(here);
-	struct outlet *outlet;
+	struct tx_channel *tx;
 
 	nowhere.port = htons(9);
 	mailbox->verdict = REASON_YOUNG;
-	outlet = outlet_start(request_to(here, SOURCE_PORT));
+	tx = tx_channel_start(request_to(here, SOURCE_PORT));
 	AWAIT(mailbox->questions >= 2);
-	CHECK(!outlet_try_send(outlet, 0, 10, 0));
+	CHECK(!tx_channel_try_send(tx, 0, 10, 0));
 	mailbox->verdict = REASON_NONE;
-	CHECK_EQ(outlet_settle(outlet), REASON_NONE);
-	CHECK_EQ(outlet_settle(outlet_start(request_to(nowhere, SOURCE_PORT))), REASON_NO_ANSWER);
+	CHECK_EQ(tx_channel_settle(tx), REASON_NONE);
+	CHECK_EQ(tx_channel_settle(tx_channel_start(request_to(nowhere, SOURCE_PORT))), REASON_NO_ANSWER);
 }
 
 TEST_IN_C(Ud, AHostOutsideThePeersIsRefused)
 {
 	mailbox_listen(endpoint_here(NET_IPV4));
 	config.rdma.peers.count = 0;
-	CHECK_EQ(outlet_settle(outlet_start(request_to(endpoint_here(NET_IPV4), SOURCE_PORT))),
+	CHECK_EQ(tx_channel_settle(tx_channel_start(request_to(endpoint_here(NET_IPV4), SOURCE_PORT))),
 		 REASON_PEER_SEALED);
 }
 
@@ -176,14 +176,14 @@ TEST_IN_C(Ud, ClosingEndsTheLeaseAndFreesThePort)
 {
 	for (size_t round = 0; round < 3; round++) {
 		struct mailbox *mailbox = mailbox_listen(endpoint_any(NET_IPV4));
-		struct outlet *outlet = outlet_open(endpoint_here(NET_IPV4));
+		struct tx_channel *tx = tx_channel_open(endpoint_here(NET_IPV4));
 
-		outlet_send(outlet, round, 10, 0);
+		tx_channel_send(tx, round, 10, 0);
 		mailbox_expect(mailbox, round, 10);
-		mailbox->inlet->ops->close(mailbox->inlet);
-		CHECK_EQ(outlet_await_end(outlet), REASON_PEER_LEFT);
-		CHECK(!outlet_try_send(outlet, 0, 10, 0));
-		outlet->ops->close(outlet);
+		mailbox->rx->ops->close(mailbox->rx);
+		CHECK_EQ(tx_channel_await_end(tx), REASON_PEER_LEFT);
+		CHECK(!tx_channel_try_send(tx, 0, 10, 0));
+		tx->ops->close(tx);
 	}
 	CHECK_EQ(stats_rejected(), 0);
 }
@@ -191,14 +191,14 @@ TEST_IN_C(Ud, ClosingEndsTheLeaseAndFreesThePort)
 TEST_IN_C(Ud, TheSocketHearsOfEachTurnToTheKernel)
 {
 	struct mailbox *mailbox = mailbox_listen(endpoint_here(NET_IPV4));
-	struct outlet *outlet = outlet_open(endpoint_here(NET_IPV4));
+	struct tx_channel *tx = tx_channel_open(endpoint_here(NET_IPV4));
 
-	outlet_send(outlet, 0, 3000, 0);
-	outlet->ops->bypass(outlet);
+	tx_channel_send(tx, 0, 3000, 0);
+	tx->ops->bypass(tx);
 	AWAIT(mailbox->count_at_bypass == 1);
-	outlet_send(outlet, 1, 3000, DATAGRAM_AFTER_KERNEL);
+	tx_channel_send(tx, 1, 3000, DATAGRAM_AFTER_KERNEL);
 	mailbox->verdict = REASON_SHARED;
-	CHECK_EQ(outlet_await_end(outlet), REASON_PEER_LEFT);
+	CHECK_EQ(tx_channel_await_end(tx), REASON_PEER_LEFT);
 	AWAIT(mailbox->count_at_bypass == 2);
 }
 
@@ -206,7 +206,7 @@ TEST_IN_C(Ud, TheSocketHearsOfEachTurnToTheKernel)
 #define FLOOD_LIMIT 200
 
 struct flood {
-	struct outlet *outlet;
+	struct tx_channel *tx;
 	_Atomic size_t sent;
 };
 
@@ -214,9 +214,9 @@ static void *flood_until_the_end(void *argument)
 {
 	struct flood *flood = argument;
 
-	while (outlet_settle(flood->outlet) == REASON_NONE)
+	while (tx_channel_settle(flood->tx) == REASON_NONE)
 		if (flood->sent < FLOOD_LIMIT &&
-		    outlet_try_send(flood->outlet, flood->sent, 1316, 0))
+		    tx_channel_try_send(flood->tx, flood->sent, 1316, 0))
 			flood->sent++;
 	return NULL;
 }
@@ -225,16 +225,16 @@ TEST_IN_C(Ud, RevokingDeliversAllThatWasTaken)
 {
 	for (int round = 0; round < 4; round++) {
 		struct mailbox *mailbox = mailbox_listen(endpoint_here(NET_IPV4));
-		struct flood flood = { outlet_open(endpoint_here(NET_IPV4)), 0 };
+		struct flood flood = { tx_channel_open(endpoint_here(NET_IPV4)), 0 };
 		pthread_t thread;
 
 		CHECK_EQ(pthread_create(&thread, NULL, flood_until_the_end, &flood), 0);
 		AWAIT(flood.sent >= 5);
-		mailbox->inlet->ops->revoke(mailbox->inlet);
-		mailbox->inlet->ops->close(mailbox->inlet);
+		mailbox->rx->ops->revoke(mailbox->rx);
+		mailbox->rx->ops->close(mailbox->rx);
 		pthread_join(thread, NULL);
 		CHECK_EQ(mailbox->count, flood.sent);
-		flood.outlet->ops->close(flood.outlet);
+		flood.tx->ops->close(flood.tx);
 	}
 }
 
@@ -245,7 +245,7 @@ static pid_t start_receiver(struct stage *stage)
 	if (child)
 		return child;
 	ownfd_close_all();
-	hub_forget();
+	reactor_forget();
 	rdma_transport.forget();
 	stats_forget();
 	mailbox_listen(endpoint_here(NET_IPV4));
@@ -257,45 +257,45 @@ static pid_t start_receiver(struct stage *stage)
 TEST_IN_C(Ud, TheLeaseLapsesWhileTheReceiverIsStoppedOrDead)
 {
 	struct mailbox *mailbox = mailbox_listen(endpoint_here(NET_IPV6));
-	struct outlet *own = outlet_open(endpoint_here(NET_IPV6)), *outlet;
+	struct tx_channel *own = tx_channel_open(endpoint_here(NET_IPV6)), *tx;
 	struct stage *stage = stage_new();
 	const pid_t child = start_receiver(stage);
 
 	stage_await(stage, 1);
-	outlet = outlet_open(endpoint_here(NET_IPV4));
+	tx = tx_channel_open(endpoint_here(NET_IPV4));
 	child_stop(child);
 	/* The receiver's last grant is older than this, however slow the machine. */
 	usleep(250 * 1000);
-	CHECK(!outlet_try_send(outlet, 0, 10, 0));
-	CHECK_EQ(outlet->ops->state(outlet), REASON_OFFERED);
+	CHECK(!tx_channel_try_send(tx, 0, 10, 0));
+	CHECK_EQ(tx->ops->state(tx), REASON_OFFERED);
 	MUST(kill(child, SIGCONT));
-	outlet_send(outlet, 0, 10, 0);
+	tx_channel_send(tx, 0, 10, 0);
 	/* The fork has taken nothing from the parent. */
-	outlet_send(own, 1, 3000, 0);
+	tx_channel_send(own, 1, 3000, 0);
 	mailbox_expect(mailbox, 1, 3000);
 
 	MUST(kill(child, SIGKILL));
 	CHECK_EQ(child_wait(child), -SIGKILL);
 	usleep(250 * 1000);
-	CHECK(!outlet_try_send(outlet, 0, 10, 0));
+	CHECK(!tx_channel_try_send(tx, 0, 10, 0));
 	config.rdma.timeout = 300 * MILLISECOND;
-	CHECK_EQ(outlet_await_end(outlet), REASON_NO_ANSWER);
+	CHECK_EQ(tx_channel_await_end(tx), REASON_NO_ANSWER);
 }
 
 TEST_IN_C(Ud, AFailedQueuePairEndsItsOutletsAndIsReplaced)
 {
 	struct mailbox *mailbox = mailbox_listen(endpoint_here(NET_IPV4));
-	struct outlet *outlet = outlet_open(endpoint_here(NET_IPV4));
+	struct tx_channel *tx = tx_channel_open(endpoint_here(NET_IPV4));
 	struct ibv_qp_attr broken = { .qp_state = IBV_QPS_ERR };
 
 	lock_take(&ud_receive_lock);
-	CHECK_EQ(verbs.modify_qp(container_of(stations.next, struct station, node)->qp, &broken,
+	CHECK_EQ(verbs.modify_qp(container_of(ud_ports.next, struct ud_port, node)->qp, &broken,
 				 IBV_QP_STATE),
 		 0);
 	lock_drop(&ud_receive_lock);
-	CHECK_EQ(outlet_await_end(outlet), REASON_LINK_FAILED);
-	CHECK(!outlet_try_send(outlet, 0, 10, 0));
-	outlet_send(outlet_open(endpoint_here(NET_IPV4)), 1, 10, 0);
+	CHECK_EQ(tx_channel_await_end(tx), REASON_LINK_FAILED);
+	CHECK(!tx_channel_try_send(tx, 0, 10, 0));
+	tx_channel_send(tx_channel_open(endpoint_here(NET_IPV4)), 1, 10, 0);
 	mailbox_expect(mailbox, 1, 10);
 }
 
@@ -303,13 +303,13 @@ static void use_and_close(void)
 {
 	struct mailbox *mailbox = mailbox_listen(endpoint_any(NET_IPV4));
 	struct mailbox *member = mailbox_join(endpoint_group(0));
-	struct outlet *outlet = outlet_open(endpoint_here(NET_IPV4));
+	struct tx_channel *tx = tx_channel_open(endpoint_here(NET_IPV4));
 
-	outlet_send(outlet, 0, 20000, 0);
+	tx_channel_send(tx, 0, 20000, 0);
 	mailbox_expect(mailbox, 0, 20000);
-	outlet->ops->close(outlet);
-	mailbox->inlet->ops->close(mailbox->inlet);
-	member->inlet->ops->close(member->inlet);
+	tx->ops->close(tx);
+	mailbox->rx->ops->close(mailbox->rx);
+	member->rx->ops->close(member->rx);
 	rdma_transport.suspend();
 }
 
@@ -333,7 +333,7 @@ TEST_IN_C(Ud, TooLittleLockedMemoryIsNamed)
 {
 	process_limit(RLIMIT_MEMLOCK, 64 << 10);
 	MUST(setuid(65533));
-	CHECK_EQ(outlet_settle(outlet_start(request_to(endpoint_here(NET_IPV4), SOURCE_PORT))),
+	CHECK_EQ(tx_channel_settle(tx_channel_start(request_to(endpoint_here(NET_IPV4), SOURCE_PORT))),
 		 REASON_NO_LOCKED_MEMORY);
 }
 
@@ -346,7 +346,7 @@ static int count_reposts(struct ibv_qp *qp, struct ibv_recv_wr *first, struct ib
 
 	for (const struct ibv_recv_wr *request = first; request; request = request->next)
 		count++;
-	CHECK_EQ(count, STATION_RECEIVE_BATCH);
+	CHECK_EQ(count, UD_PORT_RECEIVE_BATCH);
 	reposts++;
 	return real_post_recv(qp, first, refused);
 }
@@ -354,16 +354,16 @@ static int count_reposts(struct ibv_qp *qp, struct ibv_recv_wr *first, struct ib
 TEST_IN_C(Ud, ReceivesAreRepostedInBatches)
 {
 	struct mailbox *mailbox = mailbox_listen(endpoint_here(NET_IPV4));
-	struct outlet *outlet = outlet_open(endpoint_here(NET_IPV4));
+	struct tx_channel *tx = tx_channel_open(endpoint_here(NET_IPV4));
 	struct ibv_context_ops *ops;
 
 	lock_take(&ud_receive_lock);
-	ops = &container_of(stations.next, struct station, node)->qp->context->ops;
+	ops = &container_of(ud_ports.next, struct ud_port, node)->qp->context->ops;
 	real_post_recv = ops->post_recv;
 	ops->post_recv = count_reposts;
 	lock_drop(&ud_receive_lock);
-	for (uint64_t i = 0; i <= 4 * (uint64_t)STATION_RECEIVE_BATCH; i++) {
-		outlet_send(outlet, i, 10, 0);
+	for (uint64_t i = 0; i <= 4 * (uint64_t)UD_PORT_RECEIVE_BATCH; i++) {
+		tx_channel_send(tx, i, 10, 0);
 		mailbox_expect(mailbox, i, 10);
 	}
 	CHECK(reposts >= 4);

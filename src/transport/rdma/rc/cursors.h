@@ -1,6 +1,6 @@
 /*
  * Gives the stream the positions that the peer has told of, which may be old or false. Inline,
- * since a bell needs little more. Needs the lock.
+ * since an immediate needs little more. Needs the lock.
  */
 #pragma once
 

@@ -77,7 +77,7 @@ static void check_own_backlog(struct rc *rc)
 }
 
 /*
- * The writer may have been stopped with bytes that it has not posted. If its window shows some,
+ * The writer may have been stopped with bytes that it has not posted. If its probe area shows some,
  * and none has come for a tick before and after that look, a seal fetches them.
  */
 static void check_peer_backlog(struct rc *rc)

@@ -4,7 +4,7 @@
 #include <linux/sock_diag.h>
 #include <netinet/tcp.h>
 
-#include "base/annex.h"
+#include "base/fd_thread.h"
 #include "base/sys.h"
 
 struct knock_call {
@@ -46,7 +46,7 @@ int knock_begin(const struct sockaddr_storage *from, const struct sockaddr_stora
 {
 	struct knock_call call = { from, to, 0 };
 
-	annex_run(begin, &call);
+	fd_thread_run(begin, &call);
 	return call.result;
 }
 
@@ -65,7 +65,7 @@ static void check(void *argument)
 
 int knock_check(int knock)
 {
-	annex_run(check, &knock);
+	fd_thread_run(check, &knock);
 	return knock;
 }
 
@@ -77,6 +77,6 @@ static void end(void *fd)
 void knock_end(int *knock)
 {
 	if (*knock >= 0)
-		annex_run(end, knock);
+		fd_thread_run(end, knock);
 	*knock = -1;
 }

@@ -1,6 +1,6 @@
 #include "base/clock.h"
 #include "base/sys.h"
-#include "transport/rdma/backoff.h"
+#include "session/backoff.h"
 #include "transport/rdma/rc/rc.h"
 
 #define LONGEST_RESEND_PAUSE (100 * MILLISECOND)
@@ -14,7 +14,7 @@ void rc_break(struct rc *rc, enum reason reason)
 		return;
 	store_relaxed(&rc->broken, (uint8_t)reason);
 	/* The peer's probes see this even where the QP cannot be stopped, as in a vfork child. */
-	rc_expose(&rc->queues.scratch->board.window.gone, 1);
+	rc_expose(&rc->queues.scratch->control.probe_area.gone, 1);
 	/* Acknowledge no more: the peer would take those bytes as delivered. */
 	guard = verbs_enter();
 	if (rc->queues.qp->state != IBV_QPS_RESET)
@@ -59,21 +59,21 @@ static void resend(struct job *job)
 {
 	struct rc *rc = container_of(job, struct rc, job);
 	const uint64_t now = clock_now(), pause = (now - rc->end_time) / 8 + MILLISECOND;
-	struct beacon *beacon;
+	struct wait_queue *waiters;
 	bool closed;
 
 	lock_take(&rc->lock);
-	beacon = rc->link.tx_unsettled && !rc->header_is_moot && rc->needs_attention &&
+	waiters = rc->link.tx_unsettled && !rc->header_is_moot && rc->needs_attention &&
 				 !worker_must_end()
-			 ? rc->link.beacon
+			 ? rc->link.waiters
 			 : NULL;
 	worker_cancel(job);
-	rc->released = !beacon;
+	rc->released = !waiters;
 	closed = rc->closed;
 	lock_drop(&rc->lock);
-	if (beacon) {
+	if (waiters) {
 		worker_post(job, now + min_u64(pause, LONGEST_RESEND_PAUSE));
-		rc->needs_attention(beacon);
+		rc->needs_attention(waiters);
 		return;
 	}
 	if (closed)

@@ -1,7 +1,7 @@
 #include <string.h>
 
 #include "base/clock.h"
-#include "transport/rdma/proof.h"
+#include "session/proof.h"
 #include "transport/rdma/rc/offer.h"
 
 #define BACKLOG 8
@@ -30,7 +30,7 @@ static enum reason start_listening(struct rc_offer *offer)
 /* No event tells of the hello, but it usually lands before the one that says "established". */
 static void look_for_hello(struct rc_offer *offer)
 {
-	const volatile struct wire_hello *hello = &offer->rc->queues.scratch->board.hello;
+	const volatile struct wire_hello *hello = &offer->rc->queues.scratch->control.hello;
 	const uint64_t now = clock_now(), waited = now - offer->attempt_time;
 	enum reason reason;
 

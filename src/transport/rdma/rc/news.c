@@ -1,4 +1,4 @@
-/* Takes in what the peer has done, by note or by bell, and moves the link on. */
+/* Takes in what the peer has done, by note or by immediate, and moves the link on. */
 #include <arpa/inet.h>
 
 #include "base/clock.h"
@@ -11,7 +11,7 @@
 
 static NOINLINE void copy_note(struct rc *rc)
 {
-	const volatile struct wire_note *mailbox = &rc->queues.scratch->board.note;
+	const volatile struct wire_note *mailbox = &rc->queues.scratch->control.note;
 	struct wire_note note = *mailbox;
 
 	for (uint64_t since = 0; note.checksum != wire_note_checksum(&note); note = *mailbox) {
@@ -42,7 +42,7 @@ void rc_read_note(struct rc *rc)
 }
 
 /*
- * Credits were granted and then the peer's window was read. If no note is under way, the peer's
+ * Credits were granted and then the peer's probe area was read. If no note is under way, the peer's
  * next one finds the credits and rings. Until then, each probe's completion makes us look.
  */
 static void follow_starvation(struct rc *rc)
@@ -92,13 +92,13 @@ void rc_advance(struct rc *rc)
 	store_release(&rc->waiting, rc_has_backlog(rc) || rc->rx.starved);
 }
 
-static ALWAYS_INLINE void hear_bell(struct rc *rc, uint32_t word, uint32_t size)
+static ALWAYS_INLINE void hear_imm(struct rc *rc, uint32_t word, uint32_t size)
 {
-	rc->rx.bells_heard++;
-	rc->rx.rung_bytes += word & BELL_NOTE ? 0 : size;
-	rc->rx.starved = word & BELL_LAST;
-	rc->tx.rung_head += word & BELL_HEAD_MASK;
-	rc->sending.granted += word >> BELL_RECEIVES_SHIFT & BELL_RECEIVES_MASK;
+	rc->rx.imms_heard++;
+	rc->rx.rung_bytes += word & IMM_NOTE ? 0 : size;
+	rc->rx.starved = word & IMM_LAST;
+	rc->tx.rung_head += word & IMM_HEAD_MASK;
+	rc->sending.granted += word >> IMM_RECEIVES_SHIFT & IMM_RECEIVES_MASK;
 }
 
 static void take_entry(struct rc *rc, const struct ibv_wc *entry)
@@ -106,12 +106,12 @@ static void take_entry(struct rc *rc, const struct ibv_wc *entry)
 	if (entry->status != IBV_WC_SUCCESS) {
 		rc_completion_failed(rc, entry);
 	} else if (entry->opcode == IBV_WC_RECV_RDMA_WITH_IMM) {
-		hear_bell(rc, ntohl(entry->imm_data), entry->byte_len);
+		hear_imm(rc, ntohl(entry->imm_data), entry->byte_len);
 	} else {
-		const volatile struct wire_bell *bell =
-			&rc->queues.bells[rc->rx.bells_heard & (rc->queues.receive_depth - 1)];
+		const volatile struct wire_imm *imm =
+			&rc->queues.imms[rc->rx.imms_heard & (rc->queues.receive_depth - 1)];
 
-		hear_bell(rc, bell->word, bell->size);
+		hear_imm(rc, imm->word, imm->size);
 	}
 }
 
@@ -119,8 +119,8 @@ void rc_repost(struct rc *rc)
 {
 	struct rc_receiving *rx = &rc->rx;
 
-	rc_post_receives(rc, rx->reposted, (uint32_t)(rx->bells_heard - rx->reposted));
-	rx->reposted = rx->bells_heard;
+	rc_post_receives(rc, rx->reposted, (uint32_t)(rx->imms_heard - rx->reposted));
+	rx->reposted = rx->imms_heard;
 }
 
 /* Otherwise a send reposts, once its own message has left, and the credits ride on the next. */
@@ -130,19 +130,19 @@ static void grant_credits(struct rc *rc)
 
 	if (rx->starved) {
 		rc_repost(rc);
-		/* Before a bell can take them: the probe proves only what is in the peer's memory.
+		/* Before an immediate can take them: the probe proves only what is in the peer's memory.
 		 */
 		rc_put_credits_in_note(rc);
 		rx->starved_probes = 0;
 		rx->starved_ticket = rc_announce(rc, NOTE_QUIET);
 	} else if (rc_may_repost(rc) &&
-		   rx->bells_heard - rx->announced_receives >= rc->queues.receive_depth / 2) {
+		   rx->imms_heard - rx->announced_receives >= rc->queues.receive_depth / 2) {
 		rc_repost(rc);
 		rc_note_is_due(rc, NOTE_QUIET);
 	}
 }
 
-static ALWAYS_INLINE bool has_more_than_bells(const struct rc *rc)
+static ALWAYS_INLINE bool has_more_than_imms(const struct rc *rc)
 {
 	return rc_has_new_note(rc) || !rc->rx.opened || load_relaxed(&rc->broken);
 }
@@ -153,7 +153,7 @@ static NOINLINE void take_entries(struct rc *rc, const struct ibv_wc *entries, i
 	for (int i = 0; i < count; i++)
 		take_entry(rc, &entries[i]);
 	grant_credits(rc);
-	if (has_more_than_bells(rc) || rc_has_backlog(rc)) {
+	if (has_more_than_imms(rc) || rc_has_backlog(rc)) {
 		rc_advance(rc);
 	} else {
 		rc_take_bytes_to(rc, rc->rx.rung_bytes + rc->peer.quiet_tail);
@@ -174,17 +174,17 @@ static NOINLINE void wake_reader(struct rc *rc)
 	lock_drop(&rc->lock);
 }
 
-/* A message's bell, which leaves the peer with credits. */
-static ALWAYS_INLINE bool is_usual_bell(const struct ibv_wc *entry, uint32_t word)
+/* A message's immediate, which leaves the peer with credits. */
+static ALWAYS_INLINE bool is_usual_imm(const struct ibv_wc *entry, uint32_t word)
 {
 	return entry->status == IBV_WC_SUCCESS && entry->opcode == IBV_WC_RECV_RDMA_WITH_IMM &&
-	       !(word & (BELL_NOTE | BELL_LAST));
+	       !(word & (IMM_NOTE | IMM_LAST));
 }
 
-/* With half of tx known to be free, the room that a bell returns can wait for the next send. */
+/* With half of tx known to be free, the room that an immediate returns can wait for the next send. */
 static ALWAYS_INLINE bool only_tail_must_move(const struct rc *rc, uint64_t tail)
 {
-	return !rc_may_repost(rc) && !load_relaxed(&rc->waiting) && !has_more_than_bells(rc) &&
+	return !rc_may_repost(rc) && !load_relaxed(&rc->waiting) && !has_more_than_imms(rc) &&
 	       rc->tx.intent - rc->tx.head <= rc->link.tx.size / 2 && tail > rc->rx.tail &&
 	       rc_fits_in_rx(rc, tail);
 }
@@ -200,12 +200,12 @@ void rc_received(struct cq_client *client, const struct ibv_wc *entries, int cou
 		return;
 	}
 	tail = rc->rx.rung_bytes + size + rc->peer.quiet_tail;
-	if (unlikely(count != 1 || !is_usual_bell(entries, word) ||
+	if (unlikely(count != 1 || !is_usual_imm(entries, word) ||
 		     !only_tail_must_move(rc, tail))) {
 		take_entries(rc, entries, count);
 		return;
 	}
-	hear_bell(rc, word, size);
+	hear_imm(rc, word, size);
 	if (unlikely(rc_move_tail(rc, tail)))
 		wake_reader(rc);
 	else
@@ -214,7 +214,7 @@ void rc_received(struct cq_client *client, const struct ibv_wc *entries, int cou
 
 void rc_abandon_rounds(struct rc *rc)
 {
-	/* Our window says `gone`, so whatever the peer takes as landed is in this last note. */
+	/* Our probe area says `gone`, so whatever the peer takes as landed is in this last note. */
 	rc_read_note(rc);
 	rc_follow_writer(rc);
 	rc_follow_reader(rc);

@@ -5,7 +5,7 @@
 #include "base/clock.h"
 #include "base/pool.h"
 #include "base/sys.h"
-#include "transport/rdma/backoff.h"
+#include "session/backoff.h"
 #include "transport/rdma/rc/knock.h"
 
 /* The ends offer up to a second apart, and each may have its libraries to load first. */
@@ -173,7 +173,7 @@ static void conclude(struct rc_offer *offer, enum reason outcome, struct rc *lin
 	store_release(&offer->outcome, (uint8_t)outcome);
 	withdrawn = offer->withdrawn;
 	if (!withdrawn)
-		beacon_signal(offer->beacon);
+		wait_queue_wake(offer->waiters);
 	lock_drop(&offer->lock);
 	if (withdrawn)
 		discard(offer);
@@ -306,7 +306,7 @@ enum reason rc_offer(const struct offer_request *request, struct offer **result)
 		return reason;
 	}
 	*offer = (struct rc_offer){ .offer.transport = &rdma_transport,
-				    .beacon = request->beacon,
+				    .waiters = request->waiters,
 				    .outcome = REASON_OFFERED,
 				    .role = listens ? &listen_role : &dial_role,
 				    .needs_attention = request->needs_attention,
@@ -327,7 +327,7 @@ enum reason rc_offer(const struct offer_request *request, struct offer **result)
 }
 
 /* Returns why the link ended before the stream came for it, or REASON_NONE. */
-static enum reason hand_over(struct rc *rc, struct beacon *beacon)
+static enum reason hand_over(struct rc *rc, struct wait_queue *waiters)
 {
 	enum reason reason;
 
@@ -337,7 +337,7 @@ static enum reason hand_over(struct rc *rc, struct beacon *beacon)
 		reason = REASON_IDLE;
 	if (!reason) {
 		rc->collected = true;
-		rc->link.beacon = beacon;
+		rc->link.waiters = waiters;
 		sys_call(SYS_madvise, rc->link.mapping, rc->link.mapping_size, MADV_DOFORK);
 	}
 	lock_drop(&rc->lock);
@@ -355,7 +355,7 @@ enum reason rc_collect(struct offer *base, struct link **link)
 	lock_take(&offer->lock);
 	lock_drop(&offer->lock);
 	if (!reason)
-		reason = hand_over(offer->link, offer->beacon);
+		reason = hand_over(offer->link, offer->waiters);
 	if (!reason) {
 		*link = &offer->link->link;
 		offer->link = NULL;

@@ -19,13 +19,13 @@ struct rc_offer {
 	struct offer offer;
 	/* Guards the next four, which the stream's thread shares. Whoever lets go last frees it. */
 	struct lock lock;
-	struct beacon *beacon;
+	struct wait_queue *waiters;
 	_Atomic uint8_t outcome;
 	struct rc *link;
 	bool withdrawn;
 
 	const struct offer_role *role;
-	void (*needs_attention)(struct beacon *beacon);
+	void (*needs_attention)(struct wait_queue *waiters);
 	struct flow flow;
 	uint32_t scope, ring_size;
 	int traffic_class;

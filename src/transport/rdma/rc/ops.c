@@ -120,7 +120,7 @@ static void welcome(struct link *link)
 static NOINLINE void tell_writer(struct rc *rc)
 {
 	lock_take(&rc->lock);
-	rc_note_is_due(rc, NOTE_WITH_BELL);
+	rc_note_is_due(rc, NOTE_WITH_IMM);
 	rc_advance(rc);
 	lock_drop(&rc->lock);
 }
@@ -296,7 +296,7 @@ static ALWAYS_INLINE int publish(struct rc *rc, size_t size)
 	const uint64_t start = tx->committed, tail = start + size;
 
 	tx->intent = tail;
-	rc_expose(&rc->queues.scratch->board.window.intent, wire_scramble(tail));
+	rc_expose(&rc->queues.scratch->control.probe_area.intent, wire_scramble(tail));
 	if (unlikely(rc_has_new_note(rc)) && crossed_seal(rc))
 		return tx->committed == tail ? 0 : -EPIPE;
 	tx->committed = tail;
@@ -355,7 +355,7 @@ static void close_link(struct link *link)
 	bool released;
 
 	lock_take(&rc->lock);
-	link->beacon = NULL;
+	link->waiters = NULL;
 	rc->closed = true;
 	released = rc->released;
 	if (!released) {

@@ -5,7 +5,7 @@
 
 /* A longer one could outlast rdma.timeout on a slow link with no completion to show for it. */
 #define LONGEST_TRANSFER ((uint32_t)256 * 1024)
-/* The most work requests in one step: a read, the note that waits for it, its bell, and a nudge. */
+/* The most work requests in one step: a read, the note that waits for it, its immediate, and a nudge. */
 #define STEP_REQUESTS 4
 #define COMPLETION_BATCH 16
 #define RECEIVE_BATCH 16
@@ -28,7 +28,7 @@ static union rc_slot *next_slot(const struct rc *rc)
 	return &rc->queues.slots[rc->sending.posted & (rc->queues.send_depth - 1)];
 }
 
-static uint64_t peer_board(const struct rc *rc, size_t offset)
+static uint64_t peer_control(const struct rc *rc, size_t offset)
 {
 	return rc->queues.peer.address + 2 * (uint64_t)rc->link.rx.size + offset;
 }
@@ -69,7 +69,7 @@ static void read_and_ignore(struct rc *rc)
 	union rc_slot *slot = next_slot(rc);
 
 	read_remote(rc, &slot->ignored, sizeof(slot->ignored),
-		    peer_board(rc, offsetof(struct wire_board, window)));
+		    peer_control(rc, offsetof(struct wire_control, probe_area)));
 }
 
 void rc_nudge(struct rc *rc)
@@ -82,11 +82,11 @@ void rc_nudge(struct rc *rc)
 		rc_break_fabric(rc);
 }
 
-static void write_with_bell(struct rc *rc, unsigned int flags, const void *local, uint32_t size,
+static void write_with_imm(struct rc *rc, unsigned int flags, const void *local, uint32_t size,
 			    uint64_t remote, uint32_t kind)
 {
-	const uint32_t word = rc_make_bell(rc, load_acquire(&rc->link.rx.control->head)) | kind;
-	struct wire_bell *bell;
+	const uint32_t word = rc_make_imm(rc, load_acquire(&rc->link.rx.control->head)) | kind;
+	struct wire_imm *imm;
 
 	if (!rc->queues.iwarp) {
 		rc->sending.request.imm_data = htonl(word);
@@ -94,9 +94,9 @@ static void write_with_bell(struct rc *rc, unsigned int flags, const void *local
 		return;
 	}
 	post(rc, IBV_WR_RDMA_WRITE, flags, local, size, remote);
-	bell = &next_slot(rc)->bell;
-	*bell = (struct wire_bell){ word, size };
-	post(rc, IBV_WR_SEND, 0, bell, sizeof(*bell), 0);
+	imm = &next_slot(rc)->imm;
+	*imm = (struct wire_imm){ word, size };
+	post(rc, IBV_WR_SEND, 0, imm, sizeof(*imm), 0);
 }
 
 /* How much of a ring, from one position to another, a single work request can move. */
@@ -120,11 +120,11 @@ static void post_bytes(struct rc *rc)
 		/* Unless earlier bytes still wait for their note. */
 		if (rc->tx.told + size == rc->tx.sent)
 			rc->tx.told = rc->tx.sent;
-		write_with_bell(rc, 0, ring->data + offset, size, remote, 0);
+		write_with_imm(rc, 0, ring->data + offset, size, remote, 0);
 	} else {
 		post(rc, IBV_WR_RDMA_WRITE, 0, ring->data + offset, size, remote);
 		rc->own.quiet_tail += size;
-		rc->sending.note_due = NOTE_WITH_BELL;
+		rc->sending.note_due = NOTE_WITH_IMM;
 		rc->sending.before_note = rc->sending.posted;
 	}
 }
@@ -141,7 +141,7 @@ static unsigned int keep_note_behind(struct rc *rc)
 	 */
 	if (rc->queues.peer.in_order)
 		return 0;
-	/* END tells of all the bytes, whether their bells have been heard or not. */
+	/* END tells of all the bytes, whether their immediates have been heard or not. */
 	if (rc->own.writer_phase == WIRE_CLOSING)
 		sending->before_note = sending->posted;
 	if (sending->posted - sending->before_note >= sending->posted - sending->proven)
@@ -156,11 +156,11 @@ static void post_note(struct rc *rc)
 	const unsigned int flags = keep_note_behind(rc) | IBV_SEND_SIGNALED;
 	struct wire_note *own = &rc->own, *copy = &next_slot(rc)->note;
 	const uint64_t head = load_acquire(&rc->link.rx.control->head);
-	const uint64_t remote = peer_board(rc, offsetof(struct wire_board, note));
-	const bool wants_bell = rc->sending.note_due == NOTE_WITH_BELL;
+	const uint64_t remote = peer_control(rc, offsetof(struct wire_control, note));
+	const bool wants_imm = rc->sending.note_due == NOTE_WITH_IMM;
 
 	/* A peer that has just granted credits either sees this, or has them seen below. */
-	rc_expose(&rc->queues.scratch->board.window.sequence, wire_scramble(++own->sequence));
+	rc_expose(&rc->queues.scratch->control.probe_area.sequence, wire_scramble(++own->sequence));
 	rc_read_note(rc);
 	own->quiet_head += head - load_relaxed(&rc->rx.announced_head);
 	store_relaxed(&rc->rx.announced_head, head);
@@ -171,8 +171,8 @@ static void post_note(struct rc *rc)
 	rc->tx.told = rc->tx.sent;
 	rc->sending.note_due = NOTE_NONE;
 	rc->sending.before_note = rc->sending.posted + 1;
-	if (wants_bell && rc_credits(rc))
-		write_with_bell(rc, flags, copy, sizeof(*copy), remote, BELL_NOTE);
+	if (wants_imm && rc_credits(rc))
+		write_with_imm(rc, flags, copy, sizeof(*copy), remote, IMM_NOTE);
 	else
 		post(rc, IBV_WR_RDMA_WRITE, flags, copy, sizeof(*copy), remote);
 }
@@ -193,8 +193,8 @@ static void post_probe(struct rc *rc)
 	struct rc_sending *sending = &rc->sending;
 
 	sending->probe_time = clock_now();
-	read_remote(rc, &rc->queues.scratch->probed, sizeof(struct wire_window),
-		    peer_board(rc, offsetof(struct wire_board, window)));
+	read_remote(rc, &rc->queues.scratch->probed, sizeof(struct wire_probe_area),
+		    peer_control(rc, offsetof(struct wire_control, probe_area)));
 	sending->last_probe = sending->posted;
 	sending->probes_posted++;
 }
@@ -242,7 +242,7 @@ void rc_post_hello(struct rc *rc, const struct wire_hello *hello)
 
 	*copy = *hello;
 	post(rc, IBV_WR_RDMA_WRITE, 0, copy, sizeof(*copy),
-	     peer_board(rc, offsetof(struct wire_board, hello)));
+	     peer_control(rc, offsetof(struct wire_control, hello)));
 }
 
 static void probe_completed(struct rc *rc)
@@ -316,10 +316,10 @@ void rc_post_receives(struct rc *rc, uint64_t first, uint32_t count)
 		const uint32_t batch = (uint32_t)min_u64(count, RECEIVE_BATCH);
 
 		for (uint32_t i = 0; i < batch; i++) {
-			const struct wire_bell *bell =
-				&queues->bells[first++ & (queues->receive_depth - 1)];
+			const struct wire_imm *imm =
+				&queues->imms[first++ & (queues->receive_depth - 1)];
 
-			pieces[i] = (struct ibv_sge){ (uintptr_t)bell, sizeof(*bell),
+			pieces[i] = (struct ibv_sge){ (uintptr_t)imm, sizeof(*imm),
 						      queues->mr->lkey };
 			requests[i] = (struct ibv_recv_wr){ (uintptr_t)&rc->cq_client,
 							    &requests[i + 1], &pieces[i], 1 };

@@ -47,21 +47,21 @@ static inline uint64_t rc_credits(const struct rc *rc)
 	return rc->sending.granted + rc->peer.quiet_receives - rc->sending.rung;
 }
 
-/* Takes a credit, and returns a bell's word with what the peer has not been told yet. */
-static ALWAYS_INLINE uint32_t rc_make_bell(struct rc *rc, uint64_t head)
+/* Takes a credit, and returns an immediate's word with what the peer has not been told yet. */
+static ALWAYS_INLINE uint32_t rc_make_imm(struct rc *rc, uint64_t head)
 {
 	const uint64_t announced = load_relaxed(&rc->rx.announced_head);
-	const uint64_t bytes = min_u64(head - announced, BELL_HEAD_MASK);
-	uint32_t word = (uint32_t)bytes | (rc_credits(rc) == 1 ? BELL_LAST : 0);
+	const uint64_t bytes = min_u64(head - announced, IMM_HEAD_MASK);
+	uint32_t word = (uint32_t)bytes | (rc_credits(rc) == 1 ? IMM_LAST : 0);
 
 	rc->sending.rung++;
 	store_relaxed(&rc->rx.announced_head, announced + bytes);
 	if (unlikely(rc->rx.reposted != rc->rx.announced_receives)) {
 		const uint64_t receives =
-			min_u64(rc->rx.reposted - rc->rx.announced_receives, BELL_RECEIVES_MASK);
+			min_u64(rc->rx.reposted - rc->rx.announced_receives, IMM_RECEIVES_MASK);
 
 		rc->rx.announced_receives += receives;
-		word |= (uint32_t)receives << BELL_RECEIVES_SHIFT;
+		word |= (uint32_t)receives << IMM_RECEIVES_SHIFT;
 	}
 	return word;
 }
@@ -81,7 +81,7 @@ static ALWAYS_INLINE bool rc_post_at_once(struct rc *rc, uint64_t start, size_t 
 		     rc_send_queue_is_half_full(rc)))
 		return false;
 	rc->tx.told = rc->tx.sent = start + size;
-	rc->sending.request.imm_data = htonl(rc_make_bell(rc, head));
+	rc->sending.request.imm_data = htonl(rc_make_imm(rc, head));
 	rc_post(rc, IBV_WR_RDMA_WRITE_WITH_IMM, 0, ring->data + offset, (uint32_t)size,
 		rc->queues.peer.address + offset);
 	return true;

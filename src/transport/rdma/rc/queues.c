@@ -3,7 +3,7 @@
 
 #include "base/pool.h"
 #include "base/sys.h"
-#include "config/memory.h"
+#include "ring/memory.h"
 #include "transport/rdma/rc/rc.h"
 
 /* An automatic ring is at most 256 KiB; and 64 KiB once a process has many. */
@@ -113,7 +113,7 @@ static void lay_out(struct rc *rc, uint8_t *memory, uint32_t ring_size, size_t r
 	rc->link.tx = (struct ring){ &controls->tx, memory + ring_size, ring_size };
 	queues->scratch = (void *)(memory + 2 * (size_t)ring_size);
 	queues->slots = (void *)(queues->scratch + 1);
-	queues->bells = (void *)(queues->slots + queues->send_depth);
+	queues->imms = (void *)(queues->slots + queues->send_depth);
 }
 
 enum reason rc_add_memory(struct rc *rc, uint8_t ring_shift, struct wire_region *region)
@@ -123,7 +123,7 @@ enum reason rc_add_memory(struct rc *rc, uint8_t ring_shift, struct wire_region 
 	const size_t registered_size =
 		round_to_pages(2 * (size_t)ring_size + sizeof(struct rc_scratch) +
 			       queues->send_depth * sizeof(*queues->slots) +
-			       queues->receive_depth * sizeof(*queues->bells));
+			       queues->receive_depth * sizeof(*queues->imms));
 	/* The control words that the stream trusts lie beyond the peer's reach. */
 	const size_t size = registered_size + round_to_pages(sizeof(struct rc_controls));
 	uint8_t *memory = memory_map(size, -1);

@@ -5,7 +5,7 @@
  *   queues.c   makes and destroys the verbs objects
  *   post.c     turns what is due into work requests, and takes their completions
  *   cursors.h  shows the stream how far the peer has written and read
- *   news.c     takes in the peer's notes and bells
+ *   news.c     takes in the peer's notes and immediates
  *   reader.c   opens and closes the rx ring
  *   writer.c   opens and closes the tx ring
  *   ops.c      what the stream calls
@@ -15,7 +15,7 @@
  */
 #pragma once
 
-#include "transport/rdma/fabric.h"
+#include "transport/rdma/device/fabric.h"
 #include "transport/rdma/rc/wire.h"
 #include "transport/transport.h"
 
@@ -40,20 +40,20 @@ enum tx_stage {
 enum note_urgency {
 	NOTE_NONE,
 	NOTE_QUIET,
-	NOTE_WITH_BELL
+	NOTE_WITH_IMM
 };
 
-/* The registered memory behind the board. The peer can write here too, to its own harm only. */
+/* The registered memory behind the control area. The peer can write here too, to its own harm only. */
 struct rc_scratch {
-	struct wire_board board;
-	struct wire_window probed;
+	struct wire_control control;
+	struct wire_probe_area probed;
 };
 
 /* A work request's own bytes, which must stay as they are until it completes. */
 union rc_slot {
 	struct wire_note note;
 	struct wire_hello hello;
-	struct wire_bell bell;
+	struct wire_imm imm;
 	uint64_t ignored;
 };
 
@@ -73,7 +73,7 @@ struct rc_queues {
 	uint8_t mtu_limit;
 	struct rc_scratch *scratch;
 	union rc_slot *slots;	 /* one for each place in the send queue */
-	struct wire_bell *bells; /* one for each place in the receive queue */
+	struct wire_imm *imms; /* one for each place in the receive queue */
 	struct wire_region peer;
 };
 
@@ -86,15 +86,15 @@ struct rc_sending {
 	bool signal_next, pull_due, nudge_due;
 	enum note_urgency note_due;
 	/*
-	 * A probe is a read of the peer's window. It proves that all posted before it is in place.
+	 * A probe is a read of the peer's probe area. It proves that all posted before it is in place.
 	 */
 	uint64_t probes_wanted, probes_posted, probes_done;
 	uint64_t probe_time, round_trip;
 	/* A probe has gone unanswered since then, by rc_wait_clock(). 0 once anything is proven. */
 	uint64_t silent_since;
 	/* The probe's result, out of the peer's reach. */
-	struct wire_window seen;
-	/* Receives of the peer's: granted by bell or at the start, and used. */
+	struct wire_probe_area seen;
+	/* Receives of the peer's: granted by immediate or at the start, and used. */
 	uint64_t granted, rung;
 	/* Kept, so that a send fills in only what changes. A round's OPEN has set the rest. */
 	struct ibv_send_wr request, *refused;
@@ -106,14 +106,14 @@ struct rc_receiving {
 	bool opened, saw_end;
 	unsigned int bad_intents;
 	uint64_t ticket, seal_ticket, round_start, tail, pull_from, pull_to;
-	/* Totals from bells. */
-	uint64_t rung_bytes, bells_heard;
+	/* Totals from immediates. */
+	uint64_t rung_bytes, imms_heard;
 	/* Receives: posted after the first lot, and how many of those the peer was told of. */
 	uint64_t reposted, announced_receives;
 	_Atomic uint64_t announced_head;
 	/* The last report of reading from the kernel. The stream's receive lock guards these. */
 	uint64_t kernel_read_time, kernel_read_told;
-	/* The peer ran out of receives, and may write without a bell until it learns of more. */
+	/* The peer ran out of receives, and may write without an immediate until it learns of more. */
 	bool starved;
 	uint64_t starved_ticket;
 	unsigned int starved_probes;
@@ -124,7 +124,7 @@ struct rc_receiving {
 struct rc_transmitting {
 	enum tx_stage stage;
 	uint64_t round, ticket, shut_down_ticket;
-	/* In rising order: known to the reader, told by a posted bell or note, posted, ... */
+	/* In rising order: known to the reader, told by a posted immediate or note, posted, ... */
 	uint64_t delivered, told, sent, committed, intent;
 	uint64_t round_start, head;
 	uint64_t rung_head;
@@ -195,7 +195,7 @@ struct rc {
 	struct cq_client cq_client;
 	struct job job;
 	struct endpoint remote;
-	void (*needs_attention)(struct beacon *beacon);
+	void (*needs_attention)(struct wait_queue *waiters);
 
 	/* The worker's own. */
 	struct list node;
@@ -252,7 +252,7 @@ static inline void rc_note_is_due(struct rc *rc, enum note_urgency urgency)
 		rc->sending.note_due = urgency;
 }
 
-/* The receives that the peer has not been told of go with the next note, and with no bell. */
+/* The receives that the peer has not been told of go with the next note, and with no immediate. */
 static inline void rc_put_credits_in_note(struct rc *rc)
 {
 	rc->own.quiet_receives += rc->rx.reposted - rc->rx.announced_receives;
@@ -268,7 +268,7 @@ static inline bool rc_send_queue_is_half_full(const struct rc *rc)
 /* Enough receives are used up to make a batch. */
 static inline bool rc_may_repost(const struct rc *rc)
 {
-	return rc->rx.bells_heard - rc->rx.reposted >= rc->queues.receive_depth / 4;
+	return rc->rx.imms_heard - rc->rx.reposted >= rc->queues.receive_depth / 4;
 }
 
 /* Something could not be posted for want of room. */
@@ -305,7 +305,7 @@ void rc_abandon_tx(struct rc *rc);
 static inline bool rc_has_new_note(const struct rc *rc)
 {
 	const _Atomic uint64_t *word =
-		(const _Atomic uint64_t *)&rc->queues.scratch->board.note.checksum;
+		(const _Atomic uint64_t *)&rc->queues.scratch->control.note.checksum;
 
 	return atomic_load(word) != load_acquire(&rc->peer_checksum);
 }
@@ -352,8 +352,8 @@ static inline void rc_expose(uint64_t *word, uint64_t value)
 
 static inline void rc_signal(const struct rc *rc)
 {
-	if (rc->link.beacon)
-		beacon_signal(rc->link.beacon);
+	if (rc->link.waiters)
+		wait_queue_wake(rc->link.waiters);
 }
 
 /* ops.c */

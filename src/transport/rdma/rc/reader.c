@@ -19,7 +19,7 @@ static void confirm_rx(struct rc *rc)
 	rc->rx.stage = RX_CONFIRMING;
 	rc->own.reader_phase = WIRE_CLOSED;
 	rc->own.reader_end = rc->rx.tail;
-	rc->rx.ticket = rc_announce(rc, NOTE_WITH_BELL);
+	rc->rx.ticket = rc_announce(rc, NOTE_WITH_IMM);
 }
 
 /* SEAL is in place, so the writer will commit nothing beyond the intent that the probe read. */
@@ -90,7 +90,7 @@ void rc_begin_welcome(struct rc *rc)
 	rc->own.reader_round++;
 	rc->own.reader_phase = WIRE_OPEN;
 	atomic_fetch_or(&rc->link.rx.control->tail, RING_WELCOME);
-	rc_note_is_due(rc, NOTE_WITH_BELL);
+	rc_note_is_due(rc, NOTE_WITH_IMM);
 }
 
 void rc_begin_seal_rx(struct rc *rc)
@@ -106,7 +106,7 @@ void rc_begin_seal_rx(struct rc *rc)
 	rc->rx.bad_intents = 0;
 	rc->own.reader_phase = WIRE_CLOSING;
 	/* The writer's CLOSED may end the round before this note has left. */
-	rc->rx.ticket = rc->rx.seal_ticket = rc_announce(rc, NOTE_WITH_BELL);
+	rc->rx.ticket = rc->rx.seal_ticket = rc_announce(rc, NOTE_WITH_IMM);
 }
 
 void rc_abandon_rx(struct rc *rc)

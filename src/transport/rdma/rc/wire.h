@@ -6,7 +6,7 @@
 
 #include "base/endpoint.h"
 #include "stats/reason.h"
-#include "transport/rdma/proof.h"
+#include "session/proof.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "fields are sent as they lie in memory");
 
@@ -38,7 +38,7 @@ struct wire_prefix {
 	uint32_t qp_num; /* 0 on iWARP */
 };
 
-/* The sender's registered memory: its rx ring, its tx ring, then a wire_board. */
+/* The sender's registered memory: its rx ring, its tx ring, then a wire_control. */
 struct wire_region {
 	uint64_t address;
 	uint32_t key;
@@ -87,7 +87,7 @@ enum wire_phase {
 
 /*
  * All of one end's state. Each note overwrites the last. The three `quiet` totals count what no
- * bell has told of, so that a total plus the sum of any bells heard is never more than the truth.
+ * immediate has told of, so that a total plus the sum of any immediates heard is never more than the truth.
  */
 struct wire_note {
 	uint64_t sequence;
@@ -107,26 +107,26 @@ struct wire_note {
 };
 
 /* What a probe reads. The first two are scrambled, so that a torn value is far out of range. */
-struct wire_window {
+struct wire_probe_area {
 	uint64_t intent;   /* the tail that the writer has committed, or is about to */
 	uint64_t sequence; /* of the last note begun */
 	uint64_t gone;	   /* not zero once this end has given the link up */
 };
 
-struct wire_board {
+struct wire_control {
 	alignas(CACHE_LINE) struct wire_note note;
-	alignas(CACHE_LINE) struct wire_window window;
+	alignas(CACHE_LINE) struct wire_probe_area probe_area;
 	struct wire_hello hello;
 };
 
-/* The part of a bell that is immediate data. Where there is none, a bell is a small send. */
-#define BELL_HEAD_MASK UINT32_C(0x3fffff) /* bytes read from the ring since the last word of it */
-#define BELL_RECEIVES_SHIFT 22		  /* receives posted since then */
-#define BELL_RECEIVES_MASK UINT32_C(0xff)
-#define BELL_NOTE (UINT32_C(1) << 30) /* it follows a note, not ring bytes */
-#define BELL_LAST (UINT32_C(1) << 31) /* it took the last receive that the sender knew of */
+/* The part of an immediate that is immediate data. Where there is none, an immediate is a small send. */
+#define IMM_HEAD_MASK UINT32_C(0x3fffff) /* bytes read from the ring since the last word of it */
+#define IMM_RECEIVES_SHIFT 22		  /* receives posted since then */
+#define IMM_RECEIVES_MASK UINT32_C(0xff)
+#define IMM_NOTE (UINT32_C(1) << 30) /* it follows a note, not ring bytes */
+#define IMM_LAST (UINT32_C(1) << 31) /* it took the last receive that the sender knew of */
 
-struct wire_bell {
+struct wire_imm {
 	uint32_t word, size;
 };
 

@@ -20,7 +20,7 @@ static void confirm_tx(struct rc *rc)
 	rc->tx.stage = TX_CONFIRMING;
 	rc->own.writer_phase = WIRE_CLOSED;
 	rc->own.writer_end = rc->tx.committed;
-	rc->tx.ticket = rc_announce(rc, NOTE_WITH_BELL);
+	rc->tx.ticket = rc_announce(rc, NOTE_WITH_IMM);
 }
 
 /* The reader has every byte up to the end that it names. */
@@ -33,7 +33,7 @@ static void reader_closed(struct rc *rc)
 		return;
 	}
 	tx->committed = tx->intent = rc->peer.reader_end;
-	rc_expose(&rc->queues.scratch->board.window.intent, wire_scramble(tx->intent));
+	rc_expose(&rc->queues.scratch->control.probe_area.intent, wire_scramble(tx->intent));
 	/* The link is about to go, perhaps before the reader has learnt that its note landed. */
 	if (rc->evicting && tx->stage != TX_CONFIRMING)
 		confirm_tx(rc);
@@ -87,7 +87,7 @@ bool rc_begin_open(struct rc *rc, uint64_t kernel_start)
 	rc->own.writer_phase = WIRE_OPEN;
 	rc->own.kernel_start = kernel_start;
 	store_relaxed(&rc->link.tx.control->kernel_start, kernel_start);
-	rc->tx.ticket = rc_announce(rc, NOTE_WITH_BELL);
+	rc->tx.ticket = rc_announce(rc, NOTE_WITH_IMM);
 	return true;
 }
 
@@ -98,7 +98,7 @@ void rc_begin_seal_tx(struct rc *rc)
 	rc->tx.stage = TX_ENDING;
 	rc->own.writer_phase = WIRE_CLOSING;
 	rc->own.writer_end = rc->tx.committed;
-	rc->tx.ticket = rc_announce(rc, NOTE_WITH_BELL);
+	rc->tx.ticket = rc_announce(rc, NOTE_WITH_IMM);
 }
 
 void rc_abandon_tx(struct rc *rc)

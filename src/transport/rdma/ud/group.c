@@ -3,7 +3,7 @@
  */
 #include <string.h>
 
-#include "transport/rdma/proof.h"
+#include "session/proof.h"
 #include "transport/rdma/ud/ud.h"
 
 /* Beyond this the one that has been silent longest is forgotten, and with it only its gaps. */
@@ -14,7 +14,7 @@
 struct speaker {
 	struct token_entry entry;
 	struct list node;
-	const struct station *station;
+	const struct ud_port *ud_port;
 	struct ud_group group;
 	struct flow flow;
 	struct numbering numbering;
@@ -52,52 +52,52 @@ void group_leave(struct rdma_cm_id *id, const struct endpoint *group)
 }
 
 /* Some subnet managers know only full members. Unattached, we hear nothing as one either. */
-static enum reason join_as_sender(struct ud_outlet *outlet)
+static enum reason join_as_sender(struct ud_tx *tx)
 {
-	const struct outlet_request *request = &outlet->request;
+	const struct tx_channel_request *request = &tx->request;
 
-	if (outlet->joined)
-		group_leave(outlet->id, &request->flow.remote);
-	outlet->joined = outlet->attempts < 2 &&
-			 group_join(outlet->id, &request->flow.remote,
-				    outlet->attempts ? RDMA_MC_JOIN_FLAG_FULLMEMBER
+	if (tx->joined)
+		group_leave(tx->id, &request->flow.remote);
+	tx->joined = tx->attempts < 2 &&
+			 group_join(tx->id, &request->flow.remote,
+				    tx->attempts ? RDMA_MC_JOIN_FLAG_FULLMEMBER
 						     : RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER);
-	outlet->attempts++;
-	return outlet->joined ? REASON_NONE : REASON_JOIN_FAILED;
+	tx->attempts++;
+	return tx->joined ? REASON_NONE : REASON_JOIN_FAILED;
 }
 
-enum reason group_outlet_step(struct ud_outlet *outlet)
+enum reason group_tx_step(struct ud_tx *tx)
 {
-	const struct outlet_request *request = &outlet->request;
+	const struct tx_channel_request *request = &tx->request;
 	enum reason reason;
 
 	/* The job runs a second time only at the deadline. */
-	if (outlet->id)
+	if (tx->id)
 		return REASON_JOIN_FAILED;
-	reason = station_bind(&outlet->user, &outlet->client, &request->flow.local,
-			      request->interface, &outlet->id);
+	reason = ud_port_bind(&tx->user, &tx->client, &request->flow.local,
+			      request->interface, &tx->id);
 	if (reason)
 		return reason;
-	worker_post(&outlet->errand.job, clock_now() + JOIN_TIME);
-	return join_as_sender(outlet);
+	worker_post(&tx->setup.job, clock_now() + JOIN_TIME);
+	return join_as_sender(tx);
 }
 
-enum reason group_outlet_event(struct ud_outlet *outlet, const struct fabric_event *event)
+enum reason group_tx_event(struct ud_tx *tx, const struct fabric_event *event)
 {
-	const struct flow *flow = &outlet->request.flow;
-	struct ud_group *group = &outlet->group;
+	const struct flow *flow = &tx->request.flow;
+	struct ud_group *group = &tx->group;
 	enum reason reason;
 
 	if (event->type == RDMA_CM_EVENT_MULTICAST_ERROR)
-		return outlet->target.ah ? REASON_JOIN_FAILED : join_as_sender(outlet);
-	if (event->type != RDMA_CM_EVENT_MULTICAST_JOIN || outlet->target.ah)
+		return tx->target.ah ? REASON_JOIN_FAILED : join_as_sender(tx);
+	if (event->type != RDMA_CM_EVENT_MULTICAST_JOIN || tx->target.ah)
 		return REASON_DEVICE_LOST;
 	memcpy(&group->group, flow->remote.address + 12, sizeof(group->group));
 	memcpy(&group->source, flow->local.address + 12, sizeof(group->source));
 	group->group_port = flow->remote.port;
 	group->source_port = flow->local.port;
 	reason = proof_make_nonce(&group->nonce, sizeof(group->nonce));
-	return reason ? reason : outlet_connect(outlet, event, UD_GROUP_MTU, ud_group_token(group));
+	return reason ? reason : tx_channel_connect(tx, event, UD_GROUP_MTU, ud_group_token(group));
 }
 
 static struct endpoint endpoint_of(uint32_t address, uint16_t port)
@@ -135,7 +135,7 @@ static struct speaker *add_speaker(const struct receipt *receipt)
 	speaker = pool_alloc(&speaker_pool);
 	if (!speaker)
 		return NULL;
-	*speaker = (struct speaker){ .station = receipt->station, .group = *group, .flow = flow };
+	*speaker = (struct speaker){ .ud_port = receipt->ud_port, .group = *group, .flow = flow };
 	token_add(&speakers, &speaker->entry, receipt->packet.header.token);
 	speaker_count++;
 	return speaker;
@@ -147,7 +147,7 @@ static struct speaker *find_speaker(const struct receipt *receipt)
 	token_for_each(entry, &speakers, receipt->packet.header.token) {
 		struct speaker *speaker = container_of(entry, struct speaker, entry);
 
-		if (speaker->station == receipt->station &&
+		if (speaker->ud_port == receipt->ud_port &&
 		    !memcmp(&speaker->group, &receipt->packet.group, sizeof(speaker->group)))
 			return receipt_is_from(receipt, &speaker->flow.remote) ? speaker : NULL;
 	}
@@ -174,13 +174,13 @@ bool group_receive(const struct receipt *receipt)
 	return true;
 }
 
-void group_drop_senders(const struct station *station, const struct endpoint *group)
+void group_drop_senders(const struct ud_port *ud_port, const struct endpoint *group)
 {
 	lock_take(&ud_receive_lock);
 	list_for_each_safe(node, &speakers_by_age) {
 		struct speaker *speaker = container_of(node, struct speaker, node);
 
-		if (speaker->station == station &&
+		if (speaker->ud_port == ud_port &&
 		    !memcmp(speaker->flow.local.address, group->address, sizeof(group->address)))
 			drop_speaker(speaker);
 	}

@@ -1,4 +1,4 @@
-/* Answers lookups. The inlets of a process that have one local address share a listener. */
+/* Answers lookups. The rx channels of a process that have one local address share a listener. */
 #include <string.h>
 
 #include "stats/stats.h"
@@ -10,7 +10,7 @@ struct listener {
 	struct list node;
 	struct endpoint local;
 	bool ipv6_only;
-	unsigned int inlets;
+	unsigned int rx_channels;
 	struct fabric_client client;
 	struct device_user user;
 	struct rdma_cm_id *id;
@@ -43,7 +43,7 @@ static enum ud_refusal consider(struct ud_lookup *lookup, struct rdma_cm_id *id)
 {
 	const struct flow flow = { lookup->question.destination, lookup->question.source };
 	const enum ud_refusal refusal = check_question(lookup, id);
-	struct ud_inlet *inlet;
+	struct ud_rx *rx;
 	struct device *device;
 	/*
 	 * Whatever the answer: for a wildcard listener, librdmacm has only now opened the device.
@@ -56,11 +56,11 @@ static enum ud_refusal consider(struct ud_lookup *lookup, struct rdma_cm_id *id)
 		return refusal;
 	if (reason || !config_is_rdma_peer(&flow.remote))
 		return UD_DECLINED;
-	reason = inlet_find(&flow, &inlet);
+	reason = rx_channel_find(&flow, &rx);
 	if (reason)
 		return reason == REASON_YOUNG || reason == REASON_NO_ANSWER ? UD_NOT_HERE
 									    : UD_DECLINED;
-	return peer_admit(inlet, id, lookup) ? UD_SHORTAGE : UD_ACCEPTED;
+	return peer_admit(rx, id, lookup) ? UD_SHORTAGE : UD_ACCEPTED;
 }
 
 static void answer(const struct fabric_event *event)
@@ -88,12 +88,12 @@ static void take_event(struct fabric_client *client, const struct fabric_event *
 	if (event->type == RDMA_CM_EVENT_CONNECT_REQUEST)
 		answer(event);
 	else
-		inlets_end(container_of(client, struct listener, client), REASON_DEVICE_LOST);
+		rx_channels_end(container_of(client, struct listener, client), REASON_DEVICE_LOST);
 }
 
 static void device_lost(struct device_user *user)
 {
-	inlets_end(container_of(user, struct listener, user), REASON_DEVICE_LOST);
+	rx_channels_end(container_of(user, struct listener, user), REASON_DEVICE_LOST);
 }
 
 /* A listener on every device would take the TCP port of that number from an iWARP device's host. */
@@ -174,7 +174,7 @@ enum reason listener_get(const struct endpoint *local, bool ipv6_only, struct li
 		listener = container_of(node, struct listener, node);
 		if (!endpoint_compare(&listener->local, local) &&
 		    listener->ipv6_only == ipv6_only) {
-			listener->inlets++;
+			listener->rx_channels++;
 			*result = listener;
 			return REASON_NONE;
 		}
@@ -184,7 +184,7 @@ enum reason listener_get(const struct endpoint *local, bool ipv6_only, struct li
 		return REASON_NO_MEMORY;
 	*listener = (struct listener){ .local = *local,
 				       .ipv6_only = ipv6_only,
-				       .inlets = 1,
+				       .rx_channels = 1,
 				       .client.event = take_event,
 				       .user.lost = device_lost };
 	/* Whatever the failure: a port that a wildcard has is reported as a missing address. */
@@ -201,7 +201,7 @@ enum reason listener_get(const struct endpoint *local, bool ipv6_only, struct li
 
 void listener_put(struct listener *listener)
 {
-	if (--listener->inlets)
+	if (--listener->rx_channels)
 		return;
 	stop(listener);
 	list_remove(&listener->node);

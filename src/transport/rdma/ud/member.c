@@ -1,4 +1,4 @@
-/* One socket's membership of one group. The station is attached while any member needs it. */
+/* One socket's membership of one group. The UD port is attached while any member needs it. */
 #include <string.h>
 
 #include "base/sys.h"
@@ -11,16 +11,16 @@
 #define LONGEST_COUNTED_TURN (20 * MILLISECOND)
 
 struct member {
-	struct errand errand;
+	struct ud_request setup;
 	struct membership membership;
 	/* The join has gone to the fabric. */
 	_Atomic bool asked;
 	/* Under ud_receive_lock. It is in the table while it is attached. */
-	struct ud_inlet *inlet; /* NULL once it has left */
+	struct ud_rx *rx; /* NULL once it has left */
 	struct list node;
 	struct token_entry entry;
 	/* For the worker. */
-	struct station_user user;
+	struct ud_port_user user;
 	struct fabric_client client;
 	struct rdma_cm_id *id;
 	bool joined;
@@ -50,13 +50,13 @@ void members_deliver(const struct receipt *receipt, const struct flow *flow, con
 		const struct arrival arrival = { *flow, membership->interface, 0,
 						 receipt->device_time };
 
-		if (!member->inlet || member->user.station != receipt->station ||
+		if (!member->rx || member->user.ud_port != receipt->ud_port ||
 		    membership->group.port != flow->local.port)
 			continue;
 		if (!(header->flags & DATAGRAM_NO_LOOP) ||
 		    memcmp(membership->local.address, flow->remote.address,
 			   sizeof(flow->remote.address)))
-			inlet_deliver(member->inlet, &arrival, header, bytes, lost);
+			rx_channel_deliver(member->rx, &arrival, header, bytes, lost);
 	}
 }
 
@@ -64,7 +64,7 @@ void members_deliver(const struct receipt *receipt, const struct flow *flow, con
 static bool has_company(const struct member *member)
 {
 	token_for_each(entry, &members, key_of(&member->membership.group)) {
-		if (container_of(entry, struct member, entry)->user.station == member->user.station)
+		if (container_of(entry, struct member, entry)->user.ud_port == member->user.ud_port)
 			return true;
 	}
 	return false;
@@ -77,24 +77,24 @@ static void retire(struct member *member, enum reason reason)
 	lock_take(&ud_receive_lock);
 	attached = token_remove(&members, &member->entry);
 	/* The socket has been told that the group works, and must hear otherwise. */
-	if (attached && member->inlet) {
-		errand_end(&member->inlet->errand, reason);
-		beacon_signal(member->inlet->sink->beacon);
+	if (attached && member->rx) {
+		ud_request_end(&member->rx->setup, reason);
+		wait_queue_wake(member->rx->sink->waiters);
 	}
 	lock_drop(&ud_receive_lock);
 	if (attached && !has_company(member)) {
-		verbs.detach_mcast(member->user.station->qp, &member->gid, member->lid);
-		stations_drain();
-		group_drop_senders(member->user.station, &member->membership.group);
+		verbs.detach_mcast(member->user.ud_port->qp, &member->gid, member->lid);
+		ud_ports_drain();
+		group_drop_senders(member->user.ud_port, &member->membership.group);
 	}
 	if (member->joined)
 		group_leave(member->id, &member->membership.group);
 	fabric_destroy_id(&member->id);
-	station_leave(&member->user);
-	errand_retire(&member->errand, reason);
+	ud_port_leave(&member->user);
+	ud_request_retire(&member->setup, reason);
 }
 
-static void station_lost(struct station_user *user, enum reason reason)
+static void ud_port_lost(struct ud_port_user *user, enum reason reason)
 {
 	retire(container_of(user, struct member, user), reason);
 }
@@ -104,10 +104,10 @@ static bool attach(struct member *member, const struct ibv_ah_attr *address)
 	member->gid = address->grh.dgid;
 	member->lid = address->dlid;
 	if (!has_company(member) &&
-	    verbs.attach_mcast(member->user.station->qp, &member->gid, member->lid))
+	    verbs.attach_mcast(member->user.ud_port->qp, &member->gid, member->lid))
 		return false;
 	/* What came for other members before the join is not for this one. */
-	stations_drain();
+	ud_ports_drain();
 	lock_take(&ud_receive_lock);
 	token_add(&members, &member->entry, key_of(&member->membership.group));
 	lock_drop(&ud_receive_lock);
@@ -119,8 +119,8 @@ static void take_event(struct fabric_client *client, const struct fabric_event *
 	struct member *member = container_of(client, struct member, client);
 
 	if (event->type == RDMA_CM_EVENT_MULTICAST_JOIN &&
-	    errand_state(&member->errand) == REASON_OFFERED && attach(member, &event->address))
-		errand_succeed(&member->errand);
+	    ud_request_state(&member->setup) == REASON_OFFERED && attach(member, &event->address))
+		ud_request_succeed(&member->setup);
 	else
 		retire(member, event->type == RDMA_CM_EVENT_ADDR_CHANGE ? REASON_DEVICE_LOST
 									: REASON_JOIN_FAILED);
@@ -129,10 +129,10 @@ static void take_event(struct fabric_client *client, const struct fabric_event *
 static enum reason begin(struct member *member)
 {
 	const struct membership *membership = &member->membership;
-	enum reason reason = errand_prepare();
+	enum reason reason = ud_request_prepare();
 
 	if (!reason)
-		reason = station_bind(&member->user, &member->client, &membership->local,
+		reason = ud_port_bind(&member->user, &member->client, &membership->local,
 				      membership->interface, &member->id);
 	if (reason)
 		return reason;
@@ -144,9 +144,9 @@ static enum reason begin(struct member *member)
 /* Runs once at the start, and once at the end. */
 static void run(struct job *job)
 {
-	struct member *member = container_of(job, struct member, errand.job);
+	struct member *member = container_of(job, struct member, setup.job);
 	const enum reason reason =
-		errand_has_ended(&member->errand) ? errand_state(&member->errand) : begin(member);
+		ud_request_has_ended(&member->setup) ? ud_request_state(&member->setup) : begin(member);
 
 	if (reason)
 		retire(member, reason);
@@ -155,9 +155,9 @@ static void run(struct job *job)
 /* Needs ud_receive_lock. */
 static void close_member(struct member *member)
 {
-	member->inlet = NULL;
+	member->rx = NULL;
 	list_remove(&member->node);
-	errand_close(&member->errand);
+	ud_request_close(&member->setup);
 }
 
 static enum reason await_join(const struct member *member)
@@ -166,7 +166,7 @@ static enum reason await_join(const struct member *member)
 	bool was_asked = false;
 	enum reason reason;
 
-	while ((reason = errand_state(&member->errand)) == REASON_OFFERED) {
+	while ((reason = ud_request_state(&member->setup)) == REASON_OFFERED) {
 		const bool asked = load_acquire(&member->asked);
 		/* A fork stops the worker, and may be waiting for this very socket. */
 		const uint64_t start_time = asked || worker_awaits_fork() ? 0 : START_TIME;
@@ -184,7 +184,7 @@ static enum reason await_join(const struct member *member)
 	return reason;
 }
 
-enum reason member_join(struct ud_inlet *inlet, const struct membership *membership)
+enum reason member_join(struct ud_rx *rx, const struct membership *membership)
 {
 	struct member *member;
 	enum reason reason;
@@ -197,10 +197,10 @@ enum reason member_join(struct ud_inlet *inlet, const struct membership *members
 	if (!member)
 		return REASON_NO_MEMORY;
 	*member = (struct member){ .membership = *membership,
-				   .inlet = inlet,
-				   .user.lost = station_lost,
+				   .rx = rx,
+				   .user.lost = ud_port_lost,
 				   .client.event = take_event };
-	reason = errand_start(&member->errand, &member_pool, member, run);
+	reason = ud_request_start(&member->setup, &member_pool, member, run);
 	if (reason != REASON_OFFERED)
 		return reason;
 	reason = await_join(member);
@@ -208,17 +208,17 @@ enum reason member_join(struct ud_inlet *inlet, const struct membership *members
 	if (reason)
 		close_member(member);
 	else
-		list_append(&inlet->members, &member->node);
+		list_append(&rx->members, &member->node);
 	lock_drop(&ud_receive_lock);
 	return reason;
 }
 
-void member_leave(struct ud_inlet *inlet, const struct membership *membership)
+void member_leave(struct ud_rx *rx, const struct membership *membership)
 {
 	/* What arrived before the leave is the socket's. */
-	stations_drain();
+	ud_ports_drain();
 	lock_take(&ud_receive_lock);
-	list_for_each_safe(node, &inlet->members) {
+	list_for_each_safe(node, &rx->members) {
 		struct member *member = container_of(node, struct member, node);
 
 		if (!membership ||

@@ -3,25 +3,25 @@
 #include <net/if.h>
 #include <string.h>
 
-#include "base/annex.h"
-#include "transport/rdma/proof.h"
+#include "base/fd_thread.h"
+#include "session/proof.h"
 #include "transport/rdma/ud/ud.h"
 
 /* A sender that has not asked for a lease for this long, and for rdma.timeout, is gone. */
 #define SILENCE (2 * SECOND)
-/* The senders together get this share of the station's receives, but each this many packets. */
+/* The senders together get this share of the UD port's receives, but each this many packets. */
 #define CREDIT_SHARE 4
 #define LEAST_CREDIT 16
 
 struct peer {
-	struct station_user user;
+	struct ud_port_user user;
 	struct job job;
 	struct arrival arrival;
 
 	/* The rest is under ud_receive_lock. */
 	struct token_entry entry;
 	struct list node;
-	struct ud_inlet *inlet; /* NULL once that is closed */
+	struct ud_rx *rx; /* NULL once that is closed */
 	struct numbering numbering;
 	/* The address handle is made from the sender's first packet. */
 	struct target target;
@@ -46,15 +46,15 @@ static void tell(const struct peer *peer, enum ud_kind kind, uint64_t stamp)
 	header.sequence = peer->credit;
 	header.stamp = stamp;
 	lock_take(&ud_send_lock);
-	station_tell(peer->user.station, &peer->target, &header, false);
+	ud_port_tell(peer->user.ud_port, &peer->target, &header, false);
 	lock_drop(&ud_send_lock);
 }
 
 /* Needs ud_receive_lock. */
 static void note_bypass(const struct peer *peer)
 {
-	if (peer->inlet && peer->inlet->sink->bypassed)
-		peer->inlet->sink->bypassed(peer->inlet->sink);
+	if (peer->rx && peer->rx->sink->bypassed)
+		peer->rx->sink->bypassed(peer->rx->sink);
 }
 
 static void destroy(struct peer *peer)
@@ -69,31 +69,31 @@ static void destroy(struct peer *peer)
 	lock_drop(&ud_receive_lock);
 	if (peer->target.ah) {
 		lock_take(&ud_send_lock);
-		station_flush(peer->user.station);
+		ud_port_flush(peer->user.ud_port);
 		lock_drop(&ud_send_lock);
 		verbs.destroy_ah(peer->target.ah);
 	}
 	worker_cancel(&peer->job);
-	station_leave(&peer->user);
+	ud_port_leave(&peer->user);
 	pool_free(&peer_pool, peer);
 	peer_count--;
 }
 
-static void station_lost(struct station_user *user, enum reason reason)
+static void ud_port_lost(struct ud_port_user *user, enum reason reason)
 {
 	(void)reason;
 	destroy(container_of(user, struct peer, user));
 }
 
-static void grant(struct peer *peer, struct ud_inlet *inlet)
+static void grant(struct peer *peer, struct ud_rx *rx)
 {
-	const struct station *station = peer->user.station;
+	const struct ud_port *ud_port = peer->user.ud_port;
 	struct ibv_ah *ah = peer->target.ah;
-	const bool admitted = inlet && !inlet_admits(inlet, &peer->arrival.flow);
+	const bool admitted = rx && !rx_channel_admits(rx, &peer->arrival.flow);
 
 	if (!ah)
-		ah = verbs.create_ah_from_wc(station->pd, &peer->completion, &peer->grh,
-					     station->user.port);
+		ah = verbs.create_ah_from_wc(ud_port->pd, &peer->completion, &peer->grh,
+					     ud_port->user.port);
 	lock_take(&ud_receive_lock);
 	peer->target.ah = ah;
 	peer->asking = false;
@@ -108,17 +108,17 @@ static void run(struct job *job)
 {
 	struct peer *peer = container_of(job, struct peer, job);
 	const uint64_t now = clock_now();
-	struct ud_inlet *inlet;
+	struct ud_rx *rx;
 	uint64_t expiry;
 	bool asking;
 
 	/* If this process was stopped, the sender has not been silent. */
-	stations_drain();
+	ud_ports_drain();
 	lock_take(&ud_receive_lock);
 	expiry = peer->released ? 0 : peer->heard_time + SILENCE + config.rdma.timeout;
 	asking = peer->asking;
 	/* One that has not ended is not freed before this thread retires it. */
-	inlet = peer->inlet && !errand_has_ended(&peer->inlet->errand) ? peer->inlet : NULL;
+	rx = peer->rx && !ud_request_has_ended(&peer->rx->setup) ? peer->rx : NULL;
 	lock_drop(&ud_receive_lock);
 	if (now >= expiry) {
 		destroy(peer);
@@ -126,7 +126,7 @@ static void run(struct job *job)
 	}
 	worker_post(job, expiry);
 	if (asking)
-		grant(peer, inlet);
+		grant(peer, rx);
 }
 
 /* Notes the index of the interface that has an arrival's local address, or 0. */
@@ -151,7 +151,7 @@ static void find_interface(void *argument)
 	arrival->interface = index;
 }
 
-enum reason peer_admit(struct ud_inlet *inlet, struct rdma_cm_id *id, struct ud_lookup *lookup)
+enum reason peer_admit(struct ud_rx *rx, struct rdma_cm_id *id, struct ud_lookup *lookup)
 {
 	const struct ud_greeting *question = &lookup->question;
 	struct ud_greeting *answer = &lookup->answer;
@@ -163,27 +163,27 @@ enum reason peer_admit(struct ud_inlet *inlet, struct rdma_cm_id *id, struct ud_
 	peer = peer_count < config.rdma.max_links ? pool_alloc(&peer_pool) : NULL;
 	if (!peer)
 		return REASON_NO_MEMORY;
-	*peer = (struct peer){ .user.lost = station_lost,
+	*peer = (struct peer){ .user.lost = ud_port_lost,
 			       .job.run = run,
 			       .arrival.flow = { question->destination, question->source },
 			       .numbering.known = true,
 			       .target.qp_num = question->qp_num };
-	annex_run(find_interface, &peer->arrival);
-	reason = station_use(&peer->user, id);
+	fd_thread_run(find_interface, &peer->arrival);
+	reason = ud_port_use(&peer->user, id);
 	if (reason) {
 		pool_free(&peer_pool, peer);
 		return reason;
 	}
 	peer_count++;
-	answer->qp_num = peer->user.station->qp->qp_num;
-	answer->mtu = peer->user.station->mtu;
+	answer->qp_num = peer->user.ud_port->qp->qp_num;
+	answer->mtu = peer->user.ud_port->mtu;
 	ud_sign_answer(lookup);
 	peer->heard_time = clock_now();
 	lock_take(&ud_receive_lock);
 	token_add(&peers, &peer->entry, ud_route_token(lookup));
-	if (inlet->sink) {
-		peer->inlet = inlet;
-		list_append(&inlet->peers, &peer->node);
+	if (rx->sink) {
+		peer->rx = rx;
+		list_append(&rx->peers, &peer->node);
 	}
 	lock_drop(&ud_receive_lock);
 	worker_post(&peer->job, peer->heard_time + SILENCE);
@@ -193,12 +193,12 @@ enum reason peer_admit(struct ud_inlet *inlet, struct rdma_cm_id *id, struct ud_
 /* Lets the sender go on at full speed, unless the socket's reader lags. */
 static void give_credit(struct peer *peer, const struct ud_header *header)
 {
-	struct sink *sink = peer->inlet->sink;
+	struct sink *sink = peer->rx->sink;
 	const uint32_t senders = (uint32_t)max_u64(peer_count, 1), next = header->sequence + 1;
 	const uint32_t fragments = ud_fragment_count(header);
 	const uint32_t room = sink->room(sink, header->size);
 	const uint64_t share =
-		min_u64(room, peer->user.station->receive_depth / CREDIT_SHARE / fragments) /
+		min_u64(room, peer->user.ud_port->receive_depth / CREDIT_SHARE / fragments) /
 		senders;
 	const uint32_t window = (uint32_t)max_u64(share, LEAST_CREDIT / fragments + 1);
 
@@ -218,7 +218,7 @@ static void take_data(struct peer *peer, const struct receipt *receipt)
 	if (!bytes)
 		return;
 	peer->arrival.device_time = receipt->device_time;
-	inlet_deliver(peer->inlet, &peer->arrival, header, bytes,
+	rx_channel_deliver(peer->rx, &peer->arrival, header, bytes,
 		      numbering_take(&peer->numbering, header->sequence));
 	if ((int32_t)(header->sequence - peer->next_credit) >= 0)
 		give_credit(peer, header);
@@ -229,8 +229,8 @@ static void take_request(struct peer *peer, const struct receipt *receipt)
 	const struct ud_header *header = &receipt->packet.header;
 	const uint32_t lost = numbering_reach(&peer->numbering, header->sequence);
 
-	if (lost && peer->inlet)
-		peer->inlet->sink->overflowed(peer->inlet->sink, lost);
+	if (lost && peer->rx)
+		peer->rx->sink->overflowed(peer->rx->sink, lost);
 	if (header->kind != UD_RENEW)
 		note_bypass(peer);
 	if (header->kind == UD_PAUSE)
@@ -259,7 +259,7 @@ bool peer_receive(const struct receipt *receipt)
 	if (!entry)
 		return ud_token_is_retired(header->token);
 	peer = container_of(entry, struct peer, entry);
-	if (receipt->station != peer->user.station ||
+	if (receipt->ud_port != peer->user.ud_port ||
 	    receipt->completion.src_qp != peer->target.qp_num ||
 	    !receipt_is_from(receipt, &peer->arrival.flow.remote))
 		return false;
@@ -270,16 +270,16 @@ bool peer_receive(const struct receipt *receipt)
 	if (!peer->lease_until ||
 	    (header->size > UD_MAX_IPV4_DATAGRAM && endpoint_is_ipv4(&peer->arrival.flow.remote)))
 		return false;
-	if (peer->inlet)
+	if (peer->rx)
 		take_data(peer, receipt);
 	return true;
 }
 
-uint64_t peers_revoke(struct ud_inlet *inlet, bool again)
+uint64_t peers_revoke(struct ud_rx *rx, bool again)
 {
 	uint64_t until = 0;
 
-	list_for_each(node, &inlet->peers) {
+	list_for_each(node, &rx->peers) {
 		struct peer *peer = container_of(node, struct peer, node);
 
 		if (peer->released)
@@ -292,11 +292,11 @@ uint64_t peers_revoke(struct ud_inlet *inlet, bool again)
 	return until;
 }
 
-void peers_detach(struct ud_inlet *inlet)
+void peers_detach(struct ud_rx *rx)
 {
-	peers_revoke(inlet, false);
-	list_for_each_safe(node, &inlet->peers) {
-		container_of(node, struct peer, node)->inlet = NULL;
+	peers_revoke(rx, false);
+	list_for_each_safe(node, &rx->peers) {
+		container_of(node, struct peer, node)->rx = NULL;
 		list_remove(node);
 	}
 }

@@ -42,7 +42,7 @@ bool receipt_is_from(const struct receipt *receipt, const struct endpoint *sourc
 {
 	const uint8_t *grh = receipt->grh;
 
-	if (!receipt->station->ethernet)
+	if (!receipt->ud_port->ethernet)
 		return true;
 	if (endpoint_is_ipv4(source) && grh[IPV4_HEADER_OFFSET] == IPV4_FIRST_BYTE &&
 	    !memcmp(grh + IPV4_SOURCE_OFFSET, source->address + 12, 4))
@@ -54,7 +54,7 @@ bool receipt_is_from(const struct receipt *receipt, const struct endpoint *sourc
 bool receipt_is_to_group(const struct receipt *receipt)
 {
 	const uint32_t mask =
-		htonl(receipt->station->ethernet ? UINT32_MAX : INFINIBAND_GROUP_MASK);
+		htonl(receipt->ud_port->ethernet ? UINT32_MAX : INFINIBAND_GROUP_MASK);
 	uint32_t destination;
 
 	memcpy(&destination, receipt->grh + GRH_SIZE - sizeof(destination), sizeof(destination));
@@ -69,7 +69,7 @@ static bool dispatch(struct receipt *receipt)
 	if (size < GRH_SIZE ||
 	    !ud_parse(&receipt->packet, receipt->grh + GRH_SIZE, size - GRH_SIZE))
 		return false;
-	receipt->station->saw_data |= receipt->packet.header.kind <= UD_GROUP_DATA ||
+	receipt->ud_port->saw_data |= receipt->packet.header.kind <= UD_GROUP_DATA ||
 				      receipt->packet.header.kind == UD_CREDIT;
 	switch (receipt->packet.header.kind) {
 	case UD_GROUP_DATA:
@@ -77,7 +77,7 @@ static bool dispatch(struct receipt *receipt)
 	case UD_GRANT:
 	case UD_REVOKE:
 	case UD_CREDIT:
-		return outlet_receive(receipt);
+		return tx_channel_receive(receipt);
 	default:
 		return peer_receive(receipt);
 	}
@@ -109,152 +109,152 @@ static int poll_timed(struct ibv_cq_ex *cq, struct ibv_wc *entries, uint64_t *ti
 }
 
 /* Posts the slots that have been read. */
-static int repost(struct station *station)
+static int repost(struct ud_port *ud_port)
 {
-	const uint32_t count = station->spare_count;
-	struct ibv_recv_wr requests[STATION_RECEIVE_BATCH], *refused;
-	struct ibv_sge pieces[STATION_RECEIVE_BATCH];
+	const uint32_t count = ud_port->spare_count;
+	struct ibv_recv_wr requests[UD_PORT_RECEIVE_BATCH], *refused;
+	struct ibv_sge pieces[UD_PORT_RECEIVE_BATCH];
 
 	if (!count)
 		return 0;
 	for (uint32_t i = 0; i < count; i++) {
-		const uint64_t index = station->spare_slots[i];
+		const uint64_t index = ud_port->spare_slots[i];
 
-		pieces[i] = (struct ibv_sge){ (uintptr_t)station_slot(station, index),
-					      station->slot_size, station->mr->lkey };
+		pieces[i] = (struct ibv_sge){ (uintptr_t)ud_port_slot(ud_port, index),
+					      ud_port->slot_size, ud_port->mr->lkey };
 		requests[i] = (struct ibv_recv_wr){ index, i + 1 < count ? &requests[i + 1] : NULL,
 						    &pieces[i], 1 };
 	}
-	station->spare_count = 0;
-	return ibv_post_recv(station->qp, requests, &refused);
+	ud_port->spare_count = 0;
+	return ibv_post_recv(ud_port->qp, requests, &refused);
 }
 
 /* A slot waits for others, but no more than a small share of them stay away from the device. */
-static int give_back(struct station *station, uint64_t index)
+static int give_back(struct ud_port *ud_port, uint64_t index)
 {
-	const uint64_t batch = min_u64(station->receive_depth / 32, STATION_RECEIVE_BATCH);
+	const uint64_t batch = min_u64(ud_port->receive_depth / 32, UD_PORT_RECEIVE_BATCH);
 
-	station->spare_slots[station->spare_count++] = (uint32_t)index;
-	return station->spare_count < batch ? 0 : repost(station);
+	ud_port->spare_slots[ud_port->spare_count++] = (uint32_t)index;
+	return ud_port->spare_count < batch ? 0 : repost(ud_port);
 }
 
 /* Needs ud_receive_lock. Returns the number of packets. */
-static int deliver_batch(struct station *station)
+static int deliver_batch(struct ud_port *ud_port)
 {
 	struct ibv_wc entries[POLL_BATCH];
 	uint64_t times[POLL_BATCH] = { 0 };
-	const int count = station->timed_cq ? poll_timed(station->timed_cq, entries, times)
-					    : ibv_poll_cq(station->receive_cq, POLL_BATCH, entries);
+	const int count = ud_port->timed_cq ? poll_timed(ud_port->timed_cq, entries, times)
+					    : ibv_poll_cq(ud_port->receive_cq, POLL_BATCH, entries);
 
 	if (count < 0)
-		station_fail(station, "polling gave", count);
+		ud_port_fail(ud_port, "polling gave", count);
 	for (int i = 0; i < count; i++) {
-		struct receipt receipt = { .station = station, .completion = entries[i] };
+		struct receipt receipt = { .ud_port = ud_port, .completion = entries[i] };
 		int error;
 
 		if (entries[i].status) {
-			station_fail(station, "a receive ended with status",
+			ud_port_fail(ud_port, "a receive ended with status",
 				     (int)entries[i].status);
 			continue;
 		}
-		receipt.grh = station_slot(station, entries[i].wr_id);
+		receipt.grh = ud_port_slot(ud_port, entries[i].wr_id);
 		receipt.device_time = times[i];
 		if (!dispatch(&receipt))
 			stats_count_rejected();
-		error = give_back(station, entries[i].wr_id);
+		error = give_back(ud_port, entries[i].wr_id);
 		if (error)
-			station_fail(station, "posting gave error", error);
+			ud_port_fail(ud_port, "posting gave error", error);
 	}
 	return count > 0 ? count : 0;
 }
 
 /* Needs ud_receive_lock. Bounded, since senders can keep the queue from ever being empty. */
-static uint32_t deliver_all(struct station *station)
+static uint32_t deliver_all(struct ud_port *ud_port)
 {
 	uint32_t total = 0;
 	int count;
 
 	do {
-		count = deliver_batch(station);
+		count = deliver_batch(ud_port);
 		total += (uint32_t)count;
-	} while (count == POLL_BATCH && total < station->receive_depth);
+	} while (count == POLL_BATCH && total < ud_port->receive_depth);
 	return total;
 }
 
 static void drain_and_unlock(void)
 {
-	list_for_each(node, &stations)
-		deliver_all(container_of(node, struct station, node));
+	list_for_each(node, &ud_ports)
+		deliver_all(container_of(node, struct ud_port, node));
 	lock_drop(&ud_receive_lock);
 }
 
-void stations_drain(void)
+void ud_ports_drain(void)
 {
 	lock_take(&ud_receive_lock);
 	drain_and_unlock();
 }
 
-void stations_try_drain(void)
+void ud_ports_try_drain(void)
 {
 	if (lock_try(&ud_receive_lock))
 		drain_and_unlock();
 }
 
-static void collect(struct hub_source *source)
+static void collect(struct reactor_source *source)
 {
 	lock_take(&ud_receive_lock);
-	deliver_all(container_of(source, struct station, source.hub));
+	deliver_all(container_of(source, struct ud_port, source.reactor));
 	lock_drop(&ud_receive_lock);
 }
 
-/* Needs hub_lock. Returns whether there was an event, after which the queue may be unarmed. */
-static bool take_event(struct station *station)
+/* Needs reactor_lock. Returns whether there was an event, after which the queue may be unarmed. */
+static bool take_event(struct ud_port *ud_port)
 {
 	const struct verbs_guard guard = verbs_enter();
 	struct ibv_cq *cq;
 	void *context;
-	const bool found = !verbs.get_cq_event(station->channel, &cq, &context);
+	const bool found = !verbs.get_cq_event(ud_port->channel, &cq, &context);
 
 	if (found)
 		verbs.ack_cq_events(cq, 1);
 	verbs_leave(guard);
 	if (found)
-		hub_source_woke(&station->source.hub);
+		reactor_source_woke(&ud_port->source.reactor);
 	return found;
 }
 
-static void read_channel(struct hub_fd *entry, uint32_t events)
+static void read_channel(struct reactor_fd *entry, uint32_t events)
 {
-	struct station *station = container_of(entry, struct station, hub_fd);
+	struct ud_port *ud_port = container_of(entry, struct ud_port, reactor_fd);
 
 	/* The worker was waiting for that same event. */
-	if (take_event(station) && atomic_load(&station->quiet))
-		worker_post(&station->job, 0);
+	if (take_event(ud_port) && atomic_load(&ud_port->quiet))
+		worker_post(&ud_port->job, 0);
 	/* The channel of a dead device stays ready for ever. */
 	if (events & (EPOLLERR | EPOLLHUP))
-		hub_remove(entry);
+		reactor_remove(entry);
 }
 
-static void set_quiet(struct station *station, bool quiet)
+static void set_quiet(struct ud_port *ud_port, bool quiet)
 {
-	if (quiet == atomic_exchange(&station->quiet, quiet))
+	if (quiet == atomic_exchange(&ud_port->quiet, quiet))
 		return;
 	if (!quiet)
-		worker_unwatch(station->channel->fd, &station->job);
-	else if (worker_watch(station->channel->fd, &station->job))
-		atomic_store(&station->quiet, false);
+		worker_unwatch(ud_port->channel->fd, &ud_port->job);
+	else if (worker_watch(ud_port->channel->fd, &ud_port->job))
+		atomic_store(&ud_port->quiet, false);
 }
 
 /* Returns how many packets the application had left in the queue. */
-static uint32_t look(struct station *station, uint64_t now)
+static uint32_t look(struct ud_port *ud_port, uint64_t now)
 {
 	uint32_t count;
 
 	lock_take(&ud_receive_lock);
-	count = deliver_all(station);
-	if (station->saw_data)
-		station->last_data_time = now;
-	station->saw_data = false;
+	count = deliver_all(ud_port);
+	if (ud_port->saw_data)
+		ud_port->last_data_time = now;
+	ud_port->saw_data = false;
 	lock_drop(&ud_receive_lock);
 	return count;
 }
@@ -265,81 +265,81 @@ static uint32_t look(struct station *station, uint64_t now)
  */
 static void tend(struct job *job)
 {
-	struct station *station = container_of(job, struct station, job);
+	struct ud_port *ud_port = container_of(job, struct ud_port, job);
 	const uint64_t now = clock_now();
 	uint32_t backlog;
 
-	if (load_acquire(&station->failed) ||
-	    (list_is_empty(&station->users) && now >= station->idle_since + LINGER)) {
-		station_close(station, REASON_LINK_FAILED);
+	if (load_acquire(&ud_port->failed) ||
+	    (list_is_empty(&ud_port->users) && now >= ud_port->idle_since + LINGER)) {
+		ud_port_close(ud_port, REASON_LINK_FAILED);
 		return;
 	}
-	backlog = look(station, now);
-	set_quiet(station, now - station->last_data_time >= QUIET_TIME);
-	if (load_relaxed(&station->quiet)) {
-		lock_take(&hub_lock);
-		while (take_event(station))
+	backlog = look(ud_port, now);
+	set_quiet(ud_port, now - ud_port->last_data_time >= QUIET_TIME);
+	if (load_relaxed(&ud_port->quiet)) {
+		lock_take(&reactor_lock);
+		while (take_event(ud_port))
 			continue;
-		cq_source_arm(&station->source);
-		lock_drop(&hub_lock);
-		look(station, now);
-		station->interval = SHORTEST_INTERVAL;
+		cq_source_arm(&ud_port->source);
+		lock_drop(&reactor_lock);
+		look(ud_port, now);
+		ud_port->interval = SHORTEST_INTERVAL;
 		worker_post(job,
-			    now + (station->last_data_time == now ? SHORTEST_INTERVAL : LINGER));
+			    now + (ud_port->last_data_time == now ? SHORTEST_INTERVAL : LINGER));
 	} else {
-		station->interval = backlog > station->receive_depth / 16
+		ud_port->interval = backlog > ud_port->receive_depth / 16
 					    ? SHORTEST_INTERVAL
-					    : min_u64(2 * station->interval, LONGEST_INTERVAL);
+					    : min_u64(2 * ud_port->interval, LONGEST_INTERVAL);
 		worker_post(job,
-			    backlog > station->receive_depth / 2 ? 0 : now + station->interval);
+			    backlog > ud_port->receive_depth / 2 ? 0 : now + ud_port->interval);
 	}
 	/* Leaving the quiet state cancels the job, with any failure that had posted it. */
-	if (load_acquire(&station->failed))
+	if (load_acquire(&ud_port->failed))
 		worker_post(job, 0);
 }
 
-int station_start_receiving(struct station *station)
+int ud_port_start_receiving(struct ud_port *ud_port)
 {
 	int error;
 
 	lock_take(&ud_receive_lock);
 	error = assembly_reserve(&ud_assembly) ? 0 : -ENOMEM;
 	lock_drop(&ud_receive_lock);
-	station->job.run = tend;
-	station->interval = SHORTEST_INTERVAL;
-	station->idle_since = clock_now();
-	for (uint64_t i = 0; !error && i < station->receive_depth; i++)
-		error = -give_back(station, STATION_SEND_DEPTH + i);
+	ud_port->job.run = tend;
+	ud_port->interval = SHORTEST_INTERVAL;
+	ud_port->idle_since = clock_now();
+	for (uint64_t i = 0; !error && i < ud_port->receive_depth; i++)
+		error = -give_back(ud_port, UD_PORT_SEND_DEPTH + i);
 	if (!error)
-		error = -repost(station);
+		error = -repost(ud_port);
 	if (error)
 		return error;
-	station->hub_fd = (struct hub_fd){ &station->channel->fd, EPOLLIN, read_channel };
-	cq_source_init(&station->source, station->receive_cq, collect);
-	lock_take(&hub_lock);
-	error = hub_add(&station->hub_fd);
+	ud_port->reactor_fd = (struct reactor_fd){ &ud_port->channel->fd, EPOLLIN, read_channel };
+	cq_source_init(&ud_port->source, ud_port->receive_cq, collect);
+	lock_take(&reactor_lock);
+	error = reactor_add(&ud_port->reactor_fd);
 	if (!error)
-		hub_source_woke(&station->source.hub);
-	lock_drop(&hub_lock);
+		reactor_source_woke(&ud_port->source.reactor);
+	lock_drop(&reactor_lock);
 	if (error)
 		return error;
 	lock_take(&ud_receive_lock);
-	list_append(&stations, &station->node);
+	list_append(&ud_ports, &ud_port->node);
 	lock_drop(&ud_receive_lock);
-	worker_post(&station->job, 0);
+	worker_post(&ud_port->job, 0);
 	return 0;
 }
 
-void station_stop_receiving(struct station *station)
+void ud_port_stop_receiving(struct ud_port *ud_port)
 {
-	lock_take(&hub_lock);
-	hub_remove(&station->hub_fd);
-	cq_source_remove(&station->source);
-	lock_drop(&hub_lock);
-	set_quiet(station, false);
+	lock_take(&reactor_lock);
+	reactor_remove(&ud_port->reactor_fd);
+	cq_source_remove(&ud_port->source);
+	lock_drop(&reactor_lock);
+	set_quiet(ud_port, false);
 	lock_take(&ud_receive_lock);
-	list_remove(&station->node);
-	if (list_is_empty(&stations))
+	list_remove(&ud_port->node);
+	if (list_is_empty(&ud_ports))
 		assembly_clear(&ud_assembly);
 	lock_drop(&ud_receive_lock);
 }

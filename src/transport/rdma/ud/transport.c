@@ -3,14 +3,14 @@
 void ud_forget(void)
 {
 	assembly_clear(&ud_assembly);
-	errands_forget();
+	ud_requests_forget();
 	groups_forget();
-	inlets_forget();
+	rx_channels_forget();
 	listeners_forget();
 	members_forget();
-	outlets_forget();
+	tx_channels_forget();
 	peers_forget();
-	stations_forget();
+	ud_ports_forget();
 }
 
 const struct datagram_transport rdma_datagram_transport = { ud_listen, ud_look_up };

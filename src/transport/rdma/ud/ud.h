@@ -1,16 +1,16 @@
 /* What the files of the UD transport share. docs/rdma.md explains how it works. */
 #pragma once
 
-#include "transport/rdma/ud/errand.h"
-#include "transport/rdma/ud/station.h"
+#include "transport/rdma/ud/request.h"
+#include "transport/rdma/ud/port.h"
 #include "transport/rdma/ud/table.h"
-#include "transport/throttle.h"
+#include "ring/throttle.h"
 
 struct listener;
 
-struct ud_inlet {
-	struct inlet inlet;
-	struct errand errand;
+struct ud_rx {
+	struct rx_channel rx;
+	struct ud_request setup;
 	struct endpoint local;
 	bool ipv6_only, unicast;
 	/* NULL once closed. Either ud_receive_lock or the lock for admitting keeps it as it is. */
@@ -23,10 +23,10 @@ struct ud_inlet {
 	uint64_t deadline;
 };
 
-struct ud_outlet {
-	struct outlet outlet;
-	struct errand errand;
-	struct outlet_request request;
+struct ud_tx {
+	struct tx_channel tx;
+	struct ud_request setup;
+	struct tx_channel_request request;
 	bool multicast;
 	/* Under ud_receive_lock. */
 	struct token_entry entry;
@@ -47,7 +47,7 @@ struct ud_outlet {
 	struct throttle throttle;
 
 	/* For the worker. */
-	struct station_user user;
+	struct ud_port_user user;
 	struct fabric_client client;
 	struct rdma_cm_id *id;
 	bool joined;
@@ -60,7 +60,7 @@ struct ud_outlet {
 
 /* Each of these takes a packet under ud_receive_lock, and returns false if it is forged. */
 bool peer_receive(const struct receipt *receipt);
-bool outlet_receive(const struct receipt *receipt);
+bool tx_channel_receive(const struct receipt *receipt);
 bool group_receive(const struct receipt *receipt);
 
 /* receive.c: all under ud_receive_lock. */
@@ -69,47 +69,47 @@ void ud_retire_token(uint64_t token);
 bool ud_token_is_retired(uint64_t token);
 
 /* inlet.c */
-enum reason ud_listen(const struct inlet_request *request, struct inlet **inlet);
+enum reason ud_listen(const struct rx_channel_request *request, struct rx_channel **rx);
 /* Needs ud_receive_lock. Hands over a whole datagram, after counting those lost before it. */
-void inlet_deliver(const struct ud_inlet *inlet, const struct arrival *arrival,
+void rx_channel_deliver(const struct ud_rx *rx, const struct arrival *arrival,
 		   const struct ud_header *header, const uint8_t *bytes, uint32_t lost);
 /* The rest are for the worker. */
-enum reason inlet_admits(struct ud_inlet *inlet, const struct flow *flow);
-/* The inlet that the kernel would give a flow to. REASON_NO_ANSWER if none has that port. */
-enum reason inlet_find(const struct flow *flow, struct ud_inlet **inlet);
-/* Retires the inlets of a listener, or all of them for NULL. */
-void inlets_end(const struct listener *listener, enum reason reason);
-void inlets_forget(void);
+enum reason rx_channel_admits(struct ud_rx *rx, const struct flow *flow);
+/* The rx channel that the kernel would give a flow to. REASON_NO_ANSWER if none has that port. */
+enum reason rx_channel_find(const struct flow *flow, struct ud_rx **rx);
+/* Retires the rx channels of a listener, or all of them for NULL. */
+void rx_channels_end(const struct listener *listener, enum reason reason);
+void rx_channels_forget(void);
 
 /* listener.c: for the worker. */
 enum reason listener_get(const struct endpoint *local, bool ipv6_only, struct listener **listener);
 void listener_put(struct listener *listener);
 void listeners_forget(void);
 
-/* peer.c: the senders that an inlet has admitted. */
+/* peer.c: the senders that an rx channel has admitted. */
 /* For the worker: completes the answer to a question that was proved. Returns why not. */
-enum reason peer_admit(struct ud_inlet *inlet, struct rdma_cm_id *id, struct ud_lookup *lookup);
+enum reason peer_admit(struct ud_rx *rx, struct rdma_cm_id *id, struct ud_lookup *lookup);
 /* These need ud_receive_lock. Returns until when one of them may still send, or 0. */
-uint64_t peers_revoke(struct ud_inlet *inlet, bool again);
-void peers_detach(struct ud_inlet *inlet);
+uint64_t peers_revoke(struct ud_rx *rx, bool again);
+void peers_detach(struct ud_rx *rx);
 void peers_forget(void);
 
 /* outlet.c */
-enum reason ud_look_up(const struct outlet_request *request, struct outlet **outlet);
+enum reason ud_look_up(const struct tx_channel_request *request, struct tx_channel **tx);
 /* For the worker: the lookup or join has given an address. Returns REASON_NONE or why not. */
-enum reason outlet_connect(struct ud_outlet *outlet, const struct fabric_event *event, uint32_t mtu,
+enum reason tx_channel_connect(struct ud_tx *tx, const struct fabric_event *event, uint32_t mtu,
 			   uint64_t token);
-void outlets_forget(void);
+void tx_channels_forget(void);
 
-/* lookup.c: for the worker. Each returns REASON_NONE, or why the outlet has to end. */
-enum reason lookup_step(struct ud_outlet *outlet);
-enum reason lookup_event(struct ud_outlet *outlet, const struct fabric_event *event);
+/* lookup.c: for the worker. Each returns REASON_NONE, or why the tx channel has to end. */
+enum reason lookup_step(struct ud_tx *tx);
+enum reason lookup_event(struct ud_tx *tx, const struct fabric_event *event);
 
 /* member.c */
-enum reason member_join(struct ud_inlet *inlet, const struct membership *membership);
+enum reason member_join(struct ud_rx *rx, const struct membership *membership);
 /* Leaves every group for NULL. */
-void member_leave(struct ud_inlet *inlet, const struct membership *membership);
-/* Needs ud_receive_lock. Gives a group's whole datagram to its members on that station. */
+void member_leave(struct ud_rx *rx, const struct membership *membership);
+/* Needs ud_receive_lock. Gives a group's whole datagram to its members on that UD port. */
 void members_deliver(const struct receipt *receipt, const struct flow *flow, const uint8_t *bytes,
 		     uint32_t lost);
 void members_forget(void);
@@ -118,10 +118,10 @@ void members_forget(void);
 bool group_is_address(const struct endpoint *endpoint);
 bool group_join(struct rdma_cm_id *id, const struct endpoint *group, uint32_t flags);
 void group_leave(struct rdma_cm_id *id, const struct endpoint *group);
-/* Forgets the senders to a group that the station no longer hears. */
-void group_drop_senders(const struct station *station, const struct endpoint *group);
-enum reason group_outlet_step(struct ud_outlet *outlet);
-enum reason group_outlet_event(struct ud_outlet *outlet, const struct fabric_event *event);
+/* Forgets the senders to a group that the UD port no longer hears. */
+void group_drop_senders(const struct ud_port *ud_port, const struct endpoint *group);
+enum reason group_tx_step(struct ud_tx *tx);
+enum reason group_tx_event(struct ud_tx *tx, const struct fabric_event *event);
 void groups_forget(void);
 
 /* In a forked child. */

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "transport/datagram.h"
-#include "transport/rdma/proof.h"
+#include "session/proof.h"
 
 #define UD_VERSION 2
 #define UD_QUESTION_MAGIC UINT32_C(0x4c746853) /* "ShtL" */

@@ -42,8 +42,8 @@ enum ending {
 	ENDINGS
 };
 
-enum errand {
-	NO_ERRAND,
+enum setup {
+	NO_REQUEST,
 	CONNECT,
 	FAIL_QPS,
 	END,
@@ -56,7 +56,7 @@ static struct actor {
 	struct end ends[LINKS];
 	/* The connections to use, one bit each. */
 	_Atomic unsigned int sends, receives;
-	_Atomic enum errand errand;
+	_Atomic enum setup setup;
 	/* The most that each connection may have accepted, counting the send in progress. */
 	_Atomic uint64_t offered[LINKS];
 	/* 1 after a clean end, or a negative errno. */
@@ -114,29 +114,29 @@ static void end_as_ordered(void)
 		_exit(0);
 }
 
-static void run_errand(enum errand errand, uint64_t *seed)
+static void run_request(enum setup setup, uint64_t *seed)
 {
-	if (errand == CONNECT) {
+	if (setup == CONNECT) {
 		hosts_connect_many_fast(actor->ends, LINKS);
 		for (size_t i = 0; i < LINKS; i++)
 			if (random_below(seed, 2))
 				net_set_option(actor->ends[i].fd, SOL_SOCKET, SO_SNDBUF, 40000);
-	} else if (errand == FAIL_QPS && test_has_shunt()) {
+	} else if (setup == FAIL_QPS && test_has_shunt()) {
 		queue_pairs_fail();
-	} else if (errand == END) {
+	} else if (setup == END) {
 		end_as_ordered();
 	}
-	actor->errand = NO_ERRAND;
+	actor->setup = NO_REQUEST;
 }
 
 static _Noreturn void act(uint64_t seed)
 {
 	for (;;) {
-		const enum errand errand = actor->errand;
+		const enum setup setup = actor->setup;
 		const size_t link = random_below(&seed, LINKS);
 
-		if (errand)
-			run_errand(errand, &seed);
+		if (setup)
+			run_request(setup, &seed);
 		if (actor->sends >> link & 1)
 			send_some(link, &seed);
 		if (actor->receives >> link & 1 && !actor->outcome[link])
@@ -146,10 +146,10 @@ static _Noreturn void act(uint64_t seed)
 	}
 }
 
-static void order(enum errand errand)
+static void order(enum setup setup)
 {
-	actor->errand = errand;
-	AWAIT(!actor->errand);
+	actor->setup = setup;
+	AWAIT(!actor->setup);
 }
 
 static void let_run(uint64_t *seed)
@@ -218,7 +218,7 @@ static bool end_victim(enum fault fault)
 	}
 	actor->sends = actor->receives = 0;
 	if (ending == FORKS || ending == EXITS || ending == EXECS) {
-		actor->errand = END;
+		actor->setup = END;
 		CHECK_EQ(child_wait(actor->pid), 0);
 		return false;
 	}

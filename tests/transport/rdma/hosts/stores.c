@@ -142,7 +142,7 @@ static bool is_worker(pid_t task)
 	return !strcmp(name, "shunt-rdma\n");
 }
 
-/* shunt-annex runs only when that thread asks it to. */
+/* shunt-descriptor thread runs only when that thread asks it to. */
 static void hold_worker(void)
 {
 	DIR *folder = opendir("/proc/self/task");

@@ -1,0 +1,439 @@
+#include "calls/io.h"
+
+#include <errno.h>
+#include <linux/sockios.h>
+
+#include "base/sys.h"
+#include "calls/quick.h"
+#include "wait/epoll.h"
+#include "wait/wait.h"
+
+/* A direction stays on the kernel this long after a call that needs it, as more tend to follow. */
+#define KERNEL_CALL_HOLD (100 * MILLISECOND)
+/* A program that reads an empty socket so often in a row is polling it, and waits in no other way.
+ */
+#define POLLING_READS 4
+/* The call is to start again, after the signal handlers that it put off. */
+#define IO_RESTART (IO_KERNEL - 1)
+
+struct io_wait {
+	struct waiter waiter;
+	struct tcp *tcp;
+	struct wait_watch watch;
+	/* A receive that the spin itself may finish, sparing the bytes the way out and in again. */
+	struct transfer *quick;
+};
+
+/* Returns POLLIN with the receive done, 0 to go on spinning, or -EAGAIN if it takes a poll. */
+static ALWAYS_INLINE int receive_in_spin(struct io_wait *wait)
+{
+	struct stream *stream = &wait->tcp->stream;
+	struct transfer *transfer = wait->quick;
+	int result = POLLIN;
+
+	lock_take(&stream->side[RX].lock);
+	transfer->done = stream_receive_quickly(stream, transfer->parts->iov_base, transfer->size,
+						transfer->flags & MSG_WAITALL);
+	if (!transfer->done)
+		result = stream_is_quiet(stream, &wait->waiter.query) ? 0 : -EAGAIN;
+	else
+		stream->side[RX].last_active = clock_coarse();
+	lock_drop(&stream->side[RX].lock);
+	return result;
+}
+
+static int look(struct waiter *waiter, enum look kind)
+{
+	struct io_wait *wait = container_of(waiter, struct io_wait, waiter);
+	struct pollable *pollable = &wait->tcp->stream.pollable;
+
+	if (kind == LOOK_MEMORY && wait->quick) {
+		const int result = receive_in_spin(wait);
+
+		if (likely(result >= 0))
+			return result;
+	}
+	if (kind == LOOK_ARM)
+		wait_watch(waiter, &wait->watch, &pollable->waiters);
+	/* The socket was closed under the call, with no descriptor to spare for keeping it. */
+	if (unlikely(pollable->fd < 0))
+		return -EBADF;
+	return (int)pollable->poll(pollable, &waiter->query);
+}
+
+static int look_for_room(struct waiter *waiter, enum look kind)
+{
+	struct io_wait *wait = container_of(waiter, struct io_wait, waiter);
+
+	if (kind == LOOK_ARM)
+		wait_watch(waiter, &wait->watch, &wait->tcp->stream.pollable.waiters);
+	return stream_poll_room(&wait->tcp->stream, &waiter->query, false);
+}
+
+static void unwatch(struct waiter *waiter)
+{
+	struct io_wait *wait = container_of(waiter, struct io_wait, waiter);
+
+	wait_unwatch(&wait->watch, &wait->tcp->stream.pollable.waiters);
+}
+
+static void abandon(struct waiter *waiter)
+{
+	file_put(&container_of(waiter, struct io_wait, waiter)->tcp->file);
+}
+
+/* The kernel would have taken the bytes by now, so no signal, timeout or cancellation ends the
+ * call. */
+static NOINLINE void await_reader(struct tcp *tcp, const struct transfer *transfer)
+{
+	struct io_wait wait = { .waiter = { .look = look_for_room,
+					    .unwatch = unwatch,
+					    .timeout = FOREVER,
+					    .is_transfer = true },
+				.tcp = tcp };
+	int cancel_state;
+
+	stream_await_turn(&tcp->stream, transfer);
+	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+	if (wait_run(&wait.waiter) <= 0)
+		stream_poll_room(&tcp->stream, &wait.waiter.query, true);
+	pthread_setcancelstate(cancel_state, NULL);
+}
+
+/* The fewest bytes with which a blocking call may return. */
+static size_t target_of(const struct tcp *tcp, const struct io_call *call)
+{
+	const struct transfer *transfer = &call->transfer;
+
+	if (call->direction == TX || transfer->flags & MSG_WAITALL)
+		return transfer->size;
+	return min_size((size_t)tcp->stream.low_water, transfer->size);
+}
+
+/* Like the kernel's, a receive with no room still waits for something to be there. */
+static int receive_nothing(struct stream *stream)
+{
+	char byte;
+	const struct iovec part = { &byte, 1 };
+	struct transfer peek = transfer_of_parts(&part, 1, MSG_PEEK);
+	const int result = stream_receive(stream, &peek);
+
+	/* An urgent byte counts, although a peek steps over it. */
+	if (result == -EAGAIN && sys_ioctl_count(stream->pollable.fd, SIOCATMARK) > 0)
+		return 0;
+	return result;
+}
+
+/* A program may wait where Shunt cannot see, as in an epoll_wait by inline assembly. */
+static NOINLINE int receive_watching(struct stream *stream, struct transfer *transfer)
+{
+	_Atomic uint32_t *empty_reads = &stream->side[RX].empty_reads;
+	int result;
+
+	if (*empty_reads >= POLLING_READS ||
+	    !(transfer->flags & MSG_DONTWAIT ||
+	      sys_fcntl(stream->pollable.fd, F_GETFL, 0) & O_NONBLOCK))
+		pollable_note_wait(&stream->pollable);
+	result = stream_receive(stream, transfer);
+	if (transfer->done)
+		*empty_reads = 0;
+	return result;
+}
+
+static ALWAYS_INLINE int attempt(struct stream *stream, struct io_call *call)
+{
+	if (unlikely(!call->transfer.size))
+		return receive_nothing(stream);
+	if (call->direction == RX && unlikely(!pollable_wait_is_known(&stream->pollable)))
+		return receive_watching(stream, &call->transfer);
+	return call->direction == RX ? stream_receive(stream, &call->transfer)
+				     : stream_send(stream, &call->transfer);
+}
+
+static ALWAYS_INLINE bool is_over(const struct tcp *tcp, const struct io_call *call, int result)
+{
+	if (result == -EAGAIN)
+		return call->transfer.done && call->transfer.done >= target_of(tcp, call);
+	return result != STREAM_CONTINUE && result != STREAM_DRAINING;
+}
+
+static ssize_t outcome(const struct io_call *call, int result)
+{
+	return call->transfer.done ? (ssize_t)call->transfer.done : result;
+}
+
+static ssize_t pass_to_kernel(struct tcp *tcp, struct io_call *call)
+{
+	call->pin = pollable_pin(&tcp->stream.pollable, direction_events(call->direction));
+	pins_entrust(&call->pin, 1);
+	return IO_KERNEL;
+}
+
+/* Each of these would spend its whole length in one real call, with no chance to switch. */
+static bool is_long_call(struct tcp *tcp, const struct io_call *call)
+{
+	return call->transfer.size >= config.upgrade.after_bytes &&
+	       (call->direction == TX || call->transfer.flags & MSG_WAITALL) &&
+	       !(call->transfer.flags & MSG_DONTWAIT) && !tcp_blocking(tcp).nonblocking;
+}
+
+static size_t size_to_send(const struct io_call *call)
+{
+	return call->direction == TX || call->transfer.flags & MSG_WAITALL ? call->transfer.size
+									   : 0;
+}
+
+/* Returns as attempt() does, or IO_KERNEL. */
+static ssize_t attempt_after_upkeep(struct tcp *tcp, struct io_call *call)
+{
+	struct stream *stream = &tcp->stream;
+	struct lock *lock = &stream->side[call->direction].lock;
+	ssize_t result;
+
+	lock_take(lock);
+	if (unlikely(stream_is_due(stream, size_to_send(call)))) {
+		lock_drop(lock);
+		tcp_upkeep(tcp);
+		if (is_long_call(tcp, call) && stream_manage_offer(stream))
+			epoll_review(&stream->pollable);
+		lock_take(lock);
+	}
+	if (unlikely(stream->failed)) {
+		result = -ENOLINK;
+		stream_end_turn(stream, &call->transfer);
+	} else if (load_relaxed(&stream->pollable.managed) || call->transfer.done ||
+		   stream->side[call->direction].unfinished || !file_is_at(&tcp->file, call->fd)) {
+		result = attempt(stream, call);
+	} else {
+		result = pass_to_kernel(tcp, call);
+	}
+	if (call->transfer.done)
+		stream->side[call->direction].last_active = clock_coarse();
+	lock_drop(lock);
+	if (likely(result != STREAM_DRAINING))
+		return result;
+	await_reader(tcp, &call->transfer);
+	return STREAM_CONTINUE;
+}
+
+static ssize_t interrupted(const struct io_call *call, uint64_t timeout)
+{
+	/* A socket with a timeout is never restarted, whatever the handler's flags. */
+	return call->transfer.done || this_thread.interrupted || timeout != FOREVER
+		       ? outcome(call, -EINTR)
+		       : IO_RESTART;
+}
+
+static bool is_quick_receive(const struct io_call *call)
+{
+	const struct transfer *transfer = &call->transfer;
+
+	return call->direction == RX && transfer->size && !transfer->done && !transfer->in_place &&
+	       !(transfer->flags & ~QUICK_RECEIVE_FLAGS) &&
+	       transfer->parts->iov_len == transfer->size;
+}
+
+static ssize_t block(struct tcp *tcp, struct io_call *call, uint64_t timeout)
+{
+	struct direction_stats *stats;
+	struct io_wait wait = {
+		.waiter = { .look = look,
+			    .unwatch = unwatch,
+			    .abandon = abandon,
+			    .timeout = timeout,
+			    .is_transfer = true,
+			    .query = { .events =
+					       call->direction == RX ? POLLIN | POLLRDHUP : POLLOUT,
+				       .low_water = call->transfer.flags & MSG_PEEK
+							    ? max_u64(target_of(tcp, call), 1)
+							    : 1 } },
+		.tcp = tcp,
+	};
+	ssize_t result;
+	int events;
+
+	do {
+		wait.waiter.slept = false;
+		wait.quick = is_quick_receive(call) ? &call->transfer : NULL;
+		events = wait_run(&wait.waiter);
+		/*
+		 * The kernel's receive with no room waits once, and then succeeds however that
+		 * ended.
+		 */
+		if (unlikely(!call->transfer.size) && (!events || events == -EINTR))
+			return 0;
+		if (unlikely(events <= 0))
+			return events == -EINTR ? interrupted(call, timeout)
+						: outcome(call, events ? events : -EAGAIN);
+		stats = &tcp->stream.stats->direction[call->direction];
+		stats_add(wait.waiter.slept ? &stats->sleeps : &stats->spins, 1);
+		if (likely(wait.quick && call->transfer.done))
+			return (ssize_t)call->transfer.done;
+		do
+			result = attempt_after_upkeep(tcp, call);
+		while (result == STREAM_CONTINUE);
+		/* A peek can never get its fill once the stream has ended. */
+		if (call->transfer.done && call->transfer.flags & MSG_PEEK && events & ~POLLIN)
+			break;
+		if (unlikely(thread_has_signal()) && !is_over(tcp, call, (int)result))
+			return interrupted(call, timeout);
+	} while (!is_over(tcp, call, (int)result));
+	return outcome(call, (int)result);
+}
+
+/* `result` is that of an attempt already made, or STREAM_CONTINUE. */
+static NOINLINE ssize_t go_on(struct tcp *tcp, struct io_call *call, ssize_t result)
+{
+	struct blocking blocking;
+
+	while (result == STREAM_CONTINUE || result == STREAM_DRAINING)
+		result = attempt_after_upkeep(tcp, call);
+	if (is_over(tcp, call, (int)result))
+		return outcome(call, (int)result);
+	blocking = tcp_blocking(tcp);
+	if (!blocking.nonblocking && !(call->transfer.flags & MSG_DONTWAIT))
+		return block(tcp, call, blocking.timeout[call->direction]);
+	/* A caller that polls with such calls must still hear of the peer's death. */
+	if (!call->transfer.done && wait_refresh())
+		do
+			result = attempt_after_upkeep(tcp, call);
+		while (result == STREAM_CONTINUE);
+	if (call->direction == RX && !call->transfer.done &&
+	    !pollable_wait_is_known(&tcp->stream.pollable))
+		tcp->stream.side[RX].empty_reads++;
+	return outcome(call, (int)result);
+}
+
+static NOINLINE ssize_t start_kernel_only(struct tcp *tcp, struct io_call *call)
+{
+	struct stream *stream = &tcp->stream;
+
+	if (call->direction == TX && stream->pollable.managed && !process_is_sandboxed &&
+	    (call->transfer.flags & MSG_DONTWAIT || tcp_blocking(tcp).nonblocking) &&
+	    !stream_admits_kernel_send(stream))
+		return -EAGAIN;
+	/* The urgent byte leaves the stream at the reader, so the kernel's counts are off for good.
+	 */
+	if (call->direction == TX && call->transfer.flags & MSG_OOB)
+		stream_hold(stream, POLLOUT, REASON_URGENT_DATA, FOREVER);
+	pass_to_kernel(tcp, call);
+	if (!stream->pollable.managed || process_is_sandboxed)
+		return IO_KERNEL;
+	stream_hold(stream, direction_events(call->direction), REASON_KERNEL_CALL,
+		    KERNEL_CALL_HOLD);
+	if (call->direction == TX)
+		stream_await_turn(stream, &call->transfer);
+	return IO_KERNEL;
+}
+
+static ALWAYS_INLINE ssize_t serve(struct tcp *tcp, struct io_call *call)
+{
+	struct stream *stream = &tcp->stream;
+	struct lock *lock = &stream->side[call->direction].lock;
+	ssize_t result = STREAM_CONTINUE;
+	bool over = false, due;
+
+	/*
+	 * The lock keeps the socket alive once the table agrees, so a quick call needs no
+	 * reference.
+	 */
+	lock_take(lock);
+	if (unlikely(!file_is_at(&tcp->file, call->fd))) {
+		lock_drop(lock);
+		return IO_RESTART;
+	}
+	if (unlikely(stream->failed | call->kernel_only)) {
+		/* Neither is tried here. */
+	} else if (likely(load_relaxed(&stream->pollable.managed))) {
+		result = attempt(stream, call);
+		over = is_over(tcp, call, (int)result);
+		/* After the bytes, so that the peer does not wait for the clock to be read. */
+		due = call->transfer.done ? stream_is_due_after(stream, call->direction)
+					  : stream_is_due(stream, 0);
+		if (likely(over && !due)) {
+			lock_drop(lock);
+			return outcome(call, (int)result);
+		}
+		/*
+		 * And before a wait, so that the bytes which end it need not wait for the upkeep.
+		 */
+		if (unlikely(due) && !over)
+			result = STREAM_CONTINUE;
+	} else if (!stream_is_due(stream, size_to_send(call)) &&
+		   !stream->side[call->direction].unfinished) {
+		result = pass_to_kernel(tcp, call);
+		lock_drop(lock);
+		return result;
+	}
+	if (unlikely(!file_try_hold(&tcp->file))) {
+		stream_end_turn(stream, &call->transfer);
+		lock_drop(lock);
+		return over || call->transfer.done ? outcome(call, (int)result) : -EBADF;
+	}
+	lock_drop(lock);
+	if (over) {
+		tcp_upkeep(tcp);
+		result = outcome(call, (int)result);
+	} else {
+		result =
+			call->kernel_only ? start_kernel_only(tcp, call) : go_on(tcp, call, result);
+	}
+	file_put(&tcp->file);
+	return result;
+}
+
+ssize_t io_start(struct tcp *tcp, struct io_call *call)
+{
+	/* All that is left to serve under such a filter is what the ring still holds. */
+	if (unlikely(load_relaxed(&process_is_sandboxed)) && call->direction == TX)
+		call->kernel_only = true;
+	for (;;) {
+		ssize_t result;
+
+		thread_allow_cancel();
+		thread_enter();
+		result = serve(tcp, call);
+		thread_leave();
+		if (likely(result != IO_RESTART))
+			return result;
+		/* The handler, or another thread, may have given the number to something else. */
+		tcp = tcp_of(file_peek(call->fd));
+		if (!tcp)
+			return IO_KERNEL;
+	}
+}
+
+ssize_t io_start_empty_send(struct tcp *tcp, struct io_call *call)
+{
+	struct lock *lock = &tcp->stream.side[TX].lock;
+
+	if (file_enter(&tcp->file, call->fd, lock)) {
+		pass_to_kernel(tcp, call);
+		lock_drop(lock);
+		thread_leave();
+	}
+	return IO_KERNEL;
+}
+
+void io_finish(struct io_call *call, ssize_t result)
+{
+	struct stream *stream;
+
+	this_thread.touched_kernel = true;
+	if (!call->pin.pollable)
+		return;
+	pins_reclaim();
+	stream = container_of(call->pin.pollable, struct stream, pollable);
+	thread_enter();
+	lock_take(&stream->side[call->direction].lock);
+	if (result > 0 && pin_is_valid(&call->pin) && !(call->transfer.flags & MSG_PEEK))
+		stream_count_kernel(stream, call->direction, (size_t)result);
+	if (result < 0 && pin_is_valid(&call->pin))
+		stream_note_error(stream, -errno);
+	pollable_unpin(&call->pin);
+	lock_drop(&stream->side[call->direction].lock);
+	thread_leave();
+	if (unlikely(call->transfer.flags & MSG_FASTOPEN) && call->direction == TX &&
+	    (result >= 0 || errno == EINPROGRESS || errno == EINTR))
+		tcp_connected(call->fd);
+}

@@ -1,0 +1,433 @@
+/* Receiving on a UDP socket: through the real call while it is not managed, else by Shunt. */
+#include <errno.h>
+#include <limits.h>
+
+#include "base/real.h"
+#include "base/user_memory.h"
+#include "process/udp_file.h"
+#include "wait/wait.h"
+
+/* The call is to start again, after the signal handlers that it put off. */
+#define UDP_RESTART (UDP_KERNEL - 1)
+/* A loop of non-blocking reads asks the kernel this often. No send through it is as quick. */
+#define EMPTY_INTERVAL MICROSECOND
+/* A batch that has no room for addresses shows no source, so one in this many is split. */
+#define BATCHES_PER_SAMPLE 8
+/* A program that finds nothing this often in a row polls by reading. */
+#define POLLING_READS 4
+
+struct receive_call {
+	int fd, flags;
+	struct mmsghdr *messages;
+	unsigned int count;
+	struct timespec *timeout;
+	bool trusted;	/* the message's header and vector are in good memory */
+	bool continues; /* the application's call has got a datagram already */
+	bool drained;	/* a further look would find nothing */
+	struct pin pin;
+};
+
+struct receive_wait {
+	struct waiter waiter;
+	struct udp *udp;
+	struct wait_watch watch;
+	bool saw_error;
+	uint64_t error_edge;
+};
+
+static int look(struct waiter *waiter, enum look kind)
+{
+	struct receive_wait *wait = container_of(waiter, struct receive_wait, waiter);
+	struct pollable *pollable = &wait->udp->dgram.pollable;
+	uint32_t events;
+
+	if (kind == LOOK_ARM)
+		wait_watch(waiter, &wait->watch, &pollable->waiters);
+	if (unlikely(pollable->fd < 0))
+		return -EBADF;
+	events = pollable->poll(pollable, &waiter->query);
+	if (likely(events != POLLERR))
+		return (int)events;
+	/* It stays set while the error queue has entries, which do not end a read. */
+	if (wait->saw_error && wait->error_edge == waiter->query.edge)
+		return 0;
+	wait->saw_error = true;
+	wait->error_edge = waiter->query.edge;
+	return POLLERR;
+}
+
+static void unwatch(struct waiter *waiter)
+{
+	struct receive_wait *wait = container_of(waiter, struct receive_wait, waiter);
+
+	wait_unwatch(&wait->watch, &wait->udp->dgram.pollable.waiters);
+}
+
+static void abandon(struct waiter *waiter)
+{
+	file_put(&container_of(waiter, struct receive_wait, waiter)->udp->file);
+}
+
+/* False for a message that the kernel refuses before it looks for a datagram. */
+static ALWAYS_INLINE bool is_valid(const struct receive_call *call, struct mmsghdr *entry)
+{
+	const struct msghdr *message = &entry->msg_hdr;
+
+	if (!call->trusted && unlikely(!user_can_write(entry, sizeof(*entry))))
+		return false;
+	if (unlikely(message->msg_iovlen > IOV_MAX ||
+		     (!call->trusted &&
+		      !user_can_read(message->msg_iov,
+				     message->msg_iovlen * sizeof(struct iovec))) ||
+		     (message->msg_name && message->msg_namelen > INT_MAX)))
+		return false;
+	for (size_t i = 0; i < message->msg_iovlen; i++)
+		if (unlikely(message->msg_iov[i].iov_len > SSIZE_MAX))
+			return false;
+	return true;
+}
+
+static NOINLINE int take_more(struct dgram *dgram, struct receive_call *call)
+{
+	unsigned int done = 1;
+
+	while (done < call->count && is_valid(call, &call->messages[done])) {
+		struct mmsghdr *message = &call->messages[done];
+		ssize_t size = dgram_receive(dgram, &message->msg_hdr, call->flags, true);
+
+		if (size == -EAGAIN && dgram_ask_kernel(dgram, config.wait.kernel_interval))
+			size = dgram_receive(dgram, &message->msg_hdr, call->flags, true);
+		call->drained = size < 0;
+		if (size < 0)
+			break;
+		message->msg_len = (unsigned int)size;
+		done++;
+	}
+	return (int)done;
+}
+
+/* Needs the receive lock. */
+static ALWAYS_INLINE int take(struct dgram *dgram, struct receive_call *call)
+{
+	const ssize_t size =
+		dgram_receive(dgram, &call->messages->msg_hdr, call->flags, call->continues);
+
+	if (size < 0)
+		return (int)size;
+	call->messages->msg_len = (unsigned int)size;
+	/* The kernel looks at the timeout after each datagram. */
+	if (likely(call->count == 1) || (call->timeout && !clock_from_timespec(call->timeout)))
+		return 1;
+	return take_more(dgram, call);
+}
+
+static int pass_to_kernel(struct udp *udp, struct receive_call *call)
+{
+	call->pin = pollable_pin(&udp->dgram.pollable, POLLIN);
+	pins_entrust(&call->pin, 1);
+	return UDP_KERNEL;
+}
+
+static int attempt(struct udp *udp, struct receive_call *call, bool asks_kernel)
+{
+	struct dgram *dgram = &udp->dgram;
+	int result = -EAGAIN;
+
+	lock_take(&dgram->side[RX].lock);
+	if (!load_relaxed(&dgram->pollable.managed) && file_is_at(&udp->file, call->fd))
+		result = pass_to_kernel(udp, call);
+	else if (!asks_kernel || dgram_ask_kernel(dgram, EMPTY_INTERVAL))
+		result = take(dgram, call);
+	lock_drop(&dgram->side[RX].lock);
+	return result;
+}
+
+static int end_of_input(struct receive_call *call)
+{
+	call->messages->msg_len = 0;
+	call->messages->msg_hdr.msg_controllen = 0;
+	call->messages->msg_hdr.msg_flags = call->flags & MSG_CMSG_CLOEXEC;
+	return 1;
+}
+
+static int block(struct udp *udp, struct receive_call *call, uint64_t timeout)
+{
+	struct receive_wait wait = {
+		.waiter = { .look = look,
+			    .unwatch = unwatch,
+			    .abandon = abandon,
+			    .timeout = timeout,
+			    .is_transfer = true,
+			    .expects_kernel = true,
+			    .query.events = POLLIN | POLLRDHUP },
+		.udp = udp,
+	};
+
+	for (;;) {
+		const int events = wait_run(&wait.waiter);
+		struct direction_stats *stats = &udp->dgram.stats->direction[RX];
+		int result;
+
+		/* A socket with a timeout is never restarted, whatever the handler's flags. */
+		if (events == -EINTR)
+			return this_thread.interrupted || timeout != FOREVER ? -EINTR : UDP_RESTART;
+		if (events <= 0)
+			return events ? events : -EAGAIN;
+		stats_add(wait.waiter.slept ? &stats->sleeps : &stats->spins, 1);
+		wait.waiter.slept = false;
+		result = attempt(udp, call, false);
+		if (likely(result != -EAGAIN) || (call->continues && events & POLLERR))
+			return result;
+		if (events & POLLRDHUP)
+			return end_of_input(call);
+	}
+}
+
+static void count_empty_reads(struct udp *udp, int result)
+{
+	if (likely(pollable_wait_is_known(&udp->dgram.pollable)))
+		return;
+	if (result != -EAGAIN)
+		udp->empty_reads = 0;
+	else if (++udp->empty_reads >= POLLING_READS)
+		pollable_note_wait(&udp->dgram.pollable);
+}
+
+/* Only with an upkeep, so that a socket with a single exchange is asked nothing. */
+static void note_blocking_read(struct udp *udp, int flags)
+{
+	struct dgram *dgram = &udp->dgram;
+
+	if (!pollable_wait_is_known(&dgram->pollable) && !(flags & MSG_DONTWAIT) &&
+	    !blocking_find(&udp->blocking, &dgram->side[RX].lock, &dgram->pollable, &dgram->holders)
+		     .nonblocking)
+		pollable_note_wait(&dgram->pollable);
+}
+
+/* The socket is not managed, or has nothing just now. */
+static NOINLINE int go_on(struct udp *udp, struct receive_call *call)
+{
+	struct dgram *dgram = &udp->dgram;
+	struct blocking blocking = { .nonblocking = true };
+	int result;
+
+	if (dgram_is_due(dgram)) {
+		note_blocking_read(udp, call->flags);
+		udp_upkeep(udp);
+	}
+	if (!load_relaxed(&dgram->pollable.managed)) {
+		result = attempt(udp, call, false);
+		if (result != -EAGAIN)
+			return result;
+	}
+	if (!(call->flags & MSG_DONTWAIT))
+		blocking = blocking_find(&udp->blocking, &dgram->side[RX].lock, &dgram->pollable,
+					 &dgram->holders);
+	if (!blocking.nonblocking) {
+		pollable_note_wait(&dgram->pollable);
+		return block(udp, call, blocking.timeout[RX]);
+	}
+	result = attempt(udp, call, true);
+	if (result != UDP_KERNEL)
+		count_empty_reads(udp, result);
+	if (result == -EAGAIN)
+		wait_refresh();
+	return result;
+}
+
+static ALWAYS_INLINE int serve(struct udp *udp, struct receive_call *call)
+{
+	struct dgram *dgram = &udp->dgram;
+	struct lock *lock = &dgram->side[RX].lock;
+	int result = -EAGAIN;
+	bool held;
+
+	/* The lock keeps the socket alive once the table agrees. */
+	lock_take(lock);
+	if (unlikely(!file_is_at(&udp->file, call->fd)))
+		result = UDP_RESTART;
+	else if (load_relaxed(&dgram->pollable.managed))
+		result = take(dgram, call);
+	else if (!dgram_is_due(dgram))
+		result = pass_to_kernel(udp, call);
+	if (result > 0)
+		count_empty_reads(udp, result);
+	held = (result == -EAGAIN || (result > 0 && dgram_is_due(dgram))) &&
+	       file_try_hold(&udp->file);
+	lock_drop(lock);
+	if (!held)
+		return result == -EAGAIN ? -EBADF : result;
+	if (result == -EAGAIN) {
+		result = go_on(udp, call);
+	} else {
+		note_blocking_read(udp, call->flags);
+		udp_upkeep(udp);
+	}
+	file_put(&udp->file);
+	return result;
+}
+
+/* `message` is the first as the kernel filled it, and `room` what it had for control data. */
+static void note_kernel_call(struct udp *udp, struct receive_call *call, int count,
+			     struct msghdr *message, size_t room)
+{
+	struct dgram *dgram = &udp->dgram;
+	bool held = false;
+
+	pins_reclaim();
+	this_thread.touched_kernel = true;
+	thread_enter();
+	lock_take(&dgram->side[RX].lock);
+	if (pin_is_valid(&call->pin) && file_is_at(&udp->file, call->fd)) {
+		for (int i = 0; i < count; i++) {
+			struct msghdr later = call->messages[i].msg_hdr;
+
+			/* The first one's source will do, as only its room is known. */
+			later.msg_name = NULL;
+			dgram_received(dgram, i ? &later : message, i ? later.msg_controllen : room,
+				       call->messages[i].msg_len, call->flags);
+		}
+		count_empty_reads(udp, count);
+		held = dgram_is_due(dgram) && file_try_hold(&udp->file);
+	}
+	pollable_unpin(&call->pin);
+	lock_drop(&dgram->side[RX].lock);
+	if (held) {
+		note_blocking_read(udp, call->flags);
+		udp_upkeep(udp);
+		file_put(&udp->file);
+	}
+	thread_leave();
+}
+
+static int receive_one_plainly(struct udp *udp, struct receive_call *call)
+{
+	struct msghdr *message = &call->messages->msg_hdr;
+	struct kernel_read read;
+	ssize_t size;
+
+	kernel_read_init(&read, message);
+	size = REAL(recvmsg)(call->fd, &read.message, call->flags);
+	if (size < 0)
+		size = -errno;
+	else
+		call->messages->msg_len = (unsigned int)size;
+	note_kernel_call(udp, call, size < 0 ? (int)size : 1, &read.message,
+			 message->msg_controllen);
+	if (size < 0)
+		return (int)size;
+	return kernel_read_finish(&read, message) ? 1 : -EFAULT;
+}
+
+static NOINLINE int receive_plainly(struct udp *udp, struct receive_call *call, int batch_flags)
+{
+	struct msghdr first = call->messages->msg_hdr;
+	const size_t room = first.msg_controllen;
+	const socklen_t name_room = first.msg_name ? first.msg_namelen : 0;
+	int count;
+
+	if (call->count == 1 || (name_room < sizeof(struct sockaddr_in) && !call->continues &&
+				 udp->nameless_batches++ % BATCHES_PER_SAMPLE == 0))
+		return receive_one_plainly(udp, call);
+	count = REAL(recvmmsg)(call->fd, call->messages, call->count, call->flags | batch_flags,
+			       call->timeout);
+	if (count < 0)
+		count = -errno;
+	first = call->messages->msg_hdr;
+	if (first.msg_namelen > name_room)
+		first.msg_name = NULL;
+	note_kernel_call(udp, call, count, &first, room);
+	call->messages->msg_hdr.msg_controllen = first.msg_controllen;
+	call->timeout = NULL;
+	call->drained = true;
+	call->flags |= MSG_DONTWAIT;
+	return count;
+}
+
+/* Gets at least one datagram, as a single recvmsg would. */
+static ALWAYS_INLINE int receive_some(struct receive_call *call, int batch_flags)
+{
+	for (;;) {
+		struct udp *udp = udp_of(file_peek(call->fd));
+		int result;
+
+		/* A handler, or another thread, may have given the number to something else. */
+		if (unlikely(!udp || !is_valid(call, call->messages)))
+			return UDP_KERNEL;
+		/* All that is left to serve under such a filter is what the queue still holds. */
+		if (unlikely(process_is_sandboxed) && !udp->dgram.pollable.managed)
+			return UDP_KERNEL;
+		thread_allow_cancel();
+		thread_enter();
+		result = serve(udp, call);
+		thread_leave();
+		if (result == UDP_KERNEL && unlikely(process_is_sandboxed)) {
+			note_kernel_call(udp, call, 0, NULL, 0);
+			return result;
+		}
+		if (result == UDP_KERNEL)
+			return receive_plainly(udp, call, batch_flags);
+		if (likely(result != UDP_RESTART))
+			return result;
+	}
+}
+
+static NOINLINE int receive_batch(struct receive_call *call, int batch_flags)
+{
+	const uint64_t deadline =
+		call->timeout ? clock_add(clock_now(), clock_from_timespec(call->timeout))
+			      : FOREVER;
+	int done = 0;
+
+	do {
+		const int count = receive_some(call, batch_flags);
+
+		if (count < 0)
+			return done ? done : count;
+		done += count;
+		call->messages += count;
+		call->count -= (unsigned int)count;
+		call->continues = true;
+		if (batch_flags)
+			call->flags |= MSG_DONTWAIT;
+		if (call->timeout)
+			*call->timeout =
+				clock_to_timespec(deadline - min_u64(clock_now(), deadline));
+	} while (call->count && !(call->drained && call->flags & MSG_DONTWAIT) &&
+		 !(call->timeout && !clock_from_timespec(call->timeout)));
+	return done;
+}
+
+int udp_receive(int fd, struct mmsghdr *messages, unsigned int count, int flags,
+		struct timespec *timeout)
+{
+	struct receive_call call = { .fd = fd,
+				     .flags = flags & ~MSG_WAITFORONE,
+				     .messages = messages,
+				     .count = count,
+				     .timeout = timeout };
+	const int saved_errno = errno;
+	int result;
+
+	if (unlikely(!count || flags & MSG_ERRQUEUE ||
+		     (timeout &&
+		      (!user_can_write(timeout, sizeof(*timeout)) || !clock_is_valid(timeout)))))
+		return UDP_KERNEL;
+	result = receive_batch(&call, flags & MSG_WAITFORONE);
+	errno = saved_errno;
+	return result;
+}
+
+int udp_receive_one(int fd, struct mmsghdr *message, int flags)
+{
+	struct receive_call call = { .fd = fd,
+				     .flags = flags & ~MSG_WAITFORONE,
+				     .messages = message,
+				     .count = 1,
+				     .trusted = true };
+	const int saved_errno = errno;
+	const int result = unlikely(flags & MSG_ERRQUEUE) ? UDP_KERNEL : receive_some(&call, 0);
+
+	errno = saved_errno;
+	return result;
+}

@@ -1,0 +1,26 @@
+/*
+ * The last resort when a socket with unread ring bytes goes to a program that may not run Shunt.
+ *
+ * That program, the borrower, gets a stand-in: one end of a new TCP connection on this host. A
+ * small process holds the other end and the real socket, and passes bytes both ways. While other
+ * processes hold the real socket it only lends: it shows the borrower a copy, and takes out of the
+ * stream just what the borrower has read. So a helper that inherits a socket and ignores it costs
+ * its parent nothing. Further borrowers get the same stand-in for as long as it is lent, since
+ * only one socket can keep the order of their reads and writes.
+ */
+#pragma once
+
+#include <netinet/in.h>
+
+#include "tcp/stream.h"
+
+/*
+ * Needs the stream's locks, with both rings sealed. The claim announces the borrower. Returns the
+ * stand-in, close-on-exec; -ENOENT if the real socket will do; or -EAGAIN, -EMFILE or -ENOMEM.
+ */
+int relay_get_stand_in(struct stream *stream, struct claim claim);
+
+/* Whether a relay was started for this socket as its stand-in. */
+bool relay_is_stand_in(int fd);
+/* One of the addresses of the socket that it stands in for. Returns its size, or 0. */
+socklen_t relay_real_address(int stand_in, bool remote, struct sockaddr_in6 *address);

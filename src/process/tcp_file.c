@@ -1,0 +1,314 @@
+#include "process/tcp_file.h"
+
+#include <errno.h>
+#include <linux/tcp.h>
+
+#include "base/pool.h"
+#include "base/sys.h"
+#include "process/process.h"
+#include "process/reclaim.h"
+#include "tcp/position.h"
+#include "wait/epoll.h"
+
+static struct pool tcp_pool = { .object_size = sizeof(struct tcp),
+				.kept_size = offsetof(struct tcp, stream.link) };
+
+static struct stream *stream_of(struct file *file)
+{
+	return &container_of(file, struct tcp, file)->stream;
+}
+
+static void close_file(struct file *file)
+{
+	stream_close(stream_of(file));
+}
+
+static void free_file(struct file *file)
+{
+	pool_free(&tcp_pool, container_of(file, struct tcp, file));
+}
+
+static void move_file(struct file *file, int fd)
+{
+	stream_move(stream_of(file), fd);
+}
+
+static struct holders *holders_of(struct file *file)
+{
+	return &stream_of(file)->holders;
+}
+
+static void count_stdio(struct file *file, uint32_t directions, int change)
+{
+	stream_count_stdio(stream_of(file), directions, change);
+}
+
+static void lose_track(struct file *file)
+{
+	stream_hold(stream_of(file), BOTH_DIRECTIONS, REASON_NO_MEMORY, FOREVER);
+}
+
+/* Whoever holds a stream's lock wants no other file's, so waiting for it is safe. */
+static bool lock_file(struct file *file)
+{
+	stream_lock(stream_of(file));
+	return true;
+}
+
+static void unlock_file(struct file *file)
+{
+	stream_unlock(stream_of(file));
+}
+
+static void inherit(struct file *file)
+{
+	stream_inherit(stream_of(file));
+}
+
+const struct file_ops tcp_file_ops = {
+	.close = close_file,
+	.free = free_file,
+	.move = move_file,
+	.holders = holders_of,
+	.count_stdio = count_stdio,
+	.lose_track = lose_track,
+	.try_lock = lock_file,
+	.unlock = unlock_file,
+	.inherit = inherit,
+};
+
+bool tcp_is_kind(int domain, int type, int protocol)
+{
+	return (domain == AF_INET || domain == AF_INET6) &&
+	       (type & ~(SOCK_NONBLOCK | SOCK_CLOEXEC)) == SOCK_STREAM &&
+	       (protocol == 0 || protocol == IPPROTO_TCP);
+}
+
+struct tcp *tcp_get(int fd)
+{
+	struct file *file = file_get(fd);
+	struct tcp *tcp = tcp_of(file);
+
+	if (file && !tcp)
+		file_put(file);
+	return tcp;
+}
+
+/* Returns it with a reference. */
+static struct tcp *create(int fd)
+{
+	struct tcp *tcp =
+		process_is_sandboxed || process_is_vfork_child() ? NULL : pool_alloc(&tcp_pool);
+
+	if (!tcp)
+		return NULL;
+	stream_init(&tcp->stream, fd);
+	return file_install(&tcp->file, &tcp_file_ops, &tcp->stream.pollable, fd) ? tcp_get(fd)
+										  : NULL;
+}
+
+void tcp_upkeep(struct tcp *tcp)
+{
+	if (stream_upkeep(&tcp->stream))
+		epoll_review(&tcp->stream.pollable);
+	if (unlikely(tcp->may_be_stand_in))
+		reclaim_try(tcp);
+}
+
+static void start(struct tcp *tcp, enum role role)
+{
+	stream_start(&tcp->stream, role);
+	if (!config.upgrade.after_calls)
+		tcp_upkeep(tcp);
+}
+
+void tcp_adopt(int fd, bool inherited)
+{
+	struct tcp *tcp = create(fd);
+	struct stream *stream;
+	int state;
+
+	if (!tcp)
+		return;
+	stream = &tcp->stream;
+	state = tcp_state(fd);
+	tcp->listening = state == STATE_LISTEN;
+	stream_lock(stream);
+	holders_add(&stream->holders, fd);
+	stream->holders.foreign = inherited;
+	stream_unlock(stream);
+	if (state != STATE_LISTEN && state != STATE_CLOSE)
+		stream_start(stream, ROLE_UNKNOWN);
+	reclaim_consider(tcp);
+	file_put(&tcp->file);
+}
+
+struct blocking tcp_blocking(struct tcp *tcp)
+{
+	struct stream *stream = &tcp->stream;
+
+	return blocking_find(&tcp->blocking, &stream->side[RX].lock, &stream->pollable,
+			     &stream->holders);
+}
+
+void tcp_for_each(void (*visit)(struct tcp *tcp, void *context), void *context)
+{
+	list_for_each(node, &files) {
+		struct tcp *tcp = tcp_of(container_of(node, struct file, node));
+
+		if (tcp && !tcp->listening && load_relaxed(&tcp->file.references))
+			visit(tcp, context);
+	}
+}
+
+struct tcp *tcp_enter(int fd)
+{
+	struct tcp *tcp;
+
+	if (!tcp_of(file_peek(fd)))
+		return NULL;
+	thread_enter();
+	tcp = tcp_get(fd);
+	if (!tcp)
+		thread_leave();
+	return tcp;
+}
+
+void tcp_leave(struct tcp *tcp)
+{
+	if (tcp)
+		file_put(&tcp->file);
+	thread_leave();
+}
+
+void tcp_created(int fd)
+{
+	if (fd < 0 || thread_is_inside())
+		return;
+	process_start();
+	thread_enter();
+	tcp_leave(create(fd));
+}
+
+void tcp_listening(int fd)
+{
+	struct tcp *tcp = tcp_enter(fd);
+
+	if (!tcp)
+		return;
+	tcp->listening = true;
+	if (!process_is_sandboxed)
+		stats_publish();
+	tcp_leave(tcp);
+}
+
+void tcp_accepted(int listener_fd, int fd)
+{
+	struct tcp *listener = fd < 0 ? NULL : tcp_enter(listener_fd), *tcp;
+
+	if (!listener)
+		return;
+	tcp = create(fd);
+	/* A connection gets its listener's options. */
+	if (tcp && listener->stream.side[RX].kept == REASON_SOCKET_OPTION)
+		stream_hold(&tcp->stream, BOTH_DIRECTIONS, REASON_SOCKET_OPTION, FOREVER);
+	if (tcp && listener->stream.chose_send_buffer)
+		stream_limit_backlog(&tcp->stream, true);
+	if (tcp && blocking_had_negative(&listener->blocking, listener_fd))
+		stream_hold(&tcp->stream, BOTH_DIRECTIONS, REASON_SOCKET_OPTION, FOREVER);
+	if (tcp)
+		start(tcp, ROLE_SERVER);
+	file_put(&listener->file);
+	tcp_leave(tcp);
+}
+
+void tcp_connected(int fd)
+{
+	struct tcp *tcp = tcp_enter(fd);
+
+	if (!tcp)
+		return;
+	tcp->listening = false;
+	start(tcp, ROLE_CLIENT);
+	this_thread.touched_kernel = true;
+	tcp_leave(tcp);
+}
+
+void tcp_disconnecting(int fd)
+{
+	struct tcp *tcp = tcp_enter(fd);
+
+	if (!tcp)
+		return;
+	stream_disconnect(&tcp->stream);
+	this_thread.touched_kernel = true;
+	tcp_leave(tcp);
+}
+
+bool tcp_hold(int fd, uint32_t directions, enum reason reason, uint64_t duration)
+{
+	struct tcp *tcp = tcp_enter(fd);
+
+	if (!tcp)
+		return false;
+	stream_hold(&tcp->stream, directions, reason, duration);
+	/* Only the real calls give control messages, so they take over at once. */
+	if (reason == REASON_SOCKET_OPTION && tcp->stream.pollable.managed)
+		tcp_upkeep(tcp);
+	tcp_leave(tcp);
+	return true;
+}
+
+bool tcp_shutting_down(int fd, int how)
+{
+	static const uint32_t directions[] = {
+		[SHUT_RD] = POLLIN, [SHUT_WR] = POLLOUT, [SHUT_RDWR] = BOTH_DIRECTIONS
+	};
+	struct tcp *tcp = (size_t)how < ARRAY_SIZE(directions) ? tcp_enter(fd) : NULL;
+	bool deferred;
+
+	if (!tcp)
+		return false;
+	stream_hold(&tcp->stream, directions[how], REASON_SHUTDOWN, FOREVER);
+	deferred = how != SHUT_RD && stream_defer_fin(&tcp->stream);
+	tcp_leave(tcp);
+	return deferred;
+}
+
+void tcp_settings_changed(int fd)
+{
+	struct tcp *tcp = tcp_enter(fd);
+
+	if (!tcp)
+		return;
+	blocking_forget(&tcp->blocking);
+	if (tcp->stream.pollable.managed)
+		stream_read_low_water(&tcp->stream);
+	tcp_leave(tcp);
+}
+
+int tcp_unread(int fd)
+{
+	struct tcp *tcp = tcp_enter(fd);
+	int count;
+
+	if (!tcp)
+		return -1;
+	count = tcp->stream.pollable.managed ? stream_unread(&tcp->stream) : -1;
+	tcp_leave(tcp);
+	return count;
+}
+
+bool tcp_has_ring_bytes(int fd)
+{
+	struct tcp *tcp = tcp_enter(fd);
+	bool has_bytes;
+
+	if (!tcp)
+		return false;
+	stream_lock(&tcp->stream);
+	has_bytes = stream_needs_wrappers(&tcp->stream);
+	stream_unlock(&tcp->stream);
+	tcp_leave(tcp);
+	return has_bytes;
+}

@@ -1,0 +1,125 @@
+/*
+ * Something that poll, select and epoll can wait on, and whose readiness Shunt may have to judge.
+ */
+#pragma once
+
+#include <poll.h>
+
+#include "reactor/wait_queue.h"
+#include "base/direction.h"
+
+#define POLL_INPUT ((uint32_t)(POLLIN | POLLRDNORM))
+#define POLL_OUTPUT ((uint32_t)(POLLOUT | POLLWRNORM))
+#define POLL_ALWAYS ((uint32_t)(POLLERR | POLLHUP))
+#define BOTH_DIRECTIONS (POLLIN | POLLOUT)
+
+/* The least `spin`: the peer needs this very CPU to answer, so only giving it up can help. */
+#define SPIN_BY_YIELDING 1
+
+struct poll_query {
+	uint32_t events;
+	/* Bytes that make it readable; 0 means the socket's SO_RCVLOWAT. */
+	size_t low_water;
+	/*
+	 * Make sure that the wait queue is signalled at the next change. Beside `events`, the compiler
+	 * would load both at once, and that load would wait for every earlier store.
+	 */
+	bool arm;
+	/* It wants `arrival`, and so has the writer stamp the input that comes next. */
+	bool ordered;
+	/* Input that was there at the last such query does not count for `arrival`. */
+	bool edge_triggered;
+
+	/* Raised to how long spinning on it is worthwhile. */
+	uint64_t spin;
+	/* Lowered to when the answer may change without a signal. */
+	uint64_t deadline;
+	/* Changes whenever an edge-triggered waiter would be woken for these events. */
+	uint64_t edge;
+	/*
+	 * When its input came, by clock_wall(). The kernel does not say, so what it brought has
+	 * the number of the reactor's report instead, or 0, and sorts before the rest.
+	 */
+	uint64_t arrival;
+	/* Changes when the input's writer has used a kernel descriptor since it last wrote. */
+	uint32_t writer_epoch;
+};
+
+struct pollable {
+	struct wait_queue waiters;
+	/* Returns the query's events that hold, with POLLERR and POLLHUP. Never waits. */
+	uint32_t (*poll)(struct pollable *pollable, struct poll_query *query);
+	/* The cache line that a peer changes with each input, or NULL. Only for prefetching. */
+	_Atomic(const volatile void *) input_line;
+	/* The kernel's answer alone is not enough. */
+	_Atomic bool managed;
+	/* The program waits for its input in a way that Shunt sees, and so would hear of a ring. */
+	_Atomic bool wait_known;
+	/* As of the last epoll_ctl, it is a listening socket. */
+	_Atomic bool listens;
+	/* It was in no epoll set when another program got it, which may have put it into one. */
+	_Atomic bool left_unregistered;
+	/* The last that an epoll set saw, for one that deletes it and adds it again. */
+	_Atomic uint32_t writer_epoch;
+	/* One of the descriptors that refer to it, or -1. */
+	_Atomic int fd;
+	/*
+	 * For each direction: a generation, and below it how many calls or epoll sets now rely on
+	 * the kernel alone. While there are any, that direction must not leave the kernel.
+	 */
+	_Atomic uint64_t pins[2];
+};
+
+/*
+ * Pins outlive no object and keep none alive: a call that never returns, after a longjmp,
+ * only leaves its socket on the kernel.
+ */
+struct pin {
+	struct pollable *pollable;
+	uint32_t generation;
+	uint32_t events;
+};
+
+/* For new memory or an earlier object's, whose pins become void. */
+void pollable_init(struct pollable *pollable, int fd,
+		   uint32_t (*poll)(struct pollable *, struct poll_query *));
+
+/* Pins the directions that the events concern. Test `managed` afterwards, not before. */
+struct pin pollable_pin(struct pollable *pollable, uint32_t events);
+/* Harmless on a pin that is zeroed or void. */
+void pollable_unpin(struct pin *pin);
+/*
+ * Brackets a real call, so that its first few pins are dropped if the thread is cancelled in it. A
+ * cleanup handler would not do, since longjmp out of a signal handler leaves one dangling.
+ */
+void pins_entrust(const struct pin *pins, size_t number);
+void pins_reclaim(void);
+void pollable_void_pins(struct pollable *pollable);
+bool pin_is_valid(const struct pin *pin);
+
+static inline bool pollable_is_pinned(struct pollable *pollable, enum direction direction)
+{
+	return (uint32_t)atomic_load(&pollable->pins[direction]) != 0;
+}
+
+static inline bool pollable_wait_is_known(const struct pollable *pollable)
+{
+	return load_relaxed(&pollable->wait_known);
+}
+
+static inline void pollable_note_wait(struct pollable *pollable)
+{
+	if (unlikely(!pollable_wait_is_known(pollable)))
+		store_relaxed(&pollable->wait_known, true);
+}
+
+/* For the reactor, which reads it only while it cannot change. */
+static inline const int *pollable_fd_slot(const struct pollable *pollable)
+{
+	return (const int *)&pollable->fd;
+}
+
+static inline uint32_t direction_events(enum direction direction)
+{
+	return direction == RX ? POLLIN : POLLOUT;
+}

@@ -1,0 +1,250 @@
+#include "reactor/reactor.h"
+
+#include <errno.h>
+#include <sys/epoll.h>
+
+#include "base/fdmap.h"
+#include "base/ownfd.h"
+#include "base/sys.h"
+
+/* Further sources stay armed, so that a turn of a spin costs the same with any number of peers. */
+#define HOT_SOURCES 16
+/* With more than this, asking the kernel which have fired is quicker than looking at each. */
+#define LISTED_SOURCES 64
+#define EVENT_BATCH 64
+
+struct lock reactor_lock;
+
+static int epoll_fd = -1;
+static struct fdmap entries;
+static unsigned int sleepers;
+
+/* All but `sources` may be read without the lock, and are rarely written. */
+struct source_list {
+	alignas(CACHE_LINE) _Atomic unsigned int count;
+	_Atomic(const _Atomic uint64_t *) pending[LISTED_SOURCES];
+	struct reactor_source *sources[LISTED_SOURCES];
+};
+
+/* The second has the hot and the armed, as far as they fit. */
+static struct source_list hot, listed;
+static _Atomic unsigned int unlisted;
+
+static int open_epoll(void)
+{
+	return epoll_fd >= 0 ? 0 : ownfd_open(&epoll_fd, sys_call(SYS_epoll_create1, O_CLOEXEC));
+}
+
+void reactor_prepare(void)
+{
+	if (ownfd_number(&epoll_fd) >= 0)
+		return;
+	lock_take(&reactor_lock);
+	open_epoll();
+	lock_drop(&reactor_lock);
+}
+
+int reactor_add(struct reactor_fd *entry)
+{
+	const int fd = *entry->fd;
+	struct epoll_event event = { .events = entry->events, .data.fd = fd };
+	int error = open_epoll();
+
+	if (error)
+		return error;
+	if (!fdmap_set(&entries, fd, entry))
+		return -ENOMEM;
+	error = (int)sys_call(SYS_epoll_ctl, epoll_fd, EPOLL_CTL_ADD, fd, &event);
+	if (error)
+		fdmap_set(&entries, fd, NULL);
+	return error;
+}
+
+static void remove_number(int fd)
+{
+	sys_call(SYS_epoll_ctl, epoll_fd, EPOLL_CTL_DEL, fd, NULL);
+	fdmap_set(&entries, fd, NULL);
+}
+
+void reactor_remove(struct reactor_fd *entry)
+{
+	if (entry->fd && fdmap_get(&entries, *entry->fd) == entry)
+		remove_number(*entry->fd);
+}
+
+static bool enlist(struct source_list *list, struct reactor_source *source, unsigned int limit)
+{
+	const unsigned int count = load_relaxed(&list->count);
+
+	if (count == limit)
+		return false;
+	list->sources[count] = source;
+	store_relaxed(&list->pending[count], source->pending);
+	store_release(&list->count, count + 1);
+	return true;
+}
+
+static bool delist(struct source_list *list, const struct reactor_source *source)
+{
+	const unsigned int count = load_relaxed(&list->count);
+
+	for (unsigned int i = 0; i < count; i++) {
+		if (list->sources[i] != source)
+			continue;
+		list->sources[i] = list->sources[count - 1];
+		store_relaxed(&list->pending[i], list->sources[i]->pending);
+		store_release(&list->count, count - 1);
+		return true;
+	}
+	return false;
+}
+
+void reactor_source_remove(struct reactor_source *source)
+{
+	delist(&hot, source);
+	/* A forked child removes sources that it has already forgotten. */
+	if (source->known && !delist(&listed, source) && unlisted)
+		unlisted--;
+	source->known = false;
+}
+
+void reactor_source_woke(struct reactor_source *source)
+{
+	if (!source->known && !enlist(&listed, source, LISTED_SOURCES))
+		unlisted++;
+	source->known = true;
+	delist(&hot, source);
+	if (sleepers || !enlist(&hot, source, HOT_SOURCES))
+		source->arm(source);
+	source->collect(source);
+}
+
+static bool may_be_pending(const _Atomic uint64_t *pending)
+{
+	return !pending || load_relaxed(pending);
+}
+
+static ALWAYS_INLINE bool any_may_be_pending(const struct source_list *list)
+{
+	const unsigned int count = load_acquire(&list->count);
+
+	for (unsigned int i = 0; i < count; i++)
+		if (may_be_pending(load_relaxed(&list->pending[i])))
+			return true;
+	return false;
+}
+
+static void collect(const struct source_list *list)
+{
+	for (unsigned int i = load_relaxed(&list->count); i-- > 0;)
+		if (may_be_pending(list->sources[i]->pending))
+			list->sources[i]->collect(list->sources[i]);
+}
+
+void reactor_collect(void)
+{
+	if (any_may_be_pending(&hot) && lock_try(&reactor_lock)) {
+		collect(&hot);
+		lock_drop(&reactor_lock);
+	}
+}
+
+bool reactor_is_quiet(void)
+{
+	/* Another thread may have taken a source's news, and not have passed it on yet. */
+	return !load_relaxed(&unlisted) && !any_may_be_pending(&listed) &&
+	       load_acquire(&reactor_lock.state) == LOCK_FREE;
+}
+
+void reactor_catch_up(void)
+{
+	if (reactor_is_quiet())
+		return;
+	if (unlikely(load_relaxed(&unlisted))) {
+		reactor_poll();
+		return;
+	}
+	lock_take(&reactor_lock);
+	collect(&listed);
+	lock_drop(&reactor_lock);
+}
+
+static void poll_and_unlock(void)
+{
+	struct epoll_event events[EVENT_BATCH];
+	long count = EVENT_BATCH;
+
+	/* Bounded, since a peer can keep its wake socket ready. */
+	for (int round = 0; round < 16 && count == EVENT_BATCH && epoll_fd >= 0; round++) {
+		count = sys_call(SYS_epoll_pwait, epoll_fd, events, EVENT_BATCH, 0, NULL,
+				 SYS_SIGSET_SIZE);
+		for (long i = 0; i < count; i++) {
+			/* By number, because an earlier handler may have removed the entry. */
+			struct reactor_fd *entry = fdmap_get(&entries, events[i].data.fd);
+
+			if (entry)
+				entry->ready(entry, events[i].events);
+		}
+	}
+	collect(&hot);
+	lock_drop(&reactor_lock);
+}
+
+void reactor_poll(void)
+{
+	lock_take(&reactor_lock);
+	poll_and_unlock();
+}
+
+void reactor_try_poll(void)
+{
+	if (load_relaxed(&reactor_lock.state) == LOCK_FREE && lock_try(&reactor_lock))
+		poll_and_unlock();
+}
+
+int reactor_sleep_begin(void)
+{
+	int fd;
+
+	lock_take(&reactor_lock);
+	sleepers++;
+	while (load_relaxed(&hot.count))
+		reactor_source_woke(hot.sources[0]);
+	open_epoll();
+	fd = epoll_fd;
+	lock_drop(&reactor_lock);
+	return fd;
+}
+
+void reactor_sleep_end(void)
+{
+	lock_take(&reactor_lock);
+	sleepers--;
+	lock_drop(&reactor_lock);
+}
+
+int reactor_move_own_fd(int fd)
+{
+	struct reactor_fd *entry;
+	int error = 0;
+
+	lock_take(&reactor_lock);
+	entry = fdmap_get(&entries, fd);
+	if (!ownfd_move(fd)) {
+		error = -EMFILE;
+	} else if (entry) {
+		remove_number(fd);
+		reactor_add(entry);
+	}
+	lock_drop(&reactor_lock);
+	return error;
+}
+
+void reactor_forget(void)
+{
+	for (int fd = fdmap_next(&entries, 0); fd >= 0; fd = fdmap_next(&entries, fd + 1))
+		fdmap_set(&entries, fd, NULL);
+	hot.count = listed.count = unlisted = 0;
+	sleepers = 0;
+	lock_reset(&reactor_lock);
+}

@@ -1,0 +1,61 @@
+/*
+ * Where everything that can end a wait comes together: one internal epoll set for descriptors, and
+ * a short list of sources that spinning threads poll in memory. Handlers turn what arrives into
+ * wait queue signals. Any application thread may run them, and none does while all are busy elsewhere.
+ *
+ * Handlers run under reactor_lock, which comes after a stream's locks and before a transport's own.
+ */
+#pragma once
+
+#include "base/lock.h"
+
+extern struct lock reactor_lock;
+
+struct reactor_fd {
+	/* Must point to where the descriptor's current number is kept. */
+	const int *fd;
+	uint32_t events;
+	void (*ready)(struct reactor_fd *entry, uint32_t events);
+};
+
+/* A source is hot (polled in memory) or armed (its next event makes a reactor descriptor ready). */
+struct reactor_source {
+	/* Not zero when there is something to collect; stays mapped for good. NULL: always try. */
+	const _Atomic uint64_t *pending;
+	void (*collect)(struct reactor_source *source);
+	/* The reactor collects once more afterwards, for what came in between. */
+	void (*arm)(struct reactor_source *source);
+	bool known; /* the reactor's own; false at first */
+};
+
+/* These need reactor_lock. After a removal the handlers are not called again. */
+int reactor_add(struct reactor_fd *entry);
+/* Harmless if the entry was not added. */
+void reactor_remove(struct reactor_fd *entry);
+/* Hands over a source that is new or whose descriptor fired: collects, then polls or arms it. */
+void reactor_source_woke(struct reactor_source *source);
+void reactor_source_remove(struct reactor_source *source);
+
+/* The rest take reactor_lock themselves. */
+
+/* Opens the set now, so that a thread which runs beside the program will not have to. */
+void reactor_prepare(void);
+/* Collects from the hot sources. Makes no system call, and writes nothing if all are idle. */
+void reactor_collect(void);
+/* Whether every source is known to have nothing, which an RDMA queue never is. Takes no lock. */
+bool reactor_is_quiet(void);
+/* On return, whatever any source had before the call has been signalled, even an armed one's. */
+void reactor_catch_up(void);
+/* Runs the handlers of the ready descriptors, and collects. */
+void reactor_poll(void);
+/* For a spin, which will ask again, and must not wait for a thread that serves other sockets. */
+void reactor_try_poll(void);
+/* Brackets a sleep, during which every source stays armed. Returns the descriptor to sleep on. */
+int reactor_sleep_begin(void);
+void reactor_sleep_end(void);
+
+/* Moves one of Shunt's own descriptors to another number. Returns 0 or a negative errno. */
+int reactor_move_own_fd(int fd);
+
+/* In a forked child, after ownfd_close_all(). */
+void reactor_forget(void);

@@ -1,0 +1,165 @@
+#include "ring/dgram_ring.h"
+
+#include <errno.h>
+
+#include "base/pool.h"
+#include "base/sys.h"
+#include "ring/memory.h"
+
+#define DGRAM_RING_MIN_SIZE ((uint32_t)128 << 10)
+/* The reader can keep changing the tail word, which must not hold the writer for ever. */
+#define SWAP_ATTEMPTS 64
+
+_Static_assert(sizeof(struct dgram_ring_control) <= DGRAM_RING_HEADER_SIZE, "the header outgrew its page");
+_Static_assert(sizeof(struct dgram_ring_record) == 16, "the record has padding");
+_Static_assert(DATAGRAM_MAX_SIZE + sizeof(struct dgram_ring_prefix) + 2 * sizeof(struct dgram_ring_record) <=
+		       DGRAM_RING_MAX_RECORD,
+	       "any record fits");
+
+static struct pool dgram_ring_pool = POOL_INIT(struct dgram_ring);
+
+uint32_t dgram_ring_size_for(uint32_t capacity)
+{
+	uint32_t size = DGRAM_RING_MIN_SIZE;
+
+	while (size < DGRAM_RING_MAX_SIZE && size - DGRAM_RING_MAX_RECORD < capacity)
+		size *= 2;
+	return size;
+}
+
+size_t dgram_ring_memory_size(uint32_t size)
+{
+	return DGRAM_RING_HEADER_SIZE + size;
+}
+
+struct dgram_ring *dgram_ring_create(int memory_fd, uint32_t size)
+{
+	const size_t total = dgram_ring_memory_size(size);
+	void *memory = memory_fd < 0 ? sys_map_shared(total) : sys_map(total, memory_fd);
+	struct dgram_ring *ring = memory ? pool_alloc(&dgram_ring_pool) : NULL;
+
+	if (!ring) {
+		if (memory)
+			sys_unmap(memory, total);
+		return NULL;
+	}
+	memory_tune(memory, total);
+	ring->control = memory;
+	ring->data = (uint8_t *)memory + DGRAM_RING_HEADER_SIZE;
+	ring->size = size;
+	return ring;
+}
+
+void dgram_ring_free(struct dgram_ring *ring)
+{
+	if (ring->release)
+		ring->release(ring);
+	sys_unmap(ring->control, dgram_ring_memory_size(ring->size));
+	pool_free(&dgram_ring_pool, ring);
+}
+
+bool dgram_ring_set_capacity(const struct dgram_ring *ring, uint32_t capacity)
+{
+	store_relaxed(&ring->control->capacity, capacity);
+	return ring->size >= dgram_ring_size_for(capacity);
+}
+
+void dgram_ring_open(struct dgram_ring *ring, uint32_t capacity)
+{
+	dgram_ring_set_capacity(ring, capacity);
+	store_relaxed(&ring->control->wants_times, 1);
+	store_relaxed(&ring->control->writer_cpu, RING_NO_CPU);
+	store_relaxed(&ring->control->reader_cpu, RING_NO_CPU);
+	store_release(&ring->control->tail, RING_OPEN);
+}
+
+static bool has_room(const struct dgram_ring *ring, uint32_t size)
+{
+	const uint64_t queued = ring->position - ring->known_head;
+
+	return queued <= load_relaxed(&ring->control->capacity) && queued + size <= ring->size;
+}
+
+/* The reader's line is looked at only when the ring may be full. */
+static NOINLINE bool has_room_after_all(struct dgram_ring *ring, uint32_t size)
+{
+	ring->known_head = load_acquire(&ring->control->head);
+	return has_room(ring, size);
+}
+
+static ALWAYS_INLINE uint64_t write_bytes(const struct dgram_ring *ring, uint64_t position,
+					  const void *from, size_t size)
+{
+	const size_t offset = dgram_ring_offset(ring, position);
+	const size_t first = min_size(size, ring->size - offset);
+
+	if (size)
+		memcpy(ring->data + offset, from, first);
+	if (unlikely(first < size))
+		memcpy(ring->data, (const uint8_t *)from + first, size - first);
+	return position + size;
+}
+
+void dgram_ring_put(struct dgram_ring *ring, const void *prefix, const struct datagram *datagram, uint64_t time)
+{
+	const uint32_t size = dgram_ring_record_size(ring, datagram->size);
+	struct dgram_ring_record *record = (void *)(ring->data + dgram_ring_offset(ring, ring->position));
+	uint64_t position = ring->position + sizeof(*record);
+
+	if (unlikely(!has_room(ring, size)) && !has_room_after_all(ring, size)) {
+		store_relaxed(&ring->control->drops, ++ring->drops);
+		return;
+	}
+	record->size = (uint16_t)datagram->size;
+	record->flags = (uint16_t)(datagram->flags & DATAGRAM_ALL_FLAGS);
+	record->drops = ring->drops;
+	record->time = time;
+	if (ring->prefix_size)
+		position = write_bytes(ring, position, prefix, ring->prefix_size);
+	for (size_t i = 0; i < datagram->part_count; i++)
+		position = write_bytes(ring, position, datagram->parts[i].iov_base,
+				       datagram->parts[i].iov_len);
+	ring->position += size;
+}
+
+int dgram_ring_publish(struct dgram_ring *ring)
+{
+	const uint64_t next = ring_advance(RING_OPEN, ring->position);
+	/* A guess, since loading the word first would fetch its line twice. */
+	uint64_t tail = ring_advance(RING_OPEN, ring->published);
+
+	for (int attempt = 0; attempt < SWAP_ATTEMPTS && tail & RING_OPEN; attempt++) {
+		if (likely(atomic_compare_exchange_strong(&ring->control->tail, &tail, next))) {
+			ring->published = ring->position;
+			return (tail & RING_ARMED) != 0;
+		}
+	}
+	dgram_ring_close(ring);
+	return -EPIPE;
+}
+
+long datagram_send_as(int fd, const struct endpoint *source, const struct endpoint *destination,
+		      struct iovec *parts, size_t count)
+{
+	alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(struct in6_pktinfo))] = { 0 };
+	const bool ipv4 = endpoint_is_ipv4(source);
+	const struct cmsghdr header = {
+		CMSG_LEN(ipv4 ? sizeof(struct in_pktinfo) : sizeof(struct in6_pktinfo)),
+		ipv4 ? SOL_IP : SOL_IPV6, ipv4 ? IP_PKTINFO : IPV6_PKTINFO
+	};
+	struct sockaddr_storage name;
+	const struct msghdr message = { .msg_name = &name,
+					.msg_namelen = endpoint_to_sockaddr(destination, &name),
+					.msg_iov = parts,
+					.msg_iovlen = count,
+					.msg_control = control,
+					.msg_controllen = header.cmsg_len };
+
+	memcpy(control, &header, sizeof(header));
+	if (ipv4)
+		memcpy(control + CMSG_LEN(offsetof(struct in_pktinfo, ipi_spec_dst)),
+		       source->address + 12, sizeof(struct in_addr));
+	else
+		memcpy(control + CMSG_LEN(0), source->address, sizeof(source->address));
+	return sys_call(SYS_sendmsg, fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
+}

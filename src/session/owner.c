@@ -1,0 +1,127 @@
+#include "session/owner.h"
+
+#include <errno.h>
+#include <linux/inet_diag.h>
+#include <linux/netlink.h>
+#include <linux/sock_diag.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/netlink.h"
+#include "base/sys.h"
+
+struct diag_request {
+	struct nlmsghdr header;
+	struct inet_diag_req_v2 query;
+};
+
+struct diag_reply {
+	struct nlmsghdr header;
+	union {
+		struct nlmsgerr error;
+		struct inet_diag_msg socket;
+	};
+};
+
+/* For TCP `source` is the socket's own end, and for UDP where a datagram for it comes from. */
+static int ask(struct inet_diag_msg *found, uint8_t protocol, const struct endpoint *source,
+	       const struct endpoint *destination)
+{
+	const bool ipv4 = endpoint_is_ipv4(source);
+	const size_t size = ipv4 ? 4 : 16;
+	struct diag_request request = {
+		.header = { .nlmsg_len = sizeof(request),
+			    .nlmsg_type = SOCK_DIAG_BY_FAMILY,
+			    .nlmsg_flags = NLM_F_REQUEST },
+		.query = { .sdiag_family = ipv4 ? AF_INET : AF_INET6,
+			   .sdiag_protocol = protocol,
+			   .id = { .idiag_sport = source->port,
+				   .idiag_dport = destination->port,
+				   .idiag_cookie = { INET_DIAG_NOCOOKIE, INET_DIAG_NOCOOKIE } } },
+	};
+	struct diag_reply reply = { 0 };
+	long length;
+
+	memcpy(request.query.id.idiag_src, source->address + 16 - size, size);
+	memcpy(request.query.id.idiag_dst, destination->address + 16 - size, size);
+	length = netlink_ask(NETLINK_SOCK_DIAG, &request, sizeof(request), &reply, sizeof(reply));
+	if (length < 0)
+		return (int)length;
+	*found = reply.socket;
+	return reply.header.nlmsg_type == SOCK_DIAG_BY_FAMILY && (size_t)length == sizeof(reply)
+		       ? 0
+		       : -ENOENT;
+}
+
+static struct owner owner_of(const struct inet_diag_msg *found)
+{
+	return (struct owner){ found->idiag_uid,
+			       found->id.idiag_cookie[0] | (uint64_t)found->id.idiag_cookie[1]
+								   << 32 };
+}
+
+int owner_find(struct owner *owner, const struct flow *flow)
+{
+	struct inet_diag_msg found = { 0 };
+	const int error = ask(&found, IPPROTO_TCP, &flow->remote, &flow->local);
+
+	if (error)
+		return error;
+	/* With no connection to match, the lookup settles for a listener, which has no peer. */
+	if (found.id.idiag_dport != flow->local.port)
+		return -ENOENT;
+	*owner = owner_of(&found);
+	return 0;
+}
+
+int owner_find_receiver(struct owner *owner, const struct endpoint *source,
+			const struct endpoint *destination)
+{
+	struct inet_diag_msg found = { 0 };
+	const int error = ask(&found, IPPROTO_UDP, source, destination);
+
+	if (!error)
+		*owner = owner_of(&found);
+	return error;
+}
+
+/* As of the last time that /proc could be asked. */
+static _Atomic bool all_users_are_mapped;
+
+static void read_user_map(void)
+{
+	char text[128];
+
+	if (sys_read_text("/proc/self/uid_map", text, sizeof(text)) > 0)
+		all_users_are_mapped = strstr(text, " 4294967295\n");
+}
+
+void owner_review_users(void)
+{
+	all_users_are_mapped = false;
+	read_user_map();
+}
+
+/* Every user without a mapping in this user namespace shows as the one overflow uid. */
+static bool may_be_unmapped(uint32_t uid)
+{
+	static _Atomic unsigned long overflow_uid;
+	char text[128];
+
+	if (!overflow_uid)
+		overflow_uid = sys_read_text("/proc/sys/kernel/overflowuid", text, sizeof(text)) > 0
+				       ? strtoul(text, NULL, 10)
+				       : 65534;
+	if (uid != overflow_uid)
+		return false;
+	read_user_map();
+	return !all_users_are_mapped;
+}
+
+bool owner_is_behind(const struct owner *owner, int unix_fd)
+{
+	struct ucred peer = { 0 };
+
+	return !sys_getsockopt(unix_fd, SOL_SOCKET, SO_PEERCRED, &peer, sizeof(peer)) &&
+	       peer.uid == owner->uid && !may_be_unmapped(peer.uid);
+}

@@ -1,0 +1,21 @@
+libshunt_so_SOURCES += \
+	src/ring/bulk.c src/ring/bulk.h \
+	src/tcp/courier.c src/tcp/courier.h \
+	src/tcp/info.c \
+	src/tcp/internal.h \
+	src/tcp/loan.c src/tcp/loan.h \
+	src/tcp/options.c src/tcp/options.h \
+	src/tcp/poll.c \
+	src/tcp/position.c src/tcp/position.h \
+	src/tcp/quick.c \
+	src/tcp/receive.c \
+	src/tcp/remnant.c \
+	src/tcp/ring_io.h \
+	src/tcp/seal.c \
+	src/tcp/send.c \
+	src/tcp/stall.c \
+	src/tcp/status.c \
+	src/tcp/stream.h \
+	src/tcp/transfer.h \
+	src/tcp/upgrade.c \
+	src/tcp/window.c src/tcp/window.h

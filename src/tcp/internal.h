@@ -1,0 +1,174 @@
+/* What the files of the stream layer share. */
+#pragma once
+
+#include <sched.h>
+
+#include "tcp/stream.h"
+
+/* Events that mean that a read of the kernel socket would not block. */
+#define KERNEL_INPUT (POLL_INPUT | POLLRDHUP | POLL_ALWAYS)
+
+/*
+ * Where the reader stands. The next bytes are `before` from the kernel, then `unread` from the
+ * ring.
+ */
+struct rx_view {
+	uint64_t tail, head;
+	uint64_t before;
+	size_t unread;
+	bool corrupt;
+};
+
+static inline int stream_fd(const struct stream *stream)
+{
+	return stream->pollable.fd;
+}
+
+static inline const struct ring *stream_ring(const struct stream *stream, enum direction direction)
+{
+	return direction == RX ? &stream->link->rx : &stream->link->tx;
+}
+
+static inline void link_progress(struct link *link)
+{
+	if (link->ops->progress)
+		link->ops->progress(link);
+}
+
+static inline void link_publish_cpu(const struct link *link)
+{
+	const uint32_t cpu = link->own_cpu ? (uint32_t)sched_getcpu() : 0;
+
+	if (link->own_cpu && unlikely(load_relaxed(link->own_cpu) != cpu))
+		store_relaxed(link->own_cpu, cpu);
+}
+
+static inline void stream_suggest_spin(const struct stream *stream, struct poll_query *query)
+{
+	const struct link *link = stream->link;
+	uint64_t spin = stream->policy.spin;
+
+	link_publish_cpu(link);
+	if (link->own_cpu && unlikely(load_relaxed(link->peer_cpu) == load_relaxed(link->own_cpu)))
+		spin = min_u64(spin, SPIN_BY_YIELDING);
+	query->spin = max_u64(query->spin, spin);
+}
+
+static inline struct rx_view rx_look(const struct link *link)
+{
+	const struct ring_control *control = link->rx.control;
+	struct rx_view view = { .tail = load_acquire(&control->tail),
+				.head = load_relaxed(&control->head) };
+
+	view.unread = ring_position(view.tail) - view.head;
+	view.corrupt = view.unread > link->rx.size;
+	if (view.unread || view.tail & RING_OPEN || load_relaxed(&link->rx_unsettled)) {
+		const uint64_t start = load_relaxed(&control->kernel_start);
+		const uint64_t read = load_relaxed(&control->kernel_read);
+
+		view.before = start > read ? start - read : 0;
+	}
+	return view;
+}
+
+/* Brings the reader's copies of an open ring's words up to date. False if it has closed. */
+static inline bool rx_refresh(struct stream *stream)
+{
+	struct stream_side *side = &stream->side[RX];
+	const struct ring *ring = &stream->link->rx;
+	const uint8_t *next = side->data + ((side->position - side->origin) & (ring->size - 1));
+	uint64_t tail;
+
+	link_progress(stream->link);
+	/* The next bytes then come along with the tail, instead of after it. */
+	__builtin_prefetch(next);
+	tail = load_acquire(&ring->control->tail);
+	side->position = ring_position(tail);
+	side->origin = load_relaxed(&ring->control->origin);
+	if (likely(tail & RING_OPEN))
+		return true;
+	side->direct = false;
+	return false;
+}
+
+/* status.c */
+void stream_set_open(struct stream *stream, enum direction direction, bool open);
+void stream_set_reason(struct stream *stream, enum reason reason);
+/* With both locks: tries for a record again, after a fork or a shortage. */
+void stream_list_late(struct stream *stream);
+/* Whether a direction may leave the kernel now. Needs its lock. */
+bool stream_may_switch(struct stream *stream, enum direction direction);
+/* Given the kernel's count: whether it has moved only what Shunt knows of. If not, it keeps it. */
+bool stream_saw_every_byte(struct stream *stream, enum direction direction, uint64_t position);
+
+/* seal.c, with that direction's lock. */
+void stream_seal_rx(struct stream *stream);
+void stream_seal_tx(struct stream *stream);
+/* The kernel socket has something although the ring was to come first. */
+void stream_yield_rx(struct stream *stream);
+/* Returns -EAGAIN while earlier bytes must still reach the kernel socket. */
+int stream_settle_tx(struct stream *stream);
+/* With both locks. */
+void stream_withdraw_offer(struct stream *stream);
+void stream_drop_link(struct stream *stream);
+/* Has a close reset the connection, as the kernel would for unread bytes. */
+void stream_replace_linger(struct stream *stream);
+bool stream_link_is_spent(struct stream *stream);
+
+/* remnant.c: what is left of a link whose rings are sealed. */
+/* Closes the link and keeps its receive ring. False if memory is short. */
+bool remnant_replace(struct stream *stream, enum reason reason);
+/* In a forked child, where the link is the parent's and must not be closed. */
+void remnant_inherit(struct stream *stream);
+
+/* receive.c */
+/*
+ * On a closed and empty ring. Returns 1 if the ring changed, 0 if the kernel is next, or an error.
+ */
+int stream_prepare_kernel_read(struct stream *stream);
+/* The same, for a link that is rx_unsettled. */
+int stream_settle_rx(struct stream *stream);
+
+/* send.c */
+/* Returns whether the ring is now open. */
+bool stream_open_tx(struct stream *stream);
+size_t stream_room(struct stream *stream);
+/* With the send lock, after an option may have changed. */
+void stream_read_backlog_limit(struct stream *stream);
+
+/* stall.c, with the send lock and an open ring. */
+/* At each upkeep, so that a reader which has long been away is not waited for. */
+void stall_watch_reader(struct stream *stream);
+/* On an empty ring. If all before it is read too, the kernel's buffers would be empty as well. */
+void stall_end_run_if_caught_up(struct stream *stream);
+void stall_note_full_kernel(struct stream *stream);
+/* Returns -EAGAIN, STREAM_DRAINING, or 0 if the ring has room again or is closed. */
+int stall_meet_full_ring(struct stream *stream);
+/* Whether the ring has been full for so long that a send may be refused. */
+bool stall_is_saturated(const struct stream *stream);
+/* On a ring without room: returns when to look again, or 0 after sealing it. */
+uint64_t stall_check(struct stream *stream);
+void stall_hand_over(struct stream *stream);
+
+/* info.c, with the receive lock: the bytes that have come by any ring. */
+uint64_t stream_ring_arrivals(const struct stream *stream);
+
+/* upgrade.c, with no lock held. */
+void stream_collect_answer(struct stream *stream);
+
+/* window.c, with that direction's lock. */
+/* Points the side at its open ring, through the window if it has one. */
+void window_aim(struct stream *stream, enum direction direction);
+void window_leave_ring(struct stream *stream);
+void window_lose_link(struct window *window);
+void window_close(struct window *window);
+
+/* Before anything else looks at the receive ring: lent bytes have been read, as far as it knows. */
+static inline void rx_skip_lent(struct stream *stream)
+{
+	if (unlikely(stream->side[RX].window.in_ring))
+		window_leave_ring(stream);
+}
+
+/* poll.c */
+uint32_t stream_poll(struct pollable *pollable, struct poll_query *query);

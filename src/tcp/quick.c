@@ -1,0 +1,73 @@
+/* The commonest calls, with none of a transfer's bookkeeping: one small buffer and an open ring. */
+#include "tcp/ring_io.h"
+
+/* One copy serves real sends and rehearsals, so that a rehearsal brings in the right code. */
+static NOINLINE bool send_through_ring(struct stream *stream, const void *buffer, size_t size,
+				       size_t published)
+{
+	uint8_t *room = tx_find_room(stream, size, BULK_SIZE - 1);
+
+	return likely(room && user_copy(room, buffer, size)) &&
+	       tx_commit(stream, published, published != 0);
+}
+
+bool stream_send_quickly(struct stream *stream, const void *buffer, size_t size)
+{
+	return send_through_ring(stream, buffer, size, size);
+}
+
+void stream_warm(struct stream *stream, size_t size)
+{
+	/* The peer can see them, so they are not the application's. */
+	static const uint8_t zeros[4096];
+	const bool has_sent = this_thread.has_sent;
+	uint8_t *room;
+
+	size = min_size(size, sizeof(zeros));
+	room = tx_find_room(stream, size, BULK_SIZE - 1);
+	if (!room)
+		return;
+	/* Even an empty commit would wake a reader that sleeps. */
+	if (load_relaxed(&stream->link->tx.control->tail) & RING_ARMED)
+		memcpy(room, zeros, size);
+	else
+		send_through_ring(stream, zeros, size, 0);
+	this_thread.has_sent = has_sent;
+}
+
+static ALWAYS_INLINE size_t take(struct stream *stream, void *buffer, const uint8_t *bytes,
+				 size_t size)
+{
+	if (unlikely(!user_copy(buffer, bytes, size)))
+		return 0;
+	rx_consume(stream, size, true);
+	rx_keep_pace(stream);
+	return size;
+}
+
+size_t stream_receive_quickly(struct stream *stream, void *buffer, size_t size, bool whole)
+{
+	const uint8_t *bytes = rx_find_bytes(stream, &size, whole);
+
+	return bytes ? take(stream, buffer, bytes, size) : 0;
+}
+
+bool stream_is_quiet(struct stream *stream, struct poll_query *query)
+{
+	const struct stream_side *side = &stream->side[RX];
+
+	if (!side->direct || !stream->watch.active ||
+	    socket_watch_suspects(&stream->watch, KERNEL_INPUT | POLLPRI) ||
+	    side->position != load_relaxed(&stream->link->rx.control->head))
+		return false;
+	stream_suggest_spin(stream, query);
+	return true;
+}
+
+size_t stream_receive_lingering(struct stream *stream, void *buffer, size_t size, bool whole)
+{
+	const uint64_t head = stream->side[RX].position;
+	const uint8_t *bytes = rx_linger(stream) ? rx_locate(stream, head, &size, whole) : NULL;
+
+	return bytes ? take(stream, buffer, bytes, size) : 0;
+}

@@ -1,0 +1,135 @@
+/* A link's receive ring without its transport, kept until the bytes in it have been read. */
+#include "base/sys.h"
+#include "tcp/internal.h"
+
+/*
+ * Holds the largest ring and the kernel's buffers on both sides of a relay. Mostly never touched.
+ */
+#define TRANSPLANT_RING_SIZE ((uint32_t)256 << 20)
+
+static struct ring_control closed;
+
+static void consumed(struct link *link, uint64_t old_head)
+{
+	(void)old_head;
+	if (!link->former_ops)
+		stream_restore_linger(container_of(link, struct stream, remnant));
+}
+
+static void seal_rx(struct link *link)
+{
+	ring_close(&link->rx);
+}
+
+static ssize_t settle_rx(struct link *link, int fd)
+{
+	return link->former_ops->settle_rx(link, fd);
+}
+
+static void unmap(struct link *link)
+{
+	sys_unmap(link->mapping, link->mapping_size);
+}
+
+static const struct link_ops remnant_ops = {
+	.consumed = consumed,
+	.seal_rx = seal_rx,
+	.settle_rx = settle_rx,
+	.close = unmap,
+};
+
+static void take_over(struct stream *stream, char *mapping, enum reason reason)
+{
+	const struct link *link = stream->link;
+	const char *old = link->mapping;
+
+	stream->remnant = (struct link){
+		.ops = &remnant_ops,
+		.former_ops = link->ops,
+		.rx = { (void *)(mapping + ((const char *)link->rx.control - old)),
+			(uint8_t *)mapping + ((const char *)link->rx.data - old), link->rx.size },
+		.tx = { .control = &closed },
+		.path = link->path,
+		.ended = (uint8_t)reason,
+		.rx_unsettled = link->rx_unsettled,
+		.mapping = mapping,
+		.mapping_size = link->mapping_size,
+	};
+	stream->link = &stream->remnant;
+	stream->side[TX].settling = false;
+}
+
+bool remnant_replace(struct stream *stream, enum reason reason)
+{
+	struct link *link = stream->link;
+	char *mapping;
+
+	if (link == &stream->remnant)
+		return true;
+	/* The same pages, not a copy: forked children may share the read cursor. */
+	mapping = sys_map_again(link->mapping, link->mapping_size);
+	if (!mapping)
+		return false;
+	take_over(stream, mapping, reason);
+	link->ops->close(link);
+	return true;
+}
+
+void remnant_inherit(struct stream *stream)
+{
+	if (stream->link != &stream->remnant)
+		take_over(stream, stream->link->mapping, REASON_SHARED);
+}
+
+bool stream_is_idle(struct stream *stream)
+{
+	return stream->pollable.managed && !stream->link && !stream->barrier &&
+	       !stream->side[RX].kept && !stream->side[TX].kept &&
+	       !pollable_is_pinned(&stream->pollable, RX) &&
+	       !pollable_is_pinned(&stream->pollable, TX);
+}
+
+struct ring *stream_begin_transplant(struct stream *stream)
+{
+	const size_t size = sizeof(struct ring_control) + TRANSPLANT_RING_SIZE;
+	struct ring_control *control = sys_map_shared(size);
+
+	if (!control)
+		return NULL;
+	stream_withdraw_offer(stream);
+	socket_watch_stop(&stream->watch);
+	stream->remnant = (struct link){
+		.ops = &remnant_ops,
+		.rx = { control, (uint8_t *)(control + 1), TRANSPLANT_RING_SIZE },
+		.tx = { .control = &closed },
+		.ended = REASON_HANDED_OFF,
+		.mapping = control,
+		.mapping_size = size,
+	};
+	stream->link = &stream->remnant;
+	return &stream->remnant.rx;
+}
+
+void stream_end_transplant(struct stream *stream)
+{
+	/*
+	 * Neither the kernel nor the peer knows that these bytes are unread, so until they are read
+	 * a zero linger stands ready to give the reset if this process is killed.
+	 */
+	stream->linger_replaced = false;
+	if (stream_ring_unread(stream))
+		stream_replace_linger(stream);
+	holders_relock(&stream->holders, stream_fd(stream));
+	socket_watch_start(&stream->watch);
+	stream->peer_is_remote = false;
+	stream->failed_offers = 0;
+	stream->next_upkeep = 0;
+}
+
+void stream_leave_to_relay(struct stream *stream)
+{
+	if (stream->link)
+		stream_drop_link(stream);
+	socket_watch_stop(&stream->watch);
+	store_relaxed(&stream->pollable.managed, false);
+}

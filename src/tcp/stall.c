@@ -1,0 +1,143 @@
+/*
+ * A ring holds less than the kernel's buffers, so a full one must not refuse bytes. A send waits
+ * for a reader that is draining it quickly, and otherwise seals it and goes on with the kernel.
+ */
+#include <errno.h>
+
+#include "base/sys.h"
+#include "tcp/internal.h"
+
+/* Sends that find the ring full at shorter intervals belong to one run. */
+#define RUN_GAP (10 * MILLISECOND)
+/* Once the kernel would be full too, the reader may be slow, or away for this long. */
+#define SATURATED_PATIENCE (20 * MILLISECOND)
+/* No less than a receiver's buffer grows to by itself. */
+#define RECEIVE_BUFFER ((uint64_t)6 << 20)
+
+static uint64_t patience(const struct stream *stream)
+{
+	return clock_add(config.stream.stall, stream->link->patience);
+}
+
+static uint64_t reader_mark(const struct stream *stream)
+{
+	return stream->side[TX].known_head + load_relaxed(&stream->link->tx.control->kernel_read);
+}
+
+static void renew(struct stream *stream, uint64_t now)
+{
+	stream->side[TX].stall.mark = reader_mark(stream);
+	stream->side[TX].stall.since = now;
+}
+
+static bool is_in_run(const struct stream *stream, uint64_t now)
+{
+	const struct stream_side *side = &stream->side[TX];
+	/* Then the reader cannot have emptied it meanwhile. */
+	const bool stayed_behind =
+		side->position - side->stall.full_position < stream->link->tx.size;
+
+	return side->stall.last_full &&
+	       now - side->stall.last_full <=
+		       clock_add(stayed_behind ? RUN_GAP + 2 * SATURATED_PATIENCE : RUN_GAP,
+				 patience(stream));
+}
+
+void stall_end_run_if_caught_up(struct stream *stream)
+{
+	const struct ring_control *control = stream->link->tx.control;
+
+	if (load_relaxed(&control->kernel_read) >= load_relaxed(&control->kernel_start))
+		stream->side[TX].stall.last_full = 0;
+}
+
+void stall_note_full_kernel(struct stream *stream)
+{
+	struct stream_side *side = &stream->side[TX];
+
+	side->stall.kernel_full_at = side->kernel_bytes + side->other_bytes;
+}
+
+void stall_watch_reader(struct stream *stream)
+{
+	struct stall *stall = &stream->side[TX].stall;
+
+	if (stream_room(stream) == stream->link->tx.size)
+		stall->since = 0;
+	else if (!stall->since || stall->mark != reader_mark(stream))
+		renew(stream, clock_now());
+}
+
+static bool has_run_long(const struct stream_side *side)
+{
+	return side->position - side->stall.run_start >= side->stall.saturating_run;
+}
+
+/* An event loop needs to hear of this, or it would never get on with its other work. */
+bool stall_is_saturated(const struct stream *stream)
+{
+	return has_run_long(&stream->side[TX]) && is_in_run(stream, clock_now());
+}
+
+static void start_run(struct stream *stream)
+{
+	struct stream_side *side = &stream->side[TX];
+	const int send_buffer = sys_socket_option(stream_fd(stream), SOL_SOCKET, SO_SNDBUF);
+
+	side->stall.run_start = side->position;
+	side->stall.saturating_run = RECEIVE_BUFFER + (send_buffer > 0 ? (uint64_t)send_buffer : 0);
+}
+
+uint64_t stall_check(struct stream *stream)
+{
+	struct stream_side *side = &stream->side[TX];
+	struct stall *stall = &side->stall;
+	const uint64_t now = clock_now();
+	const bool in_run = is_in_run(stream, now);
+	uint64_t deadline;
+	bool saturated;
+
+	if (!in_run)
+		start_run(stream);
+	/* The kernel's buffers were full, and the reader has yet to get through what they held. */
+	if (load_relaxed(&stream->link->tx.control->kernel_read) < stall->kernel_full_at)
+		stall->saturating_run = 0;
+	stall->last_full = now;
+	stall->full_position = side->position;
+	saturated = has_run_long(side);
+	/* Before the run the reader may have had little to read. */
+	if (!stall->since || reader_mark(stream) - stall->mark >=
+				     (in_run && !saturated ? ring_wake_room(&stream->link->tx) : 1))
+		renew(stream, now);
+	deadline = clock_add(stall->since + (saturated ? SATURATED_PATIENCE : 0), patience(stream));
+	if (now < deadline)
+		return deadline;
+	stall_hand_over(stream);
+	return 0;
+}
+
+void stall_hand_over(struct stream *stream)
+{
+	stream_seal_tx(stream);
+	stream_set_reason(stream, REASON_READER_AWAY);
+}
+
+int stall_meet_full_ring(struct stream *stream)
+{
+	struct link *link = stream->link;
+
+	link_progress(link);
+	if (!(load_acquire(&link->tx.control->tail) & RING_OPEN)) {
+		stream_set_open(stream, TX, false);
+		return 0;
+	}
+	if (stream_room(stream))
+		return 0;
+	stats_add(&stream->stats->direction[TX].stalls, 1);
+	if (!stall_check(stream))
+		return 0;
+	/* A kernel socket that is full of earlier bytes would not have taken these either. */
+	return stall_is_saturated(stream) || !sys_poll_one(stream_fd(stream), POLLOUT)
+		       ? -EAGAIN
+		       : STREAM_DRAINING;
+}

@@ -1,0 +1,285 @@
+/*
+ * One end of a TCP connection, whose bytes go through the kernel or a link's rings (see
+ * ring/ring.h). Nothing here waits for the peer's application: the wait layer does that.
+ *
+ * Each direction has a lock; taking both, receive first, guards the rest. Streams live in a pool,
+ * so a stale pointer may still take a lock.
+ */
+#pragma once
+
+#include <errno.h>
+
+#include "base/clock.h"
+#include "reactor/pollable.h"
+#include "stats/stats.h"
+#include "ring/bulk.h"
+#include "tcp/transfer.h"
+#include "tcp/window.h"
+#include "socket/barrier.h"
+#include "socket/holders.h"
+#include "ring/pace.h"
+#include "transport/transport.h"
+#include "reactor/watch.h"
+
+/* The transfer is unfinished and need not wait: see to the stream's upkeep and call again. */
+#define STREAM_CONTINUE 1
+/* The same, after stream_await_turn() and stream_poll_room(), however the call is meant to block.
+ */
+#define STREAM_DRAINING 2
+
+/* What a writer knows of its reader's progress: see stall.c. */
+struct stall {
+	uint64_t mark, since; /* how far the reader had got, and when; 0 with nothing to read */
+	uint64_t last_full, full_position, run_start;
+	uint64_t kernel_full_at; /* how much the kernel had taken when it last had no room */
+	uint64_t saturating_run; /* after so many bytes the kernel's buffers would be full too */
+};
+
+struct tcp_info;
+
+struct stream_side {
+	alignas(CACHE_LINE) struct lock lock;
+	bool open; /* the ring was open when last seen */
+	/* It was, and nothing in the kernel or in the window comes before its next bytes. */
+	bool direct;
+	enum reason kept;     /* keeps this direction on the kernel for good */
+	uint32_t stdio_users; /* and these, for as long as there are any */
+	uint64_t not_before;  /* and until then, on the coarse clock */
+	_Atomic uint32_t calls;
+	/* What the wrappers have moved through the kernel, and how much more the kernel may count.
+	 */
+	_Atomic uint64_t kernel_bytes;
+	uint64_t other_bytes;
+	/* Shunt has let others use the kernel socket since it last compared the two. */
+	bool recount;
+	/* What the rings have carried, less the present position; and when, on the coarse clock. */
+	uint64_t earlier_bytes, last_active;
+
+	/* Copies of the ring's words, whose cache line is the busiest. Valid while it is open. */
+	uint64_t position, origin;
+	/*
+	 * Its bytes, and how many lie in a row there. Some caches are slow with two addresses for
+	 * one.
+	 */
+	uint8_t *data;
+	size_t span;
+
+	struct window window;
+
+	/* Receiving only. */
+	uint32_t short_counts; /* times that a count of bytes had to leave out some in the ring */
+	bool muted;	       /* by courier_expect_close() */
+	_Atomic uint32_t empty_reads; /* in a row, until it is known how the program waits */
+	uint64_t reported_bytes;
+	struct pace pace;
+
+	/* Sending only. */
+	uint64_t known_head;
+	size_t capacity;	/* the open ring's size, or backlog_limit */
+	uint32_t backlog_limit; /* see options_backlog_limit() */
+	struct bulk bulk;
+	struct stall stall;
+	uint32_t room_edges; /* times it turned writable again */
+	bool blocked;	     /* a send or a poll found no room */
+	bool settling;	     /* settle_tx has more to send */
+	bool bypassed;	     /* splice, stdio or the like may write, until the ring opens again */
+	uint64_t bypass_reports;
+	struct courier *courier; /* see courier.h */
+	/* A send that has let go of the lock halfway. It holds `turn`, for which the others wait.
+	 */
+	_Atomic(const struct transfer *) unfinished;
+	struct lock turn;
+};
+
+struct stream {
+	struct stream_side side[2];
+	struct pollable pollable;
+
+	/* What comes before this must outlive the stream in its pool. */
+	alignas(CACHE_LINE) struct link *link;
+	struct socket_stats *stats;
+	uint64_t next_upkeep; /* on the coarse clock */
+	struct policy policy;
+	bool young;	     /* too little traffic to be worth an offer */
+	_Atomic bool failed; /* on_fallback = "fail" took effect */
+	enum reason barrier; /* keeps both directions on the kernel for now */
+	_Atomic int low_water;
+	bool options_known; /* the kernel was asked, since another process last could set one */
+	bool chose_send_buffer;
+	_Atomic bool reset_owed; /* an earlier link was abandoned, and no call has said so yet */
+	struct socket_watch watch;
+	_Atomic uint32_t last_state, state_edges;
+
+	struct holders holders;
+	_Atomic enum reason reason; /* why it last left or missed a fast path */
+	enum role role;
+
+	struct offer *offer;
+	/* Managed for the offer's sake, so polls look for its outcome. */
+	_Atomic bool awaits_answer;
+	uint64_t next_offer;
+	uint32_t offer_looks, failed_offers;
+	bool peer_is_remote;
+	uint64_t last_upkeep, last_progress, last_kernel_look;
+
+	/* Stands in for a link that is gone while bytes are left in its ring. */
+	struct link remnant;
+
+	/* The application's SO_LINGER, while a zero one stands in for it. */
+	struct linger linger;
+	bool linger_replaced;
+};
+
+/* With no lock held. */
+
+/* Takes both locks, since a stale pointer may be holding one. */
+void stream_init(struct stream *stream, int fd);
+/* The socket connected, or is about to. */
+void stream_start(struct stream *stream, enum role role);
+/* Offers, collects and checks on what is due. Returns true if the stream turned managed, or is
+ * managed and no longer shared. */
+bool stream_upkeep(struct stream *stream);
+/* Manages a stream whose offer is pending, so that one long call can switch on its way. */
+bool stream_manage_offer(struct stream *stream);
+void stream_manage(struct stream *stream);
+/* Has the next upkeep make an offer, however little traffic there was. */
+void stream_offer_soon(struct stream *stream);
+/*
+ * Switches what can be switched without moving a byte. Returns 0 once sending is fast, -EAGAIN
+ * while it may become so, and otherwise -ENOTCONN or -EOPNOTSUPP.
+ */
+int stream_switch_now(struct stream *stream);
+/* Gives up the link and any offer, before the last descriptor closes. */
+void stream_close(struct stream *stream);
+/* As stream_close(), for a socket that may connect again. What is lent stays so. */
+void stream_disconnect(struct stream *stream);
+/* After SO_RCVLOWAT may have changed. */
+void stream_read_low_water(struct stream *stream);
+/* After the application has set SO_SNDBUF, or else TCP_USER_TIMEOUT. */
+void stream_limit_backlog(struct stream *stream, bool chose_send_buffer);
+/* Adds the rings' traffic to the kernel's TCP_INFO. */
+void stream_complete_info(struct stream *stream, struct tcp_info *info);
+/* Given the kernel's SO_ERROR, negated: the socket's, which may be a reset that no call has given.
+ */
+int stream_take_error(struct stream *stream, int error);
+/* Waits until no send but this one is halfway. */
+void stream_await_turn(struct stream *stream, const struct transfer *transfer);
+/* Whether a send that gave STREAM_DRAINING can go on. `gives_up` hands over to the kernel. */
+bool stream_poll_room(struct stream *stream, struct poll_query *query, bool gives_up);
+/* Makes another descriptor of the same socket the one that the stream uses. */
+void stream_move(struct stream *stream, int fd);
+/* Seals directions (POLLIN, POLLOUT) and keeps them on the kernel for that long. */
+void stream_hold(struct stream *stream, uint32_t directions, enum reason reason, uint64_t duration);
+/* For a send that may not wait: false if a hold would have to, since earlier bytes go first. */
+bool stream_admits_kernel_send(struct stream *stream);
+/* After a hold for shutdown: true if the FIN is seen to, as it must be when other bytes go first.
+ */
+bool stream_defer_fin(struct stream *stream);
+/* Counts descriptors through which stdio may use those directions, out of the wrappers' sight. */
+void stream_count_stdio(struct stream *stream, uint32_t directions, int change);
+/* Bytes that a read would get now. */
+int stream_unread(struct stream *stream);
+void stream_refresh_paths(struct stream *stream);
+
+void stream_lock(struct stream *stream);
+void stream_unlock(struct stream *stream);
+
+/* With both locks. */
+
+/* As stream_hold(), but it waits for no earlier bytes. */
+void stream_hold_locked(struct stream *stream, uint32_t directions, enum reason reason,
+			uint64_t duration);
+/* Seals both directions, withdraws the offer, and allows neither until the next upkeep says so. */
+void stream_bar(struct stream *stream, enum reason reason);
+/* As stream_bar(), and lets go of the link. */
+void stream_retire(struct stream *stream, enum reason reason);
+/* The descriptor is about to close unseen, at exit or exec. Further use undoes this. */
+void stream_expect_close(struct stream *stream);
+void stream_restore_linger(struct stream *stream);
+/* Bytes in the receive ring, which only Shunt can read. */
+size_t stream_ring_unread(const struct stream *stream);
+/* Those, or a failed link's resumption: either way the kernel socket is not the stream. */
+static inline bool stream_needs_wrappers(const struct stream *stream)
+{
+	return stream_ring_unread(stream) || (stream->link && stream->link->rx_unsettled);
+}
+
+/* Managed and without a link, in this process alone, with nothing relying on the kernel socket. */
+bool stream_is_idle(struct stream *stream);
+/*
+ * Bracket putting another connection behind an idle stream's descriptors. The first returns a
+ * closed ring for bytes that come before that connection's own, or NULL and changes nothing.
+ */
+struct ring *stream_begin_transplant(struct stream *stream);
+void stream_end_transplant(struct stream *stream);
+/* Lets go of the link and the watch, before a relay's stand-in takes the socket's place for good.
+ */
+void stream_leave_to_relay(struct stream *stream);
+/* In a forked child: keeps only the right to read what is left in the ring. */
+void stream_inherit(struct stream *stream);
+
+/*
+ * With that direction's lock. Each moves what it can and returns 0 when the call is over (the
+ * transfer may be short), -EAGAIN when it would have to wait, STREAM_CONTINUE, STREAM_DRAINING, or,
+ * only if nothing was moved, the kernel's error.
+ */
+int stream_receive(struct stream *stream, struct transfer *transfer);
+int stream_send(struct stream *stream, struct transfer *transfer);
+/* For a send that was to go on, and will not. */
+void stream_end_turn(struct stream *stream, const struct transfer *transfer);
+
+/* The same, if the ring can serve the call at once. Otherwise they move nothing. */
+size_t stream_receive_quickly(struct stream *stream, void *buffer, size_t size, bool whole);
+bool stream_send_quickly(struct stream *stream, const void *buffer, size_t size);
+/*
+ * After a quick receive found nothing: spins for a moment, unless upkeep is due, and tries again.
+ */
+size_t stream_receive_lingering(struct stream *stream, void *buffer, size_t size, bool whole);
+/* After a quick receive found nothing: whether a poll could say no more than how long to spin. */
+bool stream_is_quiet(struct stream *stream, struct poll_query *query);
+/* Goes through a quick send of that size, and publishes nothing. */
+void stream_warm(struct stream *stream, size_t size);
+
+/* As the quick receives, but leaves the bytes in the ring. */
+size_t stream_lend(struct stream *stream, const void **lent, size_t size, bool whole, bool lingers);
+/* Ends a receive in place. -ENOMEM if the bytes may have changed under the application. */
+int stream_release(struct stream *stream, const void *bytes);
+/* Room in the ring for the application to fill, or NULL. */
+void *stream_reserve(struct stream *stream, size_t size);
+/* Ends a reservation. STREAM_CONTINUE means that its bytes are in `spare`, and still to be sent. */
+int stream_commit(struct stream *stream, const void *bytes, size_t size, void *spare,
+		  bool to_spare);
+
+/* Counts a call that moved bytes through the kernel socket. Needs that direction's lock. */
+void stream_count_kernel(struct stream *stream, enum direction direction, size_t size);
+
+/* True once, if the peer died with bytes unread in its ring. Needs either lock. */
+bool stream_take_reset(struct stream *stream);
+
+/* A call on the kernel socket failed. A connection is reset only once. Needs either lock. */
+static inline void stream_note_error(const struct stream *stream, int error)
+{
+	if (error == -ECONNRESET && stream->link)
+		stream->link->reset_given = true;
+}
+
+/* Whether stream_upkeep() has work, given a call about to send that much. Needs either lock. */
+static inline bool stream_is_due(const struct stream *stream, size_t size)
+{
+	const struct stream_side *rx = &stream->side[RX], *tx = &stream->side[TX];
+
+	if (likely(!stream->young))
+		return clock_coarse() >= stream->next_upkeep;
+	return load_relaxed(&rx->calls) + load_relaxed(&tx->calls) >= config.upgrade.after_calls ||
+	       load_relaxed(&rx->kernel_bytes) + load_relaxed(&tx->kernel_bytes) + size >=
+		       config.upgrade.after_bytes;
+}
+
+/* The same after a call that has moved bytes, with the lock of its direction. */
+static inline bool stream_is_due_after(struct stream *stream, enum direction direction)
+{
+	const uint64_t now = clock_coarse();
+
+	stream->side[direction].last_active = now;
+	return now >= stream->next_upkeep;
+}

@@ -1,5 +1,0 @@
-/* Sends the libraries' calls that may open or close a descriptor by way of the annex. */
-#pragma once
-
-/* Replaces those entries of `verbs` and `cm`, after each load. */
-void detours_install(void);

@@ -1,0 +1,199 @@
+#include "base/sys.h"
+#include "transport/rdma/ud/ud.h"
+
+/* The last owner of the port may be another process, whose worker has yet to let go. */
+#define BUSY_TIME SECOND
+#define BUSY_PAUSE (50 * MILLISECOND)
+#define REVOKE_NAP (100 * MICROSECOND)
+#define REVOKE_REPEAT (20 * MILLISECOND)
+
+static struct pool rx_pool = POOL_INIT(struct ud_rx);
+/* The worker's list of those that it has not retired. */
+static struct list rx_channels = LIST_INIT(rx_channels);
+/* Comes before ud_receive_lock, which is too busy to hold across system calls. */
+static struct lock admit_lock;
+
+static struct ud_rx *rx_of(struct rx_channel *rx)
+{
+	return container_of(rx, struct ud_rx, rx);
+}
+
+void rx_channel_deliver(const struct ud_rx *rx, const struct arrival *arrival,
+		   const struct ud_header *header, const uint8_t *bytes, uint32_t lost)
+{
+	const struct iovec part = { (void *)bytes, header->size };
+	const struct datagram datagram = { &part, 1, header->size, header->flags };
+
+	if (lost)
+		rx->sink->overflowed(rx->sink, lost);
+	rx->sink->deliver(rx->sink, arrival, &datagram);
+}
+
+enum reason rx_channel_admits(struct ud_rx *rx, const struct flow *flow)
+{
+	enum reason reason = REASON_PEER_LEFT;
+
+	lock_take(&admit_lock);
+	if (rx->sink && !ud_request_has_ended(&rx->setup))
+		reason = rx->sink->admits(rx->sink, flow);
+	lock_drop(&admit_lock);
+	return reason;
+}
+
+enum reason rx_channel_find(const struct flow *flow, struct ud_rx **rx)
+{
+	enum reason result = REASON_NO_ANSWER;
+
+	list_for_each(node, &rx_channels) {
+		enum reason reason;
+
+		*rx = container_of(node, struct ud_rx, node);
+		if (!(*rx)->listener || (*rx)->local.port != flow->local.port)
+			continue;
+		reason = rx_channel_admits(*rx, flow);
+		if (!reason)
+			return reason;
+		if (result != REASON_YOUNG)
+			result = reason;
+	}
+	return result;
+}
+
+static void retire(struct ud_rx *rx, enum reason reason)
+{
+	if (rx->listener)
+		listener_put(rx->listener);
+	rx->listener = NULL;
+	list_remove(&rx->node);
+	ud_request_retire(&rx->setup, reason);
+}
+
+void rx_channels_end(const struct listener *listener, enum reason reason)
+{
+	list_for_each_safe(node, &rx_channels) {
+		struct ud_rx *rx = container_of(node, struct ud_rx, node);
+
+		if (!listener || rx->listener == listener)
+			retire(rx, reason);
+	}
+}
+
+static void fabric_closing(void)
+{
+	rx_channels_end(NULL, REASON_DEVICE_LOST);
+}
+
+static void run(struct job *job)
+{
+	struct ud_rx *rx = container_of(job, struct ud_rx, setup.job);
+	enum reason reason = ud_request_state(&rx->setup);
+
+	if (reason == REASON_OFFERED)
+		reason = ud_request_prepare();
+	if (!reason && !rx->deadline) {
+		fabric_on_close(fabric_closing);
+		list_append(&rx_channels, &rx->node);
+		rx->deadline = clock_now() + BUSY_TIME;
+	}
+	if (!reason && rx->unicast && !rx->listener)
+		reason = listener_get(&rx->local, rx->ipv6_only, &rx->listener);
+	if (reason == REASON_RENDEZVOUS_BUSY && clock_now() < rx->deadline)
+		worker_post(job, clock_now() + BUSY_PAUSE);
+	else if (reason)
+		retire(rx, reason);
+	else
+		ud_request_succeed(&rx->setup);
+}
+
+static void rx_channel_progress(struct rx_channel *rx)
+{
+	(void)rx;
+	ud_ports_drain();
+}
+
+static enum reason rx_channel_state(struct rx_channel *rx)
+{
+	return ud_request_state(&rx_of(rx)->setup);
+}
+
+static enum reason rx_channel_join(struct rx_channel *rx, const struct membership *membership)
+{
+	return member_join(rx_of(rx), membership);
+}
+
+static void rx_channel_leave(struct rx_channel *rx, const struct membership *membership)
+{
+	member_leave(rx_of(rx), membership);
+}
+
+/* Needs nothing of the worker, which a fork may have stopped. */
+static void rx_channel_revoke(struct rx_channel *rx)
+{
+	const uint64_t deadline = clock_now() + DATAGRAM_LEASE;
+	uint64_t next_repeat = 0;
+
+	for (;;) {
+		const uint64_t now = clock_now();
+		uint64_t until;
+
+		ud_ports_drain();
+		lock_take(&ud_receive_lock);
+		until = peers_revoke(rx_of(rx), now >= next_repeat);
+		lock_drop(&ud_receive_lock);
+		if (now >= min_u64(until, deadline))
+			return;
+		if (now >= next_repeat)
+			next_repeat = now + REVOKE_REPEAT;
+		sys_sleep(REVOKE_NAP);
+	}
+}
+
+static void rx_channel_close(struct rx_channel *base)
+{
+	struct ud_rx *rx = rx_of(base);
+
+	member_leave(rx, NULL);
+	lock_take(&admit_lock);
+	lock_take(&ud_receive_lock);
+	peers_detach(rx);
+	rx->sink = NULL;
+	lock_drop(&ud_receive_lock);
+	lock_drop(&admit_lock);
+	ud_request_close(&rx->setup);
+}
+
+static const struct rx_channel_ops rx_channel_ops = { .progress = rx_channel_progress,
+					    .state = rx_channel_state,
+					    .join = rx_channel_join,
+					    .leave = rx_channel_leave,
+					    .revoke = rx_channel_revoke,
+					    .close = rx_channel_close };
+
+enum reason ud_listen(const struct rx_channel_request *request, struct rx_channel **result)
+{
+	struct ud_rx *rx;
+	enum reason reason;
+
+	if (endpoint_is_loopback(&request->local))
+		return REASON_NO_DEVICE;
+	rx = pool_alloc(&rx_pool);
+	if (!rx)
+		return REASON_NO_MEMORY;
+	*rx = (struct ud_rx){ .rx.ops = &rx_channel_ops,
+				    .local = request->local,
+				    .ipv6_only = request->ipv6_only,
+				    .unicast = request->unicast,
+				    .sink = request->sink };
+	list_init(&rx->peers);
+	list_init(&rx->members);
+	reason = ud_request_start(&rx->setup, &rx_pool, rx, run);
+	if (reason == REASON_OFFERED)
+		*result = &rx->rx;
+	return reason;
+}
+
+void rx_channels_forget(void)
+{
+	list_init(&rx_channels);
+	lock_reset(&admit_lock);
+}

@@ -1,0 +1,458 @@
+/* The sending end of datagrams over shared memory. All but the ring is guarded by reactor_lock. */
+#include <errno.h>
+#include <sched.h>
+#include <sys/epoll.h>
+
+#include "base/ownfd.h"
+#include "base/pool.h"
+#include "base/sys.h"
+#include "base/unix.h"
+#include "transport/shm/datagram.h"
+#include "session/liveness.h"
+#include "ring/throttle.h"
+
+/* The receiver answers during its next calls on the socket. */
+#define LOOKUP_LIFETIME (2 * SECOND)
+/* A reader that has taken nothing for this long is not waited for. */
+#define READER_PATIENCE (50 * MILLISECOND)
+/* A flood that looked at the reader's line for every datagram would slow it down severalfold. */
+#define LOOK_INTERVAL (2 * MICROSECOND)
+/* The same, while the reader is well behind but reading. */
+#define FLOOD_LOOK_INTERVAL (8 * MICROSECOND)
+/* After giving the reader this CPU did not let it catch up. */
+#define YIELD_PAUSE (10 * MILLISECOND)
+#define REQUEUE_NAP (50 * MICROSECOND)
+/* However a reader moves the head, it holds up no send for longer. */
+#define REQUEUE_LIMIT SECOND
+
+struct shm_tx {
+	struct tx_channel tx;
+	struct dgram_ring *ring;
+	uint64_t renewed; /* by the wall clock, which each datagram needs anyway */
+	const _Atomic uint32_t *liveness;
+	uint32_t told_epoch;
+	struct session *session;
+	struct session_client client;
+	struct throttle throttle;
+	uint64_t stalled; /* time spent waiting since the reader last took anything */
+	uint64_t next_yield, next_look;
+	uint64_t run_start; /* where the first datagram after the kernel's lies */
+	int source_fd;
+
+	struct list node;
+	struct flow flow;
+	struct handshake handshake;
+	struct reactor_fd entry;
+	bool admitted;
+	uint64_t expires;
+	_Atomic enum reason outcome;
+};
+
+static struct pool tx_pool = POOL_INIT(struct shm_tx);
+static struct list tx_channels = LIST_INIT(tx_channels);
+static uint32_t pending_count;
+
+static struct shm_tx *shm_of(struct tx_channel *tx)
+{
+	return container_of(tx, struct shm_tx, tx);
+}
+
+static void woken(struct session_client *client)
+{
+	(void)client;
+}
+
+static void orphaned(struct session_client *client)
+{
+	dgram_ring_close(container_of(client, struct shm_tx, client)->ring);
+}
+
+static int attach(struct handshake *handshake, struct session *session, enum shm_side side, int memory_fd,
+		  uint32_t size)
+{
+	struct shm_tx *tx = container_of(handshake, struct shm_tx, handshake);
+
+	(void)side;
+	tx->ring = dgram_ring_create(memory_fd, size);
+	if (!tx->ring)
+		return -ENOMEM;
+	store_relaxed(&tx->ring->control->source_fd, tx->source_fd);
+	tx->session = session;
+	tx->client = (struct session_client){ .woken = woken, .orphaned = orphaned };
+	session_join(session, &tx->client);
+	return 0;
+}
+
+static const struct handshake_kind handshake_for_tx = { dgram_ring_memory_size, attach };
+
+static enum reason hear_verdict(struct shm_tx *tx)
+{
+	static const enum reason reasons[] = {
+		[SHM_ADMITTED] = REASON_NONE,	       [SHM_NOT_YET] = REASON_NO_ANSWER,
+		[SHM_REFUSED] = REASON_PEER_SEALED,    [SHM_UNVERIFIED] = REASON_PEER_UNVERIFIED,
+		[SHM_CROWDED] = REASON_TOO_MANY_PEERS,
+	};
+	uint32_t verdict = 0;
+	int liveness = -1;
+	struct unix_message message = { &verdict, sizeof(verdict), &liveness, 1, false };
+	const long size = unix_receive(tx->handshake.connection, &message);
+
+	if (size <= 0)
+		return size == -EAGAIN ? REASON_OFFERED : REASON_NO_ANSWER;
+	tx->liveness = liveness_map(liveness);
+	if (liveness >= 0)
+		sys_close(liveness);
+	if (size != sizeof(verdict) || verdict >= ARRAY_SIZE(reasons))
+		return REASON_PROTOCOL;
+	if (message.truncated || !tx->liveness)
+		return message.truncated ? REASON_NO_DESCRIPTORS : REASON_NO_MEMORY;
+	tx->admitted = verdict == SHM_ADMITTED;
+	return reasons[verdict];
+}
+
+static void conclude(struct shm_tx *tx, enum reason outcome)
+{
+	if (outcome == REASON_OFFERED || tx->outcome != REASON_OFFERED)
+		return;
+	reactor_remove(&tx->entry);
+	ownfd_close(&tx->handshake.connection);
+	pending_count--;
+	tx->outcome = outcome;
+}
+
+static void advance(struct reactor_fd *entry, uint32_t events)
+{
+	struct shm_tx *tx = container_of(entry, struct shm_tx, entry);
+	enum reason reason;
+
+	(void)events;
+	if (tx->outcome != REASON_OFFERED)
+		return;
+	reason = tx->admitted ? REASON_NONE : hear_verdict(tx);
+	conclude(tx, reason ? reason : handshake_finish(&tx->handshake));
+}
+
+static bool reaches_receiver(const struct shm_tx *tx)
+{
+	struct owner owner;
+
+	return !owner_find_receiver(&owner, &tx->flow.local, &tx->flow.remote) &&
+	       owner.cookie == tx->handshake.owner.cookie;
+}
+
+/* A receiver that closes or dies shows it at once. This finds one that has lost the flow. */
+static NOINLINE void renew(struct shm_tx *tx)
+{
+	tx->renewed = clock_read(CLOCK_REALTIME_COARSE);
+	if (liveness_is_lost(tx->liveness) || !reaches_receiver(tx) ||
+	    sys_poll_one(tx->session->wake_socket, POLLRDHUP))
+		dgram_ring_close(tx->ring);
+}
+
+/* Lets the receiver finish moving the ring to the kernel, for as long as it gets on with it. */
+static void await_requeue(const struct shm_tx *tx)
+{
+	const struct dgram_ring *ring = tx->ring;
+	uint64_t head = 0, waited = 0, moved = 0;
+
+	while (atomic_load(&ring->control->requeuing) && !liveness_is_lost(tx->liveness) &&
+	       waited - moved < READER_PATIENCE && waited < REQUEUE_LIMIT) {
+		if (head != load_relaxed(&ring->control->head))
+			moved = waited;
+		head = load_relaxed(&ring->control->head);
+		sys_sleep(REQUEUE_NAP);
+		waited += REQUEUE_NAP;
+	}
+}
+
+static enum reason state(struct tx_channel *base)
+{
+	struct shm_tx *tx = shm_of(base);
+	struct dgram_ring_control *control;
+
+	if (tx->outcome == REASON_OFFERED) {
+		/* Answers are taken in their order, since a later one may rely on an earlier. */
+		reactor_poll();
+		lock_take(&reactor_lock);
+		if (clock_coarse() >= tx->expires)
+			conclude(tx, REASON_NO_ANSWER);
+		lock_drop(&reactor_lock);
+	}
+	if (tx->outcome)
+		return tx->outcome;
+	if (!dgram_ring_is_open(tx->ring)) {
+		await_requeue(tx);
+		return REASON_PEER_LEFT;
+	}
+	control = tx->ring->control;
+	/* Until then the reader could not tell which came first. */
+	if (load_relaxed(&control->bypassed) && !dgram_ring_is_empty(tx->ring))
+		return REASON_OFFERED;
+	store_relaxed(&control->bypassed, 0);
+	return REASON_NONE;
+}
+
+/* Going by the last look. One datagram may always be queued, so that the two ends copy at once. */
+static ALWAYS_INLINE bool reader_lags(const struct dgram_ring *ring, size_t size)
+{
+	const uint64_t queued = ring->position - ring->known_head;
+
+	return unlikely(queued > load_relaxed(&ring->control->lag)) &&
+	       queued > dgram_ring_record_size(ring, size);
+}
+
+static bool reader_still_lags(struct shm_tx *tx, size_t size)
+{
+	struct dgram_ring *ring = tx->ring;
+	const uint64_t head = load_acquire(&ring->control->head);
+	const uint32_t record_size = dgram_ring_record_size(ring, size);
+
+	if (head != ring->known_head) {
+		throttle_earn(&tx->throttle, (head - ring->known_head) / record_size);
+		tx->stalled = 0;
+		ring->known_head = head;
+	}
+	return reader_lags(ring, size);
+}
+
+static uint64_t spin_until(uint64_t end)
+{
+	uint64_t now;
+
+	while ((now = clock_now()) < end)
+		cpu_relax();
+	return now;
+}
+
+static bool lags_after_look(struct shm_tx *tx, size_t size)
+{
+	const struct dgram_ring *ring = tx->ring;
+	const uint64_t head = ring->known_head, now = spin_until(tx->next_look);
+	const bool lags = reader_still_lags(tx, size);
+
+	/* With so much queued the reader cannot run dry meanwhile. */
+	if (ring->known_head != head &&
+	    ring->position - ring->known_head > load_relaxed(&ring->control->lag) / 2)
+		tx->next_look = now + FLOOD_LOOK_INTERVAL;
+	return lags;
+}
+
+static NOINLINE void hold_back(struct shm_tx *tx, size_t size, uint32_t cpu)
+{
+	uint64_t start, now;
+
+	if (!lags_after_look(tx, size) || tx->stalled >= READER_PATIENCE)
+		return;
+	now = start = clock_now();
+	/* A reader that waits by yielding gets no wake-up that would put it ahead of this thread.
+	 */
+	if (load_relaxed(&tx->ring->control->reader_cpu) == cpu &&
+	    start >= tx->next_yield) {
+		sys_call(SYS_sched_yield);
+		if (!reader_still_lags(tx, size))
+			return;
+		tx->next_yield = clock_now() + YIELD_PAUSE;
+	}
+	do {
+		now = spin_until(now + LOOK_INTERVAL);
+		/* Not by the clock, which also runs while neither end has a CPU. */
+		tx->stalled += LOOK_INTERVAL;
+	} while (reader_still_lags(tx, size) &&
+		 throttle_holds(&tx->throttle, size, now - start));
+	throttle_charge(&tx->throttle, size, now - start);
+}
+
+static size_t send_datagrams(struct tx_channel *base, const struct datagram *datagrams, size_t count)
+{
+	struct shm_tx *tx = shm_of(base);
+	struct dgram_ring *ring = tx->ring;
+	const uint64_t now = clock_read(
+		load_relaxed(&ring->control->wants_times) ? CLOCK_REALTIME : CLOCK_REALTIME_COARSE);
+	const uint32_t cpu = (uint32_t)sched_getcpu();
+
+	/* Publishing needs this line; fetching it now overlaps that with the copy. */
+	prefetch_for_write(&ring->control->tail);
+	if (unlikely(now - tx->renewed >= DATAGRAM_LEASE || liveness_is_lost(tx->liveness)))
+		renew(tx);
+	if (unlikely(load_relaxed(&ring->control->writer_cpu) != cpu))
+		store_relaxed(&ring->control->writer_cpu, cpu);
+	if (unlikely(datagrams->flags & DATAGRAM_AFTER_KERNEL))
+		tx->run_start = ring->position;
+	for (size_t put = 0, taken = 0; put < count;) {
+		const size_t size = datagrams[put].size;
+		int must_wake;
+
+		dgram_ring_put(ring, NULL, &datagrams[put++], now);
+		if (put < count && !reader_lags(ring, size))
+			continue;
+		ring_tell_epoch(&ring->control->writer_epoch, &tx->told_epoch);
+		must_wake = dgram_ring_publish(ring);
+		if (unlikely(must_wake < 0))
+			return taken;
+		if (unlikely(must_wake))
+			session_wake(tx->session, load_relaxed(&ring->control->slot));
+		if (reader_lags(ring, size))
+			hold_back(tx, size, cpu);
+		taken = put;
+	}
+	if (this_thread.has_sent && datagrams->size <= SMALL_WRITE) {
+		/* With its header, even the smallest record is likely to reach into two lines. */
+		prefetch_for_write(ring->data + dgram_ring_offset(ring, ring->position + WRITE_AHEAD));
+		prefetch_for_write(ring->data +
+				   dgram_ring_offset(ring, ring->position + WRITE_AHEAD + 64));
+	}
+	this_thread.has_sent = true;
+	return count;
+}
+
+static void bypass(struct tx_channel *base)
+{
+	const struct shm_tx *tx = shm_of(base);
+
+	if (tx->outcome)
+		return;
+	atomic_store(&tx->ring->control->bypassed, 1);
+	await_requeue(tx);
+}
+
+static void recall(struct tx_channel *base, int fd)
+{
+	struct shm_tx *tx = shm_of(base);
+	struct dgram_ring *ring = tx->ring;
+	uint64_t position = tx->run_start;
+
+	if (tx->outcome || ring->published - position - 1 >= ring->size ||
+	    !dgram_ring_is_open(ring) || load_relaxed(&ring->control->head) != position ||
+	    !reaches_receiver(tx) ||
+	    !atomic_compare_exchange_strong(&ring->control->head, &position, ring->published))
+		return;
+	while (position < ring->published) {
+		struct dgram_ring_record record;
+		struct iovec parts[2];
+
+		dgram_ring_read(ring, position, &record, sizeof(record));
+		dgram_ring_locate(ring, position + sizeof(record), record.size, parts);
+		datagram_send_as(fd, &tx->flow.local, &tx->flow.remote, parts, 2);
+		position += dgram_ring_record_size(ring, record.size);
+	}
+}
+
+static void destroy(struct shm_tx *tx)
+{
+	/* An answer that is already here is taken, so that the receiver sees us leave. */
+	advance(&tx->entry, 0);
+	conclude(tx, REASON_PEER_LEFT);
+	if (tx->ring) {
+		if (dgram_ring_close(tx->ring) & RING_ARMED)
+			session_wake(tx->session, load_relaxed(&tx->ring->control->slot));
+		session_leave(tx->session, &tx->client);
+		dgram_ring_free(tx->ring);
+	}
+	liveness_unmap(tx->liveness);
+	list_remove(&tx->node);
+	pool_free(&tx_pool, tx);
+}
+
+static void close_tx(struct tx_channel *base)
+{
+	lock_take(&reactor_lock);
+	destroy(shm_of(base));
+	lock_drop(&reactor_lock);
+}
+
+static const struct tx_channel_ops shm_tx_ops = {
+	.state = state,
+	.send = send_datagrams,
+	.bypass = bypass,
+	.recall = recall,
+	.close = close_tx,
+};
+
+static enum reason call(struct shm_tx *tx)
+{
+	const struct shm_claim claim = { tx->flow.local, tx->flow.remote };
+	struct handshake *handshake = &tx->handshake;
+	const struct name name = name_of_rx(handshake->owner.cookie);
+	const int fd = unix_socket();
+	int error;
+
+	if (fd >= 0 && unix_connect(fd, &name) < 0)
+		return REASON_NO_ANSWER;
+	error = ownfd_open(&handshake->connection, fd);
+	if (!error)
+		error = reactor_add(&tx->entry);
+	if (error)
+		return reason_of_shortage(error);
+	if (!owner_is_behind(&handshake->owner, handshake->connection))
+		return REASON_PEER_UNVERIFIED;
+	if (sys_call(SYS_sendto, handshake->connection, &claim, sizeof(claim),
+		     MSG_DONTWAIT | MSG_NOSIGNAL, NULL, 0) < 0)
+		return REASON_NO_ANSWER;
+	return handshake_greet(handshake);
+}
+
+static enum reason add_tx(const struct tx_channel_request *request, const struct owner *receiver,
+			      struct tx_channel **result)
+{
+	struct shm_tx *tx;
+	enum reason reason;
+
+	if (pending_count >= config.upgrade.max_offers)
+		return REASON_TOO_MANY_OFFERS;
+	tx = pool_alloc(&tx_pool);
+	if (!tx)
+		return REASON_NO_MEMORY;
+	*tx = (struct shm_tx){
+		.tx = { &shm_tx_ops, PATH_SHM },
+		.source_fd = request->fd,
+		.flow = request->flow,
+		.handshake = { .kind = &handshake_for_tx,
+			       .connection = -1,
+			       .owner = *receiver,
+			       .own_cookie = request->cookie },
+		.entry = { &tx->handshake.connection, EPOLLIN, advance },
+		.expires = clock_coarse() + LOOKUP_LIFETIME,
+		.outcome = REASON_OFFERED,
+	};
+	list_append(&tx_channels, &tx->node);
+	pending_count++;
+	reason = call(tx);
+	if (reason == REASON_OFFERED) {
+		*result = &tx->tx;
+	} else {
+		conclude(tx, reason);
+		destroy(tx);
+	}
+	return reason;
+}
+
+static enum reason look_up(const struct tx_channel_request *request, struct tx_channel **result)
+{
+	struct owner receiver;
+	const int error =
+		owner_find_receiver(&receiver, &request->flow.local, &request->flow.remote);
+	enum reason reason;
+
+	if (error)
+		return error == -ENOENT ? REASON_NO_ANSWER : reason_of_shortage(error);
+	lock_take(&reactor_lock);
+	reason = add_tx(request, &receiver, result);
+	lock_drop(&reactor_lock);
+	return reason;
+}
+
+void shm_tx_channels_forget(void)
+{
+	list_for_each_safe(node, &tx_channels) {
+		struct shm_tx *tx = container_of(node, struct shm_tx, node);
+
+		if (tx->ring)
+			dgram_ring_free(tx->ring);
+		liveness_unmap(tx->liveness);
+		pool_free(&tx_pool, tx);
+	}
+	list_init(&tx_channels);
+	pending_count = 0;
+}
+
+const struct datagram_transport shm_datagram_transport = { shm_rx_open, look_up };

@@ -1,0 +1,21 @@
+libshunt_so_SOURCES += \
+	src/udp/carry.c \
+	src/udp/choose.c \
+	src/udp/describe.c \
+	src/udp/dgram.h \
+	src/udp/groups.c \
+	src/udp/hash.h \
+	src/udp/rx_channels.c \
+	src/udp/internal.h \
+	src/udp/life.c \
+	src/udp/lookup.c \
+	src/udp/options.c src/udp/options.h \
+	src/udp/poll.c \
+	src/udp/queue.c src/udp/queue.h \
+	src/udp/receive.c \
+	src/udp/requeue.c \
+	src/udp/route.c src/udp/route.h \
+	src/udp/send.c \
+	src/udp/sink.c \
+	src/udp/status.c \
+	src/udp/dup_filter.c src/udp/dup_filter.h

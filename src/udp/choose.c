@@ -1,0 +1,214 @@
+/*
+ * Whether a managed socket's next datagram is the kernel's or the queue's. The two take turns,
+ * except where one sender's order is at stake: what it sent through the kernel before it moved to a
+ * ring comes first, and so does what it left in its ring before it moved back.
+ */
+#include <errno.h>
+#include <linux/sock_diag.h>
+
+#include "base/sys.h"
+#include "udp/internal.h"
+#include "udp/dup_filter.h"
+
+/* With mirrored groups, the kernel's copies are thrown away after this many from the queue. */
+#define DUPLICATES_PER_PURGE 16
+/* So that a flood of duplicates or a ring that keeps changing cannot hold a call for ever. */
+#define MAX_TURNS 4096
+
+static bool follows_kernel(const struct queued *queued)
+{
+	return queued->record.flags & DATAGRAM_AFTER_KERNEL &&
+	       queued->position >= queued->ring->settled;
+}
+
+static bool is_mirrored(const struct dgram *dgram, const struct queued *queued)
+{
+	return queued->record.flags & DATAGRAM_MIRRORED && dgram->receiver.dup_filter;
+}
+
+static bool peek_queue(struct dgram *dgram)
+{
+	return queue_peek(&dgram->queue, load_relaxed(&dgram->sink.capacity),
+			  &dgram->receiver.next);
+}
+
+/* More may be there, which no arrival would tell a sleeper of. */
+static void give_up(struct dgram *dgram)
+{
+	wait_queue_wake(&dgram->pollable.waiters);
+}
+
+/* Drops the queue's next datagram if the kernel has brought it already. */
+static bool drop_queued_duplicate(struct dgram *dgram)
+{
+	struct dgram_receiver *receiver = &dgram->receiver;
+	const struct queued *next = &receiver->next;
+	struct dgram_ring_prefix storage;
+
+	dgram_ring_read(next->ring, queued_payload(next), receiver->dup_filter->payload, next->record.size);
+	receiver->chosen_hash =
+		dup_filter_hash(receiver->dup_filter, &queued_prefix(next, &storage)->arrival.flow.remote,
+			   next->record.size);
+	if (!dup_filter_is_second(receiver->dup_filter, receiver->chosen_hash, false))
+		return false;
+	if (queued_pop(next))
+		dup_filter_note(receiver->dup_filter, receiver->chosen_hash, false);
+	return true;
+}
+
+bool dgram_purge_duplicates(struct dgram *dgram)
+{
+	struct dgram_receiver *receiver = &dgram->receiver;
+	struct dup_filter *dup_filter = receiver->dup_filter;
+
+	for (int turn = 0; turn < MAX_TURNS; turn++) {
+		struct sockaddr_in6 name;
+		socklen_t name_size = sizeof(name);
+		struct endpoint source = { 0 };
+		const long size = sys_call(SYS_recvfrom, dgram_fd(dgram), dup_filter->payload,
+					   sizeof(dup_filter->payload), MSG_PEEK | MSG_DONTWAIT, &name,
+					   &name_size);
+
+		if (size < 0)
+			return false;
+		endpoint_from_sockaddr(&source, (const struct sockaddr *)&name, name_size);
+		receiver->chosen_hash = dup_filter_hash(dup_filter, &source, (size_t)size);
+		if (!dup_filter_is_second(dup_filter, receiver->chosen_hash, true))
+			return true;
+		sys_call(SYS_recvfrom, dgram_fd(dgram), NULL, 0, MSG_DONTWAIT, NULL, NULL);
+		dup_filter_note(dup_filter, receiver->chosen_hash, true);
+	}
+	give_up(dgram);
+	return false;
+}
+
+uint32_t dgram_kernel_memory(int fd, int entry, uint32_t unknown)
+{
+	uint32_t memory[SK_MEMINFO_VARS] = { 0 };
+
+	return sys_getsockopt(fd, SOL_SOCKET, SO_MEMINFO, memory, sizeof(memory)) ? unknown
+										  : memory[entry];
+}
+
+static bool kernel_goes_first(struct dgram *dgram)
+{
+	const struct dgram_receiver *receiver = &dgram->receiver;
+
+	if (receiver->kernel_owed)
+		return true;
+	/* A copy that RDMA is about to bring would get ahead of those before it. */
+	return receiver->kernel_turn && !receiver->dup_filter && !queue_precedes_kernel(&dgram->queue);
+}
+
+/*
+ * Whether all that its sender sent before it has been read. Anything more from there came later.
+ */
+static bool gap_is_closed(struct dgram *dgram, const struct queued *queued)
+{
+	const uint32_t gap = (queued->record.flags & DATAGRAM_ALL_FLAGS) / DATAGRAM_GAP_UNIT;
+
+	if (!gap || sink_heard_since_move(dgram, queued, false) < gap)
+		return false;
+	dgram->receiver.kernel_turn = false;
+	return true;
+}
+
+/* The kernel is asked first, so that the rings then show all that came before what it has. */
+static NOINLINE enum choice weigh_kernel(struct dgram *dgram, bool queued)
+{
+	struct dgram_receiver *receiver = &dgram->receiver;
+	bool waiting;
+
+	if (queued && follows_kernel(&receiver->next)) {
+		receiver->next.ring->settled = receiver->next.position + 1;
+		receiver->kernel_owed = dgram_kernel_memory(dgram_fd(dgram), SK_MEMINFO_RMEM_ALLOC,
+							    load_relaxed(&dgram->sink.capacity));
+	}
+	if (receiver->kernel_owed && queued && gap_is_closed(dgram, &receiver->next))
+		receiver->kernel_owed = 0;
+	if (receiver->kernel_owed)
+		socket_watch_doubt(&dgram->watch, POLLIN);
+	waiting = socket_watch_events(&dgram->watch, POLLIN) & POLLIN;
+	if (waiting && receiver->dup_filter)
+		waiting = dgram_purge_duplicates(dgram);
+	receiver->since_kernel = 0;
+	/* No datagram tells of the drops that came after the last one in the queue. */
+	if (!waiting && receiver->drops_are_stale)
+		receiver->kernel_drops = dgram_kernel_memory(dgram_fd(dgram), SK_MEMINFO_DROPS,
+							     receiver->kernel_drops);
+	receiver->drops_are_stale =
+		waiting && dgram->options.value[DGRAM_RXQ_OVFL] && !receiver->dup_filter;
+	if (!waiting) {
+		receiver->kernel_owed = 0;
+		return queued ? CHOICE_QUEUE : CHOICE_NONE;
+	}
+	dgram_progress(dgram);
+	if (!queued && !peek_queue(dgram))
+		return CHOICE_KERNEL;
+	/* What the kernel owes to one sender may include what another sent after its ring. */
+	if (receiver->kernel_owed && queue_peek_preceding(&dgram->queue, &receiver->next))
+		return CHOICE_QUEUE;
+	return kernel_goes_first(dgram) ? CHOICE_KERNEL : CHOICE_QUEUE;
+}
+
+static ALWAYS_INLINE bool kernel_matters(struct dgram *dgram, bool queued)
+{
+	struct dgram_receiver *receiver = &dgram->receiver;
+
+	if (!queued)
+		return socket_watch_suspects(&dgram->watch, POLLIN) || !dgram->watch.active;
+	if (unlikely(follows_kernel(&receiver->next) || receiver->kernel_owed))
+		return true;
+	if (unlikely(receiver->dup_filter))
+		return receiver->since_kernel >= DUPLICATES_PER_PURGE;
+	return receiver->kernel_turn && socket_watch_suspects(&dgram->watch, POLLIN);
+}
+
+static ALWAYS_INLINE enum choice choose_afresh(struct dgram *dgram)
+{
+	const struct queued *next = &dgram->receiver.next;
+
+	dgram_progress(dgram);
+	for (int turn = 0; turn < MAX_TURNS; turn++) {
+		const bool queued = peek_queue(dgram);
+		enum choice choice = queued ? CHOICE_QUEUE : CHOICE_NONE;
+
+		if (unlikely(kernel_matters(dgram, queued))) {
+			choice = weigh_kernel(dgram, queued);
+			if (choice == CHOICE_QUEUE && follows_kernel(next))
+				continue;
+		}
+		if (likely(choice != CHOICE_QUEUE || !is_mirrored(dgram, next)) ||
+		    !drop_queued_duplicate(dgram))
+			return choice;
+	}
+	give_up(dgram);
+	return CHOICE_NONE;
+}
+
+/* Only between two choices, since the chosen datagram has been judged already. */
+static NOINLINE void expire_duplicates(struct dgram *dgram)
+{
+	struct dup_filter *dup_filter = dgram->receiver.dup_filter;
+	const uint64_t now = clock_coarse();
+
+	if (now >= dup_filter_next_expiry(dup_filter, true) && !dgram_purge_duplicates(dgram))
+		dup_filter_found_empty(dup_filter, true, now);
+	if (now < dup_filter_next_expiry(dup_filter, false))
+		return;
+	dgram_progress(dgram);
+	if (queue_is_empty(&dgram->queue))
+		dup_filter_found_empty(dup_filter, false, now);
+}
+
+enum choice dgram_choose(struct dgram *dgram)
+{
+	struct dgram_receiver *receiver = &dgram->receiver;
+
+	if (unlikely(receiver->dup_filter) && !receiver->choice)
+		expire_duplicates(dgram);
+	if (!receiver->choice ||
+	    (receiver->choice == CHOICE_QUEUE && unlikely(!queued_is_current(&receiver->next))))
+		receiver->choice = choose_afresh(dgram);
+	return receiver->choice;
+}

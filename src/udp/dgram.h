@@ -1,0 +1,217 @@
+/*
+ * A UDP socket, whose datagrams go through the kernel or a transport (see transport/datagram.h).
+ * The kernel socket stays bound and keeps serving every peer that has no fast path. Nothing here
+ * waits for a peer's application: the wait layer does that.
+ *
+ * Each direction has a lock; taking both, receive first, guards the rest. Only receiving makes the
+ * socket managed, since a fast send never waits. Sockets live in a pool, so a stale pointer may
+ * still take a lock.
+ */
+#pragma once
+
+#include "base/clock.h"
+#include "reactor/pollable.h"
+#include "base/thread.h"
+#include "udp/options.h"
+#include "udp/queue.h"
+#include "stats/stats.h"
+#include "socket/barrier.h"
+#include "socket/holders.h"
+#include "reactor/watch.h"
+
+#define HEARD_SOURCES 256
+#define INTERFACE_UNKNOWN (-1)
+
+struct dgram_side {
+	alignas(CACHE_LINE) struct lock lock;
+	enum reason kept;     /* keeps this direction on the kernel for good */
+	uint32_t stdio_users; /* and these, for as long as there are any */
+	enum reason barrier;  /* whatever keeps it there now */
+	enum path path;
+	/* Through the kernel, while the socket has no record. */
+	uint32_t calls;
+	uint64_t bytes;
+};
+
+enum rx_channel_kind {
+	CHANNEL_SHM,
+	CHANNEL_RDMA,
+	CHANNEL_GROUPS,
+	CHANNEL_KINDS
+};
+
+enum choice {
+	CHOICE_NONE,
+	CHOICE_QUEUE,
+	CHOICE_KERNEL
+};
+
+struct dgram_receiver {
+	/* Where the next datagram is. A peek or a poll settles it for the read that follows. */
+	enum choice choice;
+	struct queued next;
+	/* How much of the kernel's queue must be read before the rings, in its own units. */
+	uint32_t kernel_owed;
+	bool kernel_turn;
+	uint32_t since_kernel; /* datagrams from the queue */
+	bool asks_times;       /* by ioctl, or for epoll's order */
+	uint64_t last_time;    /* of the datagram last read, if it came by a fast path */
+	uint64_t last_empty;
+	uint64_t spin;
+	uint32_t kernel_drops;
+	bool drops_are_stale; /* the kernel's queue has had datagrams since they were counted */
+	struct dup_filter *dup_filter;
+	uint64_t chosen_hash; /* of the chosen datagram */
+
+	struct rx_channel *rx_channels[CHANNEL_KINDS];
+	uint64_t next_open[CHANNEL_KINDS];
+	struct endpoint rx_channel_address[CHANNEL_KINDS];
+	/* A source that has sent enough to be worth an rx channel. */
+	struct endpoint candidate;
+	bool revoked; /* the rx channels have been told of the refusal */
+	bool expects_groups;
+	_Atomic bool groups_are_missing;
+	uint64_t rejoin_pause;
+	struct groups *groups; /* changed under the sink lock too */
+
+	/* The rest needs the sink lock. */
+	struct flow flow;
+	uint64_t cookie;
+	enum reason refusal; /* of unicast senders */
+	bool ignores_mirrored, kernel_came_first;
+	uint64_t managed_until, rdma_until;
+	struct dgram_ring *own_ring;
+	/* A hash of each source that the kernel has delivered from, above a count. */
+	uint64_t heard[HEARD_SOURCES];
+	/* And how many it has delivered since that source last came back to a fast path. */
+	uint16_t heard_since_move[HEARD_SOURCES];
+};
+
+struct dgram_sender {
+	struct route *last, *routes;
+	bool may_be_full; /* the kernel socket */
+	uint16_t room_edges;
+	bool corked;	     /* the kernel holds the start of a datagram */
+	int group_interface; /* IP_MULTICAST_IF by index, which cannot be read back */
+	uint32_t tx_channel_count, ready_count;
+	uint64_t next_sweep;
+};
+
+struct dgram {
+	struct dgram_side side[2];
+	struct pollable pollable;
+	/* Taken by transports, and so after their locks and the two above. */
+	struct lock sink_lock;
+
+	/* What comes before this must outlive the socket in its pool. */
+	alignas(CACHE_LINE) struct socket_stats *stats;
+	_Atomic uint64_t next_upkeep; /* on the coarse clock */
+	bool young;		      /* too little traffic to have read its options */
+	bool listed, closed;
+	enum reason barrier;
+	_Atomic enum reason reason; /* why it last left or missed a fast path */
+	struct socket_watch watch;
+	struct sink sink;
+	struct dgram_sender sender;
+	struct queue queue;
+	struct dgram_options options;
+	struct dgram_receiver receiver;
+	struct holders holders;
+};
+
+/* With no lock held. */
+
+void dgram_init(struct dgram *dgram, int fd);
+void dgram_close(struct dgram *dgram);
+void dgram_move(struct dgram *dgram, int fd);
+/* Sees to what is due. Returns true if the socket turned managed or back. */
+bool dgram_upkeep(struct dgram *dgram);
+/* Has the next upkeep bring the statistics and the paths up to date. */
+void dgram_refresh(struct dgram *dgram);
+void dgram_lock(struct dgram *dgram);
+void dgram_unlock(struct dgram *dgram);
+
+/* With both locks. Each makes an upkeep due. */
+
+/* After bind, or connect to `remote`. */
+void dgram_addresses_changed(struct dgram *dgram, const struct endpoint *remote);
+/* For a socket that comes from another program. */
+void dgram_adopted(struct dgram *dgram);
+/* After setsockopt succeeded. */
+void dgram_option_set(struct dgram *dgram, int level, int name, const void *value, socklen_t size);
+/* Keeps directions (POLLIN, POLLOUT) on the kernel for good. */
+void dgram_hold(struct dgram *dgram, uint32_t directions, enum reason reason);
+void dgram_count_stdio(struct dgram *dgram, uint32_t directions, int change);
+/* Sends unicast in both directions back to the kernel, until the next upkeep says otherwise. */
+void dgram_bar(struct dgram *dgram, enum reason reason);
+/*
+ * The same before another program gets the socket, with what is queued. A vfork child has its own
+ * `fd` for it, and must close none of its parent's descriptors.
+ */
+void dgram_hand_off(struct dgram *dgram, int fd, bool in_vfork_child);
+/* Before a vfork, whose child cannot do this: what it sends must come after what has been sent. */
+void dgram_expect_other_sender(struct dgram *dgram);
+/* Closes the rx channels and tx channels, or only RDMA's. What is queued stays. */
+void dgram_retire(struct dgram *dgram, enum reason reason, bool only_rdma);
+/* In a forked child: keeps only the right to read what is queued. */
+void dgram_inherit(struct dgram *dgram);
+
+/* With the receive lock. */
+
+/*
+ * Takes or peeks at one datagram of a managed socket, as a non-blocking recvmsg does. With
+ * `continues` it leaves a pending error for the next call.
+ */
+ssize_t dgram_receive(struct dgram *dgram, struct msghdr *message, int flags, bool continues);
+/*
+ * The same with no flags, if the queue has the next datagram; otherwise -EAGAIN. `lingers` allows a
+ * moment's spin for it, and then says whether the datagram came in one, with no upkeep due.
+ */
+ssize_t dgram_receive_quickly(struct dgram *dgram, const struct iovec *part, struct sockaddr *name,
+			      socklen_t *name_size, bool *lingers);
+/* Before "nothing there" is said: asks the kernel, unless that was done within the interval. */
+bool dgram_ask_kernel(struct dgram *dgram, uint64_t interval);
+/* When the datagram last read arrived, or 0 if the kernel knows. Later times are exact. */
+uint64_t dgram_last_arrival(struct dgram *dgram);
+/* FIONREAD's answer, or a negative number if the kernel's own is right. */
+int dgram_next_size(struct dgram *dgram);
+
+/* A recvmsg on the kernel socket that shows the source whether or not the caller asked for it. */
+struct kernel_read {
+	struct msghdr message;
+	struct sockaddr_in6 source;
+};
+
+static inline void kernel_read_init(struct kernel_read *read, const struct msghdr *message)
+{
+	read->message = *message;
+	read->message.msg_name = &read->source;
+	read->message.msg_namelen = sizeof(read->source);
+}
+
+/* Gives the caller's message the results of one that succeeded, or faults. Needs no lock. */
+bool kernel_read_finish(const struct kernel_read *read, struct msghdr *message);
+/* Notes a datagram that the kernel gave. `room` is what msg_controllen was before the call. */
+void dgram_received(struct dgram *dgram, struct msghdr *message, size_t room, size_t size,
+		    int flags);
+
+/* With the send lock. */
+
+/*
+ * Sends leading messages by a fast path and returns how many, or a negative errno. After 0, the
+ * first *plain of them are to go through the kernel, and dgram_sent() is due.
+ */
+int dgram_send(struct dgram *dgram, struct mmsghdr *messages, unsigned int count, int flags,
+	       unsigned int *plain);
+/* Sends one buffer the way that the last datagram went, or else nothing. */
+bool dgram_send_quickly(struct dgram *dgram, const struct iovec *part, int flags,
+			const struct sockaddr *name, socklen_t name_size);
+void dgram_sent(struct dgram *dgram, unsigned int count, size_t size, int flags);
+
+static inline bool dgram_is_due(const struct dgram *dgram)
+{
+	return clock_coarse() >= load_relaxed(&dgram->next_upkeep);
+}
+
+/* Whether dgram_option_set() has any use for it. */
+bool dgram_follows_option(int level, int name);

@@ -1,0 +1,49 @@
+/*
+ * A mirrored datagram comes twice, over RDMA and through the kernel, and the kernel's copy bears no
+ * mark. So the two are matched by source and content, and whichever is read second is dropped.
+ * Datagrams with equal content are counted, so repeats by the sender survive; a copy that one path
+ * loses is made up for by the other.
+ *
+ * A lost copy must not be awaited for ever, or a later datagram with the same content would be
+ * taken for it. A slow reader may come to a copy long after it arrived, so the wait is counted in
+ * epochs, each of which ends only when the path that owes the copy is found empty.
+ */
+#pragma once
+
+#include "transport/datagram.h"
+
+struct twin {
+	uint64_t hash;
+	uint32_t age, epoch;
+	/* Copies that one path owes, since that epoch and since the one before. */
+	uint32_t recent, old;
+	bool kernel_owes;
+};
+
+struct dup_filter_epoch {
+	uint32_t number, last_owed;
+	uint64_t end; /* at the earliest, on the coarse clock */
+};
+
+struct dup_filter {
+	size_t mapping_size, mask;
+	uint32_t clock;
+	struct dup_filter_epoch epochs[2]; /* RDMA's, then the kernel's */
+	/* For the caller to put the payload in. */
+	uint8_t payload[DATAGRAM_MAX_SIZE + 1];
+	struct twin table[];
+};
+
+/* Sized for as many datagrams as a socket of that capacity holds. NULL when out of memory. */
+struct dup_filter *dup_filter_create(uint32_t capacity);
+void dup_filter_free(struct dup_filter *dup_filter);
+
+uint64_t dup_filter_hash(const struct dup_filter *dup_filter, const struct endpoint *source, size_t size);
+/* Whether the other path has already brought it. */
+bool dup_filter_is_second(struct dup_filter *dup_filter, uint64_t hash, bool from_kernel);
+/* Notes a datagram that was given to the application, or dropped for being the second. */
+void dup_filter_note(struct dup_filter *dup_filter, uint64_t hash, bool from_kernel);
+/* When it will be worth finding that path empty, or FOREVER if it owes nothing. */
+uint64_t dup_filter_next_expiry(const struct dup_filter *dup_filter, bool kernel);
+/* The path had nothing to read at `now` or later. */
+void dup_filter_found_empty(struct dup_filter *dup_filter, bool kernel, uint64_t now);

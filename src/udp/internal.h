@@ -1,0 +1,122 @@
+/* What the files of the datagram layer share. */
+#pragma once
+
+#include "udp/dgram.h"
+
+/* How long a socket stays managed for a sender that may be about to come. */
+#define MANAGED_GRACE SECOND
+/* Less than the kernel charges a datagram for, beyond its payload. */
+#define KERNEL_OVERHEAD 256
+
+static inline int dgram_fd(const struct dgram *dgram)
+{
+	return dgram->pollable.fd;
+}
+
+static inline void dgram_want_upkeep(struct dgram *dgram)
+{
+	store_relaxed(&dgram->next_upkeep, 0);
+}
+
+static inline void dgram_progress(const struct dgram *dgram)
+{
+	for (enum rx_channel_kind kind = CHANNEL_RDMA; kind < CHANNEL_KINDS; kind++) {
+		struct rx_channel *rx = dgram->receiver.rx_channels[kind];
+
+		if (rx && rx->ops->progress)
+			rx->ops->progress(rx);
+	}
+}
+
+/* life.c */
+/* Picks the transport toward another end. Returns why there is none, or REASON_NONE. */
+enum reason dgram_choose_path(const struct policy *policy, const struct endpoint *remote,
+			      bool is_local, enum path *path);
+
+/* status.c: each with that direction's lock. `flow` and `policy` are for the log, or NULL. */
+void dgram_set_path(struct dgram *dgram, enum direction direction, enum path path);
+void dgram_set_reason(struct dgram *dgram, enum reason reason, const struct flow *flow,
+		      const struct policy *policy);
+bool reason_is_missed_path(enum reason reason, const struct policy *policy);
+void dgram_count_kernel(struct dgram *dgram, enum direction direction, unsigned int calls,
+			size_t size);
+/* With both locks: gets the socket its record, which a shortage may put off. */
+void dgram_list(struct dgram *dgram);
+
+/* sink.c */
+void sink_init(struct dgram *dgram);
+/* With the sink lock: the ring that deliver fills, made if need be. NULL in a shortage. */
+struct dgram_ring *sink_own_ring(struct dgram *dgram);
+/* With the receive lock. */
+void sink_hear(struct dgram *dgram, const struct endpoint *source);
+/*
+ * The same lock: how many the kernel has delivered from that datagram's source since it last came
+ * back to a fast path, as it now does if it `moves`.
+ */
+uint32_t sink_heard_since_move(struct dgram *dgram, const struct queued *queued, bool moves);
+/* With both locks: makes sink->admits give that answer. Returns whether the addresses changed. */
+bool sink_set_refusal(struct dgram *dgram, enum reason refusal);
+/* Has the sources heard so far become candidates again. */
+void sink_reconsider(struct dgram *dgram);
+
+/* inlets.c, with both locks. */
+enum reason rx_channel_open(struct dgram *dgram, enum rx_channel_kind kind);
+void rx_channel_close(struct dgram *dgram, enum rx_channel_kind kind);
+/* Refuses unicast senders for that reason, or for one that the options give, or no longer. */
+void rx_channels_revoke(struct dgram *dgram, enum reason reason);
+/* Opens and closes rx channels, frees spent rings, and decides whether the socket is managed. */
+void rx_channels_review(struct dgram *dgram, uint64_t now);
+void rx_channels_free_rings(struct dgram *dgram, bool all);
+
+/* choose.c, with the receive lock. */
+/* An entry of the kernel socket's SO_MEMINFO, or `unknown`. */
+uint32_t dgram_kernel_memory(int fd, int entry, uint32_t unknown);
+/* Throws away the kernel's leading datagrams that RDMA has brought. Returns whether one is left. */
+bool dgram_purge_duplicates(struct dgram *dgram);
+enum choice dgram_choose(struct dgram *dgram);
+
+/*
+ * requeue.c, with both locks: closes the rings of this host's senders, and moves what it can of the
+ * queue to the kernel socket. Unless that `is_needed`, it takes no risk with order or a firewall.
+ */
+void dgram_requeue(struct dgram *dgram, int fd, bool is_needed);
+/*
+ * Before rings are closed. One that still waits for the kernel's earlier datagrams is moved behind
+ * them, since they could not be told from its sender's next ones.
+ */
+void dgram_keep_order(struct dgram *dgram);
+
+/* carry.c, with both locks: for what is still queued at a hand-off, and for the next holder. */
+void carry_leave(struct dgram *dgram, int socket);
+void carry_collect(struct dgram *dgram);
+
+/* poll.c */
+uint32_t dgram_poll(struct pollable *pollable, struct poll_query *query);
+
+/* describe.c: a received datagram's source and control messages, as the kernel would give them. */
+/* False if the name's memory is bad, as for message_set_name(). */
+bool describe_source(const struct dgram *dgram, struct msghdr *message,
+		     const struct arrival *arrival);
+void describe_arrival(const struct dgram *dgram, struct msghdr *message,
+		      const struct dgram_ring_prefix *prefix, uint64_t time, uint32_t drops);
+/* Adds the fast paths' drops to the count in a message that the kernel has filled. */
+void describe_drops(struct dgram *dgram, struct msghdr *message, size_t room);
+bool message_set_name(struct msghdr *message, const void *name, socklen_t size);
+
+/* groups.c, with both locks. */
+bool option_is_membership(int level, int name);
+void groups_note_option(struct dgram *dgram, int level, int name, const void *value,
+			socklen_t size);
+/* Finds the groups that another holder of the socket has joined or left. */
+void groups_discover(struct dgram *dgram);
+/* Logs that the groups without a mirror cannot be heard, once for each reason. */
+void groups_report_silence(const struct dgram *dgram, enum reason reason);
+void groups_review(struct dgram *dgram, uint64_t now);
+/* The rx channel is gone, and with it every group's place in it. */
+void groups_forget_joins(struct dgram *dgram);
+void groups_free(struct dgram *dgram);
+bool groups_are_joined(const struct dgram *dgram);
+/* With the receive lock: when an upkeep has groups to join, or FOREVER. */
+uint64_t groups_next_attempt(const struct dgram *dgram);
+/* With the sink lock: the membership that lets a datagram in, or NULL. */
+const struct membership *groups_admit(const struct groups *groups, const struct arrival *arrival);

@@ -1,0 +1,269 @@
+/* Gives the application one datagram, from the queue or from the kernel socket. */
+#include <errno.h>
+#include <sched.h>
+
+#include "base/sys.h"
+#include "base/user_memory.h"
+#include "udp/internal.h"
+#include "udp/dup_filter.h"
+
+/* Datagrams of a backlog between two looks at the kernel. */
+#define KERNEL_LOOK_GAP 64
+#define MAX_RACES 64
+
+static ALWAYS_INLINE bool copy_part(const struct dgram_ring *ring, uint64_t position, char *to,
+				    size_t size)
+{
+	const size_t offset = dgram_ring_offset(ring, position);
+	const size_t first = min_size(size, ring->size - offset);
+
+	return user_copy(to, ring->data + offset, first) &&
+	       (likely(first == size) || user_copy_any(to + first, ring->data, size - first));
+}
+
+/* Returns how much the buffers took, or -EFAULT. */
+static ALWAYS_INLINE ssize_t copy_out(const struct queued *queued, const struct msghdr *message)
+{
+	const size_t size = queued->record.size;
+	size_t done = 0;
+
+	for (size_t i = 0; i < message->msg_iovlen && done < size; i++) {
+		const struct iovec *part = &message->msg_iov[i];
+		const size_t run = min_size(part->iov_len, size - done);
+
+		if (unlikely(!run))
+			continue;
+		if (unlikely(!copy_part(queued->ring, queued_payload(queued) + done, part->iov_base,
+					run)))
+			return -EFAULT;
+		done += run;
+	}
+	return (ssize_t)done;
+}
+
+static ALWAYS_INLINE void note_taken(struct dgram *dgram, const struct queued *queued)
+{
+	struct dgram_receiver *receiver = &dgram->receiver;
+	struct direction_stats *stats = &dgram->stats->direction[RX];
+
+	stats_add(&stats->fast_calls, 1);
+	stats_add(&stats->fast_bytes, queued->record.size);
+	this_thread.has_sent = false;
+	receiver->kernel_turn = true;
+	receiver->since_kernel++;
+	if (unlikely(receiver->dup_filter) && queued->record.flags & DATAGRAM_MIRRORED)
+		dup_filter_note(receiver->dup_filter, receiver->chosen_hash, false);
+	if (unlikely(queued->record.flags & DATAGRAM_AFTER_KERNEL))
+		sink_heard_since_move(dgram, queued, true);
+	if (unlikely(!dgram->side[RX].path))
+		dgram_want_upkeep(dgram);
+	/* A reader that never has to wait would not hear of the kernel's datagrams. */
+	if (unlikely(receiver->since_kernel % KERNEL_LOOK_GAP == 0) &&
+	    queued->ring->known_end != load_relaxed(&queued->ring->control->head))
+		socket_watch_doubt(&dgram->watch, POLLIN);
+}
+
+/* -EAGAIN if another process took it first. Bad memory costs the datagram, unless `will_retry`. */
+static ALWAYS_INLINE ssize_t read_queue(struct dgram *dgram, struct msghdr *message, int flags,
+					bool will_retry)
+{
+	struct dgram_receiver *receiver = &dgram->receiver;
+	const struct queued *queued = &receiver->next;
+	struct dgram_ring_prefix storage;
+	const struct dgram_ring_prefix *prefix = queued_prefix(queued, &storage);
+	const socklen_t name_room = message->msg_namelen;
+	ssize_t copied = copy_out(queued, message);
+
+	if (likely(copied >= 0) && message->msg_name &&
+	    unlikely(!describe_source(dgram, message, &prefix->arrival)))
+		copied = -EFAULT;
+	if (unlikely(copied < 0) && will_retry)
+		return copied;
+	if (unlikely(flags & MSG_PEEK ? !queued_is_current(queued) : !queued_pop(queued))) {
+		message->msg_namelen = name_room;
+		return -EAGAIN;
+	}
+	if (likely(!(flags & MSG_PEEK))) {
+		receiver->choice = CHOICE_NONE;
+		note_taken(dgram, queued);
+	}
+	if (unlikely(copied < 0))
+		return copied;
+	receiver->last_time = queued->record.time;
+	message->msg_flags =
+		(flags & MSG_CMSG_CLOEXEC) | (copied < queued->record.size ? MSG_TRUNC : 0);
+	if (unlikely(dgram->options.wants_control))
+		describe_arrival(dgram, message, prefix, queued->record.time,
+				 queue_drops_before(&dgram->queue, queued) +
+					 receiver->kernel_drops);
+	else
+		message->msg_controllen = 0;
+	return flags & MSG_TRUNC ? queued->record.size : copied;
+}
+
+bool kernel_read_finish(const struct kernel_read *read, struct msghdr *message)
+{
+	message->msg_controllen = read->message.msg_controllen;
+	message->msg_flags = read->message.msg_flags;
+	return message_set_name(message, &read->source, read->message.msg_namelen);
+}
+
+void dgram_received(struct dgram *dgram, struct msghdr *message, size_t room, size_t size,
+		    int flags)
+{
+	struct endpoint source = dgram->options.flow.remote;
+
+	dgram->receiver.last_time = 0;
+	if (dgram->options.value[DGRAM_RXQ_OVFL])
+		describe_drops(dgram, message, room);
+	if (flags & MSG_PEEK)
+		return;
+	dgram_count_kernel(dgram, RX, 1, size);
+	if (message->msg_name)
+		endpoint_from_sockaddr(&source, message->msg_name, message->msg_namelen);
+	if (source.port)
+		sink_hear(dgram, &source);
+}
+
+static NOINLINE ssize_t read_kernel(struct dgram *dgram, struct msghdr *message, int flags)
+{
+	struct dgram_receiver *receiver = &dgram->receiver;
+	struct kernel_read read;
+	ssize_t size, result;
+
+	kernel_read_init(&read, message);
+	size = sys_call(SYS_recvmsg, dgram_fd(dgram), &read.message, flags | MSG_DONTWAIT);
+	if (size < 0 || !(flags & MSG_PEEK))
+		receiver->choice = CHOICE_NONE;
+	if (size < 0)
+		return size;
+	dgram_received(dgram, &read.message, message->msg_controllen, (size_t)size, flags);
+	result = kernel_read_finish(&read, message) ? size : -EFAULT;
+	if (flags & MSG_PEEK)
+		return result;
+	receiver->kernel_turn = false;
+	receiver->kernel_owed -=
+		(uint32_t)min_u64(receiver->kernel_owed, (size_t)size + KERNEL_OVERHEAD);
+	if (receiver->dup_filter)
+		dup_filter_note(receiver->dup_filter, receiver->chosen_hash, true);
+	return result;
+}
+
+/* Like the kernel, reports a pending error before any datagram. */
+static NOINLINE int take_error(struct dgram *dgram, bool continues)
+{
+	int error;
+
+	if (!(socket_watch_events(&dgram->watch, POLLERR) & POLLERR))
+		return 0;
+	if (continues)
+		return -EAGAIN;
+	error = sys_socket_option(dgram_fd(dgram), SOL_SOCKET, SO_ERROR);
+	return error > 0 ? -error : 0;
+}
+
+ssize_t dgram_receive(struct dgram *dgram, struct msghdr *message, int flags, bool continues)
+{
+	ssize_t result = -EAGAIN;
+
+	for (int turn = 0; turn < MAX_RACES && result == -EAGAIN; turn++) {
+		const enum choice choice = dgram_choose(dgram);
+
+		if (unlikely(socket_watch_suspects(&dgram->watch, POLLERR))) {
+			const int error = take_error(dgram, continues);
+
+			if (error)
+				return error;
+		}
+		if (choice == CHOICE_NONE)
+			break;
+		result = likely(choice == CHOICE_QUEUE) ? read_queue(dgram, message, flags, false)
+							: read_kernel(dgram, message, flags);
+	}
+	/* With the last of the queue read, nothing else may be keeping it from the kernel. */
+	if (unlikely(dgram->side[RX].barrier) && result == -EAGAIN && !dgram->receiver.dup_filter)
+		dgram_want_upkeep(dgram);
+	return result;
+}
+
+/* Spins for a moment on the socket's only ring, if that is empty and its writer may be running. */
+static ALWAYS_INLINE bool linger(struct dgram *dgram)
+{
+	struct dgram_ring *ring = load_acquire(&dgram->queue.count) == 1 ? dgram->queue.rings[0] : NULL;
+	uint64_t head;
+
+	if (!ring || dgram->receiver.spin < LINGER_TIME ||
+	    load_relaxed(&ring->control->writer_cpu) == (uint32_t)sched_getcpu() ||
+	    dgram_is_due(dgram))
+		return false;
+	head = load_relaxed(&ring->control->head);
+	for (int turn = 0; turn < LINGER_TURNS; turn++) {
+		cpu_relax();
+		dgram_progress(dgram);
+		dgram_ring_prefetch(ring, head);
+		if (dgram_ring_end(ring) != head) {
+			stats_add(&dgram->stats->direction[RX].spins, 1);
+			return true;
+		}
+	}
+	return false;
+}
+
+ssize_t dgram_receive_quickly(struct dgram *dgram, const struct iovec *part, struct sockaddr *name,
+			      socklen_t *name_size, bool *lingers)
+{
+	struct msghdr message = { .msg_name = name,
+				  .msg_namelen = name ? *name_size : 0,
+				  .msg_iov = (struct iovec *)part,
+				  .msg_iovlen = 1 };
+	enum choice choice;
+	ssize_t size;
+
+	if (unlikely(dgram->options.wants_control || dgram->side[RX].barrier))
+		return -EAGAIN;
+	choice = dgram_choose(dgram);
+	*lingers = *lingers && choice == CHOICE_NONE && linger(dgram);
+	if (*lingers)
+		choice = dgram_choose(dgram);
+	if (choice != CHOICE_QUEUE || unlikely(socket_watch_suspects(&dgram->watch, POLLERR)))
+		return -EAGAIN;
+	size = read_queue(dgram, &message, 0, true);
+	if (name && likely(size >= 0))
+		*name_size = message.msg_namelen;
+	return size;
+}
+
+bool dgram_ask_kernel(struct dgram *dgram, uint64_t interval)
+{
+	struct dgram_receiver *receiver = &dgram->receiver;
+
+	if (!this_thread.touched_kernel && clock_now() - receiver->last_empty < interval)
+		return false;
+	socket_watch_doubt(&dgram->watch, POLLIN);
+	socket_watch_events(&dgram->watch, POLLIN);
+	receiver->last_empty = clock_now();
+	return true;
+}
+
+uint64_t dgram_last_arrival(struct dgram *dgram)
+{
+	if (!dgram->receiver.asks_times && !dgram->young)
+		dgram_want_upkeep(dgram);
+	dgram->receiver.asks_times = true;
+	return dgram->receiver.last_time;
+}
+
+int dgram_next_size(struct dgram *dgram)
+{
+	if (!dgram->pollable.managed)
+		return -1;
+	socket_watch_doubt(&dgram->watch, POLLIN);
+	switch (dgram_choose(dgram)) {
+	case CHOICE_QUEUE:
+		return dgram->receiver.next.record.size;
+	case CHOICE_KERNEL:
+		return -1;
+	default:
+		return 0;
+	}
+}

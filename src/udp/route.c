@@ -1,0 +1,264 @@
+#include "udp/route.h"
+
+#include "base/sys.h"
+#include "udp/hash.h"
+
+#define ROUTE_COUNT 1024
+#define ROUTE_WAYS 8
+#define ROUTES_SIZE (ROUTE_COUNT * sizeof(struct route))
+
+/* A receiver that is about to listen is found within a few datagrams. */
+#define FIRST_RETRY (250 * MICROSECOND)
+#define LAST_RETRY (500 * MILLISECOND)
+/* A lookup across the fabric costs far more than one on this host. */
+#define LAST_RDMA_RETRY (30 * SECOND)
+/* For what only a change of routes or devices can mend. */
+#define SLOW_RETRY (10 * SECOND)
+/* For this long, a receiver that does not answer may just not have read enough yet. */
+#define ANSWER_PATIENCE SECOND
+#define POLL_INTERVAL (50 * MICROSECOND)
+/* A route stays on the kernel this long after a datagram that needs it, as more tend to follow. */
+#define KERNEL_CALL_HOLD (100 * MILLISECOND)
+#define SWEEP_INTERVAL (100 * MILLISECOND)
+#define IDLE_LIMIT (30 * SECOND)
+
+#define routes_for_each(route, sender)               \
+	for (struct route *route = (sender)->routes; \
+	     route && route < (sender)->routes + ROUTE_COUNT; route++)
+
+struct route *route_find(struct dgram *dgram, const struct endpoint *destination)
+{
+	struct dgram_sender *sender = &dgram->sender;
+	struct route *set, *weakest = NULL;
+
+	if (!sender->routes)
+		sender->routes = sys_map(ROUTES_SIZE, -1);
+	if (!sender->routes) {
+		dgram_set_reason(dgram, REASON_NO_MEMORY, NULL, NULL);
+		return NULL;
+	}
+	set = &sender->routes[hash_endpoint(destination) & (ROUTE_COUNT - ROUTE_WAYS)];
+	for (struct route *route = set; route < set + ROUTE_WAYS; route++) {
+		if (endpoint_equal(&route->flow.remote, destination))
+			return route;
+		if (!route->tx && (!weakest || route->sent < weakest->sent))
+			weakest = route;
+	}
+	if (!weakest) {
+		dgram_set_reason(dgram, REASON_TOO_MANY_PEERS, NULL, NULL);
+		return NULL;
+	}
+	/* Only of a connected socket is it known where the datagrams so far went. */
+	*weakest =
+		(struct route){ .flow.remote = *destination,
+				.sent = dgram->options.flow.remote.port ? config.upgrade.after_calls
+									: 0,
+				.gap = GAP_UNKNOWN,
+				.after_kernel = true };
+	return weakest;
+}
+
+static void set_ready(struct dgram *dgram, struct route *route, bool ready)
+{
+	struct dgram_sender *sender = &dgram->sender;
+
+	if (route->ready == ready)
+		return;
+	route->ready = ready;
+	sender->ready_count += ready ? 1U : -1U;
+	if (ready || !sender->ready_count)
+		dgram_set_path(dgram, TX, ready ? route->tx->path : PATH_KERNEL);
+}
+
+static void close_tx(struct dgram *dgram, struct route *route)
+{
+	if (!route->tx)
+		return;
+	set_ready(dgram, route, false);
+	route->tx->ops->close(route->tx);
+	route->tx = NULL;
+	route->after_kernel = true;
+	route->gap = GAP_UNKNOWN;
+	dgram->sender.tx_channel_count--;
+}
+
+static void set_reason(struct dgram *dgram, struct route *route, enum reason reason)
+{
+	if (route->reason != reason)
+		dgram_set_reason(dgram, reason, &route->flow, &route->policy);
+	route->reason = reason;
+}
+
+static bool is_lasting(enum reason reason)
+{
+	return reason == REASON_RULE || reason == REASON_NOT_RDMA_PEER ||
+	       reason == REASON_MULTICAST || reason == REASON_LINK_LOCAL ||
+	       reason == REASON_NO_RDMA_LIBRARY || reason == REASON_IO_URING;
+}
+
+static void note_failure(struct dgram *dgram, struct route *route, enum reason reason, uint64_t now)
+{
+	const bool over_rdma = route->tx && route->tx->path == PATH_RDMA;
+	const uint64_t pause = min_u64(FIRST_RETRY << min_u64(route->failures++, 20), LAST_RETRY);
+	const bool is_early = now - route->first_try < ANSWER_PATIENCE;
+
+	close_tx(dgram, route);
+	route->next_try = now + (is_lasting(reason) ? SLOW_RETRY : pause);
+	/* In proportion to how long it has been failing. */
+	if (over_rdma && !is_early)
+		route->next_try = now + min_u64((now - route->first_try) / 2, LAST_RDMA_RETRY);
+	if (reason == REASON_NO_ANSWER || reason == REASON_YOUNG)
+		reason = is_early ? REASON_OFFERED : REASON_NO_ANSWER;
+	set_reason(dgram, route, reason);
+	/* A receiver that leaves may bind again, and must then hear from the kernel. */
+	route->failed = route->policy.on_fallback == FALLBACK_FAIL &&
+			reason_is_missed_path(reason, &route->policy) &&
+			!reason_is_passing(reason) && (is_lasting(reason) || !is_early);
+}
+
+static void check_tx(struct dgram *dgram, struct route *route, uint64_t now)
+{
+	const enum reason reason = route->tx->ops->state(route->tx);
+
+	if (route->ready && reason) {
+		route->first_try = now;
+		route->failures = 0;
+	}
+	if (!reason) {
+		route->reason = REASON_NONE;
+		route->failed = false;
+		set_ready(dgram, route, true);
+	} else if (reason == REASON_OFFERED) {
+		set_ready(dgram, route, false);
+		route->next_try = now + POLL_INTERVAL;
+	} else {
+		note_failure(dgram, route, reason, now);
+	}
+}
+
+bool route_advance(struct dgram *dgram, struct route *route)
+{
+	enum reason reason;
+	uint64_t now;
+
+	if (route->sent < config.upgrade.after_calls && !endpoint_is_multicast(&route->flow.remote))
+		return false;
+	now = clock_now();
+	if (now < route->next_try)
+		return false;
+	if (route->tx) {
+		check_tx(dgram, route, now);
+		return route->ready;
+	}
+	if (!route->first_try)
+		route->first_try = now;
+	route->last_used = now;
+	reason = route_look_up(dgram, route);
+	if (reason != REASON_OFFERED) {
+		note_failure(dgram, route, reason, now);
+		return false;
+	}
+	dgram->sender.tx_channel_count++;
+	if (!route->failures)
+		set_reason(dgram, route, REASON_OFFERED);
+	return false;
+}
+
+void route_fell_short(struct dgram *dgram, struct route *route)
+{
+	check_tx(dgram, route, clock_now());
+}
+
+void route_bypass(struct dgram *dgram, struct route *route)
+{
+	if (!route->tx)
+		return;
+	set_ready(dgram, route, false);
+	route->next_try = clock_now() + KERNEL_CALL_HOLD;
+	set_reason(dgram, route, REASON_KERNEL_CALL);
+}
+
+void route_recall(const struct dgram *dgram, const struct route *route)
+{
+	/* With a cork or such an option, they would not leave as they were sent. */
+	if (route->tx && route->tx->ops->recall && !dgram->sender.corked &&
+	    !dgram->options.keeps[TX])
+		route->tx->ops->recall(route->tx, dgram_fd(dgram));
+}
+
+void routes_recall(const struct dgram *dgram)
+{
+	routes_for_each(route, &dgram->sender)
+		route_recall(dgram, route);
+}
+
+void route_give_way(const struct dgram *dgram, struct route *route)
+{
+	if (!route->after_kernel)
+		route_recall(dgram, route);
+	route->after_kernel = true;
+	if (route->tx && route->tx->ops->bypass)
+		route->tx->ops->bypass(route->tx);
+}
+
+void dgram_expect_other_sender(struct dgram *dgram)
+{
+	routes_for_each(route, &dgram->sender) {
+		if (!route->ready)
+			continue;
+		route_give_way(dgram, route);
+		route->gap = GAP_UNKNOWN;
+		set_ready(dgram, route, false);
+	}
+}
+
+void routes_review(struct dgram *dgram, uint64_t now)
+{
+	struct dgram_sender *sender = &dgram->sender;
+
+	if (!sender->tx_channel_count || now < sender->next_sweep)
+		return;
+	sender->next_sweep = now + SWEEP_INTERVAL;
+	now = clock_now();
+	routes_for_each(route, sender) {
+		if (!route->tx)
+			continue;
+		if (route->sent != route->swept)
+			route->last_used = now;
+		route->swept = route->sent;
+		if (now - route->last_used >= IDLE_LIMIT)
+			close_tx(dgram, route);
+		else if (route->ready || now >= route->next_try)
+			check_tx(dgram, route, now);
+	}
+}
+
+void routes_close(struct dgram *dgram, bool only_rdma)
+{
+	routes_for_each(route, &dgram->sender) {
+		if (!route->flow.remote.port ||
+		    (only_rdma && (!route->tx || route->tx->path != PATH_RDMA)))
+			continue;
+		close_tx(dgram, route);
+		route->next_try = route->first_try = route->failures = 0;
+		route->reason = REASON_NONE;
+		route->failed = false;
+	}
+}
+
+void routes_free(struct dgram *dgram)
+{
+	if (dgram->sender.tx_channel_count)
+		routes_close(dgram, false);
+	routes_forget(dgram);
+}
+
+void routes_forget(struct dgram *dgram)
+{
+	struct dgram_sender *sender = &dgram->sender;
+
+	if (sender->routes)
+		sys_unmap(sender->routes, ROUTES_SIZE);
+	sender->routes = sender->last = NULL;
+	sender->tx_channel_count = sender->ready_count = 0;
+}

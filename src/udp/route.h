@@ -1,0 +1,48 @@
+/* What a sending socket knows of each destination. All of it needs the send lock. */
+#pragma once
+
+#include "udp/internal.h"
+
+#define GAP_UNKNOWN (DATAGRAM_ALL_FLAGS / DATAGRAM_GAP_UNIT + 1)
+
+struct route {
+	struct tx_channel *tx;
+	bool ready;	   /* the tx channel took the last datagram, or said that it would */
+	bool after_kernel; /* the last one went through the kernel */
+	bool failed;	   /* on_fallback = "fail" took effect */
+	uint32_t flags;	   /* of enum datagram_flag, for every datagram */
+	uint32_t gap; /* datagrams through the kernel since the tx channel took one, or GAP_UNKNOWN */
+	uint32_t max_size;
+	uint32_t sent, swept; /* datagrams, and how many of them at the last sweep */
+	struct flow flow;     /* the remote port is 0 in a free entry */
+
+	uint32_t failures;
+	enum reason reason;
+	uint64_t next_try, first_try, last_used;
+	struct policy policy;
+};
+
+/* Finds or adds the destination's route. NULL if there is no room. */
+struct route *route_find(struct dgram *dgram, const struct endpoint *destination);
+/* For a route that is not ready: takes the next step that is due, and returns whether it now is. */
+bool route_advance(struct dgram *dgram, struct route *route);
+/* The tx channel did not take a datagram. */
+void route_fell_short(struct dgram *dgram, struct route *route);
+/* A datagram for this route needs the kernel. */
+void route_bypass(struct dgram *dgram, struct route *route);
+
+/* Before datagrams go through the kernel again: see tx_channel_ops.recall. */
+void route_recall(const struct dgram *dgram, const struct route *route);
+void routes_recall(const struct dgram *dgram);
+/* The next datagram for this route goes through the kernel. */
+void route_give_way(const struct dgram *dgram, struct route *route);
+
+/* Closes tx channels that have ended or lain idle. */
+void routes_review(struct dgram *dgram, uint64_t now);
+void routes_close(struct dgram *dgram, bool only_rdma);
+void routes_free(struct dgram *dgram);
+/* In a forked child. */
+void routes_forget(struct dgram *dgram);
+
+/* lookup.c: finds the source and the policy, and starts the transport's lookup. */
+enum reason route_look_up(struct dgram *dgram, struct route *route);

@@ -1,0 +1,225 @@
+/* When a socket listens on a fast path, and for how long it needs to be managed. */
+#include <linux/sock_diag.h>
+
+#include "base/netlink.h"
+#include "udp/internal.h"
+
+#define REOPEN_INTERVAL SECOND
+
+enum reason rx_channel_open(struct dgram *dgram, enum rx_channel_kind kind)
+{
+	const struct datagram_transport *transport =
+		kind == CHANNEL_SHM ? &shm_datagram_transport : &rdma_datagram_transport;
+	const struct rx_channel_request request = {
+		.sink = &dgram->sink,
+		.local = dgram->options.flow.local,
+		.ipv6_only = dgram->options.value[DGRAM_V6ONLY],
+		.cookie = dgram->options.cookie,
+		.unicast = kind != CHANNEL_GROUPS,
+	};
+	enum reason reason = barrier_vet_socket(&dgram->pollable);
+
+	if (reason)
+		return reason;
+	dgram->receiver.rx_channel_address[kind] = request.local;
+	reason = transport->listen(&request, &dgram->receiver.rx_channels[kind]);
+	return reason == REASON_OFFERED ? REASON_NONE : reason;
+}
+
+void rx_channel_close(struct dgram *dgram, enum rx_channel_kind kind)
+{
+	struct dgram_receiver *receiver = &dgram->receiver;
+	struct rx_channel *rx = receiver->rx_channels[kind];
+
+	if (!rx)
+		return;
+	rx->ops->close(rx);
+	receiver->rx_channels[kind] = NULL;
+	if (kind == CHANNEL_GROUPS)
+		groups_forget_joins(dgram);
+	else
+		sink_reconsider(dgram);
+	lock_take(&dgram->sink_lock);
+	if (kind == CHANNEL_RDMA)
+		receiver->rdma_until = 0;
+	if (receiver->own_ring && !receiver->rx_channels[CHANNEL_RDMA] && !receiver->rx_channels[CHANNEL_GROUPS])
+		dgram_ring_close(receiver->own_ring);
+	lock_drop(&dgram->sink_lock);
+}
+
+void rx_channels_revoke(struct dgram *dgram, enum reason reason)
+{
+	struct dgram_receiver *receiver = &dgram->receiver;
+	const enum reason refusal = reason ? reason : options_share_port(&dgram->options);
+	const bool revoked = receiver->revoked;
+	const bool moved = sink_set_refusal(dgram, refusal);
+
+	receiver->revoked = refusal;
+	if (moved || (revoked && !refusal))
+		sink_reconsider(dgram);
+	if (!moved && (revoked || !refusal))
+		return;
+	dgram_keep_order(dgram);
+	for (enum rx_channel_kind kind = CHANNEL_SHM; kind <= CHANNEL_RDMA; kind++) {
+		if (!receiver->rx_channels[kind])
+			continue;
+		receiver->rx_channels[kind]->ops->revoke(receiver->rx_channels[kind]);
+		if (refusal)
+			dgram_set_reason(dgram, refusal, NULL, NULL);
+	}
+	lock_take(&dgram->sink_lock);
+	receiver->rdma_until = 0;
+	if (refusal)
+		receiver->managed_until = 0;
+	/* What its senders send next comes through the kernel, and so after it. */
+	if (receiver->own_ring && !receiver->rx_channels[CHANNEL_GROUPS])
+		dgram_ring_close(receiver->own_ring);
+	lock_drop(&dgram->sink_lock);
+}
+
+static void consider(struct dgram *dgram, const struct endpoint *source, uint64_t now)
+{
+	struct dgram_receiver *receiver = &dgram->receiver;
+	const struct flow flow = { dgram->options.flow.local, *source };
+	const struct policy policy = config_policy(IPPROTO_UDP, ROLE_SERVER, &flow);
+	enum reason reason = receiver->refusal;
+	enum rx_channel_kind kind;
+	enum path path = PATH_KERNEL;
+
+	if (!reason)
+		reason = dgram_choose_path(&policy, source, interface_of_address(source), &path);
+	kind = path == PATH_SHM ? CHANNEL_SHM : CHANNEL_RDMA;
+	if (!reason && (receiver->rx_channels[kind] || receiver->next_open[kind]))
+		return;
+	if (!reason)
+		reason = rx_channel_open(dgram, kind);
+	dgram_set_reason(dgram, reason ? reason : REASON_OFFERED, &flow, &policy);
+	if (reason) {
+		if (path && (reason_is_passing(reason) || reason == REASON_NO_DESCRIPTORS ||
+			     reason == REASON_NO_MEMORY))
+			receiver->next_open[kind] = now + REOPEN_INTERVAL;
+		return;
+	}
+	receiver->spin = policy.spin;
+	lock_take(&dgram->sink_lock);
+	receiver->managed_until = now + MANAGED_GRACE;
+	lock_drop(&dgram->sink_lock);
+}
+
+static void check_rx(struct dgram *dgram, enum rx_channel_kind kind, uint64_t now)
+{
+	struct dgram_receiver *receiver = &dgram->receiver;
+	struct rx_channel *rx = receiver->rx_channels[kind];
+	const enum reason reason = rx ? rx->ops->state(rx) : REASON_NONE;
+
+	if (receiver->next_open[kind] && now >= receiver->next_open[kind]) {
+		receiver->next_open[kind] = 0;
+		sink_reconsider(dgram);
+	}
+	if (reason && reason != REASON_OFFERED) {
+		rx_channel_close(dgram, kind);
+		receiver->next_open[kind] = now + REOPEN_INTERVAL;
+		dgram_set_reason(dgram, reason, NULL, NULL);
+	} else if (!endpoint_equal(&receiver->rx_channel_address[kind], &dgram->options.flow.local)) {
+		rx_channel_close(dgram, kind);
+	}
+}
+
+void rx_channels_free_rings(struct dgram *dgram, bool all)
+{
+	struct dgram_receiver *receiver = &dgram->receiver;
+
+	while (load_relaxed(&dgram->queue.count)) {
+		struct dgram_ring *ring;
+
+		lock_take(&dgram->sink_lock);
+		ring = queue_remove_spent(&dgram->queue, all);
+		if (ring && ring == receiver->own_ring)
+			receiver->own_ring = NULL;
+		lock_drop(&dgram->sink_lock);
+		if (!ring)
+			break;
+		if (receiver->choice == CHOICE_QUEUE && receiver->next.ring == ring)
+			receiver->choice = CHOICE_NONE;
+		if (ring->broken)
+			dgram_set_reason(dgram, REASON_PROTOCOL, &ring->prefix.arrival.flow, NULL);
+		dgram_ring_free(ring);
+	}
+	stats_add(&dgram->stats->direction[RX].stalls, queue_take_drops(&dgram->queue));
+}
+
+/* Needs the sink lock. */
+static bool must_be_managed(const struct dgram *dgram, uint64_t now)
+{
+	const struct dgram_receiver *receiver = &dgram->receiver;
+
+	queue_for_each(ring, &dgram->queue)
+		if (ring != receiver->own_ring || !dgram_ring_is_empty(ring))
+			return true;
+	if (barrier_for_process)
+		return false;
+	return now < receiver->managed_until || receiver->dup_filter ||
+	       (receiver->expects_groups && !dgram->side[RX].kept);
+}
+
+/* Needs the sink lock. */
+static enum path find_path(const struct dgram *dgram, uint64_t now)
+{
+	queue_for_each(ring, &dgram->queue)
+		if (!ring->prefix_size && dgram_ring_is_open(ring) && dgram_ring_end(ring))
+			return PATH_SHM;
+	return groups_are_joined(dgram) ||
+			       (dgram->receiver.own_ring && now < dgram->receiver.rdma_until)
+		       ? PATH_RDMA
+		       : PATH_KERNEL;
+}
+
+static void review_managing(struct dgram *dgram, uint64_t now)
+{
+	enum path path;
+	bool managed;
+
+	lock_take(&dgram->sink_lock);
+	managed = must_be_managed(dgram, now);
+	if (managed != dgram->pollable.managed)
+		atomic_store(&dgram->pollable.managed, managed);
+	path = find_path(dgram, now);
+	queue_advise(&dgram->queue, load_relaxed(&dgram->sink.capacity),
+		     dgram->options.wants_times || dgram->receiver.asks_times);
+	lock_drop(&dgram->sink_lock);
+	dgram_set_path(dgram, RX, path);
+	if (managed) {
+		/* Without a watch, each look asks the kernel. */
+		if (!dgram->watch.active && !barrier_for_process)
+			socket_watch_start(&dgram->watch);
+		return;
+	}
+	socket_watch_stop(&dgram->watch);
+	dgram->receiver.choice = CHOICE_NONE;
+	if (dgram->reason == REASON_OFFERED && !dgram->sender.routes)
+		dgram_set_reason(dgram, REASON_NO_ANSWER, NULL, NULL);
+}
+
+void rx_channels_review(struct dgram *dgram, uint64_t now)
+{
+	struct dgram_receiver *receiver = &dgram->receiver;
+
+	check_rx(dgram, CHANNEL_SHM, now);
+	check_rx(dgram, CHANNEL_RDMA, now);
+	/* A reader that waits where Shunt cannot see it would sleep through a fast datagram. */
+	if (receiver->candidate.port &&
+	    (receiver->refusal || pollable_wait_is_known(&dgram->pollable))) {
+		consider(dgram, &receiver->candidate, now);
+		receiver->candidate.port = 0;
+	}
+	rx_channels_free_rings(dgram, false);
+	review_managing(dgram, now);
+	/* No datagram of the kernel's may follow to tell of its drops. Its duplicates are no loss. */
+	if (dgram->options.value[DGRAM_RXQ_OVFL] && dgram->pollable.managed && !receiver->dup_filter &&
+	    !dgram_choose(dgram))
+		receiver->kernel_drops = dgram_kernel_memory(dgram_fd(dgram), SK_MEMINFO_DROPS,
+							     receiver->kernel_drops);
+	/* A socket that is never idle waits nowhere, and so would answer no sender. */
+	if (receiver->rx_channels[CHANNEL_SHM] || receiver->rx_channels[CHANNEL_RDMA])
+		reactor_poll();
+}

@@ -1,0 +1,302 @@
+/* Sends datagrams through the tx channel of their destination, where it has one that is ready. */
+#include <errno.h>
+#include <limits.h>
+
+#include "base/sys.h"
+#include "base/user_memory.h"
+#include "udp/route.h"
+
+/* Flags that make no difference to a send that never waits. */
+#define PLAIN_FLAGS (MSG_DONTWAIT | MSG_NOSIGNAL | MSG_CONFIRM | MSG_EOR | MSG_BATCH)
+/*
+ * How many milliseconds the kernel's copy of a mirrored datagram waits for room. The waits are
+ * counted, since by the clock a thread that was kept from its processor would not even try.
+ */
+#define COPY_WAITS 5000
+
+/* False for whatever the kernel might refuse, or read in a way of its own. */
+static ALWAYS_INLINE bool find_destination(const struct dgram *dgram, const struct msghdr *message,
+					   struct endpoint *destination)
+{
+	const struct sockaddr *name = message->msg_name;
+	struct sockaddr_in6 v6;
+
+	if (!name || !message->msg_namelen) {
+		*destination = dgram->options.flow.remote;
+		return destination->port;
+	}
+	if (message->msg_namelen > sizeof(struct sockaddr_storage) ||
+	    !user_can_read(name, message->msg_namelen) ||
+	    !endpoint_from_sockaddr(destination, name, message->msg_namelen))
+		return false;
+	if (name->sa_family == AF_INET)
+		return destination->port;
+	memcpy(&v6, name, sizeof(v6));
+	return destination->port && dgram->options.ipv6 && !v6.sin6_scope_id;
+}
+
+static ALWAYS_INLINE struct route *route_of(struct dgram *dgram, const struct msghdr *message)
+{
+	struct dgram_sender *sender = &dgram->sender;
+	struct endpoint destination;
+
+	if (unlikely(!find_destination(dgram, message, &destination)))
+		return NULL;
+	if (unlikely(!sender->last || !endpoint_equal(&sender->last->flow.remote, &destination)))
+		sender->last = route_find(dgram, &destination);
+	return sender->last;
+}
+
+/* False if only the kernel can send it, or say what is wrong with it. */
+static ALWAYS_INLINE bool describe(struct datagram *datagram, const struct msghdr *message,
+				   const struct route *route)
+{
+	*datagram = (struct datagram){ message->msg_iov, message->msg_iovlen, 0, route->flags };
+	if (unlikely(message->msg_controllen || datagram->part_count > IOV_MAX ||
+		     !user_can_read(datagram->parts, datagram->part_count * sizeof(struct iovec))))
+		return false;
+	for (size_t i = 0; i < datagram->part_count; i++) {
+		const struct iovec *part = &datagram->parts[i];
+
+		if (unlikely(part->iov_len > DATAGRAM_MAX_SIZE ||
+			     !user_can_read(part->iov_base, part->iov_len)))
+			return false;
+		datagram->size += part->iov_len;
+	}
+	return datagram->size <= route->max_size;
+}
+
+/* Such a call sends nothing, so it leaves the route as it is. */
+static bool will_be_refused(const struct msghdr *message, const struct route *route)
+{
+	size_t size = 0;
+
+	if (message->msg_iovlen > IOV_MAX ||
+	    !user_can_read(message->msg_iov, message->msg_iovlen * sizeof(struct iovec)))
+		return true;
+	for (size_t i = 0; i < message->msg_iovlen; i++) {
+		const struct iovec *part = &message->msg_iov[i];
+
+		if (part->iov_len <= DATAGRAM_MAX_SIZE &&
+		    !user_can_read(part->iov_base, part->iov_len))
+			return true;
+		size += min_size(part->iov_len, INT_MAX);
+	}
+	return size > route->max_size && !message->msg_controllen;
+}
+
+/* Returns the route if its tx channel is to have the message. Otherwise the kernel is. */
+static ALWAYS_INLINE struct route *plan(struct dgram *dgram, const struct msghdr *message,
+					int flags, struct datagram *datagram)
+{
+	struct route *route = route_of(dgram, message);
+	const bool is_plain = !(flags & ~PLAIN_FLAGS) && !dgram->sender.corked;
+
+	if (unlikely(!route))
+		return NULL;
+	if (likely(is_plain && !message->msg_controllen &&
+		   (likely(route->ready) || route_advance(dgram, route)) &&
+		   describe(datagram, message, route)))
+		return route;
+	if (route->ready && is_plain && will_be_refused(message, route))
+		return NULL;
+	if (!is_plain || message->msg_controllen) {
+		route_bypass(dgram, route);
+		dgram_set_reason(dgram, REASON_KERNEL_CALL, &route->flow, &route->policy);
+	}
+	route->sent++;
+	route_give_way(dgram, route);
+	/* Such a call may make any number of datagrams. */
+	route->gap = is_plain && !message->msg_controllen && route->gap < GAP_UNKNOWN
+			     ? route->gap + 1
+			     : GAP_UNKNOWN;
+	return NULL;
+}
+
+/* The fast copy has gone, so the call has succeeded whatever becomes of this one. */
+static NOINLINE void mirror(struct dgram *dgram, struct mmsghdr *messages, size_t count)
+{
+	struct pollfd room = { .fd = dgram_fd(dgram), .events = POLLOUT };
+
+	for (unsigned int waits = 0; count && waits < COPY_WAITS;) {
+		const long sent = sys_call(SYS_sendmmsg, room.fd, messages, count,
+					   MSG_DONTWAIT | MSG_NOSIGNAL);
+		struct timespec pause = clock_to_timespec(MILLISECOND);
+
+		if (sent == -EAGAIN) {
+			sys_call(SYS_ppoll, &room, 1, &pause, NULL, SYS_SIGSET_SIZE);
+			waits++;
+			continue;
+		}
+		messages += sent > 0 ? sent : 1;
+		count -= sent > 0 ? (size_t)sent : 1;
+	}
+	dgram->sender.may_be_full = true;
+}
+
+/* The count is no use where datagrams may have been recalled, or come as two copies. */
+static uint32_t mark_return(const struct route *route)
+{
+	const bool counts = route->gap < GAP_UNKNOWN && !route->tx->ops->recall &&
+			    !endpoint_is_multicast(&route->flow.remote);
+
+	return DATAGRAM_AFTER_KERNEL | (counts ? route->gap * DATAGRAM_GAP_UNIT : 0);
+}
+
+static ALWAYS_INLINE size_t transmit(struct dgram *dgram, struct route *route,
+				     struct mmsghdr *messages, struct datagram *batch, size_t count)
+{
+	struct direction_stats *stats = &dgram->stats->direction[TX];
+	size_t taken, bytes = 0;
+
+	if (unlikely(route->after_kernel))
+		batch[0].flags |= mark_return(route);
+	taken = route->tx->ops->send(route->tx, batch, count);
+	for (size_t i = 0; i < taken; i++) {
+		messages[i].msg_len = (unsigned int)batch[i].size;
+		bytes += batch[i].size;
+	}
+	if (unlikely(route->after_kernel) && taken) {
+		route->after_kernel = false;
+		route->gap = 0;
+	}
+	route->sent += (uint32_t)taken;
+	stats_add(&stats->fast_calls, taken);
+	stats_add(&stats->fast_bytes, bytes);
+	if (unlikely(route->flags & DATAGRAM_MIRRORED))
+		mirror(dgram, messages, taken);
+	return taken;
+}
+
+static NOINLINE size_t transmit_batch(struct dgram *dgram, struct route *route,
+				      struct mmsghdr *messages, size_t count)
+{
+	struct datagram batch[DATAGRAM_MAX_BATCH];
+	struct endpoint destination;
+	size_t size = 0;
+
+	while (size < min_size(count, DATAGRAM_MAX_BATCH) &&
+	       find_destination(dgram, &messages[size].msg_hdr, &destination) &&
+	       endpoint_equal(&destination, &route->flow.remote) &&
+	       describe(&batch[size], &messages[size].msg_hdr, route))
+		size++;
+	return size ? transmit(dgram, route, messages, batch, size) : 0;
+}
+
+static bool is_for_group(const struct msghdr *message)
+{
+	struct endpoint destination;
+
+	return message->msg_name && message->msg_namelen <= sizeof(struct sockaddr_storage) &&
+	       user_can_read(message->msg_name, message->msg_namelen) &&
+	       endpoint_from_sockaddr(&destination, message->msg_name, message->msg_namelen) &&
+	       endpoint_is_multicast(&destination);
+}
+
+/* Counts the messages after the first that the kernel is to have too, so that one call does. */
+static NOINLINE int send_plain(struct dgram *dgram, const struct mmsghdr *messages,
+			       unsigned int count, int flags, unsigned int *plain)
+{
+	const bool has_routes = !dgram->young && !dgram->side[TX].barrier;
+	const struct route *last = dgram->sender.last;
+	struct datagram unused;
+	struct endpoint destination;
+
+	if (has_routes && last && last->failed &&
+	    find_destination(dgram, &messages->msg_hdr, &destination))
+		return -ENOLINK;
+	/* A group's members do not answer, so there is no reason to wait for more traffic. */
+	if (dgram->young && config.rule_count && is_for_group(&messages->msg_hdr))
+		dgram_want_upkeep(dgram);
+	*plain = has_routes ? 1 : count;
+	while (*plain < count && !plan(dgram, &messages[*plain].msg_hdr, flags, &unused))
+		++*plain;
+	if (flags & MSG_MORE)
+		dgram->sender.corked = true;
+	return 0;
+}
+
+int dgram_send(struct dgram *dgram, struct mmsghdr *messages, unsigned int count, int flags,
+	       unsigned int *plain)
+{
+	struct datagram first;
+	struct route *route = likely(!dgram->young && !dgram->side[TX].barrier)
+				      ? plan(dgram, &messages->msg_hdr, flags, &first)
+				      : NULL;
+
+	if (likely(route)) {
+		const size_t taken = likely(count == 1)
+					     ? transmit(dgram, route, messages, &first, 1)
+					     : transmit_batch(dgram, route, messages, count);
+
+		if (likely(taken))
+			return (int)taken;
+		route_fell_short(dgram, route);
+		route_give_way(dgram, route);
+		route->gap += route->gap < GAP_UNKNOWN;
+	}
+	return send_plain(dgram, messages, count, flags, plain);
+}
+
+/* Compares the fields where they lie, which is quicker than making an endpoint of them. */
+static ALWAYS_INLINE bool leads_to(const struct dgram *dgram, const struct route *route,
+				   const struct sockaddr *name, socklen_t name_size)
+{
+	const struct msghdr message = { .msg_name = (void *)name, .msg_namelen = name_size };
+	const struct endpoint *remote = &route->flow.remote;
+	struct endpoint destination;
+	struct sockaddr_in v4;
+
+	if (!name || name_size != sizeof(v4))
+		return (!name || name_size) && find_destination(dgram, &message, &destination) &&
+		       endpoint_equal(remote, &destination);
+	if (unlikely(!user_can_read(name, sizeof(v4))))
+		return false;
+	memcpy(&v4, name, sizeof(v4));
+	return v4.sin_family == AF_INET && v4.sin_port == remote->port &&
+	       endpoint_is_ipv4(remote) &&
+	       !memcmp(&v4.sin_addr, remote->address + 12, sizeof(v4.sin_addr));
+}
+
+bool dgram_send_quickly(struct dgram *dgram, const struct iovec *part, int flags,
+			const struct sockaddr *name, socklen_t name_size)
+{
+	struct route *route = dgram->sender.last;
+	struct direction_stats *stats;
+
+	if (unlikely(!route || dgram->young || dgram->side[TX].barrier || dgram->sender.corked ||
+		     flags & ~PLAIN_FLAGS || !route->ready || route->after_kernel ||
+		     route->flags & DATAGRAM_MIRRORED || part->iov_len > route->max_size ||
+		     !leads_to(dgram, route, name, name_size) ||
+		     !user_can_read(part->iov_base, part->iov_len)))
+		return false;
+	if (unlikely(!route->tx->ops->send(
+		    route->tx, &(struct datagram){ part, 1, part->iov_len, route->flags },
+		    1))) {
+		route_fell_short(dgram, route);
+		route_give_way(dgram, route);
+		return false;
+	}
+	route->sent++;
+	stats = &dgram->stats->direction[TX];
+	stats_add(&stats->fast_calls, 1);
+	stats_add(&stats->fast_bytes, part->iov_len);
+	return true;
+}
+
+void dgram_sent(struct dgram *dgram, unsigned int count, size_t size, int flags)
+{
+	struct dgram_sender *sender = &dgram->sender;
+
+	if (count && !(flags & MSG_MORE))
+		sender->corked = false;
+	/* The kernel wakes writers whenever a datagram has left, and after a refusal. */
+	sender->may_be_full = true;
+	sender->room_edges++;
+	dgram_count_kernel(dgram, TX, count, size);
+	if (!dgram->pollable.managed)
+		return;
+	/* On one host the answer to a closed port is in by now. */
+	socket_watch_doubt(&dgram->watch, POLLERR);
+	wait_queue_wake(&dgram->pollable.waiters);
+}

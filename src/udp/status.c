@@ -1,0 +1,91 @@
+/* Keeps a UDP socket's path and reason where `shunt stat`, the log and the API can see them. */
+#include "base/log.h"
+#include "udp/internal.h"
+
+static void publish_reason(const struct dgram *dgram)
+{
+	const struct direction_stats *sides = dgram->stats->direction;
+	const bool fast = load_relaxed(&sides[RX].path) || load_relaxed(&sides[TX].path);
+
+	stats_set_reason(dgram->stats, fast ? REASON_NONE : dgram->reason);
+}
+
+void dgram_set_path(struct dgram *dgram, enum direction direction, enum path path)
+{
+	struct dgram_side *side = &dgram->side[direction];
+
+	if (side->path == path)
+		return;
+	if (!side->path) {
+		dgram->stats->upgrades++;
+		log_info("fd %d: UDP %s upgraded to %s", dgram_fd(dgram),
+			 direction == RX ? "receiving" : "sending", path_name(path));
+	}
+	/* What a return to the kernel will mean, unless a cause is named for it. */
+	if (path && !dgram->side[!direction].barrier)
+		dgram->reason = REASON_PEER_LEFT;
+	side->path = path;
+	store_relaxed(&dgram->stats->direction[direction].path, (uint8_t)path);
+	publish_reason(dgram);
+}
+
+/* Whether an operator who asked for a fast path would call this a fallback. */
+bool reason_is_missed_path(enum reason reason, const struct policy *policy)
+{
+	if (reason == REASON_RULE)
+		return policy->path != ALLOW_KERNEL;
+	return reason != REASON_MULTICAST && reason != REASON_IDLE && reason_is_fallback(reason);
+}
+
+static NOINLINE void log_fallback(const struct dgram *dgram, enum reason reason,
+				  const struct flow *flow, const struct policy *policy)
+{
+	char local[ENDPOINT_TEXT_SIZE], remote[ENDPOINT_TEXT_SIZE];
+
+	log_write(policy->on_fallback == FALLBACK_QUIET ? LOG_LEVEL_INFO : LOG_LEVEL_ERROR,
+		  "fd %d UDP %s -> %s: on the kernel: %s (%s)", dgram_fd(dgram),
+		  endpoint_format(&flow->local, local), endpoint_format(&flow->remote, remote),
+		  reason_name(reason), reason_cause(reason));
+}
+
+void dgram_set_reason(struct dgram *dgram, enum reason reason, const struct flow *flow,
+		      const struct policy *policy)
+{
+	if (!policy)
+		policy = &config.policy;
+	if (atomic_exchange(&dgram->reason, reason) != reason &&
+	    reason_is_missed_path(reason, policy) &&
+	    (log_threshold >= LOG_LEVEL_INFO || policy->on_fallback != FALLBACK_QUIET))
+		log_fallback(dgram, reason, flow ? flow : &dgram->options.flow, policy);
+	publish_reason(dgram);
+}
+
+void dgram_count_kernel(struct dgram *dgram, enum direction direction, unsigned int calls,
+			size_t size)
+{
+	struct direction_stats *stats = &dgram->stats->direction[direction];
+	struct dgram_side *side = &dgram->side[direction];
+
+	if (likely(dgram->listed)) {
+		stats_add(&stats->kernel_calls, calls);
+		stats_add(&stats->kernel_bytes, size);
+		return;
+	}
+	side->calls += calls;
+	side->bytes += size;
+	if (side->calls >= config.upgrade.after_calls && !process_is_sandboxed)
+		dgram_want_upkeep(dgram);
+}
+
+void dgram_list(struct dgram *dgram)
+{
+	dgram->stats = (dgram->listed ? stats_try_open : stats_open)(dgram_fd(dgram), IPPROTO_UDP);
+	dgram->listed = true;
+	for (enum direction direction = RX; direction <= TX; direction++) {
+		const struct dgram_side *side = &dgram->side[direction];
+
+		dgram_count_kernel(dgram, direction, side->calls, side->bytes);
+		store_relaxed(&dgram->stats->direction[direction].path, (uint8_t)side->path);
+	}
+	publish_reason(dgram);
+}

@@ -1,0 +1,21 @@
+# Uses only libc, like tests/cases: tests/run -p tests/datagrams kernel|shm|rdma
+check_PROGRAMS += tests/datagrams
+tests_datagrams_CPPFLAGS = $(TEST_CPPFLAGS)
+tests_datagrams_LDADD = $(TEST_LIBS)
+nodist_EXTRA_tests_datagrams_SOURCES = tests/link-as-c++.cc
+tests_datagrams_SOURCES = \
+	tests/udp/bad_peer.c \
+	tests/udp/calls.c \
+	tests/udp/delivery.c \
+	tests/udp/fallback.c \
+	tests/udp/multicast.c \
+	tests/udp/numbers.c \
+	tests/udp/options.c \
+	tests/udp/pair.c tests/udp/pair.h \
+	tests/udp/sharing.c \
+	tests/udp/shortage.c \
+	tests/udp/succession.c \
+	tests/udp/waiting.c \
+	tests/differential/datagram.c
+
+tests_unit_SOURCES += tests/udp/dup_filter.c src/udp/dup_filter.c
