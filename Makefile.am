@@ -22,7 +22,9 @@ preloadexecdir = $(libdir)
 preloadexec_PROGRAMS = libshunt.so
 libshunt_so_SOURCES =
 libshunt_so_LDADD = libcommon.a
-libshunt_so_LDFLAGS = -shared -Wl,-soname,libshunt.so -Wl,-z,defs -Wl,-Bsymbolic-functions -Wl,-z,now -Wl,-z,nodelete
+libshunt_so_LDFLAGS = -shared -Wl,-soname,libshunt.so -Wl,-z,defs -Wl,-Bsymbolic-functions -Wl,-z,now -Wl,-z,nodelete \
+	-Wl,--version-script=$(top_srcdir)/preload/libshunt.map
+EXTRA_DIST += preload/libshunt.map
 
 include src/base/Makefile.inc
 include src/config/Makefile.inc

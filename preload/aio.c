@@ -11,8 +11,8 @@
 #include "base/user_memory.h"
 #include "raw.h"
 #include "process/process.h"
-#include "process/tcp_file.h"
-#include "process/udp_file.h"
+#include "calls/tcp.h"
+#include "calls/udp.h"
 
 /* Keeps those directions on the kernel. Returns true if the kernel lacks input that is waiting. */
 static bool hold(int fd, uint32_t directions)

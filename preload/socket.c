@@ -10,9 +10,9 @@
 #include "base/fd_thread.h"
 #include "base/ownfd.h"
 #include "process/descriptor.h"
-#include "process/tcp_file.h"
+#include "calls/tcp.h"
 #include "calls/tcp_options.h"
-#include "process/udp_file.h"
+#include "calls/udp.h"
 
 EXPORT int socket(int domain, int type, int protocol)
 {

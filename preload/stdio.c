@@ -13,7 +13,7 @@
 #include "base/sys.h"
 #include "process/descriptor.h"
 #include "process/process.h"
-#include "process/tcp_file.h"
+#include "calls/tcp.h"
 
 /* The length of glibc's struct _IO_jump_t, and its flag for a stream that leaves its file open. */
 #define JUMP_COUNT 21

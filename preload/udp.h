@@ -1,7 +1,7 @@
 /* The read and write families on a UDP socket, as forms of recvmmsg and sendmmsg. */
 #pragma once
 
-#include "process/udp_file.h"
+#include "calls/udp.h"
 #include "wrap.h"
 
 /* Gives libc's result for a call on a descriptor that is not TCP. */

@@ -10,6 +10,7 @@
 #include "base/ownfd.h"
 #include "base/sys.h"
 #include "base/thread.h"
+#include "base/at_fork.h"
 
 /* Counted in naps, so that time in which the machine stood still is not held against the descriptor thread. */
 #define START_NAPS 500
@@ -149,8 +150,9 @@ void fd_thread_stop(void)
 	fd_thread.joinable = false;
 }
 
-void fd_thread_forget(void)
+static void reset_in_child(void)
 {
 	fd_thread = (struct fd_thread){ 0 };
 	store_relaxed(&fd_thread_state, FD_THREAD_ABSENT);
 }
+AT_FORK(reset_in_child);

@@ -36,9 +36,6 @@ void fd_thread_run(void (*function)(void *), void *argument);
 /* Ends the thread, which closes all that it holds. For the caller of fd_thread_attach(). */
 void fd_thread_stop(void);
 
-/* In a forked child. */
-void fd_thread_forget(void);
-
 void fd_thread_await_table(void);
 
 /* The new table begins as a copy, which for that moment would keep a closed file open. */

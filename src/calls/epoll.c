@@ -2,97 +2,18 @@
 
 #include <errno.h>
 #include <limits.h>
-#include <sys/eventfd.h>
 
 #include "base/clock.h"
-#include "base/pool.h"
 #include "base/sys.h"
 #include "base/user_memory.h"
 #include "process/process.h"
-#include "process/tcp_file.h"
-#include "wait/epoll.h"
-
-struct epoll_file {
-	struct epoll_set set;
-	struct file file;
-	void *pool_link;
-};
+#include "calls/tcp.h"
+#include "process/epoll_file.h"
 
 struct managed_wait {
 	struct epoll_wait wait;
 	struct file *file;
 };
-
-static struct pool epoll_pool = { .object_size = sizeof(struct epoll_file),
-				  .kept_size = offsetof(struct epoll_file, set.items) };
-
-static struct epoll_set *set_of(struct file *file)
-{
-	return &container_of(file, struct epoll_file, file)->set;
-}
-
-static void close_file(struct file *file)
-{
-	epoll_set_close(set_of(file));
-}
-
-static void free_file(struct file *file)
-{
-	pool_free(&epoll_pool, container_of(file, struct epoll_file, file));
-}
-
-static void move_file(struct file *file, int fd)
-{
-	epoll_set_move(set_of(file), fd);
-}
-
-static bool try_lock_file(struct file *file)
-{
-	return lock_try(&set_of(file)->lock);
-}
-
-static void unlock_file(struct file *file)
-{
-	lock_drop(&set_of(file)->lock);
-}
-
-static void inherit(struct file *file)
-{
-	epoll_set_inherit(set_of(file));
-}
-
-static const struct file_ops epoll_file_ops = {
-	.close = close_file,
-	.free = free_file,
-	.move = move_file,
-	.try_lock = try_lock_file,
-	.unlock = unlock_file,
-	.inherit = inherit,
-	.is_container = true,
-};
-
-static bool is_set(const struct file *file)
-{
-	return file && file->ops == &epoll_file_ops;
-}
-
-static struct pollable *find_target(int fd)
-{
-	const struct file *file = file_entry(fd);
-
-	return file ? file->pollable : NULL;
-}
-
-static void create(int fd, bool adopted)
-{
-	struct epoll_file *epoll =
-		process_is_sandboxed || process_is_vfork_child() ? NULL : pool_alloc(&epoll_pool);
-
-	if (!epoll)
-		return;
-	epoll_set_init(&epoll->set, fd, find_target, adopted);
-	file_install(&epoll->file, &epoll_file_ops, &epoll->set.pollable, fd);
-}
 
 void epoll_created(int fd)
 {
@@ -100,46 +21,8 @@ void epoll_created(int fd)
 		return;
 	process_start();
 	thread_enter();
-	create(fd, false);
+	epoll_file_create(fd, false);
 	thread_leave();
-}
-
-void epoll_prepare_fork(void)
-{
-	list_for_each(node, &files) {
-		struct file *file = container_of(node, struct file, node);
-
-		if (is_set(file))
-			epoll_set_prepare_fork(set_of(file));
-	}
-}
-
-void epoll_hand_off(struct file *file, bool in_vfork_child)
-{
-	if (is_set(file))
-		epoll_set_hand_off(set_of(file), in_vfork_child);
-}
-
-void epoll_finish_vfork(void)
-{
-	list_for_each(node, &files) {
-		struct file *file = container_of(node, struct file, node);
-
-		if (is_set(file))
-			epoll_set_finish_hand_off(set_of(file));
-	}
-}
-
-/* Only an epoll set says ENOENT to removing a descriptor that is in none. */
-static void adopt_set(int fd)
-{
-	const int stranger = (int)sys_call(SYS_eventfd2, 0, EFD_CLOEXEC);
-
-	if (stranger < 0)
-		return;
-	if (sys_call(SYS_epoll_ctl, fd, EPOLL_CTL_DEL, stranger, NULL) == -ENOENT)
-		create(fd, true);
-	sys_close(stranger);
 }
 
 /* A registration that cannot be followed would never hear of a ring, so the socket gets none. */
@@ -173,7 +56,7 @@ static NOINLINE int control(int epoll_fd, int operation, int fd, const struct ep
 	int result = EPOLL_KERNEL;
 
 	if (unlikely(target && !file && process_is_tracking())) {
-		adopt_set(epoll_fd);
+		epoll_file_adopt(epoll_fd);
 		file = file_get(epoll_fd);
 		if (!file && operation == EPOLL_CTL_ADD &&
 		    !add_unfollowed(epoll_fd, fd, target, event))

@@ -32,11 +32,3 @@ int epoll_start(struct epoll_call *call);
  * left.
  */
 int epoll_finish(struct epoll_call *call, int result);
-
-/* These are for a thread that is inside Shunt. */
-/* With files_lock and every file's own. */
-void epoll_prepare_fork(void);
-/* Another program gets the file, which may be any or NULL. */
-void epoll_hand_off(struct file *file, bool in_vfork_child);
-/* With files_lock: completes the hand-offs that a vfork child began. */
-void epoll_finish_vfork(void);

@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "process/tcp_file.h"
+#include "calls/tcp.h"
 
 /* Not a count and not an errno: make the real call, then pass its result to io_finish(). */
 #define IO_KERNEL ((ssize_t)-65536)

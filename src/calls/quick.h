@@ -3,7 +3,7 @@
  */
 #pragma once
 
-#include "process/tcp_file.h"
+#include "calls/tcp.h"
 
 /* Flags that make no difference to a call that is served at once from a ring. */
 #define QUICK_SEND_FLAGS (MSG_DONTWAIT | MSG_NOSIGNAL | MSG_MORE)

@@ -2,8 +2,8 @@
 
 #include <pthread.h>
 
-#include "process/tcp_file.h"
-#include "process/udp_file.h"
+#include "calls/tcp.h"
+#include "calls/udp.h"
 #include "wait/wait.h"
 
 /* Nothing signals that the peer has become ready for a switch. */

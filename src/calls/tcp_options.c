@@ -5,7 +5,7 @@
 #include <linux/tls.h>
 #include <netinet/in.h>
 
-#include "process/tcp_file.h"
+#include "calls/tcp.h"
 #include "tcp/courier.h"
 #include "tcp/options.h"
 

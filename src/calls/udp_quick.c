@@ -2,7 +2,7 @@
 #include <errno.h>
 
 #include "calls/quick.h"
-#include "process/udp_file.h"
+#include "calls/udp.h"
 
 static ALWAYS_INLINE bool begin(struct udp *udp, int fd, enum direction direction)
 {

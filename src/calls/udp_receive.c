@@ -4,7 +4,7 @@
 
 #include "base/real.h"
 #include "base/user_memory.h"
-#include "process/udp_file.h"
+#include "calls/udp.h"
 #include "wait/wait.h"
 
 /* The call is to start again, after the signal handlers that it put off. */

@@ -3,7 +3,7 @@
 
 #include "base/real.h"
 #include "base/user_memory.h"
-#include "process/udp_file.h"
+#include "calls/udp.h"
 
 static NOINLINE int send_plainly(struct udp *udp, int fd, struct mmsghdr *messages,
 				 unsigned int count, int flags)

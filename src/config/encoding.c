@@ -1,3 +1,4 @@
+#include <iconv.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -18,35 +19,17 @@ static const struct {
 	{ "\xe2\x80\x9d", "\"" },
 };
 
-static size_t put_utf8(char *out, uint32_t code)
+/* What is not a character, such as half a surrogate pair, is left out. */
+static size_t from_utf16(char *out, size_t room, const char *in, size_t size)
 {
-	static const uint8_t leads[] = { 0, 0xc0, 0xe0, 0xf0 };
-	const size_t more = (size_t)(code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
+	iconv_t converter = iconv_open("UTF-8//IGNORE", "UTF-16");
+	char *end = out;
 
-	for (size_t i = more; i; i--, code >>= 6)
-		out[i] = (char)(0x80 | (code & 0x3f));
-	out[0] = (char)(leads[more] | code);
-	return more + 1;
-}
-
-static size_t from_utf16(char *out, const uint8_t *in, size_t size)
-{
-	const size_t high = in[0] == 0xff;
-	uint32_t surrogate = 0;
-	size_t length = 0;
-
-	for (size_t i = 0; i + 1 < size; i += 2) {
-		const uint32_t unit = (uint32_t)in[i + high] << 8 | in[i + 1 - high];
-
-		if ((unit & 0xfc00) == 0xd800)
-			surrogate = unit & 0x3ff;
-		else if ((unit & 0xfc00) == 0xdc00)
-			length += put_utf8(out + length,
-					   0x10000 + (surrogate << 10) + (unit & 0x3ff));
-		else
-			length += put_utf8(out + length, unit);
-	}
-	return length;
+	if ((intptr_t)converter == -1)
+		return SIZE_MAX;
+	iconv(converter, (char **)&in, &size, &end, &room);
+	iconv_close(converter);
+	return (size_t)(end - out);
 }
 
 /* Returns how much of `in` it took. The result is never longer. */
@@ -75,7 +58,7 @@ char *tidy_encoding(const char *text, size_t size, struct message *why)
 		return NULL;
 	}
 	if (utf16)
-		size = from_utf16(result, (const uint8_t *)text, size);
+		size = from_utf16(result, 2 * size, text, size);
 	else
 		memcpy(result, text, size);
 	if (strlen(result) != size) {

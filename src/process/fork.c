@@ -7,10 +7,10 @@
 #include "base/pool.h"
 #include "base/real.h"
 #include "base/sys.h"
-#include "calls/epoll.h"
+#include "process/epoll_file.h"
 #include "process/tcp_file.h"
 #include "process/udp_file.h"
-#include "wait/sleep.h"
+#include "base/at_fork.h"
 
 #define FIRST_PATIENCE (2 * MILLISECOND)
 
@@ -192,12 +192,7 @@ static void finish_in_child(void)
 	lock_reset(&pool_lock);
 	lock_reset(&ownfd_lock);
 	ownfd_close_all();
-	reactor_forget();
-	sleepers_forget();
-	shm_transport.forget();
-	rdma_transport.forget();
-	stats_forget();
-	holders_forget();
+	at_fork_run();
 	files_inherit(forking.claim);
 }
 

@@ -6,7 +6,7 @@
 #include "base/sys.h"
 #include "process/adopt.h"
 #include "process/descriptor.h"
-#include "calls/epoll.h"
+#include "process/epoll_file.h"
 #include "process/process.h"
 #include "process/relay/relay.h"
 #include "process/spawn_actions.h"

@@ -94,8 +94,7 @@ struct tcp *tcp_get(int fd)
 	return tcp;
 }
 
-/* Returns it with a reference. */
-static struct tcp *create(int fd)
+struct tcp *tcp_create(int fd)
 {
 	struct tcp *tcp =
 		process_is_sandboxed || process_is_vfork_child() ? NULL : pool_alloc(&tcp_pool);
@@ -115,16 +114,9 @@ void tcp_upkeep(struct tcp *tcp)
 		reclaim_try(tcp);
 }
 
-static void start(struct tcp *tcp, enum role role)
-{
-	stream_start(&tcp->stream, role);
-	if (!config.upgrade.after_calls)
-		tcp_upkeep(tcp);
-}
-
 void tcp_adopt(int fd, bool inherited)
 {
-	struct tcp *tcp = create(fd);
+	struct tcp *tcp = tcp_create(fd);
 	struct stream *stream;
 	int state;
 
@@ -179,136 +171,4 @@ void tcp_leave(struct tcp *tcp)
 	if (tcp)
 		file_put(&tcp->file);
 	thread_leave();
-}
-
-void tcp_created(int fd)
-{
-	if (fd < 0 || thread_is_inside())
-		return;
-	process_start();
-	thread_enter();
-	tcp_leave(create(fd));
-}
-
-void tcp_listening(int fd)
-{
-	struct tcp *tcp = tcp_enter(fd);
-
-	if (!tcp)
-		return;
-	tcp->listening = true;
-	if (!process_is_sandboxed)
-		stats_publish();
-	tcp_leave(tcp);
-}
-
-void tcp_accepted(int listener_fd, int fd)
-{
-	struct tcp *listener = fd < 0 ? NULL : tcp_enter(listener_fd), *tcp;
-
-	if (!listener)
-		return;
-	tcp = create(fd);
-	/* A connection gets its listener's options. */
-	if (tcp && listener->stream.side[RX].kept == REASON_SOCKET_OPTION)
-		stream_hold(&tcp->stream, BOTH_DIRECTIONS, REASON_SOCKET_OPTION, FOREVER);
-	if (tcp && listener->stream.chose_send_buffer)
-		stream_limit_backlog(&tcp->stream, true);
-	if (tcp && blocking_had_negative(&listener->blocking, listener_fd))
-		stream_hold(&tcp->stream, BOTH_DIRECTIONS, REASON_SOCKET_OPTION, FOREVER);
-	if (tcp)
-		start(tcp, ROLE_SERVER);
-	file_put(&listener->file);
-	tcp_leave(tcp);
-}
-
-void tcp_connected(int fd)
-{
-	struct tcp *tcp = tcp_enter(fd);
-
-	if (!tcp)
-		return;
-	tcp->listening = false;
-	start(tcp, ROLE_CLIENT);
-	this_thread.touched_kernel = true;
-	tcp_leave(tcp);
-}
-
-void tcp_disconnecting(int fd)
-{
-	struct tcp *tcp = tcp_enter(fd);
-
-	if (!tcp)
-		return;
-	stream_disconnect(&tcp->stream);
-	this_thread.touched_kernel = true;
-	tcp_leave(tcp);
-}
-
-bool tcp_hold(int fd, uint32_t directions, enum reason reason, uint64_t duration)
-{
-	struct tcp *tcp = tcp_enter(fd);
-
-	if (!tcp)
-		return false;
-	stream_hold(&tcp->stream, directions, reason, duration);
-	/* Only the real calls give control messages, so they take over at once. */
-	if (reason == REASON_SOCKET_OPTION && tcp->stream.pollable.managed)
-		tcp_upkeep(tcp);
-	tcp_leave(tcp);
-	return true;
-}
-
-bool tcp_shutting_down(int fd, int how)
-{
-	static const uint32_t directions[] = {
-		[SHUT_RD] = POLLIN, [SHUT_WR] = POLLOUT, [SHUT_RDWR] = BOTH_DIRECTIONS
-	};
-	struct tcp *tcp = (size_t)how < ARRAY_SIZE(directions) ? tcp_enter(fd) : NULL;
-	bool deferred;
-
-	if (!tcp)
-		return false;
-	stream_hold(&tcp->stream, directions[how], REASON_SHUTDOWN, FOREVER);
-	deferred = how != SHUT_RD && stream_defer_fin(&tcp->stream);
-	tcp_leave(tcp);
-	return deferred;
-}
-
-void tcp_settings_changed(int fd)
-{
-	struct tcp *tcp = tcp_enter(fd);
-
-	if (!tcp)
-		return;
-	blocking_forget(&tcp->blocking);
-	if (tcp->stream.pollable.managed)
-		stream_read_low_water(&tcp->stream);
-	tcp_leave(tcp);
-}
-
-int tcp_unread(int fd)
-{
-	struct tcp *tcp = tcp_enter(fd);
-	int count;
-
-	if (!tcp)
-		return -1;
-	count = tcp->stream.pollable.managed ? stream_unread(&tcp->stream) : -1;
-	tcp_leave(tcp);
-	return count;
-}
-
-bool tcp_has_ring_bytes(int fd)
-{
-	struct tcp *tcp = tcp_enter(fd);
-	bool has_bytes;
-
-	if (!tcp)
-		return false;
-	stream_lock(&tcp->stream);
-	has_bytes = stream_needs_wrappers(&tcp->stream);
-	stream_unlock(&tcp->stream);
-	tcp_leave(tcp);
-	return has_bytes;
 }

@@ -1,12 +1,9 @@
-/* A UDP socket: a dgram in the descriptor table, and the calls that use or change it. */
+/* A UDP socket: a dgram in the descriptor table. */
 #pragma once
 
 #include "udp/dgram.h"
 #include "wait/blocking.h"
 #include "process/file.h"
-
-/* Not a count and not an errno: make the real call. */
-#define UDP_KERNEL (-65536)
 
 struct udp {
 	struct dgram dgram;
@@ -28,22 +25,10 @@ bool udp_is_kind(int domain, int type, int protocol);
 
 /* These are for a thread that is inside Shunt. */
 
+void udp_create(int fd);
 void udp_adopt(int fd, bool inherited);
 /* Sees to the upkeep that is due, and to its epoll sets if it turns managed or back. */
 void udp_upkeep(struct udp *udp);
-
-/* Drops that direction's lock and leaves Shunt, with the upkeep that is due if `tends`. */
-static ALWAYS_INLINE void udp_leave(struct udp *udp, enum direction direction, bool tends)
-{
-	const bool held = tends && unlikely(dgram_is_due(&udp->dgram)) && file_try_hold(&udp->file);
-
-	lock_drop(&udp->dgram.side[direction].lock);
-	if (held) {
-		udp_upkeep(udp);
-		file_put(&udp->file);
-	}
-	thread_leave();
-}
 
 /* Before another program gets it. A vfork child has its own `fd` for it. */
 void udp_give(struct udp *udp, int fd, bool in_vfork_child);
@@ -52,42 +37,3 @@ void udp_for_each(void (*visit)(struct udp *udp, void *context), void *context);
 /* With files_lock: closes every socket's rx channels and tx channels, or only RDMA's. */
 void udp_retire_all(enum reason reason, bool only_rdma);
 void udp_upkeep_all(void);
-
-/* These are for the wrappers, and do nothing on a descriptor that is not a UDP socket. */
-
-void udp_created(int fd);
-/* After bind, for which `remote` is NULL, or connect. */
-void udp_addressed(int fd, const struct sockaddr *remote, socklen_t size);
-void udp_option_set(int fd, int level, int name, const void *value, socklen_t size);
-/* After a call that may have changed O_NONBLOCK or a timeout. */
-void udp_settings_changed(int fd);
-/* Keeps those directions on the kernel for good. */
-void udp_hold(int fd, uint32_t directions, enum reason reason);
-/* Moves it to the kernel for now. Returns false if it is not UDP. */
-bool udp_seal(int fd);
-/* Whether datagrams are waiting that only Shunt can read. */
-bool udp_has_queued(int fd);
-/* FIONREAD's answer, or a negative number if the kernel's own is right. */
-int udp_next_size(int fd);
-/* When the datagram last read arrived, or 0 if the kernel knows. */
-uint64_t udp_last_arrival(int fd);
-
-/*
- * As recvmmsg and sendmmsg, and cancellation points like them. Each returns a count of messages, a
- * negative errno or UDP_KERNEL, and leaves errno alone.
- */
-int udp_receive(int fd, struct mmsghdr *messages, unsigned int count, int flags,
-		struct timespec *timeout);
-int udp_send(int fd, struct mmsghdr *messages, unsigned int count, int flags);
-/* The same for a header that is Shunt's own. To receive, its vector must be readable. */
-int udp_receive_one(int fd, struct mmsghdr *message, int flags);
-int udp_send_one(int fd, struct mmsghdr *message, int flags);
-
-/*
- * Shortcuts for one buffer, which give a negative number or false if the call has to go the long
- * way.
- */
-ssize_t udp_receive_quickly(struct udp *udp, int fd, const struct iovec *part, int flags,
-			    struct sockaddr *name, socklen_t *name_size);
-bool udp_send_quickly(struct udp *udp, int fd, const struct iovec *part, int flags,
-		      const struct sockaddr *name, socklen_t name_size);

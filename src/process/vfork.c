@@ -1,7 +1,7 @@
 #include "process/vfork.h"
 
 #include "base/sys.h"
-#include "calls/epoll.h"
+#include "process/epoll_file.h"
 #include "process/process.h"
 #include "process/udp_file.h"
 

@@ -6,6 +6,7 @@
 #include "base/fdmap.h"
 #include "base/ownfd.h"
 #include "base/sys.h"
+#include "base/at_fork.h"
 
 /* Further sources stay armed, so that a turn of a spin costs the same with any number of peers. */
 #define HOT_SOURCES 16
@@ -240,7 +241,7 @@ int reactor_move_own_fd(int fd)
 	return error;
 }
 
-void reactor_forget(void)
+static void reset_in_child(void)
 {
 	for (int fd = fdmap_next(&entries, 0); fd >= 0; fd = fdmap_next(&entries, fd + 1))
 		fdmap_set(&entries, fd, NULL);
@@ -248,3 +249,4 @@ void reactor_forget(void)
 	sleepers = 0;
 	lock_reset(&reactor_lock);
 }
+AT_FORK(reset_in_child);

@@ -56,6 +56,3 @@ void reactor_sleep_end(void);
 
 /* Moves one of Shunt's own descriptors to another number. Returns 0 or a negative errno. */
 int reactor_move_own_fd(int fd);
-
-/* In a forked child, after ownfd_close_all(). */
-void reactor_forget(void);

@@ -4,7 +4,7 @@
 
 #include "base/pool.h"
 #include "base/sys.h"
-#include "ring/memory.h"
+#include "ring/placement.h"
 
 #define DGRAM_RING_MIN_SIZE ((uint32_t)128 << 10)
 /* The reader can keep changing the tail word, which must not hold the writer for ever. */

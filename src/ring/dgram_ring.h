@@ -8,7 +8,7 @@
  */
 #pragma once
 
-#include "transport/datagram.h"
+#include "ring/datagram.h"
 #include "ring/pace.h"
 #include "ring/ring.h"
 

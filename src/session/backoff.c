@@ -4,6 +4,7 @@
 
 #include "base/clock.h"
 #include "base/lock.h"
+#include "base/at_fork.h"
 
 #define FIRST_PAUSE SECOND
 #define LONGEST_PAUSE (600 * SECOND)
@@ -68,7 +69,8 @@ bool backoff_applies(const struct endpoint *remote, uint64_t now)
 	return applies;
 }
 
-void backoff_forget(void)
+static void reset_in_child(void)
 {
 	lock_reset(&lock);
 }
+AT_FORK(reset_in_child);

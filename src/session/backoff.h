@@ -5,5 +5,3 @@
 
 void backoff_record(const struct endpoint *remote, uint64_t now);
 bool backoff_applies(const struct endpoint *remote, uint64_t now);
-/* In a forked child. What was learnt still holds. */
-void backoff_forget(void);

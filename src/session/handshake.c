@@ -7,6 +7,7 @@
 
 #include "base/sys.h"
 #include "base/unix.h"
+#include "base/at_fork.h"
 
 #define DEFAULT_RING_SIZE ((uint32_t)1 << 20)
 
@@ -31,10 +32,11 @@ uint64_t handshake_own_name(void)
 	return process_name;
 }
 
-void handshake_forget(void)
+static void reset_in_child(void)
 {
 	process_name = 0;
 }
+AT_FORK(reset_in_child);
 
 static struct parcel empty_parcel(void)
 {

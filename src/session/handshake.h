@@ -37,5 +37,3 @@ enum reason handshake_finish(struct handshake *handshake);
 
 /* What peers know this process by, once it has any. */
 uint64_t handshake_own_name(void);
-/* A forked child is another process to its peers. */
-void handshake_forget(void);

@@ -8,6 +8,7 @@
 #include "base/pool.h"
 #include "base/sys.h"
 #include "base/thread.h"
+#include "base/at_fork.h"
 
 /* The wake socket is edge-triggered, so its bytes need only be read often enough to leave it room. */
 #define MAX_WAKE_UPS_PER_DRAIN 64
@@ -229,7 +230,7 @@ void session_leave(struct session *session, const struct session_client *client)
 		destroy(session);
 }
 
-void session_forget_all(void)
+static void reset_in_child(void)
 {
 	list_for_each_safe(node, &sessions) {
 		struct session *session = container_of(node, struct session, node);
@@ -238,3 +239,4 @@ void session_forget_all(void)
 		destroy(session);
 	}
 }
+AT_FORK(reset_in_child);

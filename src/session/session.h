@@ -55,5 +55,3 @@ void session_leave(struct session *session, const struct session_client *client)
 
 /* Makes the peer process look at its client in that slot. */
 void session_wake(struct session *session, uint32_t slot);
-
-void session_forget_all(void);

@@ -10,6 +10,7 @@
 #include "base/netlink.h"
 #include "base/sys.h"
 #include "base/thread.h"
+#include "base/at_fork.h"
 
 #define FIRST_CHECK_INTERVAL MILLISECOND
 #define LAST_CHECK_INTERVAL (200 * MILLISECOND)
@@ -255,6 +256,7 @@ void holders_forget(void)
 	open_hand_offs = 0;
 	procfs_forget();
 }
+AT_FORK(holders_forget);
 
 bool holders_have_lock(int fd)
 {

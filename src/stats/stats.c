@@ -6,6 +6,7 @@
 #include "base/ownfd.h"
 #include "base/sys.h"
 #include "stats/layout.h"
+#include "base/at_fork.h"
 
 #define NO_SLOT UINT32_MAX
 
@@ -241,3 +242,4 @@ void stats_forget(void)
 		sys_unmap(table.header, STATS_HEADER_SIZE);
 	table = (__typeof__(table)){ .fd = -1, .first_free = NO_SLOT };
 }
+AT_FORK(stats_forget);

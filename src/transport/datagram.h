@@ -9,52 +9,20 @@
  * The socket makes its calls inside thread_enter(), under its receive lock for an rx channel and its
  * send lock for a tx channel; both come before reactor_lock. No call is a cancellation point, allocates
  * with malloc or waits long for the peer's application. After a fork the child makes no call on the
- * parent's rx channels and tx channels, which transport.forget drops. All are closed before
+ * parent's rx channels and tx channels, which the transport drops. All are closed before
  * transport.suspend, and tx channels before exec and exit.
  */
 #pragma once
 
-#include <sys/uio.h>
-
 #include "reactor/wait_queue.h"
 #include "base/clock.h"
 #include "config/config.h"
+#include "ring/datagram.h"
 #include "stats/reason.h"
 
-/* The largest payload over IPv6. The socket leaves anything above its family's to the kernel. */
-#define DATAGRAM_MAX_SIZE 65527
 #define DATAGRAM_MAX_BATCH 64
 /* No tx channel sends for longer than this to a socket that is gone or no longer admits it. */
 #define DATAGRAM_LEASE (200 * MILLISECOND)
-
-/* A transport carries these from the sender to the receiver unchanged. */
-enum datagram_flag {
-	/* The one before it went through the kernel, so the receiver looks there first. */
-	DATAGRAM_AFTER_KERNEL = 1 << 0,
-	/* Multicast: the kernel carries a copy too. */
-	DATAGRAM_MIRRORED = 1 << 1,
-	/* Multicast: the transport must not deliver it on the sender's own host. */
-	DATAGRAM_NO_LOOP = 1 << 2,
-	/* With the first: how many went through the kernel since the last such one, or 0 if
-	 * unknown. */
-	DATAGRAM_GAP_UNIT = 1 << 3,
-	DATAGRAM_ALL_FLAGS = (1 << 15) - 1
-};
-
-struct datagram {
-	const struct iovec *parts;
-	size_t part_count;
-	size_t size; /* of all the parts; may be 0 */
-	uint32_t flags;
-};
-
-struct arrival {
-	/* local is the address that it was sent to, or the group; remote is its source. */
-	struct flow flow;
-	int interface;	      /* the index of the network interface that it came in by */
-	uint64_t time;	      /* CLOCK_REALTIME in ns, or 0 for now */
-	uint64_t device_time; /* by the device's clock in ns, or 0 if it reports none */
-};
 
 struct dgram_ring;
 
@@ -187,13 +155,3 @@ struct tx_channel_request {
 	uint8_t hop_limit;     /* the socket's; for a group, never 0 */
 	uint8_t traffic_class; /* IP_TOS or IPV6_TCLASS */
 };
-
-/* Neither call waits. Each returns REASON_OFFERED and sets its result, or returns why not. */
-struct datagram_transport {
-	enum reason (*listen)(const struct rx_channel_request *request, struct rx_channel **rx);
-	/* The socket tries again after a failure, at growing intervals. */
-	enum reason (*look_up)(const struct tx_channel_request *request, struct tx_channel **tx);
-};
-
-extern const struct datagram_transport shm_datagram_transport;
-extern const struct datagram_transport rdma_datagram_transport;

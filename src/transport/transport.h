@@ -11,6 +11,7 @@
 #include "config/config.h"
 #include "stats/reason.h"
 #include "ring/ring.h"
+#include "transport/datagram.h"
 
 struct link;
 
@@ -149,6 +150,10 @@ struct offer {
  * expires by itself, and holds nothing scarce after that even if it is never collected.
  */
 struct transport {
+	enum path path;
+	/* It works through a device, and so reaches other hosts and multicast groups. */
+	bool uses_device;
+
 	/* Returns REASON_OFFERED and sets *offer, or returns why not. */
 	enum reason (*offer)(const struct offer_request *request, struct offer **offer);
 	/*
@@ -158,11 +163,12 @@ struct transport {
 	enum reason (*collect)(struct offer *offer, struct link **link);
 	/* Frees an offer, and its link if it has one. */
 	void (*withdraw)(struct offer *offer);
-	/*
-	 * In a forked child, after ownfd_close_all() and reactor_forget(): drops the parent's state
-	 * without touching what the parent still uses, and resets locks. New offers must work.
-	 */
-	void (*forget)(void);
+
+	/* Neither waits. Each returns REASON_OFFERED and sets its result, or returns why not. */
+	enum reason (*listen)(const struct rx_channel_request *request, struct rx_channel **rx);
+	/* The socket tries again after a failure, at growing intervals. */
+	enum reason (*look_up)(const struct tx_channel_request *request, struct tx_channel **tx);
+
 	/*
 	 * Brackets a change of credentials, after which open handles may be useless. Before the
 	 * first call the streams have closed this transport's links and withdrawn its offers. May
@@ -171,6 +177,3 @@ struct transport {
 	void (*suspend)(void);
 	void (*resume)(void);
 };
-
-extern const struct transport shm_transport;
-extern const struct transport rdma_transport;

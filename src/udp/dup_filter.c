@@ -14,97 +14,97 @@
 struct dup_filter *dup_filter_create(uint32_t capacity)
 {
 	size_t entries = MIN_ENTRIES, size;
-	struct dup_filter *dup_filter;
+	struct dup_filter *filter;
 
 	while (entries < MAX_ENTRIES && entries * BYTES_PER_ENTRY < capacity)
 		entries *= 2;
-	size = sizeof(*dup_filter) + entries * sizeof(struct twin);
-	dup_filter = sys_map(size, -1);
-	if (dup_filter) {
-		dup_filter->mapping_size = size;
-		dup_filter->mask = entries - WAYS;
+	size = sizeof(*filter) + entries * sizeof(struct dup_entry);
+	filter = sys_map(size, -1);
+	if (filter) {
+		filter->mapping_size = size;
+		filter->mask = entries - WAYS;
 	}
-	return dup_filter;
+	return filter;
 }
 
-void dup_filter_free(struct dup_filter *dup_filter)
+void dup_filter_free(struct dup_filter *filter)
 {
-	if (dup_filter)
-		sys_unmap(dup_filter, dup_filter->mapping_size);
+	if (filter)
+		sys_unmap(filter, filter->mapping_size);
 }
 
-uint64_t dup_filter_hash(const struct dup_filter *dup_filter, const struct endpoint *source, size_t size)
+uint64_t dup_filter_hash(const struct dup_filter *filter, const struct endpoint *source, size_t size)
 {
-	return hash_bytes(hash_endpoint(source), dup_filter->payload, size);
+	return hash_bytes(hash_endpoint(source), filter->payload, size);
 }
 
 /* How many copies are still awaited. */
-static uint32_t owed(const struct dup_filter *dup_filter, const struct twin *twin)
+static uint32_t owed(const struct dup_filter *filter, const struct dup_entry *entry)
 {
-	const uint32_t passed = dup_filter->epochs[twin->kernel_owes].number - twin->epoch;
+	const uint32_t passed = filter->epochs[entry->kernel_owes].number - entry->epoch;
 
-	return passed > 1 ? 0 : twin->recent + (passed ? 0 : twin->old);
+	return passed > 1 ? 0 : entry->recent + (passed ? 0 : entry->old);
 }
 
-static uint32_t staleness(const struct dup_filter *dup_filter, const struct twin *twin)
+static uint32_t staleness(const struct dup_filter *filter, const struct dup_entry *entry)
 {
-	return owed(dup_filter, twin) ? dup_filter->clock - twin->age : UINT32_MAX;
+	return owed(filter, entry) ? filter->clock - entry->age : UINT32_MAX;
 }
 
 /* The entry with that hash, or else the one to give up for it. */
-static struct twin *find(struct dup_filter *dup_filter, uint64_t hash)
+static struct dup_entry *find(struct dup_filter *filter, uint64_t hash)
 {
-	struct twin *set = &dup_filter->table[hash & dup_filter->mask], *stalest = set;
+	struct dup_entry *set = &filter->table[hash & filter->mask], *stalest = set;
 
-	for (struct twin *twin = set; twin < set + WAYS; twin++) {
-		if (twin->hash == hash)
-			return twin;
-		if (staleness(dup_filter, twin) > staleness(dup_filter, stalest))
-			stalest = twin;
+	for (struct dup_entry *entry = set; entry < set + WAYS; entry++) {
+		if (entry->hash == hash)
+			return entry;
+		if (staleness(filter, entry) > staleness(filter, stalest))
+			stalest = entry;
 	}
 	return stalest;
 }
 
-bool dup_filter_is_second(struct dup_filter *dup_filter, uint64_t hash, bool from_kernel)
+bool dup_filter_is_second(struct dup_filter *filter, uint64_t hash, bool from_kernel)
 {
-	const struct twin *twin = find(dup_filter, hash);
+	const struct dup_entry *entry = find(filter, hash);
 
-	return twin->hash == hash && twin->kernel_owes == from_kernel && owed(dup_filter, twin);
+	return entry->hash == hash && entry->kernel_owes == from_kernel && owed(filter, entry);
 }
 
-void dup_filter_note(struct dup_filter *dup_filter, uint64_t hash, bool from_kernel)
+void dup_filter_note(struct dup_filter *filter, uint64_t hash, bool from_kernel)
 {
-	struct twin *twin = find(dup_filter, hash);
+	struct dup_entry *entry = find(filter, hash);
 	struct dup_filter_epoch *epoch;
 
-	if (twin->hash != hash || !owed(dup_filter, twin))
-		*twin = (struct twin){ .hash = hash, .kernel_owes = !from_kernel };
-	epoch = &dup_filter->epochs[twin->kernel_owes];
-	if (twin->epoch != epoch->number) {
-		twin->old = twin->recent;
-		twin->recent = 0;
-		twin->epoch = epoch->number;
+	if (entry->hash != hash || !owed(filter, entry))
+		*entry = (struct dup_entry){ .hash = hash, .kernel_owes = !from_kernel };
+	epoch = &filter->epochs[entry->kernel_owes];
+	if (entry->epoch != epoch->number) {
+		entry->old = entry->recent;
+		entry->recent = 0;
+		entry->epoch = epoch->number;
 	}
-	twin->age = ++dup_filter->clock;
+	entry->age = ++filter->clock;
 	/* The newest is settled first, so that repeats do not keep an old loss alive. */
-	if (twin->kernel_owes == from_kernel) {
-		--*(twin->recent ? &twin->recent : &twin->old);
+	if (entry->kernel_owes == from_kernel) {
+		--*(entry->recent ? &entry->recent : &entry->old);
 		return;
 	}
-	twin->recent++;
+	entry->recent++;
 	epoch->last_owed = epoch->number;
 }
 
-uint64_t dup_filter_next_expiry(const struct dup_filter *dup_filter, bool kernel)
+uint64_t dup_filter_next_expiry(const struct dup_filter *filter, bool kernel)
 {
-	const struct dup_filter_epoch *epoch = &dup_filter->epochs[kernel];
+	const struct dup_filter_epoch *epoch = &filter->epochs[kernel];
 
 	return epoch->number - epoch->last_owed > 1 ? FOREVER : epoch->end;
 }
 
-void dup_filter_found_empty(struct dup_filter *dup_filter, bool kernel, uint64_t now)
+void dup_filter_found_empty(struct dup_filter *filter, bool kernel, uint64_t now)
 {
-	struct dup_filter_epoch *epoch = &dup_filter->epochs[kernel];
+	struct dup_filter_epoch *epoch = &filter->epochs[kernel];
 
 	if (now < epoch->end)
 		return;

@@ -12,7 +12,7 @@
 
 #include "transport/datagram.h"
 
-struct twin {
+struct dup_entry {
 	uint64_t hash;
 	uint32_t age, epoch;
 	/* Copies that one path owes, since that epoch and since the one before. */
@@ -31,19 +31,19 @@ struct dup_filter {
 	struct dup_filter_epoch epochs[2]; /* RDMA's, then the kernel's */
 	/* For the caller to put the payload in. */
 	uint8_t payload[DATAGRAM_MAX_SIZE + 1];
-	struct twin table[];
+	struct dup_entry table[];
 };
 
 /* Sized for as many datagrams as a socket of that capacity holds. NULL when out of memory. */
 struct dup_filter *dup_filter_create(uint32_t capacity);
-void dup_filter_free(struct dup_filter *dup_filter);
+void dup_filter_free(struct dup_filter *filter);
 
-uint64_t dup_filter_hash(const struct dup_filter *dup_filter, const struct endpoint *source, size_t size);
+uint64_t dup_filter_hash(const struct dup_filter *filter, const struct endpoint *source, size_t size);
 /* Whether the other path has already brought it. */
-bool dup_filter_is_second(struct dup_filter *dup_filter, uint64_t hash, bool from_kernel);
+bool dup_filter_is_second(struct dup_filter *filter, uint64_t hash, bool from_kernel);
 /* Notes a datagram that was given to the application, or dropped for being the second. */
-void dup_filter_note(struct dup_filter *dup_filter, uint64_t hash, bool from_kernel);
+void dup_filter_note(struct dup_filter *filter, uint64_t hash, bool from_kernel);
 /* When it will be worth finding that path empty, or FOREVER if it owes nothing. */
-uint64_t dup_filter_next_expiry(const struct dup_filter *dup_filter, bool kernel);
+uint64_t dup_filter_next_expiry(const struct dup_filter *filter, bool kernel);
 /* The path had nothing to read at `now` or later. */
-void dup_filter_found_empty(struct dup_filter *dup_filter, bool kernel, uint64_t now);
+void dup_filter_found_empty(struct dup_filter *filter, bool kernel, uint64_t now);

@@ -59,7 +59,7 @@ bool sink_set_refusal(struct dgram *dgram, enum reason refusal);
 /* Has the sources heard so far become candidates again. */
 void sink_reconsider(struct dgram *dgram);
 
-/* inlets.c, with both locks. */
+/* rx_channels.c, with both locks. */
 enum reason rx_channel_open(struct dgram *dgram, enum rx_channel_kind kind);
 void rx_channel_close(struct dgram *dgram, enum rx_channel_kind kind);
 /* Refuses unicast senders for that reason, or for one that the options give, or no longer. */

@@ -10,6 +10,7 @@
 #include "base/sys.h"
 #include "base/thread.h"
 #include "reactor/reactor.h"
+#include "base/at_fork.h"
 
 /* How long a thread sleeps at a time when it is short of the descriptors that would wake it. */
 #define BLIND_SLEEP MILLISECOND
@@ -244,7 +245,7 @@ void sleepers_wake_all(void)
 	lock_drop(&sleepers_lock);
 }
 
-void sleepers_forget(void)
+static void reset_in_child(void)
 {
 	lock_reset(&sleepers_lock);
 	list_init(&sleepers);
@@ -252,3 +253,4 @@ void sleepers_forget(void)
 	spare_wakers = NULL;
 	spare_count = 0;
 }
+AT_FORK(reset_in_child);

@@ -46,5 +46,3 @@ void sleeper_wake(struct sleeper *sleeper);
 
 /* Makes all sleepers take up Shunt's descriptors afresh, after one has moved. */
 void sleepers_wake_all(void);
-/* In a forked child. */
-void sleepers_forget(void);

@@ -5,7 +5,7 @@
 #include "harness/harness.h"
 
 /* As when a signal handler closes, and the code that it interrupted holds the allocator's lock. */
-TEST_IN_C(Annex, CloseGoesAheadWhenTheCloserHoldsUpTheStart)
+TEST_IN_C(FdThread, CloseGoesAheadWhenTheCloserHoldsUpTheStart)
 {
 	int slot;
 

@@ -54,7 +54,7 @@ static void take_notice(struct watcher *watcher)
 	container_of(watcher, struct listener, watcher)->notices++;
 }
 
-TEST_IN_C(Beacon, SignalsThoseWhoWatchIt)
+TEST_IN_C(WaitQueue, WakesThoseWhoWatchIt)
 {
 	struct listener first = { .watcher.notify = take_notice }, second = first;
 	struct wait_queue waiters;

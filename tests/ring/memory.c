@@ -6,6 +6,7 @@
 #include "base/sys.h"
 #include "config/config.h"
 #include "ring/memory.h"
+#include "ring/placement.h"
 #include "harness/harness.h"
 
 #define SIZE (4 * MIB)

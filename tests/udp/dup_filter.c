@@ -14,7 +14,7 @@ static bool arrive(struct dup_filter *dup_filter, bool from_kernel)
 	return !is_second;
 }
 
-TEST_IN_C(Twins, LostCopiesOfAHeartbeatAreForgottenWhileItGoesOn)
+TEST_IN_C(DupFilter, LostCopiesOfAHeartbeatAreForgottenWhileItGoesOn)
 {
 	for (int kernel = 0; kernel < 2; kernel++) {
 		struct dup_filter *dup_filter = dup_filter_create(0);
@@ -32,7 +32,7 @@ TEST_IN_C(Twins, LostCopiesOfAHeartbeatAreForgottenWhileItGoesOn)
 	}
 }
 
-TEST_IN_C(Twins, ACopyIsAwaitedForAsLongAsItsPathHasABacklog)
+TEST_IN_C(DupFilter, ACopyIsAwaitedForAsLongAsItsPathHasABacklog)
 {
 	struct dup_filter *dup_filter = dup_filter_create(0);
 

@@ -1,16 +1,7 @@
-#include "session/backoff.h"
+#include "transport/rdma/transport.h"
+
 #include "transport/rdma/rc/offer.h"
 #include "transport/rdma/ud/ud.h"
-
-static void forget(void)
-{
-	rc_offers_forget();
-	rc_health_forget();
-	rc_queues_forget();
-	ud_forget();
-	backoff_forget();
-	fabric_forget();
-}
 
 /* The next offer starts a new worker, which opens the devices under the new credentials. */
 static void resume(void)
@@ -19,9 +10,14 @@ static void resume(void)
 	worker_resume();
 }
 
-const struct transport rdma_transport = { .offer = rc_offer,
-					  .collect = rc_collect,
-					  .withdraw = rc_withdraw,
-					  .forget = forget,
-					  .suspend = worker_suspend,
-					  .resume = resume };
+const struct transport rdma_transport = {
+	.path = PATH_RDMA,
+	.uses_device = true,
+	.offer = rc_offer,
+	.collect = rc_collect,
+	.withdraw = rc_withdraw,
+	.listen = ud_listen,
+	.look_up = ud_look_up,
+	.suspend = worker_suspend,
+	.resume = resume,
+};

@@ -33,7 +33,5 @@ static inline struct name name_of_rx(uint64_t cookie)
 	return name;
 }
 
-enum reason shm_rx_open(const struct rx_channel_request *request, struct rx_channel **rx);
-
-/* In a forked child. */
-void shm_tx_channels_forget(void);
+enum reason shm_listen(const struct rx_channel_request *request, struct rx_channel **rx);
+enum reason shm_look_up(const struct tx_channel_request *request, struct tx_channel **tx);

@@ -337,7 +337,7 @@ static int start_listening(struct shm_rx *rx)
 	return error;
 }
 
-enum reason shm_rx_open(const struct rx_channel_request *request, struct rx_channel **result)
+enum reason shm_listen(const struct rx_channel_request *request, struct rx_channel **result)
 {
 	struct shm_rx *rx = pool_alloc(&rx_pool);
 	int error;

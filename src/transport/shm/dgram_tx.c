@@ -10,6 +10,7 @@
 #include "transport/shm/datagram.h"
 #include "session/liveness.h"
 #include "ring/throttle.h"
+#include "base/at_fork.h"
 
 /* The receiver answers during its next calls on the socket. */
 #define LOOKUP_LIFETIME (2 * SECOND)
@@ -426,7 +427,7 @@ static enum reason add_tx(const struct tx_channel_request *request, const struct
 	return reason;
 }
 
-static enum reason look_up(const struct tx_channel_request *request, struct tx_channel **result)
+enum reason shm_look_up(const struct tx_channel_request *request, struct tx_channel **result)
 {
 	struct owner receiver;
 	const int error =
@@ -441,7 +442,7 @@ static enum reason look_up(const struct tx_channel_request *request, struct tx_c
 	return reason;
 }
 
-void shm_tx_channels_forget(void)
+static void reset_in_child(void)
 {
 	list_for_each_safe(node, &tx_channels) {
 		struct shm_tx *tx = container_of(node, struct shm_tx, node);
@@ -454,5 +455,4 @@ void shm_tx_channels_forget(void)
 	list_init(&tx_channels);
 	pending_count = 0;
 }
-
-const struct datagram_transport shm_datagram_transport = { shm_rx_open, look_up };
+AT_FORK(reset_in_child);

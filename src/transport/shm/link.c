@@ -8,6 +8,7 @@
 #include "base/sys.h"
 #include "base/thread.h"
 #include "ring/memory.h"
+#include "ring/placement.h"
 
 /* How long the host keeps a link that its guest has not mapped. */
 #define GUEST_TIMEOUT SECOND

@@ -7,6 +7,7 @@
 #include "base/sys.h"
 #include "base/unix.h"
 #include "session/handshake.h"
+#include "base/at_fork.h"
 
 #define BUCKETS 4096
 /* The newest peers are the likeliest to have new connections. */
@@ -178,9 +179,10 @@ int lobby_knock(const struct flow *flow)
 	return unix_connect(fd, &target);
 }
 
-void lobby_forget(void)
+static void reset_in_child(void)
 {
 	if (entry_count)
 		memset(buckets, 0, sizeof(buckets));
 	entry_count = 0;
 }
+AT_FORK(reset_in_child);

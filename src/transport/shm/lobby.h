@@ -26,5 +26,3 @@ void lobby_leave(struct lobby_entry *entry);
  * If some peer has posted the flow, returns a connection to its door. Otherwise a negative errno.
  */
 int lobby_knock(const struct flow *flow);
-
-void lobby_forget(void);

@@ -14,6 +14,8 @@
 #include "base/unix.h"
 #include "transport/shm/datagram.h"
 #include "transport/shm/lobby.h"
+#include "base/at_fork.h"
+#include "transport/shm/transport.h"
 
 #define OFFER_LIFETIME SECOND
 #define CONNECT_ATTEMPTS 3
@@ -317,19 +319,18 @@ static void shm_withdraw(struct offer *base)
 	pool_free(&offer_pool, offer);
 }
 
-static void shm_forget(void)
+static void reset_in_child(void)
 {
 	list_init(&pending);
 	pending_count = 0;
-	lobby_forget();
-	shm_tx_channels_forget();
-	session_forget_all();
-	handshake_forget();
 }
+AT_FORK(reset_in_child);
 
 const struct transport shm_transport = {
+	.path = PATH_SHM,
 	.offer = shm_offer,
 	.collect = shm_collect,
 	.withdraw = shm_withdraw,
-	.forget = shm_forget,
+	.listen = shm_listen,
+	.look_up = shm_look_up,
 };

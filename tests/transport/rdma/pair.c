@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "base/thread.h"
+#include "transport/rdma/transport.h"
 
 static void side_init(struct side *side, int fd, uint64_t seed, uint64_t peer_seed)
 {

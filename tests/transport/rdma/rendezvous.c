@@ -9,6 +9,7 @@
 #include "base/thread.h"
 #include "transport/rdma/pair.h"
 #include "transport/rdma/rc/knock.h"
+#include "transport/rdma/transport.h"
 
 /* Another user of librdmacm, who can do all that it allows. */
 struct stranger {

@@ -13,6 +13,8 @@
 #include "base/ownfd.h"
 #include "base/thread.h"
 #include "transport/rdma/pair.h"
+#include "base/at_fork.h"
+#include "transport/rdma/transport.h"
 
 #define NOBODY 65534
 
@@ -381,8 +383,7 @@ TEST_IN_C(RcResources, ForkedChildHoldsNothingOfTheParentsAndMakesItsOwn)
 	if (!child) {
 		process_id = getpid();
 		ownfd_close_all();
-		reactor_forget();
-		rdma_transport.forget();
+		at_fork_run();
 		CHECK(!catches_signals());
 		CHECK_EQ(count_mappings("/dev/infiniband/"), 0);
 		pattern_check(pair.listener.link->rx.data, 1000, pair.dialler.seed, 0);

@@ -6,6 +6,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "transport/rdma/transport.h"
+
 static struct mailbox *mailbox_of(struct sink *sink)
 {
 	return container_of(sink, struct mailbox, sink);
@@ -111,7 +113,7 @@ enum reason mailbox_try_listen(struct mailbox *mailbox, struct rx_channel_reques
 	enum reason reason;
 
 	request.sink = &mailbox->sink;
-	reason = rdma_datagram_transport.listen(&request, &mailbox->rx);
+	reason = rdma_transport.listen(&request, &mailbox->rx);
 	AWAIT(reason != REASON_OFFERED ||
 	      (reason = mailbox->rx->ops->state(mailbox->rx)) != REASON_OFFERED);
 	return reason;
@@ -173,7 +175,7 @@ struct tx_channel *tx_channel_start(struct tx_channel_request request)
 {
 	struct tx_channel *tx;
 
-	CHECK_EQ(rdma_datagram_transport.look_up(&request, &tx), REASON_OFFERED);
+	CHECK_EQ(rdma_transport.look_up(&request, &tx), REASON_OFFERED);
 	return tx;
 }
 

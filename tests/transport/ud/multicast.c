@@ -5,6 +5,7 @@
 
 #include "stats/stats.h"
 #include "transport/ud/mailbox.h"
+#include "transport/rdma/transport.h"
 
 TEST_IN_C(UdGroup, EachMemberGetsOneCopyUntilItLeaves)
 {
@@ -70,7 +71,7 @@ TEST_IN_C(UdGroup, TheFirstJoinWaitsForTheDeviceToOpen)
 	struct mailbox *mailbox = mailbox_new();
 	const struct rx_channel_request request = { .sink = &mailbox->sink, .local = membership.group };
 
-	CHECK_EQ(rdma_datagram_transport.listen(&request, &mailbox->rx), REASON_OFFERED);
+	CHECK_EQ(rdma_transport.listen(&request, &mailbox->rx), REASON_OFFERED);
 	CHECK_EQ(mailbox->rx->ops->join(mailbox->rx, &membership), REASON_NONE);
 	tx_channel_send(tx_channel_open(membership.group), 0, 10, 0);
 	mailbox_expect(mailbox, 0, 10);

@@ -8,6 +8,8 @@
 #include "base/ownfd.h"
 #include "stats/stats.h"
 #include "transport/ud/mailbox.h"
+#include "base/at_fork.h"
+#include "transport/rdma/transport.h"
 
 static void check_sizes(enum net_family family, struct endpoint local, size_t largest)
 {
@@ -245,9 +247,7 @@ static pid_t start_receiver(struct stage *stage)
 	if (child)
 		return child;
 	ownfd_close_all();
-	reactor_forget();
-	rdma_transport.forget();
-	stats_forget();
+	at_fork_run();
 	mailbox_listen(endpoint_here(NET_IPV4));
 	stage_reach(stage, 1);
 	for (;;)

@@ -11,6 +11,7 @@
 #include "base/sys.h"
 #include "config/config.h"
 #include "transport/rdma/device/fd_copy.h"
+#include "base/at_fork.h"
 
 #define MAX_CM_CONTEXTS 64
 #define REMOVAL_INTERVAL (250 * MILLISECOND)
@@ -302,12 +303,13 @@ void devices_close_cm_contexts(void)
 	}
 }
 
-void devices_forget(void)
+static void reset_in_child(void)
 {
 	list_init(&devices);
 	removal_job = (struct job){ 0 };
 	memset(cm_contexts, 0, sizeof(cm_contexts));
 }
+AT_FORK(reset_in_child);
 
 bool device_destroy_qp(struct ibv_qp *qp)
 {

@@ -49,7 +49,6 @@ void device_removed(struct ibv_context *cm_context);
 void devices_close(void);
 /* Closes the contexts that librdmacm left behind when it was unloaded. */
 void devices_close_cm_contexts(void);
-void devices_forget(void);
 
 /* False if the kernel refused, and completions may still come. No event reaches its user again. */
 bool device_destroy_qp(struct ibv_qp *qp);

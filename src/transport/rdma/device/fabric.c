@@ -9,6 +9,7 @@
 #include "base/sys.h"
 #include "config/config.h"
 #include "transport/rdma/device/fd_copy.h"
+#include "base/at_fork.h"
 
 /* Looking for libraries and devices is slow, so a failure is remembered for this long. */
 #define OBSTACLE_LIFETIME (2 * SECOND)
@@ -209,11 +210,9 @@ void fabric_reconsider(void)
 	store_relaxed(&obstacle_until, 0);
 }
 
-void fabric_forget(void)
+static void reset_in_child(void)
 {
 	channel = NULL;
 	channel_job = (struct job){ 0 };
-	devices_forget();
-	library_forget();
-	worker_forget();
 }
+AT_FORK(reset_in_child);

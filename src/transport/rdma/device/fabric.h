@@ -58,4 +58,3 @@ void fabric_on_close(void (*hook)(void));
 
 /* Any thread: credentials have changed, so earlier obstacles may be gone. */
 void fabric_reconsider(void);
-void fabric_forget(void);

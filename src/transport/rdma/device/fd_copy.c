@@ -10,6 +10,7 @@
 #include "base/sys.h"
 #include "base/thread.h"
 #include "reactor/reactor.h"
+#include "base/at_fork.h"
 
 /* A device has six, and one more for each UD port. */
 #define MAX_COPIES 256
@@ -63,14 +64,14 @@ void fd_copies_stop(void)
 		entries[i].number = -1;
 }
 
-void fd_copies_forget(void)
+static void reset_in_child(void)
 {
-	fd_thread_forget();
 	fd_copy_count = 0;
 	fd_copy_hurriers = 0;
 	store_relaxed(&fd_copy_is_waiting, false);
 	lock_reset(&lock);
 }
+AT_FORK(reset_in_child);
 
 static long exchange(long call, int fd, union one_descriptor *control, int flags)
 {

@@ -11,8 +11,6 @@
 
 /* Starts the descriptor thread. For a thread of the program, since it opens descriptors. It may fail. */
 void fd_copies_start(void);
-/* In a forked child. */
-void fd_copies_forget(void);
 
 /* Threads of the program that are waiting for the worker, which then does not wait for them. */
 extern _Atomic unsigned int fd_copy_hurriers;

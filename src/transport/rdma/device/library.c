@@ -9,6 +9,7 @@
 #include "base/log.h"
 #include "base/sys.h"
 #include "transport/rdma/device/detours.h"
+#include "base/at_fork.h"
 
 #define VERBS_LIBRARY "libibverbs.so.1"
 #define CM_LIBRARY "librdmacm.so.1"
@@ -140,9 +141,10 @@ static void unmap_if_device(const char *line, void *unused)
 	sys_call(SYS_munmap, start, end - start);
 }
 
-void library_forget(void)
+static void reset_in_child(void)
 {
 	/* An application that uses verbs itself may own some of the mappings. */
 	if (cm_handle && !verbs_shared)
 		lines_visit("/proc/self/maps", unmap_if_device, NULL);
 }
+AT_FORK(reset_in_child);

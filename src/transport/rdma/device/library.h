@@ -81,9 +81,6 @@ bool library_unload(void);
 /* The application loaded librdmacm before we did, so the cached contexts are its own too. */
 bool library_is_shared(void);
 
-/* In a forked child: drops mappings that would keep the parent's device open after its death. */
-void library_forget(void);
-
 /* Software devices enter the kernel through libc's write(), which may cancel and sets errno. */
 struct verbs_guard {
 	int saved_errno, cancel_state;

@@ -18,6 +18,7 @@
 #include "config/config.h"
 #include "reactor/reactor.h"
 #include "transport/rdma/device/fd_copy.h"
+#include "base/at_fork.h"
 
 /* Opening a device takes milliseconds, so the thread outlasts a gap between connections. */
 #define LINGER (5 * SECOND)
@@ -420,10 +421,10 @@ void worker_resume(void)
 	lock_drop(&worker.lock);
 }
 
-void worker_forget(void)
+static void reset_in_child(void)
 {
 	worker = (struct worker){ 0 };
 	own_threads = 0;
-	fd_copies_forget();
 	fatal_signals_release();
 }
+AT_FORK(reset_in_child);

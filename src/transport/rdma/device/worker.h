@@ -26,8 +26,6 @@ void worker_suspend(void);
 void worker_resume(void);
 /* Whether a fork is keeping the thread from its jobs. */
 bool worker_awaits_fork(void);
-/* In a forked child. */
-void worker_forget(void);
 
 /* The rest are for the thread itself. */
 

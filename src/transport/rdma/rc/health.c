@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "base/thread.h"
 #include "transport/rdma/rc/rc.h"
+#include "base/at_fork.h"
 
 #define TICKS_PER_TIMEOUT 8
 #define LONGEST_TICK (100 * MILLISECOND)
@@ -232,9 +233,10 @@ bool rc_is_evicting(void)
 	return false;
 }
 
-void rc_health_forget(void)
+static void reset_in_child(void)
 {
 	lock_reset(&links_lock);
 	list_init(&links);
 	tick_job.node = probe_job.node = (struct list){ 0 };
 }
+AT_FORK(reset_in_child);

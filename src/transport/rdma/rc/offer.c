@@ -7,6 +7,8 @@
 #include "base/sys.h"
 #include "session/backoff.h"
 #include "transport/rdma/rc/knock.h"
+#include "base/at_fork.h"
+#include "transport/rdma/transport.h"
 
 /* The ends offer up to a second apart, and each may have its libraries to load first. */
 #define LIFETIME (2 * SECOND + offer_answer_time())
@@ -379,7 +381,8 @@ void rc_withdraw(struct offer *base)
 		discard(offer);
 }
 
-void rc_offers_forget(void)
+static void reset_in_child(void)
 {
 	pending_offers[0] = pending_offers[1] = 0;
 }
+AT_FORK(reset_in_child);

@@ -60,7 +60,6 @@ uint64_t offer_answer_time(void);
 enum reason rc_offer(const struct offer_request *request, struct offer **offer);
 enum reason rc_collect(struct offer *offer, struct link **link);
 void rc_withdraw(struct offer *offer);
-void rc_offers_forget(void);
 
 /* For the roles. After either of the first two the offer may be gone. */
 void offer_fail(struct rc_offer *offer, enum reason reason);

@@ -4,7 +4,9 @@
 #include "base/pool.h"
 #include "base/sys.h"
 #include "ring/memory.h"
+#include "ring/placement.h"
 #include "transport/rdma/rc/rc.h"
+#include "base/at_fork.h"
 
 /* An automatic ring is at most 256 KiB; and 64 KiB once a process has many. */
 #define LARGE_RING_SHIFT 18
@@ -214,7 +216,8 @@ void rc_free(struct rc *rc)
 		pool_free(&rc_pool, rc);
 }
 
-void rc_queues_forget(void)
+static void reset_in_child(void)
 {
 	qp_count = 0;
 }
+AT_FORK(reset_in_child);

@@ -221,7 +221,6 @@ int rc_bring_to(struct rc *rc, struct rdma_cm_id *id, enum ibv_qp_state state, i
 void rc_release(struct rc *rc);
 /* Any thread, once released. */
 void rc_free(struct rc *rc);
-void rc_queues_forget(void);
 
 /* post.c: these need the lock. */
 
@@ -384,7 +383,6 @@ void rc_probe_all(void);
 bool rc_evict_one(void);
 /* Worker: whether such a link has yet to end. */
 bool rc_is_evicting(void);
-void rc_health_forget(void);
 
 /* life.c */
 

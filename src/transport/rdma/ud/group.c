@@ -5,6 +5,7 @@
 
 #include "session/proof.h"
 #include "transport/rdma/ud/ud.h"
+#include "base/at_fork.h"
 
 /* Beyond this the one that has been silent longest is forgotten, and with it only its gaps. */
 #define MAX_SPEAKERS 4096
@@ -187,9 +188,10 @@ void group_drop_senders(const struct ud_port *ud_port, const struct endpoint *gr
 	lock_drop(&ud_receive_lock);
 }
 
-void groups_forget(void)
+static void reset_in_child(void)
 {
 	speakers = (struct token_table){ 0 };
 	list_init(&speakers_by_age);
 	speaker_count = 0;
 }
+AT_FORK(reset_in_child);

@@ -3,6 +3,7 @@
 
 #include "stats/stats.h"
 #include "transport/rdma/ud/ud.h"
+#include "base/at_fork.h"
 
 #define BACKLOG 64
 
@@ -208,7 +209,8 @@ void listener_put(struct listener *listener)
 	pool_free(&listener_pool, listener);
 }
 
-void listeners_forget(void)
+static void reset_in_child(void)
 {
 	list_init(&listeners);
 }
+AT_FORK(reset_in_child);

@@ -3,6 +3,7 @@
 
 #include "base/sys.h"
 #include "transport/rdma/ud/ud.h"
+#include "base/at_fork.h"
 
 #define JOIN_NAP (200 * MICROSECOND)
 /* On top of rdma.timeout: the first join loads the libraries and opens the device. */
@@ -229,7 +230,8 @@ void member_leave(struct ud_rx *rx, const struct membership *membership)
 	lock_drop(&ud_receive_lock);
 }
 
-void members_forget(void)
+static void reset_in_child(void)
 {
 	members = (struct token_table){ 0 };
 }
+AT_FORK(reset_in_child);

@@ -6,6 +6,7 @@
 #include "base/fd_thread.h"
 #include "session/proof.h"
 #include "transport/rdma/ud/ud.h"
+#include "base/at_fork.h"
 
 /* A sender that has not asked for a lease for this long, and for rdma.timeout, is gone. */
 #define SILENCE (2 * SECOND)
@@ -301,8 +302,9 @@ void peers_detach(struct ud_rx *rx)
 	}
 }
 
-void peers_forget(void)
+static void reset_in_child(void)
 {
 	peers = (struct token_table){ 0 };
 	peer_count = 0;
 }
+AT_FORK(reset_in_child);

@@ -6,8 +6,9 @@
 #include "base/log.h"
 #include "base/pool.h"
 #include "base/sys.h"
-#include "ring/memory.h"
+#include "ring/placement.h"
 #include "transport/rdma/ud/ud.h"
+#include "base/at_fork.h"
 
 #define LEAST_RECEIVES 16
 /* Of the limit on locked memory, so that TCP's rings have the rest. */
@@ -264,9 +265,10 @@ void ud_port_fail(struct ud_port *ud_port, const char *what, int code)
 	worker_post(&ud_port->job, 0);
 }
 
-void ud_ports_forget(void)
+static void reset_in_child(void)
 {
 	list_init(&ud_ports);
 	lock_reset(&ud_receive_lock);
 	lock_reset(&ud_send_lock);
 }
+AT_FORK(reset_in_child);

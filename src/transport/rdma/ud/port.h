@@ -79,7 +79,7 @@ static inline uint8_t *ud_port_slot(const struct ud_port *ud_port, uint64_t inde
 	return ud_port->memory + index * ud_port->slot_size;
 }
 
-/* station.c: for the worker, unless marked. */
+/* port.c: for the worker, unless marked. */
 
 /* Changed under ud_receive_lock. */
 extern struct list ud_ports;
@@ -93,7 +93,6 @@ void ud_port_leave(struct ud_port_user *user);
 void ud_port_close(struct ud_port *ud_port, enum reason reason);
 /* Any thread, under either lock: nothing more is posted, and the worker closes it. */
 void ud_port_fail(struct ud_port *ud_port, const char *what, int code);
-void ud_ports_forget(void);
 
 /* post.c: these need ud_send_lock. */
 

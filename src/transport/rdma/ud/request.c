@@ -2,6 +2,7 @@
 
 #include "transport/rdma/device/fabric.h"
 #include "session/proof.h"
+#include "base/at_fork.h"
 
 /* Guards changes to every request. Only the worker's own lock is taken under it. */
 static struct lock lock;
@@ -83,7 +84,8 @@ void ud_request_retire(struct ud_request *setup, enum reason reason)
 	worker_release();
 }
 
-void ud_requests_forget(void)
+static void reset_in_child(void)
 {
 	lock_reset(&lock);
 }
+AT_FORK(reset_in_child);

@@ -32,8 +32,6 @@ void ud_request_succeed(struct ud_request *setup);
 /* The worker lets go. */
 void ud_request_retire(struct ud_request *setup, enum reason reason);
 
-void ud_requests_forget(void);
-
 static inline enum reason ud_request_state(const struct ud_request *setup)
 {
 	return load_acquire(&setup->state);

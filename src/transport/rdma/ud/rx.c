@@ -1,5 +1,6 @@
 #include "base/sys.h"
 #include "transport/rdma/ud/ud.h"
+#include "base/at_fork.h"
 
 /* The last owner of the port may be another process, whose worker has yet to let go. */
 #define BUSY_TIME SECOND
@@ -192,8 +193,9 @@ enum reason ud_listen(const struct rx_channel_request *request, struct rx_channe
 	return reason;
 }
 
-void rx_channels_forget(void)
+static void reset_in_child(void)
 {
 	list_init(&rx_channels);
 	lock_reset(&admit_lock);
 }
+AT_FORK(reset_in_child);

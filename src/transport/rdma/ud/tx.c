@@ -2,6 +2,7 @@
 #include "base/sys.h"
 #include "session/backoff.h"
 #include "transport/rdma/ud/ud.h"
+#include "base/at_fork.h"
 
 /* Three renewals in a row can be lost before the lease lapses. */
 #define RENEW_INTERVAL (DATAGRAM_LEASE / 5)
@@ -355,8 +356,9 @@ enum reason ud_look_up(const struct tx_channel_request *request, struct tx_chann
 	return reason;
 }
 
-void tx_channels_forget(void)
+static void reset_in_child(void)
 {
 	tx_channels = (struct token_table){ 0 };
 	tx_channel_count = 0;
 }
+AT_FORK(reset_in_child);

@@ -68,7 +68,7 @@ extern struct assembly ud_assembly;
 void ud_retire_token(uint64_t token);
 bool ud_token_is_retired(uint64_t token);
 
-/* inlet.c */
+/* rx.c */
 enum reason ud_listen(const struct rx_channel_request *request, struct rx_channel **rx);
 /* Needs ud_receive_lock. Hands over a whole datagram, after counting those lost before it. */
 void rx_channel_deliver(const struct ud_rx *rx, const struct arrival *arrival,
@@ -79,12 +79,10 @@ enum reason rx_channel_admits(struct ud_rx *rx, const struct flow *flow);
 enum reason rx_channel_find(const struct flow *flow, struct ud_rx **rx);
 /* Retires the rx channels of a listener, or all of them for NULL. */
 void rx_channels_end(const struct listener *listener, enum reason reason);
-void rx_channels_forget(void);
 
 /* listener.c: for the worker. */
 enum reason listener_get(const struct endpoint *local, bool ipv6_only, struct listener **listener);
 void listener_put(struct listener *listener);
-void listeners_forget(void);
 
 /* peer.c: the senders that an rx channel has admitted. */
 /* For the worker: completes the answer to a question that was proved. Returns why not. */
@@ -92,14 +90,12 @@ enum reason peer_admit(struct ud_rx *rx, struct rdma_cm_id *id, struct ud_lookup
 /* These need ud_receive_lock. Returns until when one of them may still send, or 0. */
 uint64_t peers_revoke(struct ud_rx *rx, bool again);
 void peers_detach(struct ud_rx *rx);
-void peers_forget(void);
 
-/* outlet.c */
+/* tx.c */
 enum reason ud_look_up(const struct tx_channel_request *request, struct tx_channel **tx);
 /* For the worker: the lookup or join has given an address. Returns REASON_NONE or why not. */
 enum reason tx_channel_connect(struct ud_tx *tx, const struct fabric_event *event, uint32_t mtu,
 			   uint64_t token);
-void tx_channels_forget(void);
 
 /* lookup.c: for the worker. Each returns REASON_NONE, or why the tx channel has to end. */
 enum reason lookup_step(struct ud_tx *tx);
@@ -112,7 +108,6 @@ void member_leave(struct ud_rx *rx, const struct membership *membership);
 /* Needs ud_receive_lock. Gives a group's whole datagram to its members on that UD port. */
 void members_deliver(const struct receipt *receipt, const struct flow *flow, const uint8_t *bytes,
 		     uint32_t lost);
-void members_forget(void);
 
 /* group.c: for the worker, apart from the first. */
 bool group_is_address(const struct endpoint *endpoint);
@@ -122,7 +117,3 @@ void group_leave(struct rdma_cm_id *id, const struct endpoint *group);
 void group_drop_senders(const struct ud_port *ud_port, const struct endpoint *group);
 enum reason group_tx_step(struct ud_tx *tx);
 enum reason group_tx_event(struct ud_tx *tx, const struct fabric_event *event);
-void groups_forget(void);
-
-/* In a forked child. */
-void ud_forget(void);

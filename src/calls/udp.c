@@ -1,0 +1,133 @@
+#include "calls/udp.h"
+
+#include "process/process.h"
+
+/* Enters Shunt and takes both locks, if the descriptor is a UDP socket. */
+static struct udp *enter(int fd)
+{
+	struct file *file;
+	struct udp *udp;
+
+	if (!udp_of(file_peek(fd)))
+		return NULL;
+	thread_enter();
+	file = file_get(fd);
+	udp = udp_of(file);
+	if (udp) {
+		dgram_lock(&udp->dgram);
+		return udp;
+	}
+	if (file)
+		file_put(file);
+	thread_leave();
+	return NULL;
+}
+
+static void leave(struct udp *udp)
+{
+	dgram_unlock(&udp->dgram);
+	udp_upkeep(udp);
+	file_put(&udp->file);
+	thread_leave();
+}
+
+void udp_created(int fd)
+{
+	if (fd < 0 || thread_is_inside())
+		return;
+	process_start();
+	thread_enter();
+	udp_create(fd);
+	thread_leave();
+}
+
+void udp_addressed(int fd, const struct sockaddr *remote, socklen_t size)
+{
+	struct udp *udp = enter(fd);
+	struct endpoint peer = { 0 };
+
+	if (!udp)
+		return;
+	if (remote)
+		endpoint_from_sockaddr(&peer, remote, size);
+	dgram_addresses_changed(&udp->dgram, remote ? &peer : NULL);
+	leave(udp);
+}
+
+void udp_option_set(int fd, int level, int name, const void *value, socklen_t size)
+{
+	struct udp *udp =
+		udp_of(file_peek(fd)) && dgram_follows_option(level, name) ? enter(fd) : NULL;
+
+	if (!udp)
+		return;
+	dgram_option_set(&udp->dgram, level, name, value, size);
+	leave(udp);
+}
+
+void udp_settings_changed(int fd)
+{
+	struct udp *udp = enter(fd);
+
+	if (!udp)
+		return;
+	blocking_forget(&udp->blocking);
+	leave(udp);
+}
+
+void udp_hold(int fd, uint32_t directions, enum reason reason)
+{
+	struct udp *udp = enter(fd);
+
+	if (!udp)
+		return;
+	dgram_hold(&udp->dgram, directions, reason);
+	leave(udp);
+}
+
+bool udp_seal(int fd)
+{
+	struct udp *udp = enter(fd);
+
+	if (!udp)
+		return false;
+	dgram_bar(&udp->dgram, REASON_REQUESTED);
+	leave(udp);
+	return true;
+}
+
+bool udp_has_queued(int fd)
+{
+	struct udp *udp = enter(fd);
+	bool has_queued;
+
+	if (!udp)
+		return false;
+	has_queued = !queue_is_empty(&udp->dgram.queue);
+	leave(udp);
+	return has_queued;
+}
+
+int udp_next_size(int fd)
+{
+	struct udp *udp = enter(fd);
+	int size;
+
+	if (!udp)
+		return -1;
+	size = dgram_next_size(&udp->dgram);
+	leave(udp);
+	return size;
+}
+
+uint64_t udp_last_arrival(int fd)
+{
+	struct udp *udp = enter(fd);
+	uint64_t time;
+
+	if (!udp)
+		return 0;
+	time = dgram_last_arrival(&udp->dgram);
+	leave(udp);
+	return time;
+}
