@@ -17,8 +17,8 @@
 /* Keeps those directions on the kernel. Returns true if the kernel lacks input that is waiting. */
 static bool hold(int fd, uint32_t directions)
 {
-	tcp_hold(fd, directions, REASON_KERNEL_CALL, FOREVER);
-	udp_hold(fd, directions, REASON_KERNEL_CALL);
+	tcp_hold(fd, directions, BLOCKER_KERNEL_CALL, FOREVER);
+	udp_hold(fd, directions, BLOCKER_KERNEL_CALL);
 	return directions & POLLIN && (tcp_has_ring_bytes(fd) || udp_has_queued(fd));
 }
 
@@ -112,8 +112,8 @@ static bool prepare_linux(struct iocb **entry)
 		return hold((int)request.aio_fildes, directions_of(&request)) &&
 		       !request.aio_offset;
 	/* An epoll set, in which the kernel would miss the fast sockets. */
-	if (!barrier_for_process)
-		process_yield_to_kernel(REASON_UNSEEN_CALLS);
+	if (!process_blockers())
+		process_yield_to_kernel(BLOCKER_UNSEEN_CALLS);
 	return false;
 }
 

@@ -15,7 +15,7 @@ static int query(int fd, struct shunt_status *result, size_t size)
 
 static int seal(int fd)
 {
-	const bool served = tcp_hold(fd, BOTH_DIRECTIONS, REASON_REQUESTED, 0) || udp_seal(fd);
+	const bool served = tcp_hold(fd, BOTH_DIRECTIONS, BLOCKER_REQUESTED, 0) || udp_seal(fd);
 
 	return served ? 0 : (int)with_errno(-ENOTSOCK);
 }

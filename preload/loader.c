@@ -6,7 +6,7 @@
 #include "rebind.h"
 #include "process/process.h"
 #include "process/unseen.h"
-#include "socket/barrier.h"
+#include "socket/eligibility.h"
 
 #define START_HOOK "__gmon_start__"
 
@@ -41,12 +41,12 @@ static int list_if_new(struct dl_phdr_info *info, size_t size, void *wraps_libur
 
 static void list_objects(bool wraps_liburing)
 {
-	enum reason reason;
+	enum blocker blocker;
 
 	real_for_each_object(list_if_new, &wraps_liburing);
-	reason = unseen_review_code();
-	if (reason && !barrier_for_process)
-		process_yield_to_kernel(reason);
+	blocker = unseen_review_code();
+	if (blocker && !process_blockers())
+		process_yield_to_kernel(blocker);
 }
 
 /*
@@ -108,7 +108,7 @@ static void prepare_load(Lmid_t space, int flags)
 		return;
 	/* Another namespace has a libc of its own. */
 	if (space != LM_ID_BASE || (flags & RTLD_DEEPBIND && rebind_libc() != REBINDING_WHOLE))
-		process_yield_to_kernel(REASON_UNSEEN_CALLS);
+		process_yield_to_kernel(BLOCKER_UNSEEN_CALLS);
 	loads++;
 	has_loaded = true;
 }
@@ -166,7 +166,7 @@ static void prepare_look_up(void *handle, const char *name, bool finds_wrappers)
 	/* The library for whose sake a name was left out asks for the next definition. */
 	if (rebind_libc() == REBINDING_REFUSED ||
 	    (handle != RTLD_NEXT && rebind_has_left_out(name)))
-		process_yield_to_kernel(REASON_UNSEEN_CALLS);
+		process_yield_to_kernel(BLOCKER_UNSEEN_CALLS);
 }
 
 /*

@@ -87,9 +87,9 @@ EXPORT int clone(int (*function)(void *), void *stack, int flags, void *argument
 	EXPORT int name parameters                                                  \
 	{                                                                           \
 		int result;                                                         \
-		KEEPING_ERRNO(process_suspend_rdma(REASON_CREDENTIALS));            \
+		KEEPING_ERRNO(process_suspend_devices(BLOCKER_CREDENTIALS));            \
 		result = REAL(name) arguments;                                      \
-		KEEPING_ERRNO(process_resume_rdma(REASON_CREDENTIALS); afterwards); \
+		KEEPING_ERRNO(process_resume_devices(BLOCKER_CREDENTIALS); afterwards); \
 		return result;                                                      \
 	}
 #define CHANGING_CREDENTIALS(...) WITHOUT_RDMA(__VA_ARGS__, (void)0)
@@ -142,10 +142,10 @@ EXPORT int prctl(int option, ...)
 	if (filters) /* NOLINTNEXTLINE(performance-no-int-to-ptr): prctl passes it so. */
 		KEEPING_ERRNO(sandbox_before_filter(strict ? NULL : (void *)values[1]));
 	if (changes_credentials(option))
-		KEEPING_ERRNO(process_suspend_rdma(REASON_CREDENTIALS));
+		KEEPING_ERRNO(process_suspend_devices(BLOCKER_CREDENTIALS));
 	result = REAL(prctl)(option, values[0], values[1], values[2], values[3]);
 	if (changes_credentials(option))
-		KEEPING_ERRNO(process_resume_rdma(REASON_CREDENTIALS));
+		KEEPING_ERRNO(process_resume_devices(BLOCKER_CREDENTIALS));
 	if (filters)
 		KEEPING_ERRNO(sandbox_after_filter(!result));
 	return result;

@@ -9,7 +9,7 @@
 #include "wrap.h"
 
 #include "rebind.h"
-#include "socket/barrier.h"
+#include "socket/eligibility.h"
 
 /* More libraries between Shunt and libc that define Shunt's names than this: nothing is rebound. */
 #define MAX_INTERPOSERS 8
@@ -155,7 +155,7 @@ static void make_way_for_sanitizer(enum rebinding rebinding)
 					    NULL) &&
 		       rebind_importers(&layout.own) && rebinding == REBINDING_WHOLE && fits;
 	/* rdma-core's calls and memory would be misjudged too. */
-	barrier_add(fits ? BARRIER_RDMA : BARRIER_PROCESS, REASON_SANITIZER);
+	blocker_add(fits ? SCOPE_DEVICES : SCOPE_SOCKETS, BLOCKER_SANITIZER);
 }
 
 /* As a callback, it runs under the loader's lock, which keeps other threads out. */

@@ -47,7 +47,7 @@ static ALWAYS_INLINE ssize_t start_recv(struct tcp *tcp, struct io_call *call, i
 					const struct iovec *parts, size_t count, int flags)
 {
 	if (unlikely(flags & MSG_OOB) && sys_poll_one(fd, POLLPRI) & POLLPRI)
-		tcp_hold(fd, POLLIN, REASON_URGENT_DATA, FOREVER);
+		tcp_hold(fd, POLLIN, BLOCKER_URGENT_DATA, FOREVER);
 	if (!io_call_init(call, fd, RX, parts, count, flags) || flags & SIDE_QUEUES)
 		return IO_KERNEL;
 	return io_start(tcp, call);

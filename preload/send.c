@@ -245,8 +245,8 @@ EXPORT int sendmmsg(int fd, struct mmsghdr *messages, unsigned int count, int fl
 /* How these calls cut their bytes into datagrams is the kernel's business. */
 static void keep_udp_on_kernel(int from, int to)
 {
-	KEEPING_ERRNO(udp_hold(from, POLLIN, REASON_KERNEL_CALL));
-	KEEPING_ERRNO(udp_hold(to, POLLOUT, REASON_KERNEL_CALL));
+	KEEPING_ERRNO(udp_hold(from, POLLIN, BLOCKER_KERNEL_CALL));
+	KEEPING_ERRNO(udp_hold(to, POLLOUT, BLOCKER_KERNEL_CALL));
 }
 
 EXPORT ssize_t sendfile(int to, int from, off_t *offset, size_t size)

@@ -113,7 +113,7 @@ EXPORT int shutdown(int fd, int how)
 	if (how >= SHUT_RD && how <= SHUT_RDWR)
 		KEEPING_ERRNO(udp_hold(
 			fd, (how != SHUT_WR ? POLLIN : 0U) | (how != SHUT_RD ? POLLOUT : 0U),
-			REASON_SHUTDOWN));
+			BLOCKER_SHUTDOWN));
 	this_thread.touched_kernel = true;
 	return REAL(shutdown)(fd, how);
 }
@@ -164,8 +164,8 @@ EXPORT int getsockopt(int fd, int level, int name, void *value, socklen_t *size)
 /* SIGIO comes only from the kernel's queues. */
 static void use_signal_driven_io(int fd)
 {
-	KEEPING_ERRNO(tcp_hold(fd, BOTH_DIRECTIONS, REASON_SOCKET_OPTION, FOREVER));
-	KEEPING_ERRNO(udp_hold(fd, POLLIN, REASON_SOCKET_OPTION));
+	KEEPING_ERRNO(tcp_hold(fd, BOTH_DIRECTIONS, BLOCKER_SOCKET_OPTION, FOREVER));
+	KEEPING_ERRNO(udp_hold(fd, POLLIN, BLOCKER_SOCKET_OPTION));
 }
 
 static int real_fcntl(int fd, int command, int argument)

@@ -117,7 +117,7 @@ __attribute__((constructor)) static void start(void)
 {
 	process_start();
 	if (process_is_tracking() && !redirect_streams())
-		KEEPING_ERRNO(process_bar(REASON_STDIO));
+		KEEPING_ERRNO(process_bar(BLOCKER_STDIO));
 }
 
 EXPORT FILE *fdopen(int fd, const char *mode)
@@ -182,7 +182,7 @@ ALSO_KNOWN_AS(freopen, freopen64);
 /* It writes with an inner writev. */
 EXPORT void backtrace_symbols_fd(void *const *addresses, int count, int fd)
 {
-	KEEPING_ERRNO(tcp_hold(fd, POLLOUT, REASON_KERNEL_CALL, 100 * MILLISECOND));
+	KEEPING_ERRNO(tcp_hold(fd, POLLOUT, BLOCKER_KERNEL_CALL, 100 * MILLISECOND));
 	REAL(backtrace_symbols_fd)(addresses, count, fd);
 }
 

@@ -363,9 +363,9 @@ static long call_changing_credentials(long number, const union argument *a)
 {
 	long result;
 
-	KEEPING_ERRNO(process_suspend_rdma(REASON_CREDENTIALS));
+	KEEPING_ERRNO(process_suspend_devices(BLOCKER_CREDENTIALS));
 	result = call_real(number, a);
-	KEEPING_ERRNO(process_resume_rdma(REASON_CREDENTIALS));
+	KEEPING_ERRNO(process_resume_devices(BLOCKER_CREDENTIALS));
 	return result;
 }
 

@@ -19,7 +19,7 @@ typedef int (*set_up_function)(long, long, long, long, long);
 static int note_ring(int result)
 {
 	if (result >= 0)
-		KEEPING_ERRNO(process_yield_to_kernel(REASON_IO_URING));
+		KEEPING_ERRNO(process_yield_to_kernel(BLOCKER_IO_URING));
 	return result;
 }
 

@@ -1,6 +1,5 @@
 libcommon_a_SOURCES += \
-	src/base/fd_thread.c src/base/fd_thread.h \
-	src/reactor/wait_queue.c src/reactor/wait_queue.h \
+	src/base/at_fork.c src/base/at_fork.h \
 	src/base/clock.c src/base/clock.h \
 	src/base/compiler.h \
 	src/base/confinement.c src/base/confinement.h \
@@ -9,6 +8,7 @@ libcommon_a_SOURCES += \
 	src/base/elf.c src/base/elf.h \
 	src/base/endpoint.c src/base/endpoint.h \
 	src/base/fatal_signals.c src/base/fatal_signals.h \
+	src/base/fd_thread.c src/base/fd_thread.h \
 	src/base/fdmap.c src/base/fdmap.h \
 	src/base/folder.c src/base/folder.h \
 	src/base/held_signals.c src/base/held_signals.h \
@@ -18,10 +18,8 @@ libcommon_a_SOURCES += \
 	src/base/log.c src/base/log.h \
 	src/base/name.h \
 	src/base/netlink.c src/base/netlink.h \
-	src/session/owner.c src/session/owner.h \
 	src/base/own_thread.c src/base/own_thread.h \
 	src/base/ownfd.c src/base/ownfd.h \
-	src/reactor/pollable.c src/reactor/pollable.h \
 	src/base/pool.c src/base/pool.h \
 	src/base/procfs.c src/base/procfs.h \
 	src/base/real.c src/base/real.h \

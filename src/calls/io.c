@@ -315,11 +315,11 @@ static NOINLINE ssize_t start_kernel_only(struct tcp *tcp, struct io_call *call)
 	/* The urgent byte leaves the stream at the reader, so the kernel's counts are off for good.
 	 */
 	if (call->direction == TX && call->transfer.flags & MSG_OOB)
-		stream_hold(stream, POLLOUT, REASON_URGENT_DATA, FOREVER);
+		stream_hold(stream, POLLOUT, BLOCKER_URGENT_DATA, FOREVER);
 	pass_to_kernel(tcp, call);
 	if (!stream->pollable.managed || process_is_sandboxed)
 		return IO_KERNEL;
-	stream_hold(stream, direction_events(call->direction), REASON_KERNEL_CALL,
+	stream_hold(stream, direction_events(call->direction), BLOCKER_KERNEL_CALL,
 		    KERNEL_CALL_HOLD);
 	if (call->direction == TX)
 		stream_await_turn(stream, &call->transfer);

@@ -38,12 +38,12 @@ void tcp_accepted(int listener_fd, int fd)
 		return;
 	tcp = tcp_create(fd);
 	/* A connection gets its listener's options. */
-	if (tcp && listener->stream.side[RX].kept == REASON_SOCKET_OPTION)
-		stream_hold(&tcp->stream, BOTH_DIRECTIONS, REASON_SOCKET_OPTION, FOREVER);
+	if (tcp && listener->stream.eligibility.kept[RX] & BLOCKER_SOCKET_OPTION)
+		stream_hold(&tcp->stream, BOTH_DIRECTIONS, BLOCKER_SOCKET_OPTION, FOREVER);
 	if (tcp && listener->stream.chose_send_buffer)
 		stream_limit_backlog(&tcp->stream, true);
 	if (tcp && blocking_had_negative(&listener->blocking, listener_fd))
-		stream_hold(&tcp->stream, BOTH_DIRECTIONS, REASON_SOCKET_OPTION, FOREVER);
+		stream_hold(&tcp->stream, BOTH_DIRECTIONS, BLOCKER_SOCKET_OPTION, FOREVER);
 	if (tcp)
 		start(tcp, ROLE_SERVER);
 	file_put(&listener->file);
@@ -73,15 +73,15 @@ void tcp_disconnecting(int fd)
 	tcp_leave(tcp);
 }
 
-bool tcp_hold(int fd, uint32_t directions, enum reason reason, uint64_t duration)
+bool tcp_hold(int fd, uint32_t directions, enum blocker blocker, uint64_t duration)
 {
 	struct tcp *tcp = tcp_enter(fd);
 
 	if (!tcp)
 		return false;
-	stream_hold(&tcp->stream, directions, reason, duration);
+	stream_hold(&tcp->stream, directions, blocker, duration);
 	/* Only the real calls give control messages, so they take over at once. */
-	if (reason == REASON_SOCKET_OPTION && tcp->stream.pollable.managed)
+	if (blocker == BLOCKER_SOCKET_OPTION && tcp->stream.pollable.managed)
 		tcp_upkeep(tcp);
 	tcp_leave(tcp);
 	return true;
@@ -97,7 +97,7 @@ bool tcp_shutting_down(int fd, int how)
 
 	if (!tcp)
 		return false;
-	stream_hold(&tcp->stream, directions[how], REASON_SHUTDOWN, FOREVER);
+	stream_hold(&tcp->stream, directions[how], BLOCKER_SHUTDOWN, FOREVER);
 	deferred = how != SHUT_RD && stream_defer_fin(&tcp->stream);
 	tcp_leave(tcp);
 	return deferred;

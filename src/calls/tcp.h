@@ -15,7 +15,7 @@ bool tcp_shutting_down(int fd, int how);
 /* After a call that may have changed O_NONBLOCK, a timeout or the low-water mark. */
 void tcp_settings_changed(int fd);
 /* Seals those directions and keeps them on the kernel for that long. Returns false if not TCP. */
-bool tcp_hold(int fd, uint32_t directions, enum reason reason, uint64_t duration);
+bool tcp_hold(int fd, uint32_t directions, enum blocker blocker, uint64_t duration);
 /* FIONREAD's answer, or a negative number if the kernel's own is right. */
 int tcp_unread(int fd);
 /* Whether bytes are waiting that only Shunt can read. */

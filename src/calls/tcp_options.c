@@ -50,7 +50,7 @@ void tcp_option_set(int fd, int level, int name)
 	}
 	tcp_leave(tcp);
 	if (needs_kernel)
-		tcp_hold(fd, BOTH_DIRECTIONS, REASON_SOCKET_OPTION, FOREVER);
+		tcp_hold(fd, BOTH_DIRECTIONS, BLOCKER_SOCKET_OPTION, FOREVER);
 }
 
 /* Only the kernel's pages can be mapped. It has the caller read any other bytes in the usual way.
@@ -61,7 +61,7 @@ bool tcp_option_answer(int fd, int level, int name, void *value, const socklen_t
 	socklen_t room = 0;
 
 	if (level != IPPROTO_TCP || name != TCP_ZEROCOPY_RECEIVE ||
-	    !tcp_hold(fd, POLLIN, REASON_KERNEL_CALL, FOREVER) || !tcp_has_ring_bytes(fd) ||
+	    !tcp_hold(fd, POLLIN, BLOCKER_KERNEL_CALL, FOREVER) || !tcp_has_ring_bytes(fd) ||
 	    !user_copy(&room, size, sizeof(room)) ||
 	    !user_copy(&request, value, min_size(room, sizeof(request))))
 		return false;

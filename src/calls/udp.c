@@ -75,13 +75,13 @@ void udp_settings_changed(int fd)
 	leave(udp);
 }
 
-void udp_hold(int fd, uint32_t directions, enum reason reason)
+void udp_hold(int fd, uint32_t directions, enum blocker blocker)
 {
 	struct udp *udp = enter(fd);
 
 	if (!udp)
 		return;
-	dgram_hold(&udp->dgram, directions, reason);
+	dgram_hold(&udp->dgram, directions, blocker);
 	leave(udp);
 }
 
@@ -91,7 +91,7 @@ bool udp_seal(int fd)
 
 	if (!udp)
 		return false;
-	dgram_bar(&udp->dgram, REASON_REQUESTED);
+	dgram_bar(&udp->dgram, BLOCKER_REQUESTED);
 	leave(udp);
 	return true;
 }

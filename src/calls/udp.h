@@ -26,7 +26,7 @@ void udp_option_set(int fd, int level, int name, const void *value, socklen_t si
 /* After a call that may have changed O_NONBLOCK or a timeout. */
 void udp_settings_changed(int fd);
 /* Keeps those directions on the kernel for good. */
-void udp_hold(int fd, uint32_t directions, enum reason reason);
+void udp_hold(int fd, uint32_t directions, enum blocker blocker);
 /* Moves it to the kernel for now. Returns false if it is not UDP. */
 bool udp_seal(int fd);
 /* Whether datagrams are waiting that only Shunt can read. */

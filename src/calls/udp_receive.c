@@ -199,7 +199,7 @@ static void note_blocking_read(struct udp *udp, int flags)
 	struct dgram *dgram = &udp->dgram;
 
 	if (!pollable_wait_is_known(&dgram->pollable) && !(flags & MSG_DONTWAIT) &&
-	    !blocking_find(&udp->blocking, &dgram->side[RX].lock, &dgram->pollable, &dgram->holders)
+	    !blocking_find(&udp->blocking, &dgram->side[RX].lock, &dgram->pollable, &dgram->eligibility.holders)
 		     .nonblocking)
 		pollable_note_wait(&dgram->pollable);
 }
@@ -222,7 +222,7 @@ static NOINLINE int go_on(struct udp *udp, struct receive_call *call)
 	}
 	if (!(call->flags & MSG_DONTWAIT))
 		blocking = blocking_find(&udp->blocking, &dgram->side[RX].lock, &dgram->pollable,
-					 &dgram->holders);
+					 &dgram->eligibility.holders);
 	if (!blocking.nonblocking) {
 		pollable_note_wait(&dgram->pollable);
 		return block(udp, call, blocking.timeout[RX]);

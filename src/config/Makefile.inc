@@ -5,8 +5,8 @@ libcommon_a_SOURCES += \
 	src/config/encoding.c \
 	src/config/file.c src/config/file.h \
 	src/config/key.c src/config/key.h \
-	src/ring/memory.c src/ring/memory.h \
-	src/config/option.c src/config/option.h src/config/options.h \
+	src/config/option.c src/config/option.h \
+	src/config/options.h \
 	src/config/rule.c src/config/rule.h \
 	src/config/scalar.c src/config/scalar.h \
 	src/config/settings.c src/config/settings.h \

@@ -126,7 +126,7 @@ int descriptor_close_range(unsigned int first, unsigned int last, int flags)
 static void make_way_for_stragglers(struct file *file, const struct file_change *change)
 {
 	if (change->has_stragglers && tcp_of(file))
-		stream_hold(&tcp_of(file)->stream, BOTH_DIRECTIONS, REASON_KERNEL_CALL,
+		stream_hold(&tcp_of(file)->stream, BOTH_DIRECTIONS, BLOCKER_KERNEL_CALL,
 			    STRAGGLER_HOLD);
 }
 
@@ -196,7 +196,7 @@ static int copy_file(copy_function real_call, struct file *file, int fd, int com
 	else
 		copy = -errno;
 	if (tcp && change.has_stragglers)
-		stream_hold_locked(&tcp->stream, BOTH_DIRECTIONS, REASON_KERNEL_CALL,
+		stream_hold_locked(&tcp->stream, BOTH_DIRECTIONS, BLOCKER_KERNEL_CALL,
 				   STRAGGLER_HOLD);
 	if (tcp)
 		stream_unlock(&tcp->stream);

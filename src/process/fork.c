@@ -90,9 +90,9 @@ static void add_holder(struct holders *holders, int fd)
 static void share_udp(struct udp *udp, void *context)
 {
 	(void)context;
-	add_holder(&udp->dgram.holders, udp->dgram.pollable.fd);
+	add_holder(&udp->dgram.eligibility.holders, udp->dgram.pollable.fd);
 	blocking_forget(&udp->blocking);
-	dgram_bar(&udp->dgram, REASON_SHARED);
+	dgram_bar(&udp->dgram, BLOCKER_SHARED);
 }
 
 static void share(struct tcp *tcp, void *context)
@@ -100,10 +100,10 @@ static void share(struct tcp *tcp, void *context)
 	struct stream *stream = &tcp->stream;
 
 	(void)context;
-	add_holder(&stream->holders, stream->pollable.fd);
+	add_holder(&stream->eligibility.holders, stream->pollable.fd);
 	blocking_forget(&tcp->blocking);
 	if (stream->link || stream->offer)
-		stream_bar(stream, REASON_SHARED);
+		stream_bar(stream, BLOCKER_SHARED);
 }
 
 bool fork_is_like(uint64_t clone_flags)

@@ -83,16 +83,16 @@ static void give_tcp(struct hand_off *hand_off, struct tcp *tcp, int fd)
 	own_fd = stream->pollable.fd;
 	if (hand_off->in_vfork_child)
 		stream->pollable.fd = fd;
-	holders_add(&stream->holders, fd);
-	stream->holders.foreign = true;
+	holders_add(&stream->eligibility.holders, fd);
+	stream->eligibility.holders.foreign = true;
 	blocking_forget(&tcp->blocking);
 	if (stream->link || stream->offer)
-		stream_bar(stream, REASON_HANDED_OFF);
+		stream_bar(stream, BLOCKER_HANDED_OFF);
 	stream_restore_linger(stream);
 	loan_settle(stream);
 	hand_off->error = lend(hand_off, tcp);
 	if (!hand_off->error && !find_loan(hand_off, tcp))
-		holders_add_claimed(&stream->holders, fd, hand_off->claim);
+		holders_add_claimed(&stream->eligibility.holders, fd, hand_off->claim);
 	stream->pollable.fd = own_fd;
 	stream_unlock(stream);
 }
@@ -101,7 +101,7 @@ static void give_udp(struct hand_off *hand_off, struct udp *udp, int fd)
 {
 	begin(hand_off);
 	dgram_lock(&udp->dgram);
-	holders_add_claimed(&udp->dgram.holders, fd, hand_off->claim);
+	holders_add_claimed(&udp->dgram.eligibility.holders, fd, hand_off->claim);
 	dgram_unlock(&udp->dgram);
 	udp_give(udp, fd, hand_off->in_vfork_child);
 }
@@ -181,7 +181,7 @@ static void expect_close(struct tcp *tcp, void *context)
 
 	(void)context;
 	stream_lock(stream);
-	if (stream->link && stream->barrier != REASON_HANDED_OFF)
+	if (stream->link && !(stream->eligibility.barred & BLOCKER_HANDED_OFF))
 		stream_expect_close(stream);
 	stream_unlock(stream);
 }
@@ -211,7 +211,7 @@ int hand_off_begin_exec(struct hand_off *hand_off)
 	give_inherited(hand_off);
 	if (!hand_off->in_vfork_child && !hand_off->error) {
 		tcp_for_each(expect_close, NULL);
-		udp_retire_all(REASON_HANDED_OFF, false);
+		udp_retire_all(BLOCKER_HANDED_OFF, false);
 	}
 	leave();
 	return hand_off_in_place(hand_off);
@@ -326,7 +326,7 @@ static void leave_to_relay(struct tcp *tcp, void *context)
 		tcp->file.inode = 0;
 		tcp->file.is_stand_in = true;
 		tcp->may_be_stand_in = false;
-		holders_relock(&stream->holders, stream->pollable.fd);
+		holders_relock(&stream->eligibility.holders, stream->pollable.fd);
 	}
 	stream_unlock(stream);
 	if (stand_in >= 0)

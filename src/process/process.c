@@ -14,11 +14,12 @@
 #include "process/udp_file.h"
 #include "process/unseen.h"
 #include "tcp/courier.h"
+#include "transport/table.h"
 #include "wait/epoll.h"
 
 _Atomic bool process_is_started;
 
-static _Atomic unsigned int rdma_suspensions;
+static _Atomic unsigned int suspensions;
 
 static void expect_end(void);
 
@@ -36,7 +37,6 @@ static void start(void)
 	}
 	/* The application's next dlerror() must not report our look-ups. */
 	dlerror();
-	barrier_vet_socket = unseen_vet;
 	fork_register();
 	fatal_signals_at_abort(expect_end);
 	store_release(&process_is_started, true);
@@ -61,11 +61,11 @@ static void for_each_connection(void (*visit)(struct tcp *, void *), void *conte
 	thread_leave();
 }
 
-static void retire_datagrams(enum reason reason, bool only_rdma)
+static void retire_datagrams(uint32_t blockers, bool only_devices)
 {
 	thread_enter();
 	lock_take(&files_lock);
-	udp_retire_all(reason, only_rdma);
+	udp_retire_all(blockers, only_devices);
 	lock_drop(&files_lock);
 	thread_leave();
 }
@@ -94,7 +94,7 @@ static void expect_end(void)
 	if (thread_is_inside() || process_is_vfork_child())
 		return;
 	for_each_connection(expect_close, NULL);
-	retire_datagrams(barrier_for_process ? barrier_for_process : REASON_SHUTDOWN, false);
+	retire_datagrams(process_blockers() | BLOCKER_EXIT, false);
 }
 
 void process_exiting(void)
@@ -105,7 +105,7 @@ void process_exiting(void)
 	 * Later exit handlers and other threads may still write, and nothing would flush a ring
 	 * again.
 	 */
-	barrier_add(BARRIER_PROCESS, REASON_SHUTDOWN);
+	blocker_add(SCOPE_SOCKETS, BLOCKER_EXIT);
 	expect_end();
 }
 
@@ -113,8 +113,8 @@ static void retire(struct tcp *tcp, void *context)
 {
 	(void)context;
 	stream_lock(&tcp->stream);
-	if (tcp->stream.next_upkeep != FOREVER)
-		stream_retire(&tcp->stream, barrier_for_process);
+	if (tcp->stream.state != STREAM_UNCONNECTED)
+		stream_retire(&tcp->stream, process_blockers());
 	stream_unlock(&tcp->stream);
 	tcp_upkeep(tcp);
 	epoll_review(&tcp->stream.pollable);
@@ -142,13 +142,13 @@ static void await_couriers(void)
 	}
 }
 
-void process_bar(enum reason reason)
+void process_bar(enum blocker blocker)
 {
 	if (thread_is_inside() || process_is_vfork_child())
 		return;
-	barrier_add(BARRIER_PROCESS, reason);
+	blocker_add(SCOPE_SOCKETS, blocker);
 	for_each_connection(retire, NULL);
-	retire_datagrams(reason, false);
+	retire_datagrams(blocker, false);
 	review_datagrams();
 	await_couriers();
 }
@@ -164,11 +164,11 @@ static void requeue(struct udp *udp, void *context)
 	dgram_unlock(dgram);
 }
 
-void process_yield_to_kernel(enum reason reason)
+void process_yield_to_kernel(enum blocker blocker)
 {
 	if (thread_is_inside() || process_is_vfork_child())
 		return;
-	process_bar(reason);
+	process_bar(blocker);
 	hand_off_to_kernel(-1);
 	thread_enter();
 	lock_take(&files_lock);
@@ -178,46 +178,45 @@ void process_yield_to_kernel(enum reason reason)
 	thread_leave();
 }
 
-static void leave_rdma(struct tcp *tcp, void *context)
+static void leave_device(struct tcp *tcp, void *context)
 {
 	struct stream *stream = &tcp->stream;
 
 	(void)context;
 	stream_lock(stream);
-	if ((stream->link && stream->link->path == PATH_RDMA) ||
-	    (stream->offer && stream->offer->transport == &rdma_transport))
-		stream_retire(stream, barrier_for_rdma);
+	if (stream_uses_device(stream))
+		stream_retire(stream, device_blockers());
 	stream_unlock(stream);
 }
 
-static bool may_have_rdma(void)
+static bool may_use_device(void)
 {
-	return config_wants_rdma() && rdma_transport.suspend && process_is_tracking() &&
+	return config_wants_rdma() && transport_find(true) && process_is_tracking() &&
 	       !thread_is_inside() && !process_is_vfork_child();
 }
 
-void process_suspend_rdma(enum reason reason)
+void process_suspend_devices(enum blocker blocker)
 {
-	if (!may_have_rdma())
+	if (!may_use_device())
 		return;
 	/* Another thread must not make a new offer in between. */
-	rdma_suspensions++;
-	barrier_add(BARRIER_RDMA, reason);
-	for_each_connection(leave_rdma, NULL);
-	retire_datagrams(reason, true);
+	suspensions++;
+	blocker_add(SCOPE_DEVICES, blocker);
+	for_each_connection(leave_device, NULL);
+	retire_datagrams(blocker, true);
 	thread_enter();
-	rdma_transport.suspend();
+	transports_suspend();
 	thread_leave();
 }
 
-void process_resume_rdma(enum reason reason)
+void process_resume_devices(enum blocker blocker)
 {
-	if (!may_have_rdma())
+	if (!may_use_device())
 		return;
 	thread_enter();
-	if (!--rdma_suspensions)
-		rdma_transport.resume();
-	barrier_remove(BARRIER_RDMA, reason);
+	if (!--suspensions)
+		transports_resume();
+	blocker_remove(SCOPE_DEVICES, blocker);
 	thread_leave();
 	review_datagrams();
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/thread.h"
-#include "stats/reason.h"
+#include "socket/blocker.h"
 
 extern _Atomic bool process_is_started;
 
@@ -19,13 +19,13 @@ static inline bool process_is_tracking(void)
 void process_exiting(void);
 
 /* Moves every socket to the kernel, now and for the rest of the process's life. */
-void process_bar(enum reason reason);
+void process_bar(enum blocker blocker);
 /* The same for a process that may read unseen: the kernel also gets the input that is waiting. */
-void process_yield_to_kernel(enum reason reason);
+void process_yield_to_kernel(enum blocker blocker);
 
 /* Bracket a change, as of credentials, that RDMA's open handles would not survive. */
-void process_suspend_rdma(enum reason reason);
-void process_resume_rdma(enum reason reason);
+void process_suspend_devices(enum blocker blocker);
+void process_resume_devices(enum blocker blocker);
 
 /* Before a chroot, which may hide /proc, and after a change of namespace. */
 void process_review_surroundings(void);

@@ -10,7 +10,7 @@
 #include "process/descriptor.h"
 #include "process/relay/relay.h"
 #include "tcp/position.h"
-#include "socket/barrier.h"
+#include "socket/eligibility.h"
 #include "wait/epoll.h"
 
 #define ANSWER_TIMEOUT (200 * MILLISECOND)
@@ -165,7 +165,7 @@ static void trade(struct tcp *tcp, int connection)
 		return;
 	/* While it was lending, the relay may have given the stand-in to others. */
 	if (holders_have_lock(fd))
-		holders_add(&stream->holders, fd);
+		holders_add(&stream->eligibility.holders, fd);
 	else
 		ring = stream_begin_transplant(stream);
 	if (ring && send_token(connection, -1)) {
@@ -189,11 +189,11 @@ void reclaim_try(struct tcp *tcp)
 	int connection = -EAGAIN;
 
 	stream_lock(stream);
-	if (!stream->barrier && now >= tcp->next_reclaim) {
+	if (!stream->eligibility.barred && now >= tcp->next_reclaim) {
 		tcp->next_reclaim = now + RETRY_INTERVAL;
 		/* The bytes that come back lie in a ring, which a wait that is unseen would miss.
 		 */
-		if (!barrier_vet_socket(&stream->pollable))
+		if (!eligibility_vet(&stream->eligibility, &stream->pollable))
 			connection = call_relay(stream->pollable.fd);
 		tcp->may_be_stand_in = connection != -ECONNREFUSED;
 	}

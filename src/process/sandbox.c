@@ -90,7 +90,7 @@ void sandbox_start(void)
 	if (config.sandbox.trust_inherited ||
 	    !confinement_exceeds_init("/proc/self/status", "/proc/1/status"))
 		return;
-	barrier_add(BARRIER_PROCESS, REASON_SANDBOX);
+	blocker_add(SCOPE_SOCKETS, BLOCKER_SANDBOX);
 	process_is_sandboxed = true;
 	log_info("on the kernel: %s (%s)", reason_name(REASON_SANDBOX),
 		 reason_cause(REASON_SANDBOX));
@@ -114,10 +114,10 @@ void sandbox_before_filter(const struct sock_fprog *program)
 	pending.ended_rdma = !keeps_rdma;
 	pending.ended_links = !keeps_links && !process_is_sandboxed;
 	if (pending.ended_rdma)
-		process_suspend_rdma(REASON_SANDBOX);
+		process_suspend_devices(BLOCKER_SANDBOX);
 	if (pending.ended_links) {
 		hand_off_to_sandbox();
-		process_bar(REASON_SANDBOX);
+		process_bar(BLOCKER_SANDBOX);
 		process_is_sandboxed = true;
 	}
 	if (pending.copy)
@@ -132,8 +132,8 @@ void sandbox_after_filter(bool installed)
 		seccomp_remove(pending.copy);
 	if (pending.ended_links) {
 		process_is_sandboxed = false;
-		barrier_remove(BARRIER_PROCESS, REASON_SANDBOX);
+		blocker_remove(SCOPE_SOCKETS, BLOCKER_SANDBOX);
 	}
 	if (pending.ended_rdma)
-		process_resume_rdma(REASON_SANDBOX);
+		process_resume_devices(BLOCKER_SANDBOX);
 }

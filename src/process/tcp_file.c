@@ -8,6 +8,7 @@
 #include "process/process.h"
 #include "process/reclaim.h"
 #include "tcp/position.h"
+#include "process/unseen.h"
 #include "wait/epoll.h"
 
 static struct pool tcp_pool = { .object_size = sizeof(struct tcp),
@@ -35,7 +36,7 @@ static void move_file(struct file *file, int fd)
 
 static struct holders *holders_of(struct file *file)
 {
-	return &stream_of(file)->holders;
+	return &stream_of(file)->eligibility.holders;
 }
 
 static void count_stdio(struct file *file, uint32_t directions, int change)
@@ -45,7 +46,7 @@ static void count_stdio(struct file *file, uint32_t directions, int change)
 
 static void lose_track(struct file *file)
 {
-	stream_hold(stream_of(file), BOTH_DIRECTIONS, REASON_NO_MEMORY, FOREVER);
+	stream_hold(stream_of(file), BOTH_DIRECTIONS, BLOCKER_NO_MEMORY, FOREVER);
 }
 
 /* Whoever holds a stream's lock wants no other file's, so waiting for it is safe. */
@@ -101,7 +102,7 @@ struct tcp *tcp_create(int fd)
 
 	if (!tcp)
 		return NULL;
-	stream_init(&tcp->stream, fd);
+	stream_init(&tcp->stream, fd, unseen_vet);
 	return file_install(&tcp->file, &tcp_file_ops, &tcp->stream.pollable, fd) ? tcp_get(fd)
 										  : NULL;
 }
@@ -126,8 +127,8 @@ void tcp_adopt(int fd, bool inherited)
 	state = tcp_state(fd);
 	tcp->listening = state == STATE_LISTEN;
 	stream_lock(stream);
-	holders_add(&stream->holders, fd);
-	stream->holders.foreign = inherited;
+	holders_add(&stream->eligibility.holders, fd);
+	stream->eligibility.holders.foreign = inherited;
 	stream_unlock(stream);
 	if (state != STATE_LISTEN && state != STATE_CLOSE)
 		stream_start(stream, ROLE_UNKNOWN);
@@ -140,7 +141,7 @@ struct blocking tcp_blocking(struct tcp *tcp)
 	struct stream *stream = &tcp->stream;
 
 	return blocking_find(&tcp->blocking, &stream->side[RX].lock, &stream->pollable,
-			     &stream->holders);
+			     &stream->eligibility.holders);
 }
 
 void tcp_for_each(void (*visit)(struct tcp *tcp, void *context), void *context)

@@ -2,6 +2,7 @@
 
 #include "base/pool.h"
 #include "process/process.h"
+#include "process/unseen.h"
 #include "wait/epoll.h"
 
 static struct pool udp_pool = { .object_size = sizeof(struct udp),
@@ -29,7 +30,7 @@ static void move_file(struct file *file, int fd)
 
 static struct holders *holders_of(struct file *file)
 {
-	return &dgram_of(file)->holders;
+	return &dgram_of(file)->eligibility.holders;
 }
 
 static void count_stdio(struct file *file, uint32_t directions, int change)
@@ -42,7 +43,7 @@ static void count_stdio(struct file *file, uint32_t directions, int change)
 static void lose_track(struct file *file)
 {
 	dgram_lock(dgram_of(file));
-	dgram_hold(dgram_of(file), BOTH_DIRECTIONS, REASON_NO_MEMORY);
+	dgram_hold(dgram_of(file), BOTH_DIRECTIONS, BLOCKER_NO_MEMORY);
 	dgram_unlock(dgram_of(file));
 }
 
@@ -87,7 +88,7 @@ static struct udp *allocate(int fd)
 		process_is_sandboxed || process_is_vfork_child() ? NULL : pool_alloc(&udp_pool);
 
 	if (udp)
-		dgram_init(&udp->dgram, fd);
+		dgram_init(&udp->dgram, fd, unseen_vet);
 	return udp;
 }
 
@@ -108,8 +109,8 @@ void udp_adopt(int fd, bool inherited)
 
 	if (!udp)
 		return;
-	holders_add(&udp->dgram.holders, fd);
-	udp->dgram.holders.foreign = inherited;
+	holders_add(&udp->dgram.eligibility.holders, fd);
+	udp->dgram.eligibility.holders.foreign = inherited;
 	dgram_lock(&udp->dgram);
 	dgram_adopted(&udp->dgram);
 	dgram_unlock(&udp->dgram);
@@ -143,8 +144,8 @@ void udp_for_each(void (*visit)(struct udp *udp, void *context), void *context)
 }
 
 struct retirement {
-	enum reason reason;
-	bool only_rdma;
+	uint32_t blockers;
+	bool only_devices;
 };
 
 static void retire(struct udp *udp, void *context)
@@ -152,13 +153,13 @@ static void retire(struct udp *udp, void *context)
 	const struct retirement *retirement = context;
 
 	dgram_lock(&udp->dgram);
-	dgram_retire(&udp->dgram, retirement->reason, retirement->only_rdma);
+	dgram_retire(&udp->dgram, retirement->blockers, retirement->only_devices);
 	dgram_unlock(&udp->dgram);
 }
 
-void udp_retire_all(enum reason reason, bool only_rdma)
+void udp_retire_all(uint32_t blockers, bool only_devices)
 {
-	udp_for_each(retire, &(struct retirement){ reason, only_rdma });
+	udp_for_each(retire, &(struct retirement){ blockers, only_devices });
 }
 
 static void look_after(struct udp *udp, void *context)

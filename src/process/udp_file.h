@@ -35,5 +35,5 @@ void udp_give(struct udp *udp, int fd, bool in_vfork_child);
 /* Calls visit() for every UDP socket, with files_lock and no other lock held. */
 void udp_for_each(void (*visit)(struct udp *udp, void *context), void *context);
 /* With files_lock: closes every socket's rx channels and tx channels, or only RDMA's. */
-void udp_retire_all(enum reason reason, bool only_rdma);
+void udp_retire_all(uint32_t blockers, bool only_devices);
 void udp_upkeep_all(void);

@@ -96,14 +96,14 @@ static bool was_made_unseen(int set)
 }
 
 /* Any socket may be put into such a set or ring at any time. */
-static enum reason judge(int fd, enum kind kind)
+static enum blocker judge(int fd, enum kind kind)
 {
 	/* Another thread may just have made it through a wrapper. */
 	if (kind < KIND_EPOLL || ownfd_is(fd) || (kind == KIND_EPOLL && !was_made_unseen(fd)) ||
 	    is_known(file_entry(fd)))
-		return REASON_NONE;
+		return BLOCKER_NONE;
 	last.culprit = fd;
-	return kind == KIND_EPOLL ? REASON_UNSEEN_CALLS : REASON_IO_URING;
+	return kind == KIND_EPOLL ? BLOCKER_UNSEEN_CALLS : BLOCKER_IO_URING;
 }
 
 /* The pool may be handing the file out again, which only makes the answer stale. */
@@ -114,7 +114,7 @@ __attribute__((no_sanitize("thread"))) static bool is_set(const struct file *fil
 	return ops && ops->is_container;
 }
 
-static enum reason look(void)
+static enum blocker look(void)
 {
 	size_t set_count = 0;
 	uint64_t calls = 0;
@@ -122,7 +122,7 @@ static enum reason look(void)
 
 	for (fd = 0; fd < end; fd++) {
 		const struct file *file = file_entry(fd);
-		enum reason reason;
+		enum blocker blocker;
 		enum kind kind;
 
 		if (is_known(file)) {
@@ -132,9 +132,9 @@ static enum reason look(void)
 		}
 		calls++;
 		kind = kind_of(fd);
-		reason = judge(fd, kind);
-		if (reason)
-			return reason;
+		blocker = judge(fd, kind);
+		if (blocker)
+			return blocker;
 		if (kind == KIND_EPOLL && !ownfd_is(fd) && set_count < MAX_SETS)
 			last.sets[set_count++] = fd;
 		if (kind != KIND_CLOSED && fd >= end - FINAL_GAP && fd < (int)FDMAP_LIMIT)
@@ -143,7 +143,7 @@ static enum reason look(void)
 	last.set_count = set_count;
 	calls += (uint64_t)fd / ENTRIES_PER_CALL;
 	last.valid_until = calls > SHORT_LOOK ? clock_coarse() + calls * REUSE_PER_CALL : 0;
-	return REASON_NONE;
+	return BLOCKER_NONE;
 }
 
 struct entry_search {
@@ -200,17 +200,17 @@ static bool is_registered_unseen(struct pollable *socket)
 	return false;
 }
 
-enum reason unseen_vet(struct pollable *socket)
+enum blocker unseen_vet(struct pollable *socket)
 {
 	const int culprit = last.culprit;
-	enum reason reason = culprit ? judge(culprit, kind_of(culprit)) : REASON_NONE;
+	enum blocker blocker = culprit ? judge(culprit, kind_of(culprit)) : BLOCKER_NONE;
 
-	if (reason)
-		return reason;
+	if (blocker)
+		return blocker;
 	last.culprit = 0;
 	if (culprit || !last.valid_until || clock_coarse() >= last.valid_until)
-		reason = look();
-	if (!reason)
-		reason = unseen_search_code();
-	return !reason && socket && is_registered_unseen(socket) ? REASON_UNSEEN_CALLS : reason;
+		blocker = look();
+	if (!blocker)
+		blocker = unseen_search_code();
+	return !blocker && socket && is_registered_unseen(socket) ? BLOCKER_UNSEEN_CALLS : blocker;
 }

@@ -3,18 +3,18 @@
 
 #include "base/elf.h"
 #include "reactor/pollable.h"
-#include "stats/reason.h"
+#include "socket/blocker.h"
 
 /* At start-up: notes which descriptors were inherited. */
 void unseen_start(void);
-/* This is barrier_vet_socket(). */
-enum reason unseen_vet(struct pollable *socket);
+/* A vet_function. */
+enum blocker unseen_vet(struct pollable *socket);
 
 /* unseen_code.c: system calls that are made inline. */
 
 /* Notes an object's code, to be searched when it first matters. Needs the loader's lock. */
 void unseen_add_code(const struct elf_object *object, const char *path);
 /* Searches what has not been searched yet, and gives what was found in all of it. */
-enum reason unseen_search_code(void);
+enum blocker unseen_search_code(void);
 /* The same, unless no socket has ever been about to leave the kernel. */
-enum reason unseen_review_code(void);
+enum blocker unseen_review_code(void);

@@ -29,15 +29,15 @@ struct range {
 static struct range ranges[MAX_RANGES];
 static _Atomic size_t range_count, searched_count;
 static _Atomic bool matters;
-static _Atomic enum reason found;
+static _Atomic enum blocker found;
 
 /* The calls after which the kernel uses a socket, or reports on it, with no further call. */
-static enum reason reason_of_call(uint32_t number)
+static enum blocker blocker_of_call(uint32_t number)
 {
 	if (number == SYS_io_uring_setup)
-		return REASON_IO_URING;
-	return number == SYS_epoll_ctl || number == SYS_io_submit ? REASON_UNSEEN_CALLS
-								  : REASON_NONE;
+		return BLOCKER_IO_URING;
+	return number == SYS_epoll_ctl || number == SYS_io_submit ? BLOCKER_UNSEEN_CALLS
+								  : BLOCKER_NONE;
 }
 
 static uint32_t word_at(const uint8_t *code)
@@ -169,8 +169,8 @@ static bool loads_number(const uint8_t *code)
 
 static void examine(const struct range *range, size_t at)
 {
-	const enum reason direct = reason_of_call(loaded_as_number(range->start + at));
-	const enum reason indirect = reason_of_call(loaded_as_argument(range->start + at));
+	const enum blocker direct = blocker_of_call(loaded_as_number(range->start + at));
+	const enum blocker indirect = blocker_of_call(loaded_as_argument(range->start + at));
 
 	if (direct &&
 	    find(range, at, REACH, enters_kernel) < find(range, at + STEP, REACH, loads_number))
@@ -237,7 +237,7 @@ void unseen_add_code(const struct elf_object *object, const char *path)
 }
 
 /* Threads that come at once each search, which is better than waiting for one that is stopped. */
-enum reason unseen_search_code(void)
+enum blocker unseen_search_code(void)
 {
 	matters = true;
 	for (size_t next; !found && (next = searched_count) < range_count;) {
@@ -247,7 +247,7 @@ enum reason unseen_search_code(void)
 	return found;
 }
 
-enum reason unseen_review_code(void)
+enum blocker unseen_review_code(void)
 {
-	return matters ? unseen_search_code() : REASON_NONE;
+	return matters ? unseen_search_code() : BLOCKER_NONE;
 }

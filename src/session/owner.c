@@ -125,3 +125,15 @@ bool owner_is_behind(const struct owner *owner, int unix_fd)
 	return !sys_getsockopt(unix_fd, SOL_SOCKET, SO_PEERCRED, &peer, sizeof(peer)) &&
 	       peer.uid == owner->uid && !may_be_unmapped(peer.uid);
 }
+
+int owner_find_local(const struct flow *flow)
+{
+	struct owner owner;
+	int error;
+
+	if (endpoint_is_loopback(&flow->remote) ||
+	    !memcmp(flow->local.address, flow->remote.address, sizeof(flow->local.address)))
+		return 0;
+	error = owner_find(&owner, flow);
+	return !error || error == -EMFILE || error == -ENFILE || error == -ENOMEM ? error : -ENOENT;
+}

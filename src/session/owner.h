@@ -10,6 +10,8 @@ struct owner {
 
 /* Finds the socket at the flow's remote end. -ENOENT when this network namespace has none. */
 int owner_find(struct owner *owner, const struct flow *flow);
+/* Returns 0 if that end is on this host, -ENOENT if it is not known to be, or a shortage. */
+int owner_find_local(const struct flow *flow);
 
 /*
  * Finds the UDP socket to which the kernel would give such a datagram, if it came to this host:

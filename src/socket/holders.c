@@ -346,7 +346,7 @@ enum others holders_find_others(struct holders *holders, int fd)
 	return OTHERS_NONE;
 }
 
-enum reason holders_check(struct holders *holders, int fd, uint64_t now)
+enum blocker holders_check(struct holders *holders, int fd, uint64_t now)
 {
 	if (holders->shared && now >= holders->next_check) {
 		holders->next_check = now + holders->check_interval;
@@ -355,6 +355,6 @@ enum reason holders_check(struct holders *holders, int fd, uint64_t now)
 			holders->shared = holders->foreign = false;
 	}
 	if (!holders->shared)
-		return REASON_NONE;
-	return holders->foreign ? REASON_HANDED_OFF : REASON_SHARED;
+		return BLOCKER_NONE;
+	return holders->foreign ? BLOCKER_HANDED_OFF : BLOCKER_SHARED;
 }

@@ -9,7 +9,7 @@
 #pragma once
 
 #include "base/procfs.h"
-#include "stats/reason.h"
+#include "socket/blocker.h"
 
 #define RELAY_SLOTS 16
 
@@ -81,8 +81,8 @@ enum others {
 
 /* Releases all claims if it finds that they stand for nobody. */
 enum others holders_find_others(struct holders *holders, int fd);
-/* REASON_NONE once this process is the only holder. Looks only now and then. */
-enum reason holders_check(struct holders *holders, int fd, uint64_t now);
+/* BLOCKER_NONE once this process is the only holder. Looks only now and then. */
+enum blocker holders_check(struct holders *holders, int fd, uint64_t now);
 /* Whether there is any claim, or any lock of another process. */
 bool holders_have_lock(int fd);
 /* Whether another Shunt process, other than a relay, holds it or is about to. */

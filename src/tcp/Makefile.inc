@@ -1,5 +1,5 @@
 libshunt_so_SOURCES += \
-	src/ring/bulk.c src/ring/bulk.h \
+	src/tcp/close.c \
 	src/tcp/courier.c src/tcp/courier.h \
 	src/tcp/info.c \
 	src/tcp/internal.h \
@@ -14,8 +14,10 @@ libshunt_so_SOURCES += \
 	src/tcp/seal.c \
 	src/tcp/send.c \
 	src/tcp/stall.c \
+	src/tcp/state.c src/tcp/state.h \
 	src/tcp/status.c \
-	src/tcp/stream.h \
+	src/tcp/stream.c src/tcp/stream.h \
 	src/tcp/transfer.h \
+	src/tcp/transplant.c \
 	src/tcp/upgrade.c \
 	src/tcp/window.c src/tcp/window.h

@@ -111,15 +111,18 @@ int stream_settle_tx(struct stream *stream);
 /* With both locks. */
 void stream_withdraw_offer(struct stream *stream);
 void stream_drop_link(struct stream *stream);
-/* Has a close reset the connection, as the kernel would for unread bytes. */
-void stream_replace_linger(struct stream *stream);
 bool stream_link_is_spent(struct stream *stream);
+
+/* close.c: has a close reset the connection, as the kernel would for unread bytes. */
+void stream_replace_linger(struct stream *stream);
 
 /* remnant.c: what is left of a link whose rings are sealed. */
 /* Closes the link and keeps its receive ring. False if memory is short. */
 bool remnant_replace(struct stream *stream, enum reason reason);
 /* In a forked child, where the link is the parent's and must not be closed. */
 void remnant_inherit(struct stream *stream);
+/* For a ring that no transport ever had. Its bytes follow the control words in one mapping. */
+void remnant_create(struct stream *stream, struct ring_control *control, uint32_t size);
 
 /* receive.c */
 /*

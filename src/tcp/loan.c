@@ -60,7 +60,7 @@ bool loan_is_running(const struct stream *stream)
 
 bool loan_is_shared(const struct stream *stream)
 {
-	return stream->link && stream->holders.shared && loan_is_running(stream);
+	return stream->link && stream->eligibility.holders.shared && loan_is_running(stream);
 }
 
 void loan_await_lock(int fd, short type, enum socket_lock byte)
@@ -155,7 +155,7 @@ void loan_drain(struct stream *stream)
 	uint32_t slots = 0;
 
 	lock_take(lock);
-	if (stream->link && stream->holders.shared && loan_flush(stream))
+	if (stream->link && stream->eligibility.holders.shared && loan_flush(stream))
 		slots = loan_request_flush(stream_fd(stream));
 	while ((slots = loan_check_flush(stream_fd(stream), slots))) {
 		lock_drop(lock);

@@ -153,7 +153,7 @@ static uint32_t poll_rx(struct stream *stream, struct poll_query *query)
 	lock_take(&stream->side[RX].lock);
 	if (for_input)
 		rx_skip_lent(stream);
-	if (unlikely(stream->barrier) && for_input)
+	if (unlikely(stream->eligibility.barred) && for_input)
 		follow_borrower(stream);
 	/*
 	 * Each count is taken before its look: bytes that the look misses must make another edge.
@@ -305,7 +305,7 @@ static NOINLINE uint32_t poll_fully(struct stream *stream, struct poll_query *qu
 {
 	uint32_t events = 0;
 
-	if (unlikely(load_relaxed(&stream->awaits_answer)))
+	if (unlikely(load_relaxed(&stream->state) == STREAM_OFFERED))
 		stream_collect_answer(stream);
 	if (unlikely(!stream->watch.active)) {
 		stream_lock(stream);
@@ -313,7 +313,7 @@ static NOINLINE uint32_t poll_fully(struct stream *stream, struct poll_query *qu
 		 * The watch's first report is the edge for what came while there was none. A filter
 		 * may allow starting one, but not running the reactor.
 		 */
-		if (stream->barrier == REASON_SANDBOX || socket_watch_start(&stream->watch))
+		if (stream->eligibility.barred & BLOCKER_SANDBOX || socket_watch_start(&stream->watch))
 			look_again_soon(query);
 		else
 			reactor_poll();

@@ -295,7 +295,7 @@ static bool welcome(struct stream *stream)
 	/* Urgent data skews the count, and after SHUT_RD the ring would be sealed at once. */
 	events = sys_poll_one(fd, POLLPRI | POLLRDHUP);
 	if (error || events) {
-		stream->side[RX].kept = events & POLLPRI ? REASON_URGENT_DATA : REASON_SHUTDOWN;
+		stream->eligibility.kept[RX] |= events & POLLPRI ? BLOCKER_URGENT_DATA : BLOCKER_SHUTDOWN;
 		return false;
 	}
 	if (!stream_saw_every_byte(stream, RX, position))
@@ -330,7 +330,7 @@ int stream_settle_rx(struct stream *stream)
 
 int stream_prepare_kernel_read(struct stream *stream)
 {
-	if (unlikely(stream->side[RX].muted) && barrier_for_process != REASON_SHUTDOWN)
+	if (unlikely(stream->side[RX].muted) && !(process_blockers() & BLOCKER_EXIT))
 		courier_unmute(stream);
 	return stream->link->rx_unsettled ? stream_settle_rx(stream) : welcome(stream);
 }
@@ -526,7 +526,7 @@ int stream_receive(struct stream *stream, struct transfer *transfer)
 	rx_skip_lent(stream);
 	if (unlikely(transfer->flags & MSG_PEEK))
 		transfer_rewind(transfer);
-	if (unlikely(stream->barrier) && stream->link && stream->holders.shared)
+	if (unlikely(stream->eligibility.barred) && stream->link && stream->eligibility.holders.shared)
 		return receive_shared(stream, transfer);
 	return receive_steps(stream, transfer);
 }

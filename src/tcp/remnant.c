@@ -2,11 +2,6 @@
 #include "base/sys.h"
 #include "tcp/internal.h"
 
-/*
- * Holds the largest ring and the kernel's buffers on both sides of a relay. Mostly never touched.
- */
-#define TRANSPLANT_RING_SIZE ((uint32_t)256 << 20)
-
 static struct ring_control closed;
 
 static void consumed(struct link *link, uint64_t old_head)
@@ -81,55 +76,15 @@ void remnant_inherit(struct stream *stream)
 		take_over(stream, stream->link->mapping, REASON_SHARED);
 }
 
-bool stream_is_idle(struct stream *stream)
+void remnant_create(struct stream *stream, struct ring_control *control, uint32_t size)
 {
-	return stream->pollable.managed && !stream->link && !stream->barrier &&
-	       !stream->side[RX].kept && !stream->side[TX].kept &&
-	       !pollable_is_pinned(&stream->pollable, RX) &&
-	       !pollable_is_pinned(&stream->pollable, TX);
-}
-
-struct ring *stream_begin_transplant(struct stream *stream)
-{
-	const size_t size = sizeof(struct ring_control) + TRANSPLANT_RING_SIZE;
-	struct ring_control *control = sys_map_shared(size);
-
-	if (!control)
-		return NULL;
-	stream_withdraw_offer(stream);
-	socket_watch_stop(&stream->watch);
 	stream->remnant = (struct link){
 		.ops = &remnant_ops,
-		.rx = { control, (uint8_t *)(control + 1), TRANSPLANT_RING_SIZE },
+		.rx = { control, (uint8_t *)(control + 1), size },
 		.tx = { .control = &closed },
 		.ended = REASON_HANDED_OFF,
 		.mapping = control,
-		.mapping_size = size,
+		.mapping_size = sizeof(*control) + size,
 	};
 	stream->link = &stream->remnant;
-	return &stream->remnant.rx;
-}
-
-void stream_end_transplant(struct stream *stream)
-{
-	/*
-	 * Neither the kernel nor the peer knows that these bytes are unread, so until they are read
-	 * a zero linger stands ready to give the reset if this process is killed.
-	 */
-	stream->linger_replaced = false;
-	if (stream_ring_unread(stream))
-		stream_replace_linger(stream);
-	holders_relock(&stream->holders, stream_fd(stream));
-	socket_watch_start(&stream->watch);
-	stream->peer_is_remote = false;
-	stream->failed_offers = 0;
-	stream->next_upkeep = 0;
-}
-
-void stream_leave_to_relay(struct stream *stream)
-{
-	if (stream->link)
-		stream_drop_link(stream);
-	socket_watch_stop(&stream->watch);
-	store_relaxed(&stream->pollable.managed, false);
 }

@@ -73,7 +73,7 @@ bool stream_open_tx(struct stream *stream)
 		return false;
 	error = position_written(stream_fd(stream), stream->role, &start);
 	if (error && error != -EAGAIN)
-		side->kept = REASON_SHUTDOWN;
+		stream->eligibility.kept[TX] |= BLOCKER_SHUTDOWN;
 	if (error || !stream_saw_every_byte(stream, TX, start) || !link->ops->open(link, start))
 		return false;
 	tail = ring_position(load_acquire(&link->tx.control->tail));
@@ -118,7 +118,7 @@ static NOINLINE bool outgrows_backlog_limit(struct stream *stream, size_t size)
 	stream_room(stream);
 	if (side->position - side->known_head + size <= side->backlog_limit)
 		return false;
-	side->not_before = max_u64(side->not_before, clock_coarse() + BACKLOG_HOLD);
+	eligibility_hold(&stream->eligibility, POLLOUT, BLOCKER_KERNEL_CALL, BACKLOG_HOLD);
 	return true;
 }
 
@@ -162,7 +162,7 @@ static ALWAYS_INLINE int write_ring(struct stream *stream, struct transfer *tran
 
 	if (unlikely(socket_watch_suspects(&stream->watch, POLL_ALWAYS)) &&
 	    socket_watch_events(&stream->watch, POLL_ALWAYS) & POLL_ALWAYS) {
-		side->kept = REASON_SHUTDOWN;
+		stream->eligibility.kept[TX] |= BLOCKER_SHUTDOWN;
 		stream_seal_tx(stream);
 		return NEXT_STEP;
 	}

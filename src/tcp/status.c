@@ -94,11 +94,8 @@ void stream_set_open(struct stream *stream, enum direction direction, bool open)
 
 bool stream_may_switch(struct stream *stream, enum direction direction)
 {
-	const struct stream_side *side = &stream->side[direction];
-
-	return !stream->barrier && !side->kept && !side->stdio_users && !stream->link->ended &&
-	       !pollable_is_pinned(&stream->pollable, direction) &&
-	       (!side->not_before || clock_coarse() >= side->not_before);
+	return eligibility_allows(&stream->eligibility, direction) && !stream->link->ended &&
+	       !pollable_is_pinned(&stream->pollable, direction);
 }
 
 bool stream_saw_every_byte(struct stream *stream, enum direction direction, uint64_t position)
@@ -107,7 +104,7 @@ bool stream_saw_every_byte(struct stream *stream, enum direction direction, uint
 	const uint64_t other_bytes = position - load_relaxed(&side->kernel_bytes);
 
 	if (!side->recount && other_bytes != side->other_bytes) {
-		side->kept = REASON_UNSEEN_CALLS;
+		stream->eligibility.kept[direction] |= BLOCKER_UNSEEN_CALLS;
 		stream_set_reason(stream, REASON_UNSEEN_CALLS);
 		return false;
 	}

@@ -13,10 +13,10 @@
 #include "reactor/pollable.h"
 #include "stats/stats.h"
 #include "ring/bulk.h"
+#include "tcp/state.h"
 #include "tcp/transfer.h"
 #include "tcp/window.h"
-#include "socket/barrier.h"
-#include "socket/holders.h"
+#include "socket/eligibility.h"
 #include "ring/pace.h"
 #include "transport/transport.h"
 #include "reactor/watch.h"
@@ -42,9 +42,6 @@ struct stream_side {
 	bool open; /* the ring was open when last seen */
 	/* It was, and nothing in the kernel or in the window comes before its next bytes. */
 	bool direct;
-	enum reason kept;     /* keeps this direction on the kernel for good */
-	uint32_t stdio_users; /* and these, for as long as there are any */
-	uint64_t not_before;  /* and until then, on the coarse clock */
 	_Atomic uint32_t calls;
 	/* What the wrappers have moved through the kernel, and how much more the kernel may count.
 	 */
@@ -100,9 +97,8 @@ struct stream {
 	struct socket_stats *stats;
 	uint64_t next_upkeep; /* on the coarse clock */
 	struct policy policy;
-	bool young;	     /* too little traffic to be worth an offer */
+	_Atomic enum stream_state state;
 	_Atomic bool failed; /* on_fallback = "fail" took effect */
-	enum reason barrier; /* keeps both directions on the kernel for now */
 	_Atomic int low_water;
 	bool options_known; /* the kernel was asked, since another process last could set one */
 	bool chose_send_buffer;
@@ -110,13 +106,12 @@ struct stream {
 	struct socket_watch watch;
 	_Atomic uint32_t last_state, state_edges;
 
-	struct holders holders;
+	struct eligibility eligibility;
 	_Atomic enum reason reason; /* why it last left or missed a fast path */
 	enum role role;
 
 	struct offer *offer;
-	/* Managed for the offer's sake, so polls look for its outcome. */
-	_Atomic bool awaits_answer;
+	const struct transport *transport; /* of the offer, and then of the link */
 	uint64_t next_offer;
 	uint32_t offer_looks, failed_offers;
 	bool peer_is_remote;
@@ -133,7 +128,7 @@ struct stream {
 /* With no lock held. */
 
 /* Takes both locks, since a stale pointer may be holding one. */
-void stream_init(struct stream *stream, int fd);
+void stream_init(struct stream *stream, int fd, vet_function vet);
 /* The socket connected, or is about to. */
 void stream_start(struct stream *stream, enum role role);
 /* Offers, collects and checks on what is due. Returns true if the stream turned managed, or is
@@ -169,7 +164,7 @@ bool stream_poll_room(struct stream *stream, struct poll_query *query, bool give
 /* Makes another descriptor of the same socket the one that the stream uses. */
 void stream_move(struct stream *stream, int fd);
 /* Seals directions (POLLIN, POLLOUT) and keeps them on the kernel for that long. */
-void stream_hold(struct stream *stream, uint32_t directions, enum reason reason, uint64_t duration);
+void stream_hold(struct stream *stream, uint32_t directions, enum blocker blocker, uint64_t duration);
 /* For a send that may not wait: false if a hold would have to, since earlier bytes go first. */
 bool stream_admits_kernel_send(struct stream *stream);
 /* After a hold for shutdown: true if the FIN is seen to, as it must be when other bytes go first.
@@ -187,12 +182,12 @@ void stream_unlock(struct stream *stream);
 /* With both locks. */
 
 /* As stream_hold(), but it waits for no earlier bytes. */
-void stream_hold_locked(struct stream *stream, uint32_t directions, enum reason reason,
+void stream_hold_locked(struct stream *stream, uint32_t directions, enum blocker blocker,
 			uint64_t duration);
 /* Seals both directions, withdraws the offer, and allows neither until the next upkeep says so. */
-void stream_bar(struct stream *stream, enum reason reason);
+void stream_bar(struct stream *stream, uint32_t blockers);
 /* As stream_bar(), and lets go of the link. */
-void stream_retire(struct stream *stream, enum reason reason);
+void stream_retire(struct stream *stream, uint32_t blockers);
 /* The descriptor is about to close unseen, at exit or exec. Further use undoes this. */
 void stream_expect_close(struct stream *stream);
 void stream_restore_linger(struct stream *stream);
@@ -202,6 +197,11 @@ size_t stream_ring_unread(const struct stream *stream);
 static inline bool stream_needs_wrappers(const struct stream *stream)
 {
 	return stream_ring_unread(stream) || (stream->link && stream->link->rx_unsettled);
+}
+
+static inline bool stream_uses_device(const struct stream *stream)
+{
+	return (stream->offer || (stream->link && stream->link->path)) && stream->transport->uses_device;
 }
 
 /* Managed and without a link, in this process alone, with nothing relying on the kernel socket. */
@@ -268,7 +268,7 @@ static inline bool stream_is_due(const struct stream *stream, size_t size)
 {
 	const struct stream_side *rx = &stream->side[RX], *tx = &stream->side[TX];
 
-	if (likely(!stream->young))
+	if (likely(load_relaxed(&stream->state) != STREAM_YOUNG))
 		return clock_coarse() >= stream->next_upkeep;
 	return load_relaxed(&rx->calls) + load_relaxed(&tx->calls) >= config.upgrade.after_calls ||
 	       load_relaxed(&rx->kernel_bytes) + load_relaxed(&tx->kernel_bytes) + size >=

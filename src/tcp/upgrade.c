@@ -1,5 +1,6 @@
 /* A stream's upkeep: when to offer, taking the link, and noticing that it has ended. */
 #include "base/sys.h"
+#include "session/owner.h"
 #include "tcp/internal.h"
 #include "tcp/options.h"
 #include "tcp/position.h"
@@ -17,48 +18,6 @@
 #define RETRY_INTERVAL (250 * MILLISECOND)
 #define FULL_OFFERS 2
 
-static void reset_side(struct stream_side *side)
-{
-	const size_t kept = offsetof(struct stream_side, open);
-
-	memset((char *)side + kept, 0, sizeof(*side) - kept);
-}
-
-void stream_init(struct stream *stream, int fd)
-{
-	stream_lock(stream);
-	reset_side(&stream->side[RX]);
-	reset_side(&stream->side[TX]);
-	pollable_init(&stream->pollable, fd, stream_poll);
-	socket_watch_init(&stream->watch, &stream->pollable, KERNEL_INPUT | POLL_OUTPUT | POLLPRI);
-	stream->stats = &stats_unlisted;
-	stream->next_upkeep = FOREVER;
-	stream->policy = config.policy;
-	stream->failed = stream->linger_replaced = false;
-	stream->reset_owed = false;
-	stream->barrier = REASON_NONE;
-	stream->reason = REASON_NOT_ESTABLISHED;
-	stream->low_water = 1;
-	stream->holders = (struct holders){ 0 };
-	stream_unlock(stream);
-}
-
-void stream_start(struct stream *stream, enum role role)
-{
-	stream_lock(stream);
-	if (stream->next_upkeep == FOREVER) {
-		stream->role = role;
-		stream->young = true;
-		stream->peer_is_remote = false;
-		stream->next_upkeep = stream->next_offer = stream->failed_offers = 0;
-		stream->stats = stats_open(stream_fd(stream), IPPROTO_TCP);
-		stream->reason = stream->side[RX].kept ? stream->side[RX].kept : REASON_YOUNG;
-		if (stream->reason != REASON_YOUNG)
-			stream_set_reason(stream, stream->reason);
-	}
-	stream_unlock(stream);
-}
-
 static void attend(struct wait_queue *waiters)
 {
 	struct stream *stream = container_of(waiters, struct stream, pollable.waiters);
@@ -73,37 +32,28 @@ static void attend(struct wait_queue *waiters)
 	lock_drop(&stream->side[TX].lock);
 }
 
-static enum reason why_kept(const struct stream_side *side)
+/* A direction that is kept by itself leaves the link to the other. */
+static uint32_t find_blockers(struct stream *stream, uint64_t now)
 {
-	return side->stdio_users ? REASON_STDIO : side->kept;
-}
+	const uint32_t rx = eligibility_kept(&stream->eligibility, RX),
+		       tx = eligibility_kept(&stream->eligibility, TX);
 
-static enum reason find_barrier(struct stream *stream, uint64_t now)
-{
-	const enum reason rx_kept = why_kept(&stream->side[RX]),
-			  tx_kept = why_kept(&stream->side[TX]);
-
-	if (!config.valid)
-		return REASON_BAD_CONFIG;
-	if (barrier_for_process)
-		return barrier_for_process;
-	if (rx_kept && tx_kept)
-		return rx_kept == REASON_SHUTDOWN ? tx_kept : rx_kept;
-	if (stats_is_disabled())
-		return REASON_DISABLED;
-	return holders_check(&stream->holders, stream_fd(stream), now);
+	return rx && tx ? rx | tx | process_blockers()
+			: eligibility_review(&stream->eligibility, stream_fd(stream), now);
 }
 
 /* Options may come from a listener, from another holder, or from before an exec. */
-static enum reason read_options(struct stream *stream)
+static enum blocker read_options(struct stream *stream)
 {
 	if (stream->options_known)
-		return REASON_NONE;
-	if (options_any_need_kernel(stream_fd(stream)))
-		return stream->side[RX].kept = stream->side[TX].kept = REASON_SOCKET_OPTION;
+		return BLOCKER_NONE;
+	if (options_any_need_kernel(stream_fd(stream))) {
+		eligibility_hold(&stream->eligibility, BOTH_DIRECTIONS, BLOCKER_SOCKET_OPTION, FOREVER);
+		return BLOCKER_SOCKET_OPTION;
+	}
 	stream->options_known = true;
 	stream_read_backlog_limit(stream);
-	return REASON_NONE;
+	return BLOCKER_NONE;
 }
 
 /* Another holder may move bytes and set options. */
@@ -113,23 +63,20 @@ static void doubt_kernel_socket(struct stream *stream)
 	stream->options_known = false;
 }
 
-static enum reason choose_transport(struct stream *stream, const struct offer_request *request)
+static enum reason ask_transport(struct stream *stream, const struct offer_request *request)
 {
-	const enum allowed_path path = request->policy.path;
-	enum reason reason = REASON_NOT_RDMA_PEER;
+	enum reason reason;
 
-	if (path == ALLOW_KERNEL)
-		return REASON_RULE;
-	if (path != ALLOW_RDMA && !stream->peer_is_remote)
-		reason = shm_transport.offer(request, &stream->offer);
-	if (reason != REASON_NOT_RDMA_PEER)
-		return reason;
-	stream->peer_is_remote = true;
-	if (path == ALLOW_SHM)
-		return REASON_RULE;
-	if (!config_is_rdma_peer(&request->flow.remote))
-		return REASON_NOT_RDMA_PEER;
-	return barrier_for_rdma ? barrier_for_rdma : rdma_transport.offer(request, &stream->offer);
+	if (!stream->peer_is_remote && !request->only_look && request->policy.path != ALLOW_RDMA) {
+		const int error = owner_find_local(&request->flow);
+
+		if (error && error != -ENOENT)
+			return reason_of_shortage(error);
+		stream->peer_is_remote = error;
+	}
+	reason = eligibility_choose(&request->policy, &request->flow.remote, !stream->peer_is_remote,
+				    &stream->transport);
+	return reason ? reason : stream->transport->offer(request, &stream->offer);
 }
 
 static bool is_power_of_two(uint32_t number)
@@ -158,11 +105,11 @@ static enum reason make_offer(struct stream *stream)
 	    flow_of_socket(&request.flow, request.fd))
 		return REASON_SHUTDOWN;
 	stream->policy = request.policy = config_policy(IPPROTO_TCP, stream->role, &request.flow);
-	reason = stream->policy.path == ALLOW_KERNEL ? REASON_RULE : read_options(stream);
+	reason = stream->policy.path == ALLOW_KERNEL ? REASON_RULE : blockers_reason(read_options(stream));
 	/* Most peers never answer, so a socket is vetted with its link, unless it failed before. */
 	if (!reason && (stream->reason == REASON_UNSEEN_CALLS || stream->reason == REASON_IO_URING))
-		reason = barrier_vet_socket(&stream->pollable);
-	return reason ? reason : choose_transport(stream, &request);
+		reason = eligibility_vet(&stream->eligibility, &stream->pollable);
+	return reason ? reason : ask_transport(stream, &request);
 }
 
 static void unmanage(struct stream *stream)
@@ -173,6 +120,8 @@ static void unmanage(struct stream *stream)
 
 static void note_failure(struct stream *stream, enum reason reason, uint64_t now)
 {
+	const uint32_t kept = stream->eligibility.kept[TX] & ~BLOCKERS_ENDING;
+
 	switch (reason) {
 	case REASON_NOT_ESTABLISHED:
 	case REASON_TOO_MANY_OFFERS:
@@ -181,23 +130,23 @@ static void note_failure(struct stream *stream, enum reason reason, uint64_t now
 		break;
 	case REASON_SHUTDOWN:
 		/* It stays managed: its epoll sets would report their last events once more. */
-		stream->next_offer = FOREVER;
+		stream_advance(stream, EVENT_DECLINE);
 		if (stream->reason == REASON_PEER_LEFT)
 			return;
 		break;
 	case REASON_RULE:
 	case REASON_NOT_RDMA_PEER:
 	case REASON_NO_RDMA_LIBRARY:
-		stream->next_offer = FOREVER;
+		stream_advance(stream, EVENT_DECLINE);
 		unmanage(stream);
 		break;
 	default:
 		stream->next_offer = now + (stream->failed_offers++ ? RETRY_INTERVAL : 1);
 		unmanage(stream);
 	}
-	/* A peer that sent urgent data too gives up the link, perhaps before this end sees why. */
-	if (reason == REASON_NO_ANSWER && stream->side[TX].kept == REASON_URGENT_DATA)
-		reason = REASON_URGENT_DATA;
+	/* The peer may have the same cause, and give up the link before this end sees why. */
+	if (reason == REASON_NO_ANSWER && kept)
+		reason = blockers_reason(kept);
 	stream_set_reason(stream, reason);
 }
 
@@ -226,16 +175,9 @@ static enum reason manage(struct stream *stream)
 		return reason_of_shortage(error);
 	read_low_water(stream);
 	/* A vfork child that hands the socket on could not take the lock for this process. */
-	holders_lock(&stream->holders, stream_fd(stream));
+	holders_lock(&stream->eligibility.holders, stream_fd(stream));
 	atomic_store(&stream->pollable.managed, true);
 	return REASON_NONE;
-}
-
-/* A waiter on a managed stream hears of the answer, where one in a real call could not. */
-static void await_answer(struct stream *stream)
-{
-	if (load_relaxed(&stream->pollable.managed) || manage(stream) == REASON_NONE)
-		store_relaxed(&stream->awaits_answer, true);
 }
 
 static void offer(struct stream *stream, uint64_t now)
@@ -245,11 +187,15 @@ static void offer(struct stream *stream, uint64_t now)
 	stream->offer_looks = 0;
 	if (reason != REASON_OFFERED) {
 		note_failure(stream, reason, now);
-	} else if (!stream->failed_offers) {
-		stream_set_reason(stream, reason);
-		if (!config.upgrade.after_calls)
-			await_answer(stream);
+		return;
 	}
+	stream_advance(stream, EVENT_OFFER);
+	if (stream->failed_offers)
+		return;
+	stream_set_reason(stream, reason);
+	/* A waiter on a managed stream hears of the answer, where one in a real call could not. */
+	if (!config.upgrade.after_calls && !load_relaxed(&stream->pollable.managed))
+		manage(stream);
 }
 
 /* One look a tick serves every stream. */
@@ -270,7 +216,7 @@ static bool is_eager(const struct stream *stream)
 
 static void collect_offer(struct stream *stream, uint64_t now, bool runs_reactor)
 {
-	const struct transport *transport = stream->offer->transport;
+	const struct transport *transport = stream->transport;
 	enum reason reason = transport->collect(stream->offer, &stream->link);
 
 	if (reason == REASON_OFFERED && runs_reactor) {
@@ -283,10 +229,10 @@ static void collect_offer(struct stream *stream, uint64_t now, bool runs_reactor
 	stream->offer_looks += runs_reactor;
 	if (reason == REASON_OFFERED)
 		return;
-	store_relaxed(&stream->awaits_answer, false);
 	stream->offer = NULL;
+	stream_advance(stream, reason ? EVENT_LAPSE : EVENT_LINK);
 	if (reason == REASON_NONE) {
-		reason = barrier_vet_socket(&stream->pollable);
+		reason = eligibility_vet(&stream->eligibility, &stream->pollable);
 		if (!reason)
 			reason = manage(stream);
 		if (reason)
@@ -298,7 +244,7 @@ static void collect_offer(struct stream *stream, uint64_t now, bool runs_reactor
 		note_failure(stream, reason, now);
 		return;
 	}
-	if (stream->side[TX].kept == REASON_SHUTDOWN && stream->link->ops->shut_down)
+	if (stream->eligibility.kept[TX] & BLOCKER_SHUTDOWN && stream->link->ops->shut_down)
 		stream->link->ops->shut_down(stream->link);
 	stream->failed_offers = 0;
 	stream->last_kernel_look = now;
@@ -341,88 +287,103 @@ static void tend_link(struct stream *stream, uint64_t now)
 	/* A socket that only sends would otherwise never be rid of the link. */
 	if (link->rx_unsettled && !rx_look(link).before && !rx_look(link).unread)
 		stream_prepare_kernel_read(stream);
-	if (!stream->barrier)
+	if (!stream->eligibility.barred)
 		stream_set_reason(stream, link->ended);
 	if (stream_link_is_spent(stream) && !link->awaits_reader) {
-		/* A peer that breaks the protocol is not asked again. */
-		stream->next_offer = link->ended == REASON_PROTOCOL ? FOREVER : now;
+		const bool broke_protocol = link->ended == REASON_PROTOCOL;
+
+		stream->next_offer = now;
 		stream_drop_link(stream);
+		if (broke_protocol)
+			stream_advance(stream, EVENT_DECLINE);
 	}
 }
 
-static void apply_barrier(struct stream *stream, enum reason barrier)
+/* It stays managed then, as after a failed offer. */
+static bool has_ended(uint32_t blockers)
 {
-	/* These pass soon, and the link is worth keeping until then. */
-	if (barrier == REASON_SHARED || barrier == REASON_HANDED_OFF) {
-		if (barrier != stream->barrier || stream->offer)
-			stream_bar(stream, barrier);
-	} else if (barrier) {
-		stream_retire(stream, barrier);
+	return blockers & BLOCKERS_ENDING &&
+	       !(blockers & ~(BLOCKERS_ENDING | BLOCKER_URGENT_DATA | BLOCKER_KERNEL_CALL));
+}
+
+static void apply_blockers(struct stream *stream, uint32_t blockers)
+{
+	if (blockers & ~BLOCKERS_HOLDERS) {
+		stream_retire(stream, blockers);
 		/* The filter may forbid running the reactor. */
-		if (barrier == REASON_SANDBOX)
+		if (blockers & BLOCKER_SANDBOX)
 			socket_watch_stop(&stream->watch);
-	} else if (stream->barrier) {
-		stream->barrier = REASON_NONE;
-		stream->failed_offers = 0;
+	} else if (blockers) {
+		/* Other holders soon leave, and the link is worth keeping until then. */
+		if (blockers != stream->eligibility.barred || stream->offer)
+			stream_bar(stream, blockers);
+	} else if (stream->eligibility.barred) {
+		stream->eligibility.barred = 0;
+		stream->next_offer = stream->failed_offers = 0;
+		stream_advance(stream, EVENT_RECONSIDER);
 		if (stream->link)
 			stream_set_reason(stream, REASON_SWITCHING);
-		else
-			stream->next_offer = 0;
 	}
-	if (barrier && barrier != REASON_SHUTDOWN && !stream->link)
+	if (blockers && !has_ended(blockers) && !stream->link)
 		unmanage(stream);
 }
 
 static uint64_t next_upkeep(const struct stream *stream, uint64_t now)
 {
+	const struct holders *holders = &stream->eligibility.holders;
+
 	if (stream->offer && is_eager(stream))
 		return 0;
 	/* These want the link gone as soon as its ring is empty. */
-	if (stream->link &&
-	    (stream->barrier == REASON_SOCKET_OPTION || stream->barrier == REASON_SANDBOX))
+	if (stream->link && stream->eligibility.barred & (BLOCKER_SOCKET_OPTION | BLOCKER_SANDBOX))
 		return 0;
 	if (stream->offer || stream->link)
 		return now + UPKEEP_INTERVAL;
-	if (stream->barrier)
-		return stream->holders.shared ? max_u64(min_u64(stream->holders.next_check,
-								now + IDLE_UPKEEP_INTERVAL),
-							now + 1)
-					      : now + IDLE_UPKEEP_INTERVAL;
+	if (stream->eligibility.barred && holders->shared)
+		return max_u64(min_u64(holders->next_check, now + IDLE_UPKEEP_INTERVAL), now + 1);
+	if (stream->eligibility.barred)
+		return now + IDLE_UPKEEP_INTERVAL;
+	if (stream->state == STREAM_DECLINED)
+		return now + RETRY_INTERVAL;
 	/* A connect in progress finishes within no particular tick. */
 	if (stream->reason == REASON_NOT_ESTABLISHED)
 		return 0;
 	return min_u64(stream->next_offer, now + RETRY_INTERVAL);
 }
 
+static void review(struct stream *stream, uint64_t now)
+{
+	uint32_t blockers;
+
+	stream_advance(stream, EVENT_MATURE);
+	if (stream->stats == &stats_unlisted && !process_blockers())
+		stream_list_late(stream);
+	stream_restore_linger(stream);
+	if (stream->eligibility.holders.shared)
+		doubt_kernel_socket(stream);
+	blockers = find_blockers(stream, now);
+	apply_blockers(stream, !blockers && stream->link ? read_options(stream) : blockers);
+	if (stream->state == STREAM_LINKED)
+		tend_link(stream, now);
+	else if (stream->state == STREAM_OFFERED)
+		collect_offer(stream, now, true);
+	if (stream->state == STREAM_KERNEL && !stream->eligibility.barred && now >= stream->next_offer)
+		offer(stream, now);
+	stream->last_upkeep = now;
+	stream->next_upkeep = next_upkeep(stream, now);
+}
+
 bool stream_upkeep(struct stream *stream)
 {
 	const uint64_t now = clock_coarse();
-	enum reason barrier;
 	bool was_managed, came_back;
 
 	stream_lock(stream);
 	was_managed = load_relaxed(&stream->pollable.managed);
-	came_back = stream->holders.shared;
-	if (stream->next_upkeep != FOREVER) {
-		stream->young = false;
-		if (stream->stats == &stats_unlisted && !barrier_for_process)
-			stream_list_late(stream);
-		stream_restore_linger(stream);
-		if (stream->holders.shared)
-			doubt_kernel_socket(stream);
-		barrier = find_barrier(stream, now);
-		apply_barrier(stream, !barrier && stream->link ? read_options(stream) : barrier);
-		if (stream->link)
-			tend_link(stream, now);
-		else if (stream->offer)
-			collect_offer(stream, now, true);
-		if (!stream->link && !stream->offer && !stream->barrier &&
-		    now >= stream->next_offer)
-			offer(stream, now);
-		stream->last_upkeep = now;
-		stream->next_upkeep = next_upkeep(stream, now);
-	}
-	came_back &= !stream->holders.shared;
+	came_back = stream->eligibility.holders.shared;
+	if (stream->state != STREAM_UNCONNECTED)
+		review(stream, now);
+	came_back &= !stream->eligibility.holders.shared;
 	stream_unlock(stream);
 	return (!was_managed || came_back) && load_relaxed(&stream->pollable.managed);
 }
@@ -430,10 +391,8 @@ bool stream_upkeep(struct stream *stream)
 void stream_collect_answer(struct stream *stream)
 {
 	stream_lock(stream);
-	if (stream->offer && !stream->barrier)
+	if (stream->offer && !stream->eligibility.barred)
 		collect_offer(stream, clock_coarse(), false);
-	else
-		store_relaxed(&stream->awaits_answer, false);
 	stream_unlock(stream);
 }
 
@@ -443,19 +402,18 @@ void stream_offer_soon(struct stream *stream)
 	/* Not sooner, or a loop of short waits would never learn that nobody answers. */
 	if (stream->failed_offers >= FULL_OFFERS)
 		stream->failed_offers = 0;
-	if (stream->next_offer != FOREVER)
-		stream->next_offer = 0;
+	stream->next_offer = 0;
 	stream_unlock(stream);
 }
 
 static bool may_yet_switch(const struct stream *stream)
 {
-	if (why_kept(&stream->side[TX]) || stream->failed)
+	if (eligibility_kept(&stream->eligibility, TX) || stream->failed)
 		return false;
-	if (stream->barrier)
-		return stream->barrier == REASON_SHARED || stream->barrier == REASON_HANDED_OFF;
+	if (stream->eligibility.barred)
+		return !(stream->eligibility.barred & ~BLOCKERS_HOLDERS);
 	return stream->link || stream->offer ||
-	       (stream->next_offer != FOREVER && stream->failed_offers < FULL_OFFERS);
+	       (stream->state != STREAM_DECLINED && stream->failed_offers < FULL_OFFERS);
 }
 
 int stream_switch_now(struct stream *stream)
@@ -473,7 +431,7 @@ int stream_switch_now(struct stream *stream)
 	}
 	if (stream->side[TX].open || stream_open_tx(stream))
 		result = 0;
-	else if (stream->next_upkeep != FOREVER)
+	else if (stream->state != STREAM_UNCONNECTED)
 		result = may_yet_switch(stream) ? -EAGAIN : -EOPNOTSUPP;
 	stream_unlock(stream);
 	return result;
@@ -482,7 +440,7 @@ int stream_switch_now(struct stream *stream)
 void stream_manage(struct stream *stream)
 {
 	stream_lock(stream);
-	if (!stream->barrier)
+	if (!stream->eligibility.barred)
 		manage(stream);
 	stream_unlock(stream);
 }

@@ -143,7 +143,6 @@ struct tx_channel_ops {
 
 struct tx_channel {
 	const struct tx_channel_ops *ops;
-	enum path path;
 };
 
 struct tx_channel_request {

@@ -140,10 +140,8 @@ struct offer_request {
 	void (*needs_attention)(struct wait_queue *waiters);
 };
 
-/* Each transport embeds this in its own state. */
-struct offer {
-	const struct transport *transport;
-};
+/* Each transport has its own. */
+struct offer;
 
 /*
  * The two ends offer independently, up to a second apart, and offer again after a failure. An offer

@@ -3,9 +3,9 @@ libshunt_so_SOURCES += \
 	src/udp/choose.c \
 	src/udp/describe.c \
 	src/udp/dgram.h \
+	src/udp/dup_filter.c src/udp/dup_filter.h \
 	src/udp/groups.c \
 	src/udp/hash.h \
-	src/udp/rx_channels.c \
 	src/udp/internal.h \
 	src/udp/life.c \
 	src/udp/lookup.c \
@@ -15,7 +15,7 @@ libshunt_so_SOURCES += \
 	src/udp/receive.c \
 	src/udp/requeue.c \
 	src/udp/route.c src/udp/route.h \
+	src/udp/rx_channels.c \
 	src/udp/send.c \
 	src/udp/sink.c \
-	src/udp/status.c \
-	src/udp/dup_filter.c src/udp/dup_filter.h
+	src/udp/status.c

@@ -15,8 +15,7 @@
 #include "udp/options.h"
 #include "udp/queue.h"
 #include "stats/stats.h"
-#include "socket/barrier.h"
-#include "socket/holders.h"
+#include "socket/eligibility.h"
 #include "reactor/watch.h"
 
 #define HEARD_SOURCES 256
@@ -24,9 +23,7 @@
 
 struct dgram_side {
 	alignas(CACHE_LINE) struct lock lock;
-	enum reason kept;     /* keeps this direction on the kernel for good */
-	uint32_t stdio_users; /* and these, for as long as there are any */
-	enum reason barrier;  /* whatever keeps it there now */
+	uint32_t blockers; /* all that it has acted on for this direction */
 	enum path path;
 	/* Through the kernel, while the socket has no record. */
 	uint32_t calls;
@@ -34,8 +31,8 @@ struct dgram_side {
 };
 
 enum rx_channel_kind {
-	CHANNEL_SHM,
-	CHANNEL_RDMA,
+	CHANNEL_LOCAL,
+	CHANNEL_FABRIC,
 	CHANNEL_GROUPS,
 	CHANNEL_KINDS
 };
@@ -79,7 +76,7 @@ struct dgram_receiver {
 	uint64_t cookie;
 	enum reason refusal; /* of unicast senders */
 	bool ignores_mirrored, kernel_came_first;
-	uint64_t managed_until, rdma_until;
+	uint64_t managed_until, fabric_until;
 	struct dgram_ring *own_ring;
 	/* A hash of each source that the kernel has delivered from, above a count. */
 	uint64_t heard[HEARD_SOURCES];
@@ -97,6 +94,12 @@ struct dgram_sender {
 	uint64_t next_sweep;
 };
 
+enum dgram_state {
+	DGRAM_YOUNG, /* too little traffic to have read its options */
+	DGRAM_MATURE,
+	DGRAM_CLOSED
+};
+
 struct dgram {
 	struct dgram_side side[2];
 	struct pollable pollable;
@@ -106,9 +109,8 @@ struct dgram {
 	/* What comes before this must outlive the socket in its pool. */
 	alignas(CACHE_LINE) struct socket_stats *stats;
 	_Atomic uint64_t next_upkeep; /* on the coarse clock */
-	bool young;		      /* too little traffic to have read its options */
-	bool listed, closed;
-	enum reason barrier;
+	enum dgram_state state;
+	bool listed;
 	_Atomic enum reason reason; /* why it last left or missed a fast path */
 	struct socket_watch watch;
 	struct sink sink;
@@ -116,12 +118,12 @@ struct dgram {
 	struct queue queue;
 	struct dgram_options options;
 	struct dgram_receiver receiver;
-	struct holders holders;
+	struct eligibility eligibility;
 };
 
 /* With no lock held. */
 
-void dgram_init(struct dgram *dgram, int fd);
+void dgram_init(struct dgram *dgram, int fd, vet_function vet);
 void dgram_close(struct dgram *dgram);
 void dgram_move(struct dgram *dgram, int fd);
 /* Sees to what is due. Returns true if the socket turned managed or back. */
@@ -140,10 +142,10 @@ void dgram_adopted(struct dgram *dgram);
 /* After setsockopt succeeded. */
 void dgram_option_set(struct dgram *dgram, int level, int name, const void *value, socklen_t size);
 /* Keeps directions (POLLIN, POLLOUT) on the kernel for good. */
-void dgram_hold(struct dgram *dgram, uint32_t directions, enum reason reason);
+void dgram_hold(struct dgram *dgram, uint32_t directions, enum blocker blocker);
 void dgram_count_stdio(struct dgram *dgram, uint32_t directions, int change);
 /* Sends unicast in both directions back to the kernel, until the next upkeep says otherwise. */
-void dgram_bar(struct dgram *dgram, enum reason reason);
+void dgram_bar(struct dgram *dgram, uint32_t blockers);
 /*
  * The same before another program gets the socket, with what is queued. A vfork child has its own
  * `fd` for it, and must close none of its parent's descriptors.
@@ -152,7 +154,7 @@ void dgram_hand_off(struct dgram *dgram, int fd, bool in_vfork_child);
 /* Before a vfork, whose child cannot do this: what it sends must come after what has been sent. */
 void dgram_expect_other_sender(struct dgram *dgram);
 /* Closes the rx channels and tx channels, or only RDMA's. What is queued stays. */
-void dgram_retire(struct dgram *dgram, enum reason reason, bool only_rdma);
+void dgram_retire(struct dgram *dgram, uint32_t blockers, bool only_devices);
 /* In a forked child: keeps only the right to read what is queued. */
 void dgram_inherit(struct dgram *dgram);
 

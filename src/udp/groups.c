@@ -297,17 +297,18 @@ void groups_discover(struct dgram *dgram)
 static enum reason prepare_to_join(struct dgram *dgram, const struct group *group)
 {
 	struct dgram_receiver *receiver = &dgram->receiver;
+	const enum reason reason = eligibility_of_devices();
 	bool has_ring;
 
-	if (!config_wants_rdma())
-		return REASON_NOT_RDMA_PEER;
+	if (reason == REASON_NOT_RDMA_PEER)
+		return reason;
 	if (!receiver->dup_filter)
 		receiver->dup_filter = dup_filter_create(load_relaxed(&dgram->sink.capacity));
-	if (barrier_for_rdma)
-		return barrier_for_rdma;
+	if (reason)
+		return reason;
 	/* Two holders that both joined would each read every datagram. */
-	if (group->foreign && dgram->barrier)
-		return dgram->barrier;
+	if (group->foreign && dgram->eligibility.barred)
+		return blockers_reason(dgram->eligibility.barred);
 	lock_take(&dgram->sink_lock);
 	/* Made now, so that a child that is forked later can follow it. */
 	has_ring = sink_own_ring(dgram);
@@ -355,19 +356,17 @@ static bool follows_parent(const struct dgram *dgram)
 	bool follows = false;
 
 	queue_for_each(ring, &dgram->queue) {
-		if (ring->inherited && !dgram->barrier)
+		if (ring->inherited && !dgram->eligibility.barred)
 			dgram_ring_close(ring);
 		follows |= ring->inherited && dgram_ring_is_open(ring);
 	}
 	return follows;
 }
 
-/* Without a mirror RDMA is a group's only way in, so a barrier that will pass does not end it. */
+/* Without a mirror RDMA is a group's only way in, so a blocker that will pass does not end it. */
 static bool is_barred(const struct dgram *dgram)
 {
-	const enum reason barrier = dgram->side[RX].barrier;
-
-	return barrier && !reason_is_passing(barrier);
+	return dgram->side[RX].blockers & ~(BLOCKERS_HOLDERS | BLOCKER_KERNEL_CALL | BLOCKER_DISABLED);
 }
 
 static enum reason why_ended(struct rx_channel *rx)
@@ -396,8 +395,8 @@ void groups_review(struct dgram *dgram, uint64_t now)
 
 	if (ended)
 		dgram_set_reason(dgram, ended, NULL, NULL);
-	if (ended || (is_barred(dgram) && dgram->side[RX].barrier != REASON_SHUTDOWN))
-		groups_report_silence(dgram, ended ? ended : dgram->side[RX].barrier);
+	if (ended || (is_barred(dgram) && !(dgram->side[RX].blockers & BLOCKERS_ENDING)))
+		groups_report_silence(dgram, ended ? ended : blockers_reason(dgram->side[RX].blockers));
 	if (ended || is_barred(dgram) ||
 	    !endpoint_equal(&receiver->rx_channel_address[CHANNEL_GROUPS], &dgram->options.flow.local))
 		rx_channel_close(dgram, CHANNEL_GROUPS);
@@ -409,7 +408,7 @@ void groups_review(struct dgram *dgram, uint64_t now)
 			complete &= join(dgram, &receiver->groups->items[i]);
 	receiver->groups_are_missing = !complete;
 	receiver->rejoin_pause =
-		complete || barrier_for_rdma
+		complete || device_blockers()
 			? 0
 			: min_u64(2 * receiver->rejoin_pause + FIRST_REJOIN, LAST_REJOIN);
 	receiver->next_open[CHANNEL_GROUPS] = clock_coarse() + receiver->rejoin_pause;

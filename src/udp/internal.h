@@ -1,6 +1,7 @@
 /* What the files of the datagram layer share. */
 #pragma once
 
+#include "transport/table.h"
 #include "udp/dgram.h"
 
 /* How long a socket stays managed for a sender that may be about to come. */
@@ -20,7 +21,7 @@ static inline void dgram_want_upkeep(struct dgram *dgram)
 
 static inline void dgram_progress(const struct dgram *dgram)
 {
-	for (enum rx_channel_kind kind = CHANNEL_RDMA; kind < CHANNEL_KINDS; kind++) {
+	for (enum rx_channel_kind kind = CHANNEL_FABRIC; kind < CHANNEL_KINDS; kind++) {
 		struct rx_channel *rx = dgram->receiver.rx_channels[kind];
 
 		if (rx && rx->ops->progress)
@@ -29,9 +30,9 @@ static inline void dgram_progress(const struct dgram *dgram)
 }
 
 /* life.c */
-/* Picks the transport toward another end. Returns why there is none, or REASON_NONE. */
-enum reason dgram_choose_path(const struct policy *policy, const struct endpoint *remote,
-			      bool is_local, enum path *path);
+/* As eligibility_choose(). */
+enum reason dgram_choose_transport(const struct policy *policy, const struct endpoint *remote,
+				   bool is_local, const struct transport **transport);
 
 /* status.c: each with that direction's lock. `flow` and `policy` are for the log, or NULL. */
 void dgram_set_path(struct dgram *dgram, enum direction direction, enum path path);

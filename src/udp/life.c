@@ -7,6 +7,8 @@
 #define UPKEEP_INTERVAL (2 * MILLISECOND)
 /* With no sender on its way, only a newcomer or an operator's command can matter. */
 #define IDLE_UPKEEP_INTERVAL (10 * MILLISECOND)
+/* After these, some reader may look only in the kernel socket. */
+#define BLOCKERS_HIDING_QUEUE (BLOCKER_KERNEL_CALL | BLOCKER_IO_URING | BLOCKER_UNSEEN_CALLS)
 
 void dgram_lock(struct dgram *dgram)
 {
@@ -20,9 +22,9 @@ void dgram_unlock(struct dgram *dgram)
 	lock_drop(&dgram->side[RX].lock);
 }
 
-void dgram_init(struct dgram *dgram, int fd)
+void dgram_init(struct dgram *dgram, int fd, vet_function vet)
 {
-	const size_t kept = offsetof(struct dgram_side, kept);
+	const size_t kept = offsetof(struct dgram_side, blockers);
 
 	dgram_lock(dgram);
 	for (enum direction direction = RX; direction <= TX; direction++)
@@ -32,22 +34,17 @@ void dgram_init(struct dgram *dgram, int fd)
 	sink_init(dgram);
 	dgram->stats = &stats_unlisted;
 	dgram->next_upkeep = FOREVER;
-	dgram->young = true;
+	dgram->eligibility.vet = vet;
 	dgram->reason = REASON_YOUNG;
 	dgram_unlock(dgram);
 }
 
-enum reason dgram_choose_path(const struct policy *policy, const struct endpoint *remote,
-			      bool is_local, enum path *path)
+enum reason dgram_choose_transport(const struct policy *policy, const struct endpoint *remote,
+			      bool is_local, const struct transport **transport)
 {
-	*path = is_local && policy->path != ALLOW_RDMA ? PATH_SHM : PATH_RDMA;
-	if (policy->path == ALLOW_KERNEL || (policy->path == ALLOW_SHM && !is_local))
-		return REASON_RULE;
-	if (endpoint_is_link_local(remote))
-		return REASON_LINK_LOCAL;
-	if (*path == PATH_SHM)
-		return REASON_NONE;
-	return config_is_rdma_peer(remote) ? barrier_for_rdma : REASON_NOT_RDMA_PEER;
+	const enum reason reason = eligibility_choose(policy, remote, is_local, transport);
+
+	return reason != REASON_RULE && endpoint_is_link_local(remote) ? REASON_LINK_LOCAL : reason;
 }
 
 static void apply_options(struct dgram *dgram, bool tx_channels_are_wrong)
@@ -74,79 +71,58 @@ static void read_options(struct dgram *dgram)
 	apply_options(dgram, options_read(&dgram->options, dgram_fd(dgram)));
 	/* SIGIO comes only from the kernel's queue. */
 	if (sys_fcntl(dgram_fd(dgram), F_GETFL, 0) & O_ASYNC)
-		dgram_hold(dgram, POLLIN, REASON_SOCKET_OPTION);
+		dgram_hold(dgram, POLLIN, BLOCKER_SOCKET_OPTION);
 }
 
 /* Only now, so that a socket with a single exchange costs no more than its entry in the table. */
 static void come_of_age(struct dgram *dgram)
 {
-	dgram->young = false;
+	dgram->state = DGRAM_MATURE;
 	read_options(dgram);
-	if (dgram->holders.shared)
+	if (dgram->eligibility.holders.shared)
 		groups_discover(dgram);
 }
 
-static enum reason find_barrier(struct dgram *dgram, uint64_t now)
+static void apply_blockers(struct dgram *dgram, uint32_t barred)
 {
-	if (!config.valid)
-		return REASON_BAD_CONFIG;
-	if (barrier_for_process)
-		return barrier_for_process;
-	if (stats_is_disabled())
-		return REASON_DISABLED;
-	return holders_check(&dgram->holders, dgram_fd(dgram), now);
-}
-
-static enum reason why_kept(const struct dgram *dgram, enum direction direction)
-{
-	const struct dgram_side *side = &dgram->side[direction];
-
-	if (side->stdio_users)
-		return REASON_STDIO;
-	return side->kept ? side->kept : dgram->options.keeps[direction];
-}
-
-static void set_barriers(struct dgram *dgram, enum reason barrier)
-{
-	dgram->barrier = barrier;
+	dgram->eligibility.barred = barred;
 	for (enum direction direction = RX; direction <= TX; direction++) {
-		struct dgram_side *side = &dgram->side[direction];
-		const enum reason kept = why_kept(dgram, direction);
-		const enum reason reason = kept ? kept : barrier;
+		const uint32_t blockers = barred | eligibility_kept(&dgram->eligibility, direction) |
+					  dgram->options.keeps[direction];
 
-		if (reason == side->barrier)
+		if (blockers == dgram->side[direction].blockers)
 			continue;
-		side->barrier = reason;
-		if (direction == TX && reason != REASON_SHUTDOWN)
+		dgram->side[direction].blockers = blockers;
+		if (direction == TX && !(blockers & BLOCKERS_ENDING))
 			routes_recall(dgram);
 		if (direction == TX)
 			routes_close(dgram, false);
-		if (reason)
-			dgram_set_reason(dgram, reason, NULL, NULL);
+		if (blockers)
+			dgram_set_reason(dgram, blockers_reason(blockers), NULL, NULL);
 	}
 }
 
 static void review(struct dgram *dgram)
 {
 	const uint64_t now = clock_coarse();
-	enum reason barrier;
+	uint32_t barred;
 
 	if (dgram->stats == &stats_unlisted && !process_is_sandboxed)
 		dgram_list(dgram);
-	if (dgram->young && !process_is_sandboxed)
+	if (dgram->state == DGRAM_YOUNG && !process_is_sandboxed)
 		come_of_age(dgram);
-	barrier = find_barrier(dgram, now);
+	barred = eligibility_review(&dgram->eligibility, dgram_fd(dgram), now);
 	/* Another holder may have changed anything. */
-	if (dgram->barrier && !barrier) {
+	if (dgram->eligibility.barred && !barred) {
 		read_options(dgram);
 		groups_discover(dgram);
-	} else if (!barrier && !dgram->options.flow.local.port) {
+	} else if (!barred && !dgram->options.flow.local.port) {
 		apply_options(dgram, options_read_addresses(&dgram->options, dgram_fd(dgram)));
 	}
-	set_barriers(dgram, barrier);
+	apply_blockers(dgram, barred);
 	store_relaxed(&dgram->next_upkeep,
 		      now + (dgram->pollable.managed ? UPKEEP_INTERVAL : IDLE_UPKEEP_INTERVAL));
-	rx_channels_revoke(dgram, dgram->side[RX].barrier);
+	rx_channels_revoke(dgram, blockers_reason(dgram->side[RX].blockers));
 	groups_review(dgram, now);
 	rx_channels_review(dgram, now);
 	routes_review(dgram, now);
@@ -158,7 +134,7 @@ bool dgram_upkeep(struct dgram *dgram)
 
 	dgram_lock(dgram);
 	was_managed = dgram->pollable.managed;
-	if (!dgram->closed && dgram_is_due(dgram))
+	if (dgram->state != DGRAM_CLOSED && dgram_is_due(dgram))
 		review(dgram);
 	turned = was_managed != dgram->pollable.managed;
 	dgram_unlock(dgram);
@@ -168,7 +144,7 @@ bool dgram_upkeep(struct dgram *dgram)
 void dgram_refresh(struct dgram *dgram)
 {
 	dgram_lock(dgram);
-	if (!dgram->young) {
+	if (dgram->state != DGRAM_YOUNG) {
 		dgram->sender.next_sweep = 0;
 		dgram_want_upkeep(dgram);
 	}
@@ -180,7 +156,7 @@ void dgram_addresses_changed(struct dgram *dgram, const struct endpoint *remote)
 	bool has_groups = remote && endpoint_is_multicast(remote);
 	struct endpoint local;
 
-	if (!dgram->young)
+	if (dgram->state != DGRAM_YOUNG)
 		apply_options(dgram, options_read_addresses(&dgram->options, dgram_fd(dgram)));
 	if (!config.rule_count)
 		return;
@@ -216,13 +192,13 @@ void dgram_option_set(struct dgram *dgram, int level, int name, const void *valu
 	if (option_is_membership(level, name))
 		groups_note_option(dgram, level, name, value, size);
 	else if (!option_matters(level, name))
-		dgram_hold(dgram, BOTH_DIRECTIONS, REASON_SOCKET_OPTION);
+		dgram_hold(dgram, BOTH_DIRECTIONS, BLOCKER_SOCKET_OPTION);
 	if (sets_interface) {
 		if (size >= sizeof(request))
 			memcpy(&request, value, sizeof(request));
 		dgram->sender.group_interface = request.imr_ifindex;
 	}
-	if (dgram->young)
+	if (dgram->state == DGRAM_YOUNG)
 		return;
 	changed = options_update(&dgram->options, dgram_fd(dgram), level, name) || sets_interface;
 	if (changed)
@@ -230,32 +206,25 @@ void dgram_option_set(struct dgram *dgram, int level, int name, const void *valu
 	apply_options(dgram, changed);
 }
 
-/* Whether some reader may now look only in the kernel socket. */
-static bool hides_queue(enum reason reason)
+void dgram_bar(struct dgram *dgram, uint32_t blockers)
 {
-	return reason == REASON_KERNEL_CALL || reason == REASON_IO_URING ||
-	       reason == REASON_UNSEEN_CALLS;
-}
+	const uint32_t before = dgram->side[RX].blockers;
 
-void dgram_bar(struct dgram *dgram, enum reason reason)
-{
-	const enum reason before = dgram->side[RX].barrier;
-
-	if (dgram->young)
+	if (dgram->state == DGRAM_YOUNG)
 		return;
-	set_barriers(dgram, reason);
-	if (dgram->side[RX].barrier != before && hides_queue(dgram->side[RX].barrier))
+	apply_blockers(dgram, blockers);
+	if (dgram->side[RX].blockers & ~before & BLOCKERS_HIDING_QUEUE)
 		dgram_requeue(dgram, dgram_fd(dgram), true);
 	/* The child may exec, by when later datagrams would be in the kernel socket. */
-	else if (reason == REASON_SHARED && !before)
+	else if (blockers == BLOCKER_SHARED && !before)
 		dgram_requeue(dgram, dgram_fd(dgram), false);
-	rx_channels_revoke(dgram, dgram->side[RX].barrier);
+	rx_channels_revoke(dgram, blockers_reason(dgram->side[RX].blockers));
 	dgram_want_upkeep(dgram);
 }
 
 void dgram_hand_off(struct dgram *dgram, int fd, bool in_vfork_child)
 {
-	if (dgram->young)
+	if (dgram->state == DGRAM_YOUNG)
 		return;
 	groups_report_silence(dgram, REASON_HANDED_OFF);
 	/* The next program would read again what this one has had over RDMA. */
@@ -265,49 +234,45 @@ void dgram_hand_off(struct dgram *dgram, int fd, bool in_vfork_child)
 	dgram_requeue(dgram, fd, true);
 	dgram_want_upkeep(dgram);
 	if (!in_vfork_child)
-		dgram_bar(dgram, REASON_HANDED_OFF);
+		dgram_bar(dgram, BLOCKER_HANDED_OFF);
 	/* What was on its way over RDMA has come by now. */
-	if (dgram->receiver.rx_channels[CHANNEL_RDMA])
+	if (dgram->receiver.rx_channels[CHANNEL_FABRIC])
 		dgram_requeue(dgram, fd, true);
 	carry_leave(dgram, fd);
 }
 
 static void apply_holds(struct dgram *dgram)
 {
-	if (!dgram->young)
-		dgram_bar(dgram, dgram->barrier);
+	if (dgram->state != DGRAM_YOUNG)
+		dgram_bar(dgram, dgram->eligibility.barred);
 }
 
-void dgram_hold(struct dgram *dgram, uint32_t directions, enum reason reason)
+void dgram_hold(struct dgram *dgram, uint32_t directions, enum blocker blocker)
 {
-	for (enum direction direction = RX; direction <= TX; direction++)
-		if (directions & direction_events(direction) && !dgram->side[direction].kept)
-			dgram->side[direction].kept = reason;
+	eligibility_hold(&dgram->eligibility, directions, blocker, FOREVER);
 	apply_holds(dgram);
 }
 
 void dgram_count_stdio(struct dgram *dgram, uint32_t directions, int change)
 {
-	for (enum direction direction = RX; direction <= TX; direction++)
-		if (directions & direction_events(direction))
-			dgram->side[direction].stdio_users += (uint32_t)change;
+	eligibility_count_stdio(&dgram->eligibility, directions, change);
 	apply_holds(dgram);
 }
 
-void dgram_retire(struct dgram *dgram, enum reason reason, bool only_rdma)
+void dgram_retire(struct dgram *dgram, uint32_t blockers, bool only_devices)
 {
-	struct rx_channel *rdma = dgram->receiver.rx_channels[CHANNEL_RDMA];
+	struct rx_channel *fabric = dgram->receiver.rx_channels[CHANNEL_FABRIC];
 
-	if (dgram->young)
+	if (dgram->state == DGRAM_YOUNG)
 		return;
-	if (!only_rdma)
-		dgram_bar(dgram, reason);
-	else if (rdma)
-		rdma->ops->revoke(rdma);
-	if (reason != REASON_SHUTDOWN && reason != REASON_HANDED_OFF)
-		groups_report_silence(dgram, reason);
-	routes_close(dgram, only_rdma);
-	for (enum rx_channel_kind kind = only_rdma ? CHANNEL_RDMA : CHANNEL_SHM; kind < CHANNEL_KINDS; kind++)
+	if (!only_devices)
+		dgram_bar(dgram, blockers);
+	else if (fabric)
+		fabric->ops->revoke(fabric);
+	if (blockers & ~(BLOCKERS_ENDING | BLOCKER_HANDED_OFF))
+		groups_report_silence(dgram, blockers_reason(blockers));
+	routes_close(dgram, only_devices);
+	for (enum rx_channel_kind kind = only_devices ? CHANNEL_FABRIC : CHANNEL_LOCAL; kind < CHANNEL_KINDS; kind++)
 		rx_channel_close(dgram, kind);
 	dgram_want_upkeep(dgram);
 }
@@ -325,9 +290,9 @@ void dgram_close(struct dgram *dgram)
 	dgram_lock(dgram);
 	routes_free(dgram);
 	/* Once close has returned, the port's next socket must get all that is sent. */
-	if (dgram->receiver.rx_channels[CHANNEL_RDMA])
-		dgram->receiver.rx_channels[CHANNEL_RDMA]->ops->revoke(dgram->receiver.rx_channels[CHANNEL_RDMA]);
-	for (enum rx_channel_kind kind = CHANNEL_SHM; kind < CHANNEL_KINDS; kind++)
+	if (dgram->receiver.rx_channels[CHANNEL_FABRIC])
+		dgram->receiver.rx_channels[CHANNEL_FABRIC]->ops->revoke(dgram->receiver.rx_channels[CHANNEL_FABRIC]);
+	for (enum rx_channel_kind kind = CHANNEL_LOCAL; kind < CHANNEL_KINDS; kind++)
 		rx_channel_close(dgram, kind);
 	groups_free(dgram);
 	rx_channels_free_rings(dgram, true);
@@ -337,8 +302,8 @@ void dgram_close(struct dgram *dgram)
 	if (dgram->stats != &stats_unlisted)
 		stats_close(dgram->stats);
 	dgram->stats = &stats_unlisted;
-	dgram->side[RX].barrier = dgram->side[TX].barrier = REASON_SHUTDOWN;
-	dgram->closed = true;
+	dgram->side[RX].blockers = dgram->side[TX].blockers = BLOCKER_SHUTDOWN;
+	dgram->state = DGRAM_CLOSED;
 	dgram_unlock(dgram);
 }
 
@@ -361,12 +326,12 @@ void dgram_inherit(struct dgram *dgram)
 	memset(receiver->rx_channels, 0, sizeof(receiver->rx_channels));
 	groups_forget_joins(dgram);
 	receiver->own_ring = NULL;
-	receiver->managed_until = receiver->rdma_until = 0;
+	receiver->managed_until = receiver->fabric_until = 0;
 	queue_for_each(ring, &dgram->queue) {
 		ring->inherited = true;
 		ring->release = NULL;
 	}
 	/* Its next upkeep gives it a record of its own. */
-	if (!dgram->young)
+	if (dgram->state != DGRAM_YOUNG)
 		dgram_want_upkeep(dgram);
 }

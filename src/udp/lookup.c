@@ -73,10 +73,10 @@ static enum reason plan_group(const struct dgram *dgram, struct route *route,
 		return REASON_MULTICAST;
 	route->flags = (route->policy.mirror ? DATAGRAM_MIRRORED : 0) |
 		       (option[ipv4 ? DGRAM_GROUP_LOOP : DGRAM_GROUP_LOOP6] ? 0 : DATAGRAM_NO_LOOP);
-	return config_wants_rdma() ? barrier_for_rdma : REASON_NOT_RDMA_PEER;
+	return eligibility_of_devices();
 }
 
-static enum reason plan_unicast(struct route *route, enum path *path)
+static enum reason plan_unicast(struct route *route, const struct transport **transport)
 {
 	struct hop hop;
 
@@ -88,7 +88,7 @@ static enum reason plan_unicast(struct route *route, enum path *path)
 		return REASON_MULTICAST;
 	route->flow.local = hop.source;
 	route->policy = config_policy(IPPROTO_UDP, ROLE_CLIENT, &route->flow);
-	return dgram_choose_path(&route->policy, &route->flow.remote, hop.kind == HOP_LOCAL, path);
+	return dgram_choose_transport(&route->policy, &route->flow.remote, hop.kind == HOP_LOCAL, transport);
 }
 
 enum reason route_look_up(struct dgram *dgram, struct route *route)
@@ -101,7 +101,7 @@ enum reason route_look_up(struct dgram *dgram, struct route *route)
 		.hop_limit = (uint8_t)options->value[ipv4 ? DGRAM_HOPS : DGRAM_HOPS6],
 		.traffic_class = (uint8_t)options->value[ipv4 ? DGRAM_TOS : DGRAM_TCLASS],
 	};
-	enum path path = PATH_RDMA;
+	const struct transport *transport = transport_find(true);
 	enum reason reason;
 
 	route->policy = config.policy;
@@ -118,13 +118,13 @@ enum reason route_look_up(struct dgram *dgram, struct route *route)
 	     ipv4 != endpoint_is_ipv4(&route->flow.local)))
 		return REASON_NO_ROUTE;
 	reason = endpoint_is_multicast(&route->flow.remote) ? plan_group(dgram, route, &request)
-							    : plan_unicast(route, &path);
+							    : plan_unicast(route, &transport);
 	if (!reason)
-		reason = barrier_vet_process();
+		reason = eligibility_vet(&dgram->eligibility, NULL);
 	if (reason)
 		return reason;
 	request.flow = route->flow;
 	route->max_size = find_max_size(dgram, route, request.interface);
-	return (path == PATH_SHM ? &shm_datagram_transport : &rdma_datagram_transport)
-		->look_up(&request, &route->tx);
+	route->transport = transport;
+	return transport->look_up(&request, &route->tx);
 }

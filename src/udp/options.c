@@ -53,8 +53,8 @@ static void conclude(struct dgram_options *options)
 	for (size_t i = 0; i < ARRAY_SIZE(rows); i++)
 		if (value[i] != rows[i].neutral)
 			effects |= rows[i].effects;
-	options->keeps[RX] = effects & KEEPS_RX ? REASON_SOCKET_OPTION : REASON_NONE;
-	options->keeps[TX] = effects & KEEPS_TX ? REASON_SOCKET_OPTION : REASON_NONE;
+	options->keeps[RX] = effects & KEEPS_RX ? BLOCKER_SOCKET_OPTION : BLOCKER_NONE;
+	options->keeps[TX] = effects & KEEPS_TX ? BLOCKER_SOCKET_OPTION : BLOCKER_NONE;
 	options->wants_times =
 		value[DGRAM_TIMESTAMP] || value[DGRAM_TIMESTAMPNS] || value[DGRAM_TIMESTAMPING];
 	options->wants_control = options->wants_times || value[DGRAM_RXQ_OVFL] ||

@@ -8,7 +8,7 @@
 
 #include "base/direction.h"
 #include "base/endpoint.h"
-#include "stats/reason.h"
+#include "socket/blocker.h"
 
 /* Newer than some libc's headers. */
 #define OPTION_SO_RCVMARK 75
@@ -103,7 +103,7 @@ struct dgram_options {
 	bool wants_times, wants_control;
 	/* The remote port is 0 unless it is connected, and the local one until it is bound. */
 	struct flow flow;
-	enum reason keeps[2]; /* each direction on the kernel */
+	enum blocker keeps[2]; /* each direction on the kernel */
 	uint64_t cookie;
 	int value[DGRAM_OPTION_COUNT];
 };

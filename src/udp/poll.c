@@ -113,7 +113,7 @@ static uint32_t poll_tx(struct dgram *dgram, struct poll_query *query)
 	bool writable;
 
 	lock_take(&dgram->side[TX].lock);
-	if (sender->may_be_full || dgram->barrier)
+	if (sender->may_be_full || dgram->eligibility.barred)
 		sender->may_be_full = !(sys_poll_one(dgram_fd(dgram), POLLOUT) & POLLOUT);
 	writable = !sender->may_be_full;
 	query->edge += (uint64_t)sender->room_edges << 48;

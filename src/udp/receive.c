@@ -181,7 +181,7 @@ ssize_t dgram_receive(struct dgram *dgram, struct msghdr *message, int flags, bo
 							: read_kernel(dgram, message, flags);
 	}
 	/* With the last of the queue read, nothing else may be keeping it from the kernel. */
-	if (unlikely(dgram->side[RX].barrier) && result == -EAGAIN && !dgram->receiver.dup_filter)
+	if (unlikely(dgram->side[RX].blockers) && result == -EAGAIN && !dgram->receiver.dup_filter)
 		dgram_want_upkeep(dgram);
 	return result;
 }
@@ -219,7 +219,7 @@ ssize_t dgram_receive_quickly(struct dgram *dgram, const struct iovec *part, str
 	enum choice choice;
 	ssize_t size;
 
-	if (unlikely(dgram->options.wants_control || dgram->side[RX].barrier))
+	if (unlikely(dgram->options.wants_control || dgram->side[RX].blockers))
 		return -EAGAIN;
 	choice = dgram_choose(dgram);
 	*lingers = *lingers && choice == CHOICE_NONE && linger(dgram);
@@ -247,7 +247,7 @@ bool dgram_ask_kernel(struct dgram *dgram, uint64_t interval)
 
 uint64_t dgram_last_arrival(struct dgram *dgram)
 {
-	if (!dgram->receiver.asks_times && !dgram->young)
+	if (!dgram->receiver.asks_times && dgram->state != DGRAM_YOUNG)
 		dgram_want_upkeep(dgram);
 	dgram->receiver.asks_times = true;
 	return dgram->receiver.last_time;

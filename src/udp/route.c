@@ -11,7 +11,7 @@
 #define FIRST_RETRY (250 * MICROSECOND)
 #define LAST_RETRY (500 * MILLISECOND)
 /* A lookup across the fabric costs far more than one on this host. */
-#define LAST_RDMA_RETRY (30 * SECOND)
+#define LAST_FABRIC_RETRY (30 * SECOND)
 /* For what only a change of routes or devices can mend. */
 #define SLOW_RETRY (10 * SECOND)
 /* For this long, a receiver that does not answer may just not have read enough yet. */
@@ -58,28 +58,27 @@ struct route *route_find(struct dgram *dgram, const struct endpoint *destination
 	return weakest;
 }
 
-static void set_ready(struct dgram *dgram, struct route *route, bool ready)
+static void set_state(struct dgram *dgram, struct route *route, enum route_state state)
 {
 	struct dgram_sender *sender = &dgram->sender;
+	const bool was_ready = route->state == ROUTE_READY, ready = state == ROUTE_READY;
 
-	if (route->ready == ready)
-		return;
-	route->ready = ready;
-	sender->ready_count += ready ? 1U : -1U;
-	if (ready || !sender->ready_count)
-		dgram_set_path(dgram, TX, ready ? route->tx->path : PATH_KERNEL);
+	sender->tx_channel_count += (uint32_t)(state != ROUTE_KERNEL) - (route->state != ROUTE_KERNEL);
+	sender->ready_count += (uint32_t)ready - was_ready;
+	route->state = state;
+	if (ready != was_ready && (ready || !sender->ready_count))
+		dgram_set_path(dgram, TX, ready ? route->transport->path : PATH_KERNEL);
 }
 
 static void close_tx(struct dgram *dgram, struct route *route)
 {
 	if (!route->tx)
 		return;
-	set_ready(dgram, route, false);
+	set_state(dgram, route, ROUTE_KERNEL);
 	route->tx->ops->close(route->tx);
 	route->tx = NULL;
 	route->after_kernel = true;
 	route->gap = GAP_UNKNOWN;
-	dgram->sender.tx_channel_count--;
 }
 
 static void set_reason(struct dgram *dgram, struct route *route, enum reason reason)
@@ -98,15 +97,15 @@ static bool is_lasting(enum reason reason)
 
 static void note_failure(struct dgram *dgram, struct route *route, enum reason reason, uint64_t now)
 {
-	const bool over_rdma = route->tx && route->tx->path == PATH_RDMA;
+	const bool over_fabric = route->tx && route->transport->uses_device;
 	const uint64_t pause = min_u64(FIRST_RETRY << min_u64(route->failures++, 20), LAST_RETRY);
 	const bool is_early = now - route->first_try < ANSWER_PATIENCE;
 
 	close_tx(dgram, route);
 	route->next_try = now + (is_lasting(reason) ? SLOW_RETRY : pause);
 	/* In proportion to how long it has been failing. */
-	if (over_rdma && !is_early)
-		route->next_try = now + min_u64((now - route->first_try) / 2, LAST_RDMA_RETRY);
+	if (over_fabric && !is_early)
+		route->next_try = now + min_u64((now - route->first_try) / 2, LAST_FABRIC_RETRY);
 	if (reason == REASON_NO_ANSWER || reason == REASON_YOUNG)
 		reason = is_early ? REASON_OFFERED : REASON_NO_ANSWER;
 	set_reason(dgram, route, reason);
@@ -120,16 +119,16 @@ static void check_tx(struct dgram *dgram, struct route *route, uint64_t now)
 {
 	const enum reason reason = route->tx->ops->state(route->tx);
 
-	if (route->ready && reason) {
+	if (route->state == ROUTE_READY && reason) {
 		route->first_try = now;
 		route->failures = 0;
 	}
 	if (!reason) {
 		route->reason = REASON_NONE;
 		route->failed = false;
-		set_ready(dgram, route, true);
+		set_state(dgram, route, ROUTE_READY);
 	} else if (reason == REASON_OFFERED) {
-		set_ready(dgram, route, false);
+		set_state(dgram, route, ROUTE_PENDING);
 		route->next_try = now + POLL_INTERVAL;
 	} else {
 		note_failure(dgram, route, reason, now);
@@ -148,7 +147,7 @@ bool route_advance(struct dgram *dgram, struct route *route)
 		return false;
 	if (route->tx) {
 		check_tx(dgram, route, now);
-		return route->ready;
+		return route->state == ROUTE_READY;
 	}
 	if (!route->first_try)
 		route->first_try = now;
@@ -158,7 +157,7 @@ bool route_advance(struct dgram *dgram, struct route *route)
 		note_failure(dgram, route, reason, now);
 		return false;
 	}
-	dgram->sender.tx_channel_count++;
+	set_state(dgram, route, ROUTE_PENDING);
 	if (!route->failures)
 		set_reason(dgram, route, REASON_OFFERED);
 	return false;
@@ -173,7 +172,7 @@ void route_bypass(struct dgram *dgram, struct route *route)
 {
 	if (!route->tx)
 		return;
-	set_ready(dgram, route, false);
+	set_state(dgram, route, ROUTE_PENDING);
 	route->next_try = clock_now() + KERNEL_CALL_HOLD;
 	set_reason(dgram, route, REASON_KERNEL_CALL);
 }
@@ -204,11 +203,11 @@ void route_give_way(const struct dgram *dgram, struct route *route)
 void dgram_expect_other_sender(struct dgram *dgram)
 {
 	routes_for_each(route, &dgram->sender) {
-		if (!route->ready)
+		if (route->state != ROUTE_READY)
 			continue;
 		route_give_way(dgram, route);
 		route->gap = GAP_UNKNOWN;
-		set_ready(dgram, route, false);
+		set_state(dgram, route, ROUTE_PENDING);
 	}
 }
 
@@ -228,16 +227,16 @@ void routes_review(struct dgram *dgram, uint64_t now)
 		route->swept = route->sent;
 		if (now - route->last_used >= IDLE_LIMIT)
 			close_tx(dgram, route);
-		else if (route->ready || now >= route->next_try)
+		else if (route->state == ROUTE_READY || now >= route->next_try)
 			check_tx(dgram, route, now);
 	}
 }
 
-void routes_close(struct dgram *dgram, bool only_rdma)
+void routes_close(struct dgram *dgram, bool only_devices)
 {
 	routes_for_each(route, &dgram->sender) {
 		if (!route->flow.remote.port ||
-		    (only_rdma && (!route->tx || route->tx->path != PATH_RDMA)))
+		    (only_devices && (!route->tx || !route->transport->uses_device)))
 			continue;
 		close_tx(dgram, route);
 		route->next_try = route->first_try = route->failures = 0;

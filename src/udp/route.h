@@ -5,9 +5,15 @@
 
 #define GAP_UNKNOWN (DATAGRAM_ALL_FLAGS / DATAGRAM_GAP_UNIT + 1)
 
+enum route_state {
+	ROUTE_KERNEL,  /* it has no channel */
+	ROUTE_PENDING, /* its channel is being looked up, or is set aside for a while */
+	ROUTE_READY    /* its channel took the last datagram, or said that it would */
+};
+
 struct route {
 	struct tx_channel *tx;
-	bool ready;	   /* the tx channel took the last datagram, or said that it would */
+	enum route_state state;
 	bool after_kernel; /* the last one went through the kernel */
 	bool failed;	   /* on_fallback = "fail" took effect */
 	uint32_t flags;	   /* of enum datagram_flag, for every datagram */
@@ -16,6 +22,7 @@ struct route {
 	uint32_t sent, swept; /* datagrams, and how many of them at the last sweep */
 	struct flow flow;     /* the remote port is 0 in a free entry */
 
+	const struct transport *transport; /* of the channel */
 	uint32_t failures;
 	enum reason reason;
 	uint64_t next_try, first_try, last_used;
@@ -39,7 +46,7 @@ void route_give_way(const struct dgram *dgram, struct route *route);
 
 /* Closes tx channels that have ended or lain idle. */
 void routes_review(struct dgram *dgram, uint64_t now);
-void routes_close(struct dgram *dgram, bool only_rdma);
+void routes_close(struct dgram *dgram, bool only_devices);
 void routes_free(struct dgram *dgram);
 /* In a forked child. */
 void routes_forget(struct dgram *dgram);

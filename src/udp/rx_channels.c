@@ -8,8 +8,7 @@
 
 enum reason rx_channel_open(struct dgram *dgram, enum rx_channel_kind kind)
 {
-	const struct datagram_transport *transport =
-		kind == CHANNEL_SHM ? &shm_datagram_transport : &rdma_datagram_transport;
+	const struct transport *transport = transport_find(kind != CHANNEL_LOCAL);
 	const struct rx_channel_request request = {
 		.sink = &dgram->sink,
 		.local = dgram->options.flow.local,
@@ -17,7 +16,7 @@ enum reason rx_channel_open(struct dgram *dgram, enum rx_channel_kind kind)
 		.cookie = dgram->options.cookie,
 		.unicast = kind != CHANNEL_GROUPS,
 	};
-	enum reason reason = barrier_vet_socket(&dgram->pollable);
+	enum reason reason = eligibility_vet(&dgram->eligibility, &dgram->pollable);
 
 	if (reason)
 		return reason;
@@ -40,9 +39,9 @@ void rx_channel_close(struct dgram *dgram, enum rx_channel_kind kind)
 	else
 		sink_reconsider(dgram);
 	lock_take(&dgram->sink_lock);
-	if (kind == CHANNEL_RDMA)
-		receiver->rdma_until = 0;
-	if (receiver->own_ring && !receiver->rx_channels[CHANNEL_RDMA] && !receiver->rx_channels[CHANNEL_GROUPS])
+	if (kind == CHANNEL_FABRIC)
+		receiver->fabric_until = 0;
+	if (receiver->own_ring && !receiver->rx_channels[CHANNEL_FABRIC] && !receiver->rx_channels[CHANNEL_GROUPS])
 		dgram_ring_close(receiver->own_ring);
 	lock_drop(&dgram->sink_lock);
 }
@@ -60,7 +59,7 @@ void rx_channels_revoke(struct dgram *dgram, enum reason reason)
 	if (!moved && (revoked || !refusal))
 		return;
 	dgram_keep_order(dgram);
-	for (enum rx_channel_kind kind = CHANNEL_SHM; kind <= CHANNEL_RDMA; kind++) {
+	for (enum rx_channel_kind kind = CHANNEL_LOCAL; kind <= CHANNEL_FABRIC; kind++) {
 		if (!receiver->rx_channels[kind])
 			continue;
 		receiver->rx_channels[kind]->ops->revoke(receiver->rx_channels[kind]);
@@ -68,7 +67,7 @@ void rx_channels_revoke(struct dgram *dgram, enum reason reason)
 			dgram_set_reason(dgram, refusal, NULL, NULL);
 	}
 	lock_take(&dgram->sink_lock);
-	receiver->rdma_until = 0;
+	receiver->fabric_until = 0;
 	if (refusal)
 		receiver->managed_until = 0;
 	/* What its senders send next comes through the kernel, and so after it. */
@@ -84,18 +83,18 @@ static void consider(struct dgram *dgram, const struct endpoint *source, uint64_
 	const struct policy policy = config_policy(IPPROTO_UDP, ROLE_SERVER, &flow);
 	enum reason reason = receiver->refusal;
 	enum rx_channel_kind kind;
-	enum path path = PATH_KERNEL;
+	const struct transport *transport = NULL;
 
 	if (!reason)
-		reason = dgram_choose_path(&policy, source, interface_of_address(source), &path);
-	kind = path == PATH_SHM ? CHANNEL_SHM : CHANNEL_RDMA;
+		reason = dgram_choose_transport(&policy, source, interface_of_address(source), &transport);
+	kind = transport && !transport->uses_device ? CHANNEL_LOCAL : CHANNEL_FABRIC;
 	if (!reason && (receiver->rx_channels[kind] || receiver->next_open[kind]))
 		return;
 	if (!reason)
 		reason = rx_channel_open(dgram, kind);
 	dgram_set_reason(dgram, reason ? reason : REASON_OFFERED, &flow, &policy);
 	if (reason) {
-		if (path && (reason_is_passing(reason) || reason == REASON_NO_DESCRIPTORS ||
+		if (transport && (reason_is_passing(reason) || reason == REASON_NO_DESCRIPTORS ||
 			     reason == REASON_NO_MEMORY))
 			receiver->next_open[kind] = now + REOPEN_INTERVAL;
 		return;
@@ -156,10 +155,10 @@ static bool must_be_managed(const struct dgram *dgram, uint64_t now)
 	queue_for_each(ring, &dgram->queue)
 		if (ring != receiver->own_ring || !dgram_ring_is_empty(ring))
 			return true;
-	if (barrier_for_process)
+	if (process_blockers())
 		return false;
 	return now < receiver->managed_until || receiver->dup_filter ||
-	       (receiver->expects_groups && !dgram->side[RX].kept);
+	       (receiver->expects_groups && !dgram->eligibility.kept[RX]);
 }
 
 /* Needs the sink lock. */
@@ -167,10 +166,10 @@ static enum path find_path(const struct dgram *dgram, uint64_t now)
 {
 	queue_for_each(ring, &dgram->queue)
 		if (!ring->prefix_size && dgram_ring_is_open(ring) && dgram_ring_end(ring))
-			return PATH_SHM;
+			return transport_find(false)->path;
 	return groups_are_joined(dgram) ||
-			       (dgram->receiver.own_ring && now < dgram->receiver.rdma_until)
-		       ? PATH_RDMA
+			       (dgram->receiver.own_ring && now < dgram->receiver.fabric_until)
+		       ? transport_find(true)->path
 		       : PATH_KERNEL;
 }
 
@@ -190,7 +189,7 @@ static void review_managing(struct dgram *dgram, uint64_t now)
 	dgram_set_path(dgram, RX, path);
 	if (managed) {
 		/* Without a watch, each look asks the kernel. */
-		if (!dgram->watch.active && !barrier_for_process)
+		if (!dgram->watch.active && !process_blockers())
 			socket_watch_start(&dgram->watch);
 		return;
 	}
@@ -204,8 +203,8 @@ void rx_channels_review(struct dgram *dgram, uint64_t now)
 {
 	struct dgram_receiver *receiver = &dgram->receiver;
 
-	check_rx(dgram, CHANNEL_SHM, now);
-	check_rx(dgram, CHANNEL_RDMA, now);
+	check_rx(dgram, CHANNEL_LOCAL, now);
+	check_rx(dgram, CHANNEL_FABRIC, now);
 	/* A reader that waits where Shunt cannot see it would sleep through a fast datagram. */
 	if (receiver->candidate.port &&
 	    (receiver->refusal || pollable_wait_is_known(&dgram->pollable))) {
@@ -220,6 +219,6 @@ void rx_channels_review(struct dgram *dgram, uint64_t now)
 		receiver->kernel_drops = dgram_kernel_memory(dgram_fd(dgram), SK_MEMINFO_DROPS,
 							     receiver->kernel_drops);
 	/* A socket that is never idle waits nowhere, and so would answer no sender. */
-	if (receiver->rx_channels[CHANNEL_SHM] || receiver->rx_channels[CHANNEL_RDMA])
+	if (receiver->rx_channels[CHANNEL_LOCAL] || receiver->rx_channels[CHANNEL_FABRIC])
 		reactor_poll();
 }

@@ -95,10 +95,10 @@ static ALWAYS_INLINE struct route *plan(struct dgram *dgram, const struct msghdr
 	if (unlikely(!route))
 		return NULL;
 	if (likely(is_plain && !message->msg_controllen &&
-		   (likely(route->ready) || route_advance(dgram, route)) &&
+		   (likely(route->state == ROUTE_READY) || route_advance(dgram, route)) &&
 		   describe(datagram, message, route)))
 		return route;
-	if (route->ready && is_plain && will_be_refused(message, route))
+	if (route->state == ROUTE_READY && is_plain && will_be_refused(message, route))
 		return NULL;
 	if (!is_plain || message->msg_controllen) {
 		route_bypass(dgram, route);
@@ -197,7 +197,7 @@ static bool is_for_group(const struct msghdr *message)
 static NOINLINE int send_plain(struct dgram *dgram, const struct mmsghdr *messages,
 			       unsigned int count, int flags, unsigned int *plain)
 {
-	const bool has_routes = !dgram->young && !dgram->side[TX].barrier;
+	const bool has_routes = dgram->state != DGRAM_YOUNG && !dgram->side[TX].blockers;
 	const struct route *last = dgram->sender.last;
 	struct datagram unused;
 	struct endpoint destination;
@@ -206,7 +206,7 @@ static NOINLINE int send_plain(struct dgram *dgram, const struct mmsghdr *messag
 	    find_destination(dgram, &messages->msg_hdr, &destination))
 		return -ENOLINK;
 	/* A group's members do not answer, so there is no reason to wait for more traffic. */
-	if (dgram->young && config.rule_count && is_for_group(&messages->msg_hdr))
+	if (dgram->state == DGRAM_YOUNG && config.rule_count && is_for_group(&messages->msg_hdr))
 		dgram_want_upkeep(dgram);
 	*plain = has_routes ? 1 : count;
 	while (*plain < count && !plan(dgram, &messages[*plain].msg_hdr, flags, &unused))
@@ -220,7 +220,7 @@ int dgram_send(struct dgram *dgram, struct mmsghdr *messages, unsigned int count
 	       unsigned int *plain)
 {
 	struct datagram first;
-	struct route *route = likely(!dgram->young && !dgram->side[TX].barrier)
+	struct route *route = likely(dgram->state != DGRAM_YOUNG && !dgram->side[TX].blockers)
 				      ? plan(dgram, &messages->msg_hdr, flags, &first)
 				      : NULL;
 
@@ -264,8 +264,8 @@ bool dgram_send_quickly(struct dgram *dgram, const struct iovec *part, int flags
 	struct route *route = dgram->sender.last;
 	struct direction_stats *stats;
 
-	if (unlikely(!route || dgram->young || dgram->side[TX].barrier || dgram->sender.corked ||
-		     flags & ~PLAIN_FLAGS || !route->ready || route->after_kernel ||
+	if (unlikely(!route || dgram->state == DGRAM_YOUNG || dgram->side[TX].blockers || dgram->sender.corked ||
+		     flags & ~PLAIN_FLAGS || route->state != ROUTE_READY || route->after_kernel ||
 		     route->flags & DATAGRAM_MIRRORED || part->iov_len > route->max_size ||
 		     !leads_to(dgram, route, name, name_size) ||
 		     !user_can_read(part->iov_base, part->iov_len)))

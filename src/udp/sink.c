@@ -58,7 +58,7 @@ void sink_hear(struct dgram *dgram, const struct endpoint *source)
 	    !(*entry & HEARD_CONSIDERED) && !receiver->candidate.port) {
 		*entry |= HEARD_CONSIDERED;
 		receiver->candidate = *source;
-		if (!dgram->young)
+		if (dgram->state != DGRAM_YOUNG)
 			dgram_want_upkeep(dgram);
 	}
 	lock_drop(&dgram->sink_lock);
@@ -101,19 +101,19 @@ bool sink_set_refusal(struct dgram *dgram, enum reason refusal)
 	receiver->cookie = dgram->options.cookie;
 	receiver->refusal = refusal;
 	/* Whichever holder reads the kernel's copy would repeat one that was read here. */
-	receiver->ignores_mirrored = dgram->barrier;
+	receiver->ignores_mirrored = dgram->eligibility.barred;
 	lock_drop(&dgram->sink_lock);
 	return moved;
 }
 
-static enum reason check_policy(const struct flow *flow, bool *over_rdma)
+static enum reason check_policy(const struct flow *flow, bool *over_fabric)
 {
 	const struct policy policy = config_policy(IPPROTO_UDP, ROLE_SERVER, flow);
-	enum path path;
-	const enum reason reason = dgram_choose_path(&policy, &flow->remote,
-						     interface_of_address(&flow->remote), &path);
+	const struct transport *transport;
+	const enum reason reason = dgram_choose_transport(&policy, &flow->remote,
+						     interface_of_address(&flow->remote), &transport);
 
-	*over_rdma = path == PATH_RDMA;
+	*over_fabric = transport && transport->uses_device;
 	return reason;
 }
 
@@ -145,8 +145,8 @@ static enum reason admits(struct sink *sink, const struct flow *flow)
 {
 	struct dgram *dgram = dgram_of(sink);
 	struct owner owner = { 0 };
-	bool over_rdma;
-	enum reason reason = check_policy(flow, &over_rdma);
+	bool over_fabric;
+	enum reason reason = check_policy(flow, &over_fabric);
 	const int error = reason ? 0 : owner_find_receiver(&owner, &flow->remote, &flow->local);
 
 	if (reason)
@@ -156,10 +156,10 @@ static enum reason admits(struct sink *sink, const struct flow *flow)
 	lock_take(&dgram->sink_lock);
 	reason = check_state(dgram, flow, owner.cookie);
 	/* A lease without a place for its datagrams would lose them all. */
-	if (!reason && over_rdma && !sink_own_ring(dgram))
+	if (!reason && over_fabric && !sink_own_ring(dgram))
 		reason = REASON_NO_MEMORY;
-	if (!reason && over_rdma)
-		dgram->receiver.rdma_until = dgram->receiver.managed_until;
+	if (!reason && over_fabric)
+		dgram->receiver.fabric_until = dgram->receiver.managed_until;
 	lock_drop(&dgram->sink_lock);
 	return reason;
 }

@@ -22,7 +22,7 @@ void dgram_set_path(struct dgram *dgram, enum direction direction, enum path pat
 			 direction == RX ? "receiving" : "sending", path_name(path));
 	}
 	/* What a return to the kernel will mean, unless a cause is named for it. */
-	if (path && !dgram->side[!direction].barrier)
+	if (path && !dgram->side[!direction].blockers)
 		dgram->reason = REASON_PEER_LEFT;
 	side->path = path;
 	store_relaxed(&dgram->stats->direction[direction].path, (uint8_t)path);

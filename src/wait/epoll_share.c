@@ -24,9 +24,9 @@ static bool is_shared(struct pollable *target)
 	struct dgram *dgram = container_of(target, struct dgram, pollable);
 
 	if (target->poll == stream_poll)
-		return stream->holders.shared;
+		return stream->eligibility.holders.shared;
 	if (target->poll == dgram_poll)
-		return dgram->holders.shared;
+		return dgram->eligibility.holders.shared;
 	return load_relaxed(&container_of(target, struct epoll_set, pollable)->family) != NULL;
 }
 
@@ -49,10 +49,10 @@ static void seal(struct pollable *target)
 
 	if (target->poll == stream_poll) {
 		stream_hold(container_of(target, struct stream, pollable), BOTH_DIRECTIONS,
-			    REASON_SHARED, 0);
+			    BLOCKER_SHARED, 0);
 	} else if (target->poll == dgram_poll) {
 		dgram_lock(dgram);
-		dgram_bar(dgram, REASON_SHARED);
+		dgram_bar(dgram, BLOCKER_SHARED);
 		dgram_unlock(dgram);
 	}
 }

@@ -24,7 +24,7 @@ static void detach(struct relay *relay)
 	wait_queue_init(&relay->stream->pollable.waiters);
 	stream_inherit(relay->stream);
 	/* The relay takes its turns itself. */
-	relay->stream->holders.shared = false;
+	relay->stream->eligibility.holders.shared = false;
 	relay->stream->policy.on_fallback = FALLBACK_QUIET;
 }
 

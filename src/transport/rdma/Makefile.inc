@@ -1,8 +1,6 @@
 # These need no verbs, so their tests and fuzzers are in every build.
 libcommon_a_SOURCES += \
-	src/session/backoff.c src/session/backoff.h \
 	src/transport/rdma/device/fd_copy.c src/transport/rdma/device/fd_copy.h \
-	src/session/proof.c src/session/proof.h \
 	src/transport/rdma/rc/wire.c src/transport/rdma/rc/wire.h \
 	src/transport/rdma/ud/assembly.c src/transport/rdma/ud/assembly.h \
 	src/transport/rdma/ud/wire.c src/transport/rdma/ud/wire.h
@@ -15,6 +13,7 @@ libcommon_a_SOURCES += \
 	src/transport/rdma/device/device.c src/transport/rdma/device/device.h \
 	src/transport/rdma/device/fabric.c src/transport/rdma/device/fabric.h \
 	src/transport/rdma/device/library.c src/transport/rdma/device/library.h \
+	src/transport/rdma/device/worker.c src/transport/rdma/device/worker.h \
 	src/transport/rdma/rc/cursors.h \
 	src/transport/rdma/rc/dial.c \
 	src/transport/rdma/rc/health.c \
@@ -30,22 +29,18 @@ libcommon_a_SOURCES += \
 	src/transport/rdma/rc/reader.c \
 	src/transport/rdma/rc/resume.c \
 	src/transport/rdma/rc/writer.c \
-	src/transport/rdma/transport.c \
-	src/transport/rdma/ud/request.c src/transport/rdma/ud/request.h \
+	src/transport/rdma/transport.c src/transport/rdma/transport.h \
 	src/transport/rdma/ud/group.c \
-	src/transport/rdma/ud/rx.c \
 	src/transport/rdma/ud/listener.c \
 	src/transport/rdma/ud/lookup.c \
 	src/transport/rdma/ud/member.c \
-	src/transport/rdma/ud/tx.c \
 	src/transport/rdma/ud/peer.c \
+	src/transport/rdma/ud/port.c src/transport/rdma/ud/port.h \
 	src/transport/rdma/ud/post.c \
 	src/transport/rdma/ud/receive.c \
-	src/transport/rdma/ud/port.c src/transport/rdma/ud/port.h \
+	src/transport/rdma/ud/request.c src/transport/rdma/ud/request.h \
+	src/transport/rdma/ud/rx.c \
 	src/transport/rdma/ud/table.h \
-	src/transport/rdma/ud/transport.c \
-	src/transport/rdma/ud/ud.h \
-	src/transport/rdma/device/worker.c src/transport/rdma/device/worker.h
-else
-libcommon_a_SOURCES += src/transport/rdma/absent.c
+	src/transport/rdma/ud/tx.c \
+	src/transport/rdma/ud/ud.h
 endif

@@ -404,7 +404,7 @@ static enum reason add_tx(const struct tx_channel_request *request, const struct
 	if (!tx)
 		return REASON_NO_MEMORY;
 	*tx = (struct shm_tx){
-		.tx = { &shm_tx_ops, PATH_SHM },
+		.tx = { &shm_tx_ops },
 		.source_fd = request->fd,
 		.flow = request->flow,
 		.handshake = { .kind = &handshake_for_tx,

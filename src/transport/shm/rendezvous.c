@@ -28,7 +28,6 @@ enum offer_state {
 };
 
 struct shm_offer {
-	struct offer offer;
 	struct list node; /* in `pending` while it holds a descriptor */
 	struct lobby_entry lobby;
 	struct flow flow;
@@ -223,20 +222,6 @@ static void look_from_lobby(struct shm_offer *offer, uint64_t now)
 	}
 }
 
-static enum reason check_is_local(const struct flow *flow)
-{
-	struct owner owner;
-	int error;
-
-	if (endpoint_is_loopback(&flow->remote) ||
-	    !memcmp(flow->local.address, flow->remote.address, sizeof(flow->local.address)))
-		return REASON_OFFERED;
-	error = owner_find(&owner, flow);
-	if (error == -EMFILE || error == -ENFILE || error == -ENOMEM)
-		return reason_of_shortage(error);
-	return error ? REASON_NOT_RDMA_PEER : REASON_OFFERED;
-}
-
 static enum reason add_offer(const struct offer_request *request, struct offer **result)
 {
 	const uint64_t now = clock_coarse();
@@ -248,7 +233,6 @@ static enum reason add_offer(const struct offer_request *request, struct offer *
 	if (!offer)
 		return REASON_NO_MEMORY;
 	*offer = (struct shm_offer){
-		.offer = { &shm_transport },
 		.lobby = { .flow = &offer->flow, .admit = admit_from_lobby },
 		.flow = request->flow,
 		.handshake = { .kind = &handshake_for_link,
@@ -267,16 +251,14 @@ static enum reason add_offer(const struct offer_request *request, struct offer *
 		pool_free(&offer_pool, offer);
 		return reason;
 	}
-	*result = &offer->offer;
+	*result = (struct offer *)offer;
 	return REASON_OFFERED;
 }
 
 static enum reason shm_offer(const struct offer_request *request, struct offer **result)
 {
-	enum reason reason = request->only_look ? REASON_OFFERED : check_is_local(&request->flow);
+	enum reason reason;
 
-	if (reason != REASON_OFFERED)
-		return reason;
 	if (pending_count >= config.upgrade.max_offers / 2)
 		reactor_poll();
 	lock_take(&reactor_lock);
@@ -287,7 +269,7 @@ static enum reason shm_offer(const struct offer_request *request, struct offer *
 
 static enum reason shm_collect(struct offer *base, struct link **link)
 {
-	struct shm_offer *offer = container_of(base, struct shm_offer, offer);
+	struct shm_offer *offer = (struct shm_offer *)base;
 	const uint64_t now = clock_coarse();
 	enum reason outcome;
 
@@ -306,7 +288,7 @@ static enum reason shm_collect(struct offer *base, struct link **link)
 
 static void shm_withdraw(struct offer *base)
 {
-	struct shm_offer *offer = container_of(base, struct shm_offer, offer);
+	struct shm_offer *offer = (struct shm_offer *)base;
 
 	lock_take(&reactor_lock);
 	/* An answer that is already here is taken, so that the host sees us leave. */

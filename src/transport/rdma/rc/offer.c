@@ -8,7 +8,6 @@
 #include "session/backoff.h"
 #include "transport/rdma/rc/knock.h"
 #include "base/at_fork.h"
-#include "transport/rdma/transport.h"
 
 /* The ends offer up to a second apart, and each may have its libraries to load first. */
 #define LIFETIME (2 * SECOND + offer_answer_time())
@@ -307,8 +306,7 @@ enum reason rc_offer(const struct offer_request *request, struct offer **result)
 		pool_free(&offer_pool, offer);
 		return reason;
 	}
-	*offer = (struct rc_offer){ .offer.transport = &rdma_transport,
-				    .waiters = request->waiters,
+	*offer = (struct rc_offer){ .waiters = request->waiters,
 				    .outcome = REASON_OFFERED,
 				    .role = listens ? &listen_role : &dial_role,
 				    .needs_attention = request->needs_attention,
@@ -323,7 +321,7 @@ enum reason rc_offer(const struct offer_request *request, struct offer **result)
 				    .transcript = wire_transcript_for(&request->flow) };
 	describe_socket(offer, request->fd);
 	pending_offers[listens]++;
-	*result = &offer->offer;
+	*result = (struct offer *)offer;
 	worker_post(&offer->job, 0);
 	return REASON_OFFERED;
 }
@@ -348,7 +346,7 @@ static enum reason hand_over(struct rc *rc, struct wait_queue *waiters)
 
 enum reason rc_collect(struct offer *base, struct link **link)
 {
-	struct rc_offer *offer = container_of(base, struct rc_offer, offer);
+	struct rc_offer *offer = (struct rc_offer *)base;
 	enum reason reason = load_acquire(&offer->outcome);
 
 	if (reason == REASON_OFFERED)
@@ -368,7 +366,7 @@ enum reason rc_collect(struct offer *base, struct link **link)
 
 void rc_withdraw(struct offer *base)
 {
-	struct rc_offer *offer = container_of(base, struct rc_offer, offer);
+	struct rc_offer *offer = (struct rc_offer *)base;
 	bool concluded;
 
 	lock_take(&offer->lock);

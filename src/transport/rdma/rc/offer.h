@@ -16,7 +16,6 @@ struct offer_role {
 };
 
 struct rc_offer {
-	struct offer offer;
 	/* Guards the next four, which the stream's thread shares. Whoever lets go last frees it. */
 	struct lock lock;
 	struct wait_queue *waiters;

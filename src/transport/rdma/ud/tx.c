@@ -341,7 +341,7 @@ enum reason ud_look_up(const struct tx_channel_request *request, struct tx_chann
 	tx = pool_alloc(&tx_pool);
 	if (!tx)
 		return REASON_NO_MEMORY;
-	*tx = (struct ud_tx){ .tx = { &tx_channel_ops, PATH_RDMA },
+	*tx = (struct ud_tx){ .tx = { &tx_channel_ops },
 				      .request = *request,
 				      .multicast = group_is_address(&request->flow.remote),
 				      .user.lost = ud_port_lost,

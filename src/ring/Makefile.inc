@@ -1,0 +1,9 @@
+libcommon_a_SOURCES += \
+	src/ring/bulk.c src/ring/bulk.h \
+	src/ring/datagram.h \
+	src/ring/dgram_ring.c src/ring/dgram_ring.h \
+	src/ring/memory.c src/ring/memory.h \
+	src/ring/pace.c src/ring/pace.h \
+	src/ring/placement.c src/ring/placement.h \
+	src/ring/ring.h \
+	src/ring/throttle.h

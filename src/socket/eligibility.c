@@ -1,0 +1,57 @@
+#include "socket/eligibility.h"
+
+#include "stats/stats.h"
+#include "transport/table.h"
+
+void eligibility_hold(struct eligibility *eligibility, uint32_t directions, enum blocker blocker,
+		      uint64_t duration)
+{
+	for (enum direction direction = RX; direction <= TX; direction++) {
+		uint64_t *not_before = &eligibility->not_before[direction];
+
+		if (!(directions & direction_events(direction)))
+			continue;
+		if (duration == FOREVER)
+			eligibility->kept[direction] |= blocker;
+		else
+			*not_before = max_u64(*not_before, clock_coarse() + duration);
+	}
+}
+
+void eligibility_count_stdio(struct eligibility *eligibility, uint32_t directions, int change)
+{
+	for (enum direction direction = RX; direction <= TX; direction++)
+		if (directions & direction_events(direction))
+			eligibility->stdio_users[direction] += (uint32_t)change;
+}
+
+uint32_t eligibility_review(struct eligibility *eligibility, int fd, uint64_t now)
+{
+	const uint32_t blockers = process_blockers() | (config.valid ? 0 : BLOCKER_BAD_CONFIG) |
+				  (stats_is_disabled() ? BLOCKER_DISABLED : 0);
+
+	/* Asking about holders takes system calls, which a sandbox may forbid. */
+	return blockers ? blockers : holders_check(&eligibility->holders, fd, now);
+}
+
+enum reason eligibility_of_devices(void)
+{
+	if (!config_wants_rdma())
+		return REASON_NOT_RDMA_PEER;
+	if (device_blockers())
+		return blockers_reason(device_blockers());
+	return transport_find(true) ? REASON_NONE : REASON_NO_RDMA_LIBRARY;
+}
+
+enum reason eligibility_choose(const struct policy *policy, const struct endpoint *remote,
+			       bool is_local, const struct transport **transport)
+{
+	const bool needs_device = !is_local || policy->path == ALLOW_RDMA;
+
+	*transport = transport_find(needs_device);
+	if (policy->path == ALLOW_KERNEL || (policy->path == ALLOW_SHM && needs_device))
+		return REASON_RULE;
+	if (!needs_device)
+		return REASON_NONE;
+	return config_is_rdma_peer(remote) ? eligibility_of_devices() : REASON_NOT_RDMA_PEER;
+}

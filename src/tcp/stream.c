@@ -1,0 +1,110 @@
+/* A stream's start, and what it keeps when its process or its descriptor changes. */
+#include "tcp/internal.h"
+#include "tcp/position.h"
+
+void stream_lock(struct stream *stream)
+{
+	lock_take(&stream->side[RX].lock);
+	lock_take(&stream->side[TX].lock);
+}
+
+void stream_unlock(struct stream *stream)
+{
+	lock_drop(&stream->side[TX].lock);
+	lock_drop(&stream->side[RX].lock);
+}
+
+static void reset_side(struct stream_side *side)
+{
+	const size_t kept = offsetof(struct stream_side, open);
+
+	memset((char *)side + kept, 0, sizeof(*side) - kept);
+}
+
+void stream_init(struct stream *stream, int fd, vet_function vet)
+{
+	stream_lock(stream);
+	reset_side(&stream->side[RX]);
+	reset_side(&stream->side[TX]);
+	pollable_init(&stream->pollable, fd, stream_poll);
+	socket_watch_init(&stream->watch, &stream->pollable, KERNEL_INPUT | POLL_OUTPUT | POLLPRI);
+	stream->stats = &stats_unlisted;
+	stream->next_upkeep = FOREVER;
+	stream->policy = config.policy;
+	stream->failed = stream->linger_replaced = false;
+	stream->reset_owed = false;
+	stream->state = STREAM_UNCONNECTED;
+	stream->reason = REASON_NOT_ESTABLISHED;
+	stream->low_water = 1;
+	stream->eligibility = (struct eligibility){ .vet = vet };
+	stream_unlock(stream);
+}
+
+void stream_start(struct stream *stream, enum role role)
+{
+	stream_lock(stream);
+	if (stream_advance(stream, EVENT_CONNECT)) {
+		const uint32_t kept = stream->eligibility.kept[RX];
+
+		stream->role = role;
+		stream->peer_is_remote = false;
+		stream->next_upkeep = stream->next_offer = stream->failed_offers = 0;
+		stream->stats = stats_open(stream_fd(stream), IPPROTO_TCP);
+		stream->reason = kept ? blockers_reason(kept) : REASON_YOUNG;
+		if (kept)
+			stream_set_reason(stream, stream->reason);
+	}
+	stream_unlock(stream);
+}
+
+void stream_inherit(struct stream *stream)
+{
+	for (enum direction direction = RX; direction <= TX; direction++) {
+		lock_reset(&stream->side[direction].lock);
+		stream->side[direction].open = stream->side[direction].settling = false;
+		stream->side[direction].direct = false;
+		window_lose_link(&stream->side[direction].window);
+	}
+	stream->side[TX].unfinished = NULL;
+	lock_reset(&stream->side[TX].turn);
+	stream->stats = &stats_unlisted;
+	stream->offer = NULL;
+	stream->watch.active = false;
+	stream->next_offer = stream->failed_offers = 0;
+	if (stream->link) {
+		remnant_inherit(stream);
+		if (stream_link_is_spent(stream))
+			stream_drop_link(stream);
+	} else {
+		stream_advance(stream, EVENT_LAPSE);
+		stream_advance(stream, EVENT_RECONSIDER);
+	}
+	store_relaxed(&stream->pollable.managed, stream->link != NULL);
+}
+
+/* A new watch reports what is already there, which is no edge unless something came meanwhile. */
+static void stream_renumber(struct stream *stream, int fd)
+{
+	struct socket_watch *watch = &stream->watch;
+	const uint64_t arrived = watch->active && fd >= 0 ? position_arrived(fd) : 0;
+	uint32_t edges;
+
+	if (watch->active)
+		reactor_poll();
+	edges = socket_watch_input_edges(watch);
+	socket_watch_move(watch, fd);
+	if (!watch->active)
+		return;
+	reactor_poll();
+	edges = socket_watch_input_edges(watch) - edges;
+	if (edges && position_arrived(fd) == arrived)
+		watch->word -= (uint64_t)edges << WATCH_EDGE_SHIFT;
+}
+
+void stream_move(struct stream *stream, int fd)
+{
+	stream_lock(stream);
+	stream_renumber(stream, fd);
+	store_relaxed(&stream->stats->fd, fd);
+	stream_unlock(stream);
+}
