@@ -1,7 +1,4 @@
-/*
- * Shunt lifts the descriptor limit for a moment to place a descriptor above it. No other thread may
- * see that, or set a limit that would then be undone.
- */
+/* The limits and locks that a program puts on its resources. */
 #include "wrap.h"
 
 #include <sys/resource.h>
@@ -10,7 +7,13 @@
 #include "base/sys.h"
 #include "base/thread.h"
 #include "raw.h"
+#include "process/process.h"
+#include "ring/memory.h"
 
+/*
+ * Shunt lifts the descriptor limit for a moment to place a descriptor above it. No other thread may
+ * see that, or set a limit that would then be undone.
+ */
 long limit_call(long number, int resource, long a, long b, long c, long d)
 {
 	const bool excludes_shunt = resource == RLIMIT_NOFILE && !thread_is_inside();
@@ -22,6 +25,7 @@ long limit_call(long number, int resource, long a, long b, long c, long d)
 	}
 	result = sys_call6(number, a, b, c, d, 0, 0);
 	if (excludes_shunt) {
+		ownfd_review_limit();
 		lock_drop(&ownfd_lock);
 		thread_leave();
 	}
@@ -55,5 +59,11 @@ EXPORT int setrlimit(__rlimit_resource_t resource, const struct rlimit *limit)
 	return exchange_limit(0, (int)resource, limit, NULL);
 }
 ALSO_KNOWN_AS(setrlimit, setrlimit64);
+
+EXPORT int mlockall(int flags)
+{
+	process_start();
+	return (int)with_errno(memory_lock_all(flags));
+}
 
 #endif

@@ -30,6 +30,7 @@ EXPORT int socket(int domain, int type, int protocol)
 		KEEPING_ERRNO(udp_created(fd));
 	else
 		descriptor_opened(fd);
+	descriptor_mind_limit(fd);
 	return fd;
 }
 
@@ -59,6 +60,7 @@ static int accepted(int listener, int fd)
 		tcp_accepted(listener, fd);
 	else
 		descriptor_opened(fd);
+	descriptor_mind_limit(fd);
 	errno = saved_errno;
 	return fd;
 }

@@ -2,16 +2,58 @@
 
 #include <errno.h>
 #include <sys/resource.h>
+#include <limits.h>
 
 #include "base/fdmap.h"
 #include "base/sys.h"
+#include "base/clock.h"
 
 /* The kernel's table grows to the highest number and fork copies it, so "high" has a ceiling. */
 #define HIGHEST_BASE 4096
 #define ROOM_BELOW_LIMIT 64
+/* A call may give out two numbers, and Shunt needs as many for a moment to let go of its own. */
+#define MARGIN 4
 
 struct lock ownfd_lock;
+_Atomic int ownfd_crowded_from = INT_MAX;
 static struct fdmap slots;
+static int count;
+static uint64_t abstains_until;
+
+static void clear_slot(int fd)
+{
+	count -= ownfd_is(fd);
+	fdmap_set(&slots, fd, NULL);
+}
+
+/* The program has every number below one that it is given. */
+static int find_crowded_from(void)
+{
+	struct rlimit limit = { 0 };
+
+	if (!count || sys_call(SYS_prlimit64, 0, RLIMIT_NOFILE, NULL, &limit) ||
+	    (rlim_t)ownfd_next(0) >= limit.rlim_cur)
+		return INT_MAX;
+	return (int)min_u64(limit.rlim_cur, INT_MAX) - count - MARGIN;
+}
+
+void ownfd_review_limit(void)
+{
+	store_relaxed(&ownfd_crowded_from, find_crowded_from());
+}
+
+bool ownfd_give_way(int fd)
+{
+	bool is_crowded;
+
+	lock_take(&ownfd_lock);
+	ownfd_review_limit();
+	is_crowded = fd >= ownfd_crowded_from;
+	if (is_crowded)
+		abstains_until = clock_coarse() + SECOND;
+	lock_drop(&ownfd_lock);
+	return is_crowded;
+}
 
 static int duplicate_from(int fd, rlim_t lowest)
 {
@@ -75,7 +117,9 @@ static int renumber(int *slot)
 		sys_close(copy);
 		return -ENOMEM;
 	}
+	count++;
 	__atomic_store_n(slot, copy, __ATOMIC_RELAXED);
+	ownfd_review_limit();
 	return 0;
 }
 
@@ -85,7 +129,7 @@ int ownfd_adopt(int *slot)
 	int error;
 
 	lock_take(&ownfd_lock);
-	error = renumber(slot);
+	error = clock_coarse() < abstains_until ? -EMFILE : renumber(slot);
 	if (!error)
 		sys_close(original);
 	lock_drop(&ownfd_lock);
@@ -111,7 +155,7 @@ void ownfd_close(int *slot)
 {
 	lock_take(&ownfd_lock);
 	if (*slot >= 0) {
-		fdmap_set(&slots, *slot, NULL);
+		clear_slot(*slot);
 		sys_close(*slot);
 		*slot = -1;
 	}
@@ -122,7 +166,7 @@ void ownfd_release(const int *slot)
 {
 	lock_take(&ownfd_lock);
 	if (fdmap_get(&slots, *slot) == slot)
-		fdmap_set(&slots, *slot, NULL);
+		clear_slot(*slot);
 	lock_drop(&ownfd_lock);
 }
 
@@ -145,7 +189,7 @@ int *ownfd_move(int fd)
 	if (slot && renumber(slot))
 		slot = NULL;
 	if (slot)
-		fdmap_set(&slots, fd, NULL);
+		clear_slot(fd);
 	lock_drop(&ownfd_lock);
 	return slot;
 }

@@ -49,3 +49,10 @@ void ownfd_close_all(void);
 
 /* Held across fork, while a range of descriptors is closed, and while their limit is used. */
 extern struct lock ownfd_lock;
+
+/* A program that is given this number or a higher one may soon need those that Shunt has. */
+extern _Atomic int ownfd_crowded_from;
+/* With ownfd_lock, after the limit or the number of descriptors may have changed. */
+void ownfd_review_limit(void);
+/* Whether that holds for this number. If so, Shunt takes no new descriptor for a while. */
+bool ownfd_give_way(int fd);

@@ -9,7 +9,7 @@
 
 #include "base/clock.h"
 
-_Atomic bool sys_has_lacked_memory;
+_Atomic bool sys_has_lacked_memory, sys_maps_unlocked;
 
 long sys_call_filtered(long number, const long arguments[SECCOMP_ARGUMENTS])
 {
@@ -76,7 +76,7 @@ static void *mapped(void *memory, int saved_errno)
 }
 
 /* ThreadSanitizer did not see the descriptor made, and would take it for the number's last one. */
-static void *map_unseen_file(void *address, size_t size, int flags, int fd)
+static void *map_unseen_file(void *address, size_t size, int protection, int flags, int fd)
 {
 #ifdef __SANITIZE_THREAD__
 	void AnnotateIgnoreReadsBegin(const char *file, int line);
@@ -84,11 +84,25 @@ static void *map_unseen_file(void *address, size_t size, int flags, int fd)
 
 	AnnotateIgnoreReadsBegin(__FILE__, __LINE__);
 #endif
-	address = mmap(address, size, PROT_READ | PROT_WRITE, flags, fd, 0);
+	address = mmap(address, size, protection, flags, fd, 0);
 #ifdef __SANITIZE_THREAD__
 	AnnotateIgnoreReadsEnd(__FILE__, __LINE__);
 #endif
 	return address;
+}
+
+/* The kernel does not fill what cannot be touched. */
+static void *map_unlocked(size_t size, int flags, int fd)
+{
+	void *memory = map_unseen_file(NULL, size, PROT_NONE, flags, fd);
+
+	if (memory == MAP_FAILED)
+		return memory;
+	sys_call(SYS_munlock, memory, size);
+	if (!sys_call(SYS_mprotect, memory, size, PROT_READ | PROT_WRITE))
+		return memory;
+	sys_unmap(memory, size);
+	return MAP_FAILED;
 }
 
 /* Through libc, so that sanitizers see the mapping. */
@@ -102,7 +116,9 @@ static void *map(void *address, size_t size, int flags, int fd)
 	    !seccomp_is_harmless(SYS_mmap, (const long[]){ (long)address, (long)size,
 							   PROT_READ | PROT_WRITE, flags, fd, 0 }))
 		return NULL;
-	return mapped(map_unseen_file(address, size, flags, fd), saved_errno);
+	if (sys_maps_unlocked && !address && !seccomp_copies)
+		return mapped(map_unlocked(size, flags, fd), saved_errno);
+	return mapped(map_unseen_file(address, size, PROT_READ | PROT_WRITE, flags, fd), saved_errno);
 }
 
 void *sys_map(size_t size, int fd)

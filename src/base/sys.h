@@ -151,6 +151,8 @@ int sys_map_onto(void *memory, size_t size, void *to, bool too);
 /* Replaces a mapping in place, so that its address is never unmapped. */
 int sys_remap(void *memory, size_t size, int fd);
 void sys_unmap(void *memory, size_t size);
+/* Keeps new mappings out of the program's mlockall(), which would fill them. */
+extern _Atomic bool sys_maps_unlocked;
 /* One of those has failed at some time. */
 extern _Atomic bool sys_has_lacked_memory;
 

@@ -159,6 +159,7 @@ static int block(struct udp *udp, struct receive_call *call, uint64_t timeout)
 			    .timeout = timeout,
 			    .is_transfer = true,
 			    .expects_kernel = true,
+			    .exclusive = true,
 			    .query.events = POLLIN | POLLRDHUP },
 		.udp = udp,
 	};

@@ -31,10 +31,21 @@ static bool may_change_table(void)
 	return !thread_is_inside() && !vfork_is_child();
 }
 
+void descriptor_mind_limit(int fd)
+{
+	if (unlikely(fd >= load_relaxed(&ownfd_crowded_from))) {
+		const int saved_errno = errno;
+
+		process_yield_descriptors(fd);
+		errno = saved_errno;
+	}
+}
+
 void descriptor_reused(int fd)
 {
 	int saved_errno;
 
+	descriptor_mind_limit(fd);
 	if (likely(!has_file(fd) && !file_is_changing(fd)) || !may_change_table() ||
 	    process_is_vfork_child())
 		return;

@@ -12,6 +12,8 @@ static inline void descriptor_prepare_close(void)
 	fd_copy_settle();
 }
 
+/* After any call that gives out a number. Keeps errno. */
+void descriptor_mind_limit(int fd);
 /* A call has given out this number, or failed, for a file that is not Shunt's. Keeps errno. */
 void descriptor_opened(int fd);
 /* The same for a file that may be closed unseen. */

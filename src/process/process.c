@@ -16,6 +16,8 @@
 #include "tcp/courier.h"
 #include "transport/table.h"
 #include "wait/epoll.h"
+#include "base/ownfd.h"
+#include "session/session.h"
 
 _Atomic bool process_is_started;
 
@@ -219,6 +221,32 @@ void process_resume_devices(enum blocker blocker)
 	blocker_remove(SCOPE_DEVICES, blocker);
 	thread_leave();
 	review_datagrams();
+}
+
+void process_yield_descriptors(int fd)
+{
+	bool is_crowded;
+
+	if (thread_is_inside() || !process_is_tracking() || process_is_vfork_child())
+		return;
+	thread_enter();
+	is_crowded = ownfd_give_way(fd);
+	thread_leave();
+	if (!is_crowded)
+		return;
+	process_suspend_devices(BLOCKER_NO_DESCRIPTORS);
+	process_bar(BLOCKER_NO_DESCRIPTORS);
+	thread_enter();
+	sessions_close_idle();
+	reactor_close_if_unused();
+	sleepers_wake_all();
+	sleepers_close_spares();
+	/* Last of all, since `shunt stat` cannot see the process without it. */
+	if (ownfd_give_way(fd))
+		stats_withdraw();
+	blocker_remove(SCOPE_SOCKETS, BLOCKER_NO_DESCRIPTORS);
+	thread_leave();
+	process_resume_devices(BLOCKER_NO_DESCRIPTORS);
 }
 
 void process_review_surroundings(void)

@@ -27,5 +27,8 @@ void process_yield_to_kernel(enum blocker blocker);
 void process_suspend_devices(enum blocker blocker);
 void process_resume_devices(enum blocker blocker);
 
+/* The program was given a number near its limit: closes what Shunt can of its own. */
+void process_yield_descriptors(int fd);
+
 /* Before a chroot, which may hide /proc, and after a change of namespace. */
 void process_review_surroundings(void);

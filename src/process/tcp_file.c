@@ -113,6 +113,7 @@ void tcp_upkeep(struct tcp *tcp)
 		epoll_review(&tcp->stream.pollable);
 	if (unlikely(tcp->may_be_stand_in))
 		reclaim_try(tcp);
+	sleepers_tend_timers();
 }
 
 void tcp_adopt(int fd, bool inherited)

@@ -123,6 +123,7 @@ void udp_upkeep(struct udp *udp)
 {
 	if (dgram_upkeep(&udp->dgram))
 		epoll_review(&udp->dgram.pollable);
+	sleepers_tend_timers();
 }
 
 void udp_give(struct udp *udp, int fd, bool in_vfork_child)

@@ -179,24 +179,14 @@ static bool is_in_set(int set, int fd)
 	return search.found;
 }
 
-/* Every registration that passed a wrapper watches the socket's wait queue. */
-static bool has_watchers(struct pollable *socket)
-{
-	bool has;
-
-	lock_take(&socket->waiters.lock);
-	has = !list_is_empty(&socket->waiters.watchers);
-	lock_drop(&socket->waiters.lock);
-	return has;
-}
-
+/* Every registration that passed a wrapper is on the socket's wait queue. */
 static bool is_registered_unseen(struct pollable *socket)
 {
-	if (!last.set_count || has_watchers(socket))
+	if (!last.set_count || !wait_queue_is_empty(&socket->waiters))
 		return false;
 	for (size_t i = 0; i < last.set_count; i++)
 		if (is_in_set(last.sets[i], socket->fd))
-			return !has_watchers(socket);
+			return wait_queue_is_empty(&socket->waiters);
 	return false;
 }
 

@@ -1,5 +1,6 @@
 libcommon_a_SOURCES += \
 	src/reactor/pollable.c src/reactor/pollable.h \
 	src/reactor/reactor.c src/reactor/reactor.h \
+	src/reactor/timer.c src/reactor/timer.h \
 	src/reactor/wait_queue.c src/reactor/wait_queue.h \
 	src/reactor/watch.c src/reactor/watch.h

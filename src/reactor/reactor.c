@@ -224,6 +224,14 @@ void reactor_sleep_end(void)
 	lock_drop(&reactor_lock);
 }
 
+void reactor_close_if_unused(void)
+{
+	lock_take(&reactor_lock);
+	if (fdmap_next(&entries, 0) < 0)
+		ownfd_close(&epoll_fd);
+	lock_drop(&reactor_lock);
+}
+
 int reactor_move_own_fd(int fd)
 {
 	struct reactor_fd *entry;

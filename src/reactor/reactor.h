@@ -54,5 +54,7 @@ void reactor_try_poll(void);
 int reactor_sleep_begin(void);
 void reactor_sleep_end(void);
 
+/* Sleepers have to be woken afterwards. */
+void reactor_close_if_unused(void);
 /* Moves one of Shunt's own descriptors to another number. Returns 0 or a negative errno. */
 int reactor_move_own_fd(int fd);

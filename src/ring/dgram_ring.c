@@ -5,6 +5,7 @@
 #include "base/pool.h"
 #include "base/sys.h"
 #include "ring/placement.h"
+#include "ring/memory.h"
 
 #define DGRAM_RING_MIN_SIZE ((uint32_t)128 << 10)
 /* The reader can keep changing the tail word, which must not hold the writer for ever. */
@@ -35,12 +36,12 @@ size_t dgram_ring_memory_size(uint32_t size)
 struct dgram_ring *dgram_ring_create(int memory_fd, uint32_t size)
 {
 	const size_t total = dgram_ring_memory_size(size);
-	void *memory = memory_fd < 0 ? sys_map_shared(total) : sys_map(total, memory_fd);
+	void *memory = memory_map(total, memory_fd);
 	struct dgram_ring *ring = memory ? pool_alloc(&dgram_ring_pool) : NULL;
 
 	if (!ring) {
 		if (memory)
-			sys_unmap(memory, total);
+			memory_unmap(memory, total);
 		return NULL;
 	}
 	memory_tune(memory, total);
@@ -54,7 +55,7 @@ void dgram_ring_free(struct dgram_ring *ring)
 {
 	if (ring->release)
 		ring->release(ring);
-	sys_unmap(ring->control, dgram_ring_memory_size(ring->size));
+	memory_unmap(ring->control, dgram_ring_memory_size(ring->size));
 	pool_free(&dgram_ring_pool, ring);
 }
 
@@ -100,16 +101,31 @@ static ALWAYS_INLINE uint64_t write_bytes(const struct dgram_ring *ring, uint64_
 	return position + size;
 }
 
+/* Starts an empty ring from its first page again, so that light use touches little memory. */
+static NOINLINE void rewind_if_empty(struct dgram_ring *ring)
+{
+	const uint64_t start = ring->position + dgram_ring_offset(ring, -ring->position);
+	uint64_t head = ring->position;
+
+	if (load_relaxed(&ring->control->head) == head &&
+	    atomic_compare_exchange_strong(&ring->control->head, &head, start))
+		ring->position = ring->published = ring->known_head = start;
+}
+
 void dgram_ring_put(struct dgram_ring *ring, const void *prefix, const struct datagram *datagram, uint64_t time)
 {
 	const uint32_t size = dgram_ring_record_size(ring, datagram->size);
-	struct dgram_ring_record *record = (void *)(ring->data + dgram_ring_offset(ring, ring->position));
-	uint64_t position = ring->position + sizeof(*record);
+	struct dgram_ring_record *record;
+	uint64_t position;
 
+	if (unlikely((ring->position ^ (ring->position + size)) >> RESIDENT_SHIFT))
+		rewind_if_empty(ring);
 	if (unlikely(!has_room(ring, size)) && !has_room_after_all(ring, size)) {
 		store_relaxed(&ring->control->drops, ++ring->drops);
 		return;
 	}
+	record = (void *)(ring->data + dgram_ring_offset(ring, ring->position));
+	position = ring->position + sizeof(*record);
 	record->size = (uint16_t)datagram->size;
 	record->flags = (uint16_t)(datagram->flags & DATAGRAM_ALL_FLAGS);
 	record->drops = ring->drops;
@@ -120,6 +136,18 @@ void dgram_ring_put(struct dgram_ring *ring, const void *prefix, const struct da
 		position = write_bytes(ring, position, datagram->parts[i].iov_base,
 				       datagram->parts[i].iov_len);
 	ring->position += size;
+}
+
+static NOINLINE int start_afresh(struct dgram_ring *ring)
+{
+	if (atomic_load(&ring->control->trimmers)) {
+		dgram_ring_close(ring);
+		return -EPIPE;
+	}
+	atomic_fetch_and(&ring->control->tail, ~DGRAM_RING_TRIMMED);
+	ring->position = ring->published;
+	rewind_if_empty(ring);
+	return -EAGAIN;
 }
 
 int dgram_ring_publish(struct dgram_ring *ring)
@@ -133,9 +161,32 @@ int dgram_ring_publish(struct dgram_ring *ring)
 			ring->published = ring->position;
 			return (tail & RING_ARMED) != 0;
 		}
+		if (tail & DGRAM_RING_TRIMMED)
+			return start_afresh(ring);
 	}
 	dgram_ring_close(ring);
 	return -EPIPE;
+}
+
+bool dgram_ring_trim(struct dgram_ring *ring)
+{
+	struct dgram_ring_control *control = ring->control;
+	uint64_t tail = load_acquire(&control->tail);
+	const uint64_t end = ring_position(tail), moved = end - ring->reviewed_at;
+
+	ring->reviewed_at = end;
+	if (moved > RESIDENT_SIZE || load_acquire(&control->head) != end)
+		return !moved;
+	if (end - ring->trimmed_at <= RESIDENT_SIZE || tail & DGRAM_RING_TRIMMED)
+		return true;
+	ring->trimmed_at = end;
+	if (!memory_has_surplus(ring->data, ring->size))
+		return true;
+	control->trimmers++;
+	if (atomic_compare_exchange_strong(&control->tail, &tail, tail | DGRAM_RING_TRIMMED))
+		memory_discard(ring->data + RESIDENT_SIZE, ring->size - RESIDENT_SIZE);
+	control->trimmers--;
+	return true;
 }
 
 long datagram_send_as(int fd, const struct endpoint *source, const struct endpoint *destination,

@@ -12,6 +12,9 @@
 #include "ring/pace.h"
 #include "ring/ring.h"
 
+/* In the tail word: pages were given back, perhaps with records that were put and not published. */
+#define DGRAM_RING_TRIMMED RING_WELCOME
+
 #define DGRAM_RING_HEADER_SIZE ((size_t)4096)
 #define DGRAM_RING_MAX_SIZE ((uint32_t)64 << 20)
 
@@ -34,6 +37,7 @@ struct dgram_ring_control {
 	_Atomic int32_t source_fd; /* the sending socket, in the writer's process */
 	/* The writer has gone on through the kernel, so what is queued here comes first. */
 	_Atomic uint32_t bypassed;
+	_Atomic uint32_t trimmers; /* those that are giving pages back just now */
 };
 
 /* Comes before each datagram. Records are aligned to its size, so that it never wraps. */
@@ -66,6 +70,9 @@ struct dgram_ring {
 	/* The writer's. */
 	uint64_t position, published, known_head;
 	uint32_t drops;
+
+	/* Where it ended at the last dgram_ring_trim(), and when it last had no pages to spare. */
+	uint64_t reviewed_at, trimmed_at;
 
 	/* The reader's. */
 	bool broken;	    /* the writer put something impossible there */
@@ -105,8 +112,13 @@ bool dgram_ring_set_capacity(const struct dgram_ring *ring, uint32_t capacity);
 /* Queues a datagram behind `prefix_size` bytes of prefix, or counts it as dropped. */
 void dgram_ring_put(struct dgram_ring *ring, const void *prefix, const struct datagram *datagram,
 	      uint64_t time);
-/* Shows the reader what was put. Returns whether it must be woken, or -EPIPE if it is closed. */
+/*
+ * Shows the reader what was put. Returns whether it must be woken, -EPIPE if it is closed, or
+ * -EAGAIN if all that has to be put again.
+ */
 int dgram_ring_publish(struct dgram_ring *ring);
+/* For either end, now and then: gives back an idle ring's pages. False if it is not idle yet. */
+bool dgram_ring_trim(struct dgram_ring *ring);
 
 /* Sends through a kernel socket, from that address. Returns the size or a negative errno. */
 long datagram_send_as(int fd, const struct endpoint *source, const struct endpoint *destination,
@@ -130,7 +142,10 @@ static inline uint64_t dgram_ring_end(const struct dgram_ring *ring)
 
 static inline bool dgram_ring_is_empty(const struct dgram_ring *ring)
 {
-	return ring->broken || load_acquire(&ring->control->head) == dgram_ring_end(ring);
+	const uint64_t end = dgram_ring_end(ring);
+
+	/* The head is ahead while the writer starts an empty ring from its first page again. */
+	return ring->broken || load_acquire(&ring->control->head) - end <= ring->size;
 }
 
 static inline size_t dgram_ring_offset(const struct dgram_ring *ring, uint64_t position)

@@ -66,7 +66,7 @@ static bool map_chunk(void)
 	const int saved_errno = errno;
 	void *chunk;
 
-	if (table.chunk_count == table.max_chunks)
+	if (table.chunk_count >= table.max_chunks)
 		return false;
 	chunk = mmap(NULL, STATS_CHUNK_SIZE, PROT_READ | PROT_WRITE, MAP_SHARED, table.fd, offset);
 	errno = saved_errno;
@@ -74,6 +74,28 @@ static bool map_chunk(void)
 		return false;
 	chunks[table.chunk_count++] = chunk;
 	return true;
+}
+
+static void move_to_file(void *memory, size_t size, size_t offset)
+{
+	if (sys_call(SYS_pwrite64, table.fd, memory, size, offset) == (long)size)
+		sys_call(SYS_mmap, memory, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, table.fd, offset);
+}
+
+/* A count that another thread makes in this moment may be missed. */
+static void publish_again(void)
+{
+	const uint64_t now = clock_coarse();
+
+	if (now < table.retry_time)
+		return;
+	if (ownfd_open(&table.fd, create_file())) {
+		table.retry_time = now + SECOND;
+		return;
+	}
+	for (size_t i = 0; i < min_size(table.chunk_count, table.max_chunks); i++)
+		move_to_file(chunks[i], STATS_CHUNK_SIZE, STATS_HEADER_SIZE + i * STATS_CHUNK_SIZE);
+	move_to_file(table.header, STATS_HEADER_SIZE, 0);
 }
 
 static bool grow(void)
@@ -93,6 +115,13 @@ void stats_publish(void)
 	lock_take(&table.lock);
 	if (!table.header)
 		grow();
+	lock_drop(&table.lock);
+}
+
+void stats_withdraw(void)
+{
+	lock_take(&table.lock);
+	ownfd_close(&table.fd);
 	lock_drop(&table.lock);
 }
 
@@ -116,6 +145,8 @@ static struct stats_slot *take_slot(void)
 	const uint32_t index = fresh ? table.slot_count : table.first_free;
 	struct stats_slot *slot;
 
+	if (unlikely(table.fd < 0) && table.header)
+		publish_again();
 	if (index == table.chunk_count * STATS_CHUNK_SLOTS && !grow())
 		return NULL;
 	slot = &chunks[index / STATS_CHUNK_SLOTS][index % STATS_CHUNK_SLOTS];

@@ -36,6 +36,8 @@ static inline void stats_add(_Atomic uint64_t *counter, uint64_t amount)
 
 /* Lets `shunt disable` reach a process that has no record yet, such as one that only listens. */
 void stats_publish(void);
+/* Gives up the descriptor by which others find the records, until a later socket gets one. */
+void stats_withdraw(void);
 
 /* A zeroed record with reason YOUNG. Never NULL: when memory is short it is &stats_unlisted. */
 struct socket_stats *stats_open(int fd, int protocol);

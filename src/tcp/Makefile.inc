@@ -19,5 +19,6 @@ libshunt_so_SOURCES += \
 	src/tcp/stream.c src/tcp/stream.h \
 	src/tcp/transfer.h \
 	src/tcp/transplant.c \
+	src/tcp/trim.c \
 	src/tcp/upgrade.c \
 	src/tcp/window.c src/tcp/window.h

@@ -153,6 +153,9 @@ bool stall_is_saturated(const struct stream *stream);
 uint64_t stall_check(struct stream *stream);
 void stall_hand_over(struct stream *stream);
 
+/* trim.c, with both locks and a link. */
+void stream_watch_idleness(struct stream *stream);
+
 /* info.c, with the receive lock: the bytes that have come by any ring. */
 uint64_t stream_ring_arrivals(const struct stream *stream);
 

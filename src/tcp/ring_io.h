@@ -2,12 +2,20 @@
 #pragma once
 
 #include "tcp/internal.h"
+#include "ring/memory.h"
 
 /* Bytes move in steps of at most this, so that one end copies out while the other copies in. */
 #define RING_STEP ((size_t)64 * 1024)
-#define REWIND_SHIFT 13
 
 /* Starts an empty ring from its first page again, so that light use touches little memory. */
+static ALWAYS_INLINE void tx_rewind(struct stream *stream)
+{
+	struct stream_side *side = &stream->side[TX];
+
+	side->origin = side->position;
+	store_relaxed(&stream->link->tx.control->origin, side->origin);
+}
+
 static ALWAYS_INLINE size_t tx_place(struct stream *stream, size_t size)
 {
 	struct stream_side *side = &stream->side[TX];
@@ -17,11 +25,10 @@ static ALWAYS_INLINE size_t tx_place(struct stream *stream, size_t size)
 	/* The commit needs this line; fetching it now overlaps that with the copy. */
 	if (size <= SMALL_WRITE)
 		prefetch_for_write(&ring->control->tail);
-	if (likely(offset >> REWIND_SHIFT == (offset + size) >> REWIND_SHIFT) ||
-	    stream_room(stream) != ring->size || !offset || !stream->link->rewinds)
+	if (likely(offset >> RESIDENT_SHIFT == (offset + size) >> RESIDENT_SHIFT) ||
+	    stream_room(stream) != ring->size || !offset || !stream->link->is_pageable)
 		return offset;
-	side->origin = side->position;
-	store_relaxed(&ring->control->origin, side->origin);
+	tx_rewind(stream);
 	if (this_thread.has_sent && size <= SMALL_WRITE)
 		for (size_t ahead = 0; ahead <= WRITE_AHEAD; ahead += CACHE_LINE / 2)
 			prefetch_for_write(side->data + ahead);

@@ -195,6 +195,7 @@ void stream_drop_link(struct stream *stream)
 	/* A link that fails resends through the kernel. */
 	stream->side[RX].recount = stream->side[TX].recount = true;
 	courier_forget(stream);
+	timer_stop(&stream->idle_timer);
 	/* In this order, since a fork that has let go of the locks may copy the stream in between.
 	 */
 	stream->link = NULL;

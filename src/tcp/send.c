@@ -83,6 +83,8 @@ bool stream_open_tx(struct stream *stream)
 	/* A welcome ring is empty, whatever news of its head is still on the way. */
 	side->position = side->known_head = tail;
 	side->origin = load_relaxed(&link->tx.control->origin);
+	if (link->is_pageable)
+		tx_rewind(stream);
 	set_capacity(stream);
 	side->stall.since = 0;
 	stall_end_run_if_caught_up(stream);

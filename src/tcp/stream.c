@@ -69,6 +69,7 @@ void stream_inherit(struct stream *stream)
 	lock_reset(&stream->side[TX].turn);
 	stream->stats = &stats_unlisted;
 	stream->offer = NULL;
+	stream->idle_timer = (struct timer){ 0 };
 	stream->watch.active = false;
 	stream->next_offer = stream->failed_offers = 0;
 	if (stream->link) {

@@ -20,6 +20,7 @@
 #include "ring/pace.h"
 #include "transport/transport.h"
 #include "reactor/watch.h"
+#include "reactor/timer.h"
 
 /* The transfer is unfinished and need not wait: see to the stream's upkeep and call again. */
 #define STREAM_CONTINUE 1
@@ -62,6 +63,8 @@ struct stream_side {
 	size_t span;
 
 	struct window window;
+	/* The ring's position at trim.c's last look, and when it last had no pages to spare. */
+	uint64_t reviewed_at, trimmed_at;
 
 	/* Receiving only. */
 	uint32_t short_counts; /* times that a count of bytes had to leave out some in the ring */
@@ -116,6 +119,7 @@ struct stream {
 	uint32_t offer_looks, failed_offers;
 	bool peer_is_remote;
 	uint64_t last_upkeep, last_progress, last_kernel_look;
+	struct timer idle_timer;
 
 	/* Stands in for a link that is gone while bytes are left in its ring. */
 	struct link remnant;

@@ -248,6 +248,7 @@ static void collect_offer(struct stream *stream, uint64_t now, bool runs_reactor
 		stream->link->ops->shut_down(stream->link);
 	stream->failed_offers = 0;
 	stream->last_kernel_look = now;
+	stream_watch_idleness(stream);
 	stream_set_reason(stream, REASON_SWITCHING);
 }
 
@@ -272,6 +273,7 @@ static void tend_link(struct stream *stream, uint64_t now)
 	struct link *link = stream->link;
 
 	link_publish_cpu(link);
+	stream_watch_idleness(stream);
 	if (!link->ended)
 		look_at_kernel(stream, now);
 	if (link->ops->tend)
@@ -310,8 +312,8 @@ static void apply_blockers(struct stream *stream, uint32_t blockers)
 {
 	if (blockers & ~BLOCKERS_HOLDERS) {
 		stream_retire(stream, blockers);
-		/* The filter may forbid running the reactor. */
-		if (blockers & BLOCKER_SANDBOX)
+		/* The reactor may not run then. */
+		if (blockers & (BLOCKER_SANDBOX | BLOCKER_NO_DESCRIPTORS))
 			socket_watch_stop(&stream->watch);
 	} else if (blockers) {
 		/* Other holders soon leave, and the link is worth keeping until then. */

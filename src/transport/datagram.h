@@ -137,6 +137,8 @@ struct tx_channel_ops {
 	 * queued is taken back, and sent through the socket. May be NULL.
 	 */
 	void (*recall)(struct tx_channel *tx, int fd);
+	/* As dgram_ring_trim(). May be NULL. */
+	bool (*trim)(struct tx_channel *tx);
 	/* Waits until what it took has left this host, and frees the tx channel. */
 	void (*close)(struct tx_channel *tx);
 };

@@ -110,8 +110,8 @@ struct link {
 	uint32_t quiet_backlog;
 	/* or while rx was known to end before this position. consumed() itself may move it on. */
 	uint64_t quiet_end;
-	/* The writer may move tx's origin, to keep a lightly used ring within a few pages. */
-	bool rewinds;
+	/* Its pages come as they are touched and can be given back, so the writer moves tx's origin. */
+	bool is_pageable;
 	/* Added to the time that a full ring waits for its reader, in ns. */
 	uint64_t patience;
 	/* Where each end last ran, or NULL when the peer is on another host. */

@@ -76,7 +76,8 @@ static uint32_t size_for(const struct queue *queue)
 	uint64_t bytes = 0;
 
 	queue_for_each(ring, queue)
-		bytes += min_u64(dgram_ring_end(ring) - load_relaxed(&ring->control->head), ring->size);
+		if (!dgram_ring_is_empty(ring))
+			bytes += min_u64(dgram_ring_end(ring) - load_relaxed(&ring->control->head), ring->size);
 	bytes *= 2 + sizeof(struct dgram_ring_prefix) / sizeof(struct dgram_ring_record);
 	return dgram_ring_size_for((uint32_t)min_u64(bytes, DGRAM_RING_MAX_SIZE));
 }

@@ -17,6 +17,7 @@
 #include "stats/stats.h"
 #include "socket/eligibility.h"
 #include "reactor/watch.h"
+#include "reactor/timer.h"
 
 #define HEARD_SOURCES 256
 #define INTERFACE_UNKNOWN (-1)
@@ -113,6 +114,7 @@ struct dgram {
 	bool listed;
 	_Atomic enum reason reason; /* why it last left or missed a fast path */
 	struct socket_watch watch;
+	struct timer idle_timer;
 	struct sink sink;
 	struct dgram_sender sender;
 	struct queue queue;

@@ -102,6 +102,24 @@ static void apply_blockers(struct dgram *dgram, uint32_t barred)
 	}
 }
 
+static void trim(struct timer *timer)
+{
+	struct dgram *dgram = container_of(timer, struct dgram, idle_timer);
+
+	dgram_lock(dgram);
+	if (dgram->state == DGRAM_MATURE) {
+		bool idle = routes_trim(dgram);
+
+		lock_take(&dgram->sink_lock);
+		queue_for_each(ring, &dgram->queue)
+			idle &= dgram_ring_trim(ring);
+		lock_drop(&dgram->sink_lock);
+		if (!idle)
+			timer_start(timer, trim);
+	}
+	dgram_unlock(dgram);
+}
+
 static void review(struct dgram *dgram)
 {
 	const uint64_t now = clock_coarse();
@@ -126,6 +144,8 @@ static void review(struct dgram *dgram)
 	groups_review(dgram, now);
 	rx_channels_review(dgram, now);
 	routes_review(dgram, now);
+	if (dgram->queue.count || dgram->sender.tx_channel_count)
+		timer_start(&dgram->idle_timer, trim);
 }
 
 bool dgram_upkeep(struct dgram *dgram)
@@ -288,6 +308,7 @@ void dgram_move(struct dgram *dgram, int fd)
 void dgram_close(struct dgram *dgram)
 {
 	dgram_lock(dgram);
+	timer_stop(&dgram->idle_timer);
 	routes_free(dgram);
 	/* Once close has returned, the port's next socket must get all that is sent. */
 	if (dgram->receiver.rx_channels[CHANNEL_FABRIC])
@@ -321,6 +342,7 @@ void dgram_inherit(struct dgram *dgram)
 	}
 	dgram->stats = &stats_unlisted;
 	dgram->listed = false;
+	dgram->idle_timer = (struct timer){ 0 };
 	dgram->watch.active = false;
 	routes_forget(dgram);
 	memset(receiver->rx_channels, 0, sizeof(receiver->rx_channels));

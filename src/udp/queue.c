@@ -72,6 +72,9 @@ static ALWAYS_INLINE bool read_record(struct queued *queued, struct dgram_ring *
 		dgram_ring_prefetch(ring, position);
 		ring->known_end = dgram_ring_end(ring);
 		left = ring->known_end - position;
+		/* The writer moves an empty ring's head on, and the tail after it. */
+		if (unlikely(-left <= ring->size || load_relaxed(&ring->control->head) != head))
+			left = 0;
 	}
 	if (!left || unlikely(ring->broken))
 		return false;
@@ -146,9 +149,10 @@ static void vet(const struct queue *queue, uint32_t capacity)
 
 	for (uint32_t i = 0; i < count; i++) {
 		struct dgram_ring *ring = queue->rings[i];
-		const uint64_t head = load_acquire(&ring->control->head);
+		uint64_t head;
 
 		ends[i] = dgram_ring_end(ring);
+		head = load_acquire(&ring->control->head);
 		if (ring->broken || ends[i] - head > ring->size)
 			ends[i] = head;
 		if (ring->vetted - head - 1 >= ends[i] - head) {

@@ -232,6 +232,16 @@ void routes_review(struct dgram *dgram, uint64_t now)
 	}
 }
 
+bool routes_trim(const struct dgram *dgram)
+{
+	bool idle = true;
+
+	routes_for_each(route, &dgram->sender)
+		if (route->tx && route->tx->ops->trim)
+			idle &= route->tx->ops->trim(route->tx);
+	return idle;
+}
+
 void routes_close(struct dgram *dgram, bool only_devices)
 {
 	routes_for_each(route, &dgram->sender) {

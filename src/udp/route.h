@@ -46,6 +46,8 @@ void route_give_way(const struct dgram *dgram, struct route *route);
 
 /* Closes tx channels that have ended or lain idle. */
 void routes_review(struct dgram *dgram, uint64_t now);
+/* As dgram_ring_trim(), for all their rings. */
+bool routes_trim(const struct dgram *dgram);
 void routes_close(struct dgram *dgram, bool only_devices);
 void routes_free(struct dgram *dgram);
 /* In a forked child. */

@@ -243,9 +243,10 @@ static void deliver(struct sink *sink, const struct arrival *arrival,
 		receiver->kernel_came_first = false;
 		if (load_relaxed(&ring->control->bypassed) && dgram_ring_is_empty(ring))
 			store_relaxed(&ring->control->bypassed, 0);
-		dgram_ring_put(ring, &prefix, &datagram,
-			 arrival->time ? arrival->time : clock_read(CLOCK_REALTIME));
-		wakes = dgram_ring_publish(ring);
+		do {
+			dgram_ring_put(ring, &prefix, &datagram, arrival->time ? arrival->time : clock_read(CLOCK_REALTIME));
+			wakes = dgram_ring_publish(ring);
+		} while (unlikely(wakes == -EAGAIN));
 	}
 	lock_drop(&dgram->sink_lock);
 	if (wakes)

@@ -212,8 +212,11 @@ static int look(struct waiter *waiter, enum look kind)
 	struct epoll_set *set = wait->set;
 	int count;
 
-	if (kind == LOOK_ARM)
+	if (kind == LOOK_ARM) {
 		wait_watch(waiter, &wait->watch, &set->pollable.waiters);
+		/* The kernel would wake every thread that polls its set. */
+		waiter->fd_count = wait_queue_is_first(&set->pollable.waiters, &wait->watch.watcher);
+	}
 	lock_take(&set->lock);
 	count = harvest_set(set, wait->events, wait->room, &waiter->query, is_kernel_due(set, kind),
 			    false, 0);
@@ -235,7 +238,7 @@ int epoll_wait_run(struct epoll_wait *wait)
 	wait->waiter.look = look;
 	wait->waiter.unwatch = unwatch;
 	wait->waiter.fds = wait->fds;
-	wait->waiter.fd_count = 1;
+	wait->waiter.exclusive = true;
 	return wait_run(&wait->waiter);
 }
 

@@ -11,6 +11,7 @@
 #include "base/thread.h"
 #include "reactor/reactor.h"
 #include "base/at_fork.h"
+#include "reactor/timer.h"
 
 /* How long a thread sleeps at a time when it is short of the descriptors that would wake it. */
 #define BLIND_SLEEP MILLISECOND
@@ -35,6 +36,8 @@ static struct lock sleepers_lock;
 /* The first one leads. */
 static struct list sleepers = LIST_INIT(sleepers);
 static _Atomic(struct sleeper *) leader;
+/* The leader sleeps with no timer to wake for. */
+static _Atomic bool leader_is_untimed;
 static struct waker *spare_wakers;
 static unsigned int spare_count;
 
@@ -222,6 +225,13 @@ int sleeper_sleep(struct sleeper *sleeper, struct pollfd *fds, size_t count, uin
 	struct pollfd *all = count ? fds : own_fds;
 	int result;
 
+	/* A faked clock scales only the program's own timeout. */
+	if (leads && !sleeper->faked) {
+		leader_is_untimed = true;
+		atomic_thread_fence(memory_order_seq_cst);
+		leader_is_untimed = timers_next() == FOREVER;
+		deadline = min_u64(deadline, timers_next());
+	}
 	sleeper->in_reactor = true;
 	all[count + 1] = (struct pollfd){ .fd = leads ? reactor_fd : -1, .events = POLLIN };
 	if (reactor_fd < 0 || process_is_sandboxed)
@@ -233,8 +243,34 @@ int sleeper_sleep(struct sleeper *sleeper, struct pollfd *fds, size_t count, uin
 	leave_reactor(sleeper);
 	if (all[count + 1].revents)
 		reactor_poll();
+	if (leads && timers_next() != FOREVER)
+		timers_run(clock_now());
 	errno = saved_errno;
 	return result;
+}
+
+void sleepers_tend_timers(void)
+{
+	if (likely(timers_next() == FOREVER))
+		return;
+	timers_run(clock_coarse());
+	if (!leader_is_untimed || !atomic_exchange(&leader_is_untimed, false))
+		return;
+	lock_take(&sleepers_lock);
+	if (leader)
+		sleeper_wake(leader);
+	lock_drop(&sleepers_lock);
+}
+
+void sleepers_close_spares(void)
+{
+	lock_take(&sleepers_lock);
+	for (struct waker *waker; (waker = spare_wakers); spare_count--) {
+		spare_wakers = waker->next;
+		ownfd_close(&waker->fd);
+		pool_free(&waker_pool, waker);
+	}
+	lock_drop(&sleepers_lock);
 }
 
 void sleepers_wake_all(void)

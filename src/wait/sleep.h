@@ -44,5 +44,9 @@ int sleeper_sleep(struct sleeper *sleeper, struct pollfd *fds, size_t count, uin
 /* Safe in a signal handler. */
 void sleeper_wake(struct sleeper *sleeper);
 
+/* After an upkeep: runs the timers that are due, and has the leader wake for new ones. */
+void sleepers_tend_timers(void);
+/* Closes the descriptors that are kept for later sleepers. */
+void sleepers_close_spares(void);
 /* Makes all sleepers take up Shunt's descriptors afresh, after one has moved. */
 void sleepers_wake_all(void);

@@ -56,7 +56,7 @@ void wait_watch(struct waiter *waiter, struct wait_watch *watch, struct wait_que
 {
 	if (watch->waiter)
 		return;
-	*watch = (struct wait_watch){ .watcher.notify = wake_waiter, .waiter = waiter };
+	*watch = (struct wait_watch){ .watcher = { .notify = wake_waiter, .exclusive = waiter->exclusive }, .waiter = waiter };
 	wait_queue_add(waiters, &watch->watcher);
 }
 

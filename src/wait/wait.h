@@ -32,6 +32,8 @@ struct waiter {
 	bool is_transfer;
 	/* The kernel may bring it data while a fast path is open, as with datagrams. */
 	bool expects_kernel;
+	/* Any such waiter can take what it waits for in place of the others, so one is woken. */
+	bool exclusive;
 	bool slept;
 	struct poll_query query;
 	struct sleeper sleeper;

@@ -270,6 +270,7 @@ static size_t send_datagrams(struct tx_channel *base, const struct datagram *dat
 	const uint64_t now = clock_read(
 		load_relaxed(&ring->control->wants_times) ? CLOCK_REALTIME : CLOCK_REALTIME_COARSE);
 	const uint32_t cpu = (uint32_t)sched_getcpu();
+	bool has_repeated = false;
 
 	/* Publishing needs this line; fetching it now overlaps that with the copy. */
 	prefetch_for_write(&ring->control->tail);
@@ -277,17 +278,23 @@ static size_t send_datagrams(struct tx_channel *base, const struct datagram *dat
 		renew(tx);
 	if (unlikely(load_relaxed(&ring->control->writer_cpu) != cpu))
 		store_relaxed(&ring->control->writer_cpu, cpu);
-	if (unlikely(datagrams->flags & DATAGRAM_AFTER_KERNEL))
-		tx->run_start = ring->position;
 	for (size_t put = 0, taken = 0; put < count;) {
 		const size_t size = datagrams[put].size;
 		int must_wake;
 
 		dgram_ring_put(ring, NULL, &datagrams[put++], now);
+		if (unlikely(datagrams->flags & DATAGRAM_AFTER_KERNEL) && put == 1)
+			tx->run_start = ring->published;
 		if (put < count && !reader_lags(ring, size))
 			continue;
 		ring_tell_epoch(&ring->control->writer_epoch, &tx->told_epoch);
 		must_wake = dgram_ring_publish(ring);
+		/* Only once, since the reader could keep asking for that. */
+		if (unlikely(must_wake == -EAGAIN) && !has_repeated) {
+			has_repeated = true;
+			put = taken;
+			continue;
+		}
 		if (unlikely(must_wake < 0))
 			return taken;
 		if (unlikely(must_wake))
@@ -338,6 +345,13 @@ static void recall(struct tx_channel *base, int fd)
 	}
 }
 
+static bool trim(struct tx_channel *base)
+{
+	const struct shm_tx *tx = shm_of(base);
+
+	return tx->outcome || dgram_ring_trim(tx->ring);
+}
+
 static void destroy(struct shm_tx *tx)
 {
 	/* An answer that is already here is taken, so that the receiver sees us leave. */
@@ -366,6 +380,7 @@ static const struct tx_channel_ops shm_tx_ops = {
 	.send = send_datagrams,
 	.bypass = bypass,
 	.recall = recall,
+	.trim = trim,
 	.close = close_tx,
 };
 

@@ -298,7 +298,7 @@ int shm_link_create(struct link **link, struct session *session, enum shm_side s
 			  .tx = ring_written_by(header, side, ring_size),
 			  .path = PATH_SHM,
 			  .waiters = waiters,
-			  .rewinds = true,
+			  .is_pageable = true,
 			  .own_cpu = &header->end[side].cpu,
 			  .peer_cpu = &header->end[!side].cpu,
 			  .mapping = header,

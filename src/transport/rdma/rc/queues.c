@@ -211,7 +211,7 @@ void rc_release(struct rc *rc)
 void rc_free(struct rc *rc)
 {
 	if (rc->link.mapping)
-		sys_unmap(rc->link.mapping, rc->link.mapping_size);
+		memory_unmap(rc->link.mapping, rc->link.mapping_size);
 	if (!rc->queues.has_stray_qp)
 		pool_free(&rc_pool, rc);
 }
