@@ -11,6 +11,7 @@ libcommon_a_SOURCES += \
 	src/base/fd_thread.c src/base/fd_thread.h \
 	src/base/fdmap.c src/base/fdmap.h \
 	src/base/folder.c src/base/folder.h \
+	src/base/hash.h \
 	src/base/held_signals.c src/base/held_signals.h \
 	src/base/lines.c src/base/lines.h \
 	src/base/list.h \

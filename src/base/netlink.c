@@ -21,21 +21,29 @@ struct question {
 	long result;
 };
 
+int netlink_open(int protocol)
+{
+	return (int)sys_call(SYS_socket, AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC, protocol);
+}
+
+long netlink_exchange(int fd, const void *request, size_t size, void *reply, size_t room)
+{
+	const long sent = sys_call(SYS_sendto, fd, request, size, 0, NULL, 0);
+
+	/* The kernel answers before the send returns. */
+	return sent < 0 ? sent : sys_call(SYS_recvfrom, fd, reply, room, MSG_DONTWAIT, NULL, NULL);
+}
+
 static void ask(void *argument)
 {
 	struct question *question = argument;
-	const long fd =
-		sys_call(SYS_socket, AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC, question->protocol);
+	const int fd = netlink_open(question->protocol);
 
 	question->result = fd;
 	if (fd < 0)
 		return;
-	/* The kernel answers before the send returns. */
-	question->result = sys_call(SYS_sendto, fd, question->request, question->size, 0, NULL, 0);
-	if (question->result >= 0)
-		question->result = sys_call(SYS_recvfrom, fd, question->reply, question->room,
-					    MSG_DONTWAIT, NULL, NULL);
-	sys_close((int)fd);
+	question->result = netlink_exchange(fd, question->request, question->size, question->reply, question->room);
+	sys_close(fd);
 }
 
 long netlink_ask(int protocol, const void *request, size_t size, void *reply, size_t room)

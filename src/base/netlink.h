@@ -5,6 +5,9 @@
 
 /* Sends one request and takes the first reply, cut to `room`. Returns its size. */
 long netlink_ask(int protocol, const void *request, size_t size, void *reply, size_t room);
+/* Its two halves, for a socket that is kept. */
+int netlink_open(int protocol);
+long netlink_exchange(int fd, const void *request, size_t size, void *reply, size_t room);
 
 enum hop_kind {
 	HOP_LOCAL,

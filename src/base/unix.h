@@ -22,6 +22,8 @@ struct unix_message {
 	int *fds;
 	size_t fd_count;
 	bool truncated; /* more descriptors were sent than could be received */
+	/* Credentials to send, or for a socket with SO_PASSCRED, room for them. Otherwise NULL. */
+	struct ucred *sender;
 };
 
 /* Both return the number of bytes. Places in `fds` for which nothing arrives stay as they are. */

@@ -233,6 +233,7 @@ int descriptor_copy(copy_function real_call, int fd, int command, int lowest)
 	if (file)
 		file_put(file);
 	thread_leave();
+	descriptor_mind_limit(copy);
 	return give_result(copy, saved_errno);
 }
 

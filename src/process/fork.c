@@ -11,6 +11,7 @@
 #include "process/tcp_file.h"
 #include "process/udp_file.h"
 #include "base/at_fork.h"
+#include "session/session.h"
 
 #define FIRST_PATIENCE (2 * MILLISECOND)
 
@@ -132,6 +133,8 @@ void fork_prepare(void)
 		udp_for_each(share_udp, NULL);
 	}
 	lock_take(&reactor_lock);
+	if (!process_is_sandboxed)
+		sessions_retire_rings();
 	lock_take(&ownfd_lock);
 	lock_take(&pool_lock);
 	freezer_ran = clock_now();

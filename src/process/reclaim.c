@@ -37,7 +37,7 @@ static void await_input(int fd, uint64_t timeout)
 /* One byte, with a descriptor unless that is negative. */
 static bool send_token(int connection, int fd)
 {
-	const struct unix_message token = { &(char){ 0 }, 1, &fd, fd >= 0, false };
+	const struct unix_message token = { &(char){ 0 }, 1, &fd, fd >= 0, false, NULL };
 
 	return unix_send(connection, &token) == 1;
 }
@@ -46,7 +46,7 @@ static bool send_token(int connection, int fd)
 static bool receive_token(int connection, int *fd, uint64_t timeout)
 {
 	int received = -1;
-	struct unix_message token = { &(char){ 0 }, 1, &received, fd != NULL, false };
+	struct unix_message token = { &(char){ 0 }, 1, &received, fd != NULL, false, NULL };
 
 	await_input(connection, timeout);
 	if (unix_receive(connection, &token) != 1)

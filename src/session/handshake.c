@@ -9,9 +9,7 @@
 #include "base/unix.h"
 #include "base/at_fork.h"
 
-#define DEFAULT_RING_SIZE ((uint32_t)1 << 20)
-
-/* The descriptors that come with an answer. The board's comes only to a new peer. */
+/* The descriptors that come with an answer. The second comes only with a new session. */
 enum {
 	LINK_MEMORY,
 	SESSION_MEMORY,
@@ -26,11 +24,6 @@ struct parcel {
 };
 
 static uint64_t process_name;
-
-uint64_t handshake_own_name(void)
-{
-	return process_name;
-}
 
 static void reset_in_child(void)
 {
@@ -53,7 +46,7 @@ static void close_parcel(const struct parcel *parcel)
 static struct unix_message envelope_of(struct parcel *parcel)
 {
 	return (struct unix_message){ &parcel->message, sizeof(parcel->message), parcel->fds,
-				      MEMORY_COUNT, false };
+				      MEMORY_COUNT, false, NULL };
 }
 
 static int send_parcel(const struct handshake *handshake, struct parcel *parcel)
@@ -101,22 +94,19 @@ static enum reason receive_parcel(const struct handshake *handshake, struct parc
 	return envelope.truncated ? REASON_NO_DESCRIPTORS : REASON_NONE;
 }
 
-static bool is_ring_size(uint32_t size)
+bool is_ring_size(uint32_t size)
 {
 	return size >= SHM_MIN_RING && size <= SHM_MAX_RING && !(size & (size - 1));
 }
 
-/*
- * Memory that could shrink, or huge pages that could run out, would let the peer raise SIGBUS here.
- */
-static bool is_safe_memory(int fd, size_t size)
+bool is_safe_memory(int fd, size_t size, bool for_writing)
 {
+	const int refused_seals = for_writing ? F_SEAL_WRITE | F_SEAL_FUTURE_WRITE : 0;
 	const int seals = sys_fcntl(fd, F_GET_SEALS, 0);
 	struct statfs system = { 0 };
 	struct stat file = { 0 };
 
-	return seals >= 0 && seals & F_SEAL_SHRINK &&
-	       !(seals & (F_SEAL_WRITE | F_SEAL_FUTURE_WRITE)) &&
+	return seals >= 0 && seals & F_SEAL_SHRINK && !(seals & refused_seals) &&
 	       !sys_call(SYS_fstatfs, fd, &system) && system.f_type == TMPFS_MAGIC &&
 	       !sys_call(SYS_fstat, fd, &file) && (size_t)file.st_size == size;
 }
@@ -131,16 +121,7 @@ enum reason handshake_greet(struct handshake *handshake)
 	return error ? reason_of_error(error) : REASON_OFFERED;
 }
 
-static int attach_link(struct handshake *handshake, struct session *session, enum shm_side side,
-		       int memory_fd, uint32_t ring_size)
-{
-	return shm_link_create(&handshake->link, session, side, memory_fd, ring_size,
-			       handshake->waiters);
-}
-
-const struct handshake_kind handshake_for_link = { shm_link_memory_size, attach_link };
-
-/* With no peer yet, the connection becomes the wake socket of a new one. */
+/* With no session yet, the connection becomes the wake socket of a new one. */
 static int join(struct handshake *handshake, struct session *session,
 		const struct session_identity *identity, enum shm_side side,
 		const struct parcel *answer)
@@ -161,25 +142,24 @@ static int join(struct handshake *handshake, struct session *session,
 
 static int make_session_memory(struct session_identity *identity, struct parcel *answer)
 {
-	const int error = sys_unique(&identity->shared, sizeof(identity->shared));
+	const int error = sys_unique(&identity->name, sizeof(identity->name));
 
-	identity->shared |= 1;
+	identity->name |= 1;
 	answer->fds[SESSION_MEMORY] =
-		error ? error : sys_memfd("shunt-board", sizeof(struct session_memory));
+		error ? error : sys_memfd("shunt-session", sizeof(struct session_memory));
 	return answer->fds[SESSION_MEMORY] < 0 ? answer->fds[SESSION_MEMORY] : 0;
 }
 
-/* Neither end can make the other map more than it has chosen to. 0 is no choice. */
-static uint32_t agree_on_size(uint32_t own, uint32_t sessions)
+uint32_t agree_on_ring_size(uint32_t own, uint32_t peers)
 {
-	return own && sessions ? (uint32_t)min_u64(own, sessions) : own | sessions;
+	if (!is_ring_size(peers))
+		return own ? own : SHM_DEFAULT_RING;
+	return own ? (uint32_t)min_u64(own, peers) : peers;
 }
 
 static int host_link(struct handshake *handshake, const struct shm_message *hello,
 		     struct parcel *answer)
 {
-	const uint32_t wish = agree_on_size(handshake->ring_size,
-					    is_ring_size(hello->ring_size) ? hello->ring_size : 0);
 	struct session_identity identity = { hello->process, handshake->owner.uid, 0, SHM_HOST };
 	struct session *session = session_find(&identity);
 	int error = session ? 0 : make_session_memory(&identity, answer);
@@ -188,9 +168,9 @@ static int host_link(struct handshake *handshake, const struct shm_message *hell
 		return error;
 	if (session)
 		identity = session->identity;
-	answer->message.shared = identity.shared;
+	answer->message.session = identity.name;
 	answer->message.session_side = !identity.side;
-	answer->message.ring_size = is_ring_size(wish) ? wish : DEFAULT_RING_SIZE;
+	answer->message.ring_size = agree_on_ring_size(handshake->ring_size, hello->ring_size);
 	answer->fds[LINK_MEMORY] =
 		sys_memfd("shunt-link", handshake->kind->memory_size(answer->message.ring_size));
 	if (answer->fds[LINK_MEMORY] < 0)
@@ -221,22 +201,22 @@ static enum reason visit_link(struct handshake *handshake, const struct parcel *
 {
 	const struct shm_message *message = &answer->message;
 	const struct session_identity identity = { message->process, handshake->owner.uid,
-						message->shared,
+						message->session,
 						message->session_side ? SHM_GUEST : SHM_HOST };
 	struct session *session = NULL;
 	int error;
 
-	if (!message->shared || !is_ring_size(message->ring_size) ||
+	if (!message->session || !is_ring_size(message->ring_size) ||
 	    (handshake->ring_size && message->ring_size > handshake->ring_size) ||
 	    !is_safe_memory(answer->fds[LINK_MEMORY],
-			    handshake->kind->memory_size(message->ring_size)))
+			    handshake->kind->memory_size(message->ring_size), true))
 		return REASON_PROTOCOL;
 	if (answer->fds[SESSION_MEMORY] < 0) {
 		session = session_find(&identity);
-		/* We let go of that board while the answer was on its way. */
+		/* We let go of that session while the answer was on its way. */
 		if (!session)
 			return REASON_PEER_LEFT;
-	} else if (!is_safe_memory(answer->fds[SESSION_MEMORY], sizeof(struct session_memory))) {
+	} else if (!is_safe_memory(answer->fds[SESSION_MEMORY], sizeof(struct session_memory), true)) {
 		return REASON_PROTOCOL;
 	}
 	error = join(handshake, session, &identity, SHM_GUEST, answer);

@@ -1,23 +1,22 @@
 /*
- * The two messages that turn a Unix connection into a link or a ring: the guest's hello, and the
+ * The two messages that turn a Unix connection into a link or a datagram ring: the guest's hello, and the
  * host's answer with the memory. Everything here needs reactor_lock.
  */
 #pragma once
 
 #include "session/owner.h"
-#include "transport/shm/link.h"
+#include "session/session.h"
+#include "stats/reason.h"
 
 struct handshake;
 
 /* What the memory is for. */
 struct handshake_kind {
 	size_t (*memory_size)(uint32_t ring_size);
-	/* Maps the memory and joins the peer. */
+	/* Maps the memory and joins the session. */
 	int (*attach)(struct handshake *handshake, struct session *session, enum shm_side side,
 		      int memory_fd, uint32_t ring_size);
 };
-
-extern const struct handshake_kind handshake_for_link;
 
 struct handshake {
 	const struct handshake_kind *kind;
@@ -25,9 +24,6 @@ struct handshake {
 	struct owner owner; /* of the socket at the other end */
 	uint64_t own_cookie;
 	uint32_t ring_size; /* a wish, or 0 */
-	/* For a link. */
-	struct wait_queue *waiters;
-	struct link *link;
 };
 
 /* Each returns REASON_OFFERED while there is more to wait for, and REASON_NONE once attached. */
@@ -35,5 +31,8 @@ enum reason handshake_greet(struct handshake *handshake);
 enum reason handshake_answer(struct handshake *handshake);
 enum reason handshake_finish(struct handshake *handshake);
 
-/* What peers know this process by, once it has any. */
-uint64_t handshake_own_name(void);
+bool is_ring_size(uint32_t size);
+/* Neither end can make the other map more than it has chosen to. 0 is no choice. */
+uint32_t agree_on_ring_size(uint32_t own, uint32_t peers);
+/* Memory that could shrink, or huge pages that could run out, would let the peer raise SIGBUS here. */
+bool is_safe_memory(int fd, size_t size, bool for_writing);

@@ -1,14 +1,12 @@
 #include "session/liveness.h"
 
-#include <linux/magic.h>
 #include <pthread.h>
 #include <sys/resource.h>
-#include <sys/stat.h>
-#include <sys/vfs.h>
 #include <unistd.h>
 
 #include "base/ownfd.h"
 #include "base/sys.h"
+#include "session/handshake.h"
 
 /*
  * Only this much of the mutex lies in the shared page, at its end. The rest holds addresses, and
@@ -83,25 +81,13 @@ int liveness_hold(void)
 	return memory_fd;
 }
 
-/* Otherwise the peer could raise SIGBUS here. */
-static bool is_safe_memory(int fd)
-{
-	const int seals = sys_fcntl(fd, F_GET_SEALS, 0);
-	struct statfs system = { 0 };
-	struct stat file = { 0 };
-
-	return seals >= 0 && seals & F_SEAL_SHRINK && !sys_call(SYS_fstatfs, fd, &system) &&
-	       system.f_type == TMPFS_MAGIC && !sys_call(SYS_fstat, fd, &file) &&
-	       (size_t)file.st_size == page_size();
-}
-
 const _Atomic uint32_t *liveness_map(int fd)
 {
 	uint8_t *page;
 
 	if (fd < 0)
 		return &never_marked;
-	if (!is_safe_memory(fd) || !sys_may_call(SYS_mmap))
+	if (!is_safe_memory(fd, page_size(), false) || !sys_may_call(SYS_mmap))
 		return NULL;
 	page = mmap(NULL, page_size(), PROT_READ, MAP_SHARED, fd, 0);
 	return page == MAP_FAILED ? NULL : (void *)(page + page_size() - SHARED_PART);

@@ -9,6 +9,7 @@
 
 #include "base/netlink.h"
 #include "base/sys.h"
+#include "base/ownfd.h"
 
 struct diag_request {
 	struct nlmsghdr header;
@@ -23,8 +24,10 @@ struct diag_reply {
 	};
 };
 
+static int kept_fd = -1;
+
 /* For TCP `source` is the socket's own end, and for UDP where a datagram for it comes from. */
-static int ask(struct inet_diag_msg *found, uint8_t protocol, const struct endpoint *source,
+static int ask(int fd, struct inet_diag_msg *found, uint8_t protocol, const struct endpoint *source,
 	       const struct endpoint *destination)
 {
 	const bool ipv4 = endpoint_is_ipv4(source);
@@ -44,7 +47,7 @@ static int ask(struct inet_diag_msg *found, uint8_t protocol, const struct endpo
 
 	memcpy(request.query.id.idiag_src, source->address + 16 - size, size);
 	memcpy(request.query.id.idiag_dst, destination->address + 16 - size, size);
-	length = netlink_ask(NETLINK_SOCK_DIAG, &request, sizeof(request), &reply, sizeof(reply));
+	length = fd >= 0 ? netlink_exchange(fd, &request, sizeof(request), &reply, sizeof(reply)) : netlink_ask(NETLINK_SOCK_DIAG, &request, sizeof(request), &reply, sizeof(reply));
 	if (length < 0)
 		return (int)length;
 	*found = reply.socket;
@@ -60,10 +63,10 @@ static struct owner owner_of(const struct inet_diag_msg *found)
 								   << 32 };
 }
 
-int owner_find(struct owner *owner, const struct flow *flow)
+static int find(int fd, struct owner *owner, const struct flow *flow)
 {
 	struct inet_diag_msg found = { 0 };
-	const int error = ask(&found, IPPROTO_TCP, &flow->remote, &flow->local);
+	const int error = ask(fd, &found, IPPROTO_TCP, &flow->remote, &flow->local);
 
 	if (error)
 		return error;
@@ -74,11 +77,27 @@ int owner_find(struct owner *owner, const struct flow *flow)
 	return 0;
 }
 
+int owner_find(struct owner *owner, const struct flow *flow)
+{
+	int error = kept_fd < 0 ? -ENOENT : find(kept_fd, owner, flow);
+
+	if (!error)
+		return 0;
+	owner_close();
+	error = ownfd_open(&kept_fd, netlink_open(NETLINK_SOCK_DIAG));
+	return error ? error : find(kept_fd, owner, flow);
+}
+
+void owner_close(void)
+{
+	ownfd_close(&kept_fd);
+}
+
 int owner_find_receiver(struct owner *owner, const struct endpoint *source,
 			const struct endpoint *destination)
 {
 	struct inet_diag_msg found = { 0 };
-	const int error = ask(&found, IPPROTO_UDP, source, destination);
+	const int error = ask(-1, &found, IPPROTO_UDP, source, destination);
 
 	if (!error)
 		*owner = owner_of(&found);
@@ -118,12 +137,17 @@ static bool may_be_unmapped(uint32_t uid)
 	return !all_users_are_mapped;
 }
 
+bool owner_is_user(const struct owner *owner, uint32_t uid)
+{
+	return uid == owner->uid && !may_be_unmapped(uid);
+}
+
 bool owner_is_behind(const struct owner *owner, int unix_fd)
 {
 	struct ucred peer = { 0 };
 
 	return !sys_getsockopt(unix_fd, SOL_SOCKET, SO_PEERCRED, &peer, sizeof(peer)) &&
-	       peer.uid == owner->uid && !may_be_unmapped(peer.uid);
+	       owner_is_user(owner, peer.uid);
 }
 
 int owner_find_local(const struct flow *flow)
@@ -134,6 +158,6 @@ int owner_find_local(const struct flow *flow)
 	if (endpoint_is_loopback(&flow->remote) ||
 	    !memcmp(flow->local.address, flow->remote.address, sizeof(flow->local.address)))
 		return 0;
-	error = owner_find(&owner, flow);
+	error = find(-1, &owner, flow);
 	return !error || error == -EMFILE || error == -ENFILE || error == -ENOMEM ? error : -ENOENT;
 }

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <sys/epoll.h>
+#include <string.h>
 
 #include "base/clock.h"
 #include "base/ownfd.h"
@@ -9,11 +10,15 @@
 #include "base/sys.h"
 #include "base/thread.h"
 #include "base/at_fork.h"
+#include "base/unix.h"
+#include "session/owner.h"
 
 /* The wake socket is edge-triggered, so its bytes need only be read often enough to leave it room. */
 #define MAX_WAKE_UPS_PER_DRAIN 64
 /* More than one byte takes of a Unix socket's buffer. */
 #define WAKE_UP_FOOTPRINT 2048
+/* A peer can keep sending, which must not hold a thread for ever. More than the socket holds. */
+#define MAX_READS 4096
 #define WAKE_ATTEMPTS 1000
 #define WAKE_RETRY_INTERVAL MILLISECOND
 
@@ -102,27 +107,122 @@ static void stop_listening(struct session *session)
 	reactor_source_remove(&session->source);
 }
 
+static void destroy(struct session *session)
+{
+	stop_listening(session);
+	ownfd_close(&session->wake_socket);
+	list_remove(&session->node);
+	ring_pool_clear(&session->rings);
+	timer_stop(&session->idle_timer);
+	session->deliver = NULL;
+	if (list_is_empty(&sessions))
+		owner_close();
+	if (session->shared)
+		sys_remap(session->shared, sizeof(*session->shared), -1);
+	pool_free(&session_pool, session);
+}
+
+static void trim(struct timer *timer);
+
+static void end_if_unused(struct session *session)
+{
+	if (session->is_delivering)
+		return;
+	if (!session->client_count && (session->gone || list_is_empty(&session->rings.blocks)))
+		destroy(session);
+	else if (session->deliver)
+		timer_start(&session->idle_timer, trim);
+}
+
+static void trim(struct timer *timer)
+{
+	struct session *session = container_of(timer, struct session, idle_timer);
+
+	lock_take(&reactor_lock);
+	if (session->deliver && (ring_pool_trim(&session->rings) || !session->client_count))
+		end_if_unused(session);
+	lock_drop(&reactor_lock);
+}
+
+/* Returns how many bytes came. Wake-ups are zeroes, and leave the mail's kind so. */
+static long read_mail(struct session *session, struct mail *mail)
+{
+	char *bytes = (char *)&mail->content;
+	struct ucred sender = { .uid = (uid_t)-1 };
+	struct unix_message message = { bytes, sizeof(mail->content), &mail->fd, 1, false, &sender };
+	const long size = unix_receive(session->wake_socket, &message);
+	size_t start = 0, have;
+
+	while ((long)start < size && !bytes[start])
+		start++;
+	if ((long)start >= size)
+		return size;
+	session->mail_count++;
+	have = (size_t)size - start;
+	memmove(bytes, bytes + start, have);
+	mail->uid = sender.uid;
+	/* It was one write, so the rest is there. Its descriptor came with its first byte. */
+	message = (struct unix_message){ bytes + have, sizeof(mail->content) - have, NULL, 0, false, &sender };
+	if (message.size && (unix_receive(session->wake_socket, &message) != (long)message.size || sender.uid != mail->uid))
+		mail->content.kind = MAIL_NONE;
+	return size;
+}
+
+static bool expects_mail(const struct session *session)
+{
+	return load_relaxed(&own_ready_set(session)->mail_count) != session->mail_count;
+}
+
+static void drain(struct session *session)
+{
+	long size = 1;
+
+	session->unread_wake_ups = 0;
+	session->is_delivering = true;
+	for (int turn = 0; turn < MAX_READS && size > 0; turn++) {
+		struct mail mail = { .session = session, .fd = -1 };
+
+		size = read_mail(session, &mail);
+		if (mail.content.kind && session->deliver)
+			session->deliver(&mail);
+		if (mail.fd >= 0)
+			sys_close(mail.fd);
+		if (!expects_mail(session) && (mail.content.kind || size < (long)sizeof(mail.content)))
+			break;
+	}
+	session->is_delivering = false;
+}
+
 static void wake_socket_ready(struct reactor_fd *entry, uint32_t events)
 {
 	struct session *session = container_of(entry, struct session, wake_entry);
-	char rings[4 * MAX_WAKE_UPS_PER_DRAIN];
 
 	if (events & (EPOLLRDHUP | EPOLLHUP | EPOLLERR)) {
-		/*
-		 * The descriptor stays open until the last client leaves: they use it without a
-		 * lock.
-		 */
+		/* The descriptor stays open until the last client leaves: they use it without a lock. */
 		stop_listening(session);
 		for (uint32_t slot = 0; slot < session->slot_end; slot++)
 			if (session->clients[slot])
 				session->clients[slot]->orphaned(session->clients[slot]);
-		return;
+	} else {
+		if (++session->unread_wake_ups >= session->wake_ups_per_drain || expects_mail(session))
+			drain(session);
+		reactor_source_woke(&session->source);
 	}
-	if (++session->unread_wake_ups >= session->wake_ups_per_drain) {
-		session->unread_wake_ups = 0;
-		sys_call(SYS_recvfrom, session->wake_socket, rings, sizeof(rings), MSG_DONTWAIT, NULL, NULL);
-	}
-	reactor_source_woke(&session->source);
+	if (!session->client_count)
+		end_if_unused(session);
+}
+
+int session_send(struct session *session, const struct shm_mail *mail, int fd)
+{
+	_Atomic uint32_t *count = &session->shared->ready[!session->identity.side].mail_count;
+	struct ucred self = { sys_getpid(), (uid_t)sys_call(SYS_geteuid), (gid_t)sys_call(SYS_getegid) };
+	long sent;
+
+	++*count;
+	sent = unix_send(session->wake_socket, &(struct unix_message){ (void *)mail, sizeof(*mail), &fd, fd >= 0, false, &self });
+	if (sent < 0)
+		--*count;
+	return sent < 0 ? (int)sent : 0;
 }
 
 struct session *session_find(const struct session_identity *identity)
@@ -134,30 +234,20 @@ struct session *session_find(const struct session_identity *identity)
 		if (session->gone || session->client_count == READY_SLOTS ||
 		    known->process != identity->process || known->uid != identity->uid)
 			continue;
-		if (!identity->shared ||
-		    (known->shared == identity->shared && known->side == identity->side))
+		if (!identity->name ||
+		    (known->name == identity->name && known->side == identity->side))
 			return session;
 	}
 	return NULL;
 }
 
-const struct session *session_older(const struct session *session)
+struct session *session_older(const struct session *session)
 {
 	for (struct list *node = session ? session->node.previous : sessions.previous; node != &sessions;
 	     node = node->previous)
 		if (!container_of(node, struct session, node)->gone)
 			return container_of(node, struct session, node);
 	return NULL;
-}
-
-static void destroy(struct session *session)
-{
-	stop_listening(session);
-	ownfd_close(&session->wake_socket);
-	list_remove(&session->node);
-	if (session->shared)
-		sys_remap(session->shared, sizeof(*session->shared), -1);
-	pool_free(&session_pool, session);
 }
 
 static int set_up(struct session *session, int wake_socket, int shared_fd)
@@ -173,6 +263,8 @@ static int set_up(struct session *session, int wake_socket, int shared_fd)
 	error = sys_remap(session->shared, sizeof(*session->shared), shared_fd);
 	if (!error)
 		error = ownfd_open(&session->wake_socket, sys_fcntl(wake_socket, F_DUPFD_CLOEXEC, 0));
+	if (!error)
+		error = sys_setsockopt(wake_socket, SOL_SOCKET, SO_PASSCRED, &(int){ 1 }, sizeof(int));
 	if (error)
 		return error;
 	/* The peer's end has the same default. */
@@ -196,6 +288,7 @@ int session_create(struct session **result, const struct session_identity *ident
 		return -ENOMEM;
 	session->identity = *identity;
 	session->wake_socket = -1;
+	list_init(&session->rings.blocks);
 	error = set_up(session, wake_socket, shared_fd);
 	if (error) {
 		destroy(session);
@@ -226,8 +319,27 @@ void session_leave(struct session *session, const struct session_client *client)
 		if (session->next_slot > client->slot)
 			session->next_slot = client->slot;
 	}
-	if (!session->client_count)
-		destroy(session);
+	end_if_unused(session);
+}
+
+void sessions_retire_rings(void)
+{
+	list_for_each_safe(node, &sessions) {
+		struct session *session = container_of(node, struct session, node);
+
+		ring_pool_retire(&session->rings, 0);
+		if (!session->client_count)
+			destroy(session);
+	}
+}
+
+void sessions_close_idle(void)
+{
+	lock_take(&reactor_lock);
+	sessions_retire_rings();
+	if (list_is_empty(&sessions))
+		owner_close();
+	lock_drop(&reactor_lock);
 }
 
 static void reset_in_child(void)
@@ -235,6 +347,7 @@ static void reset_in_child(void)
 	list_for_each_safe(node, &sessions) {
 		struct session *session = container_of(node, struct session, node);
 
+		session->idle_timer = (struct timer){ 0 };
 		sys_remap(session->clients, READY_SLOTS * sizeof(struct session_client *), -1);
 		destroy(session);
 	}

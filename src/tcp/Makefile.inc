@@ -21,4 +21,5 @@ libshunt_so_SOURCES += \
 	src/tcp/transplant.c \
 	src/tcp/trim.c \
 	src/tcp/upgrade.c \
-	src/tcp/window.c src/tcp/window.h
+	src/tcp/window.c src/tcp/window.h \
+	src/tcp/youth.c

@@ -80,6 +80,8 @@ void stream_expect_close(struct stream *stream)
 
 static void end_connection(struct stream *stream, bool closes)
 {
+	if (stream->state != STREAM_UNCONNECTED)
+		youth_note_end(stream);
 	if (stream->link) {
 		expect_close(stream, closes);
 		stream_drop_link(stream);

@@ -156,6 +156,11 @@ void stall_hand_over(struct stream *stream);
 /* trim.c, with both locks and a link. */
 void stream_watch_idleness(struct stream *stream);
 
+/* youth.c */
+/* The calls after which a connection that begins now makes its first offer. */
+uint32_t youth_calls(void);
+void youth_note_end(const struct stream *stream);
+
 /* info.c, with the receive lock: the bytes that have come by any ring. */
 uint64_t stream_ring_arrivals(const struct stream *stream);
 

@@ -1,6 +1,7 @@
 /* A link's receive ring without its transport, kept until the bytes in it have been read. */
 #include "base/sys.h"
 #include "tcp/internal.h"
+#include "session/ring_pool.h"
 
 static struct ring_control closed;
 
@@ -23,7 +24,10 @@ static ssize_t settle_rx(struct link *link, int fd)
 
 static void unmap(struct link *link)
 {
-	sys_unmap(link->mapping, link->mapping_size);
+	if (link->block)
+		ring_block_put(link->block);
+	else
+		sys_unmap(link->mapping, link->mapping_size);
 }
 
 static const struct link_ops remnant_ops = {
@@ -49,6 +53,7 @@ static void take_over(struct stream *stream, char *mapping, enum reason reason)
 		.rx_unsettled = link->rx_unsettled,
 		.mapping = mapping,
 		.mapping_size = link->mapping_size,
+		.block = link->block,
 	};
 	stream->link = &stream->remnant;
 	stream->side[TX].settling = false;
@@ -62,9 +67,12 @@ bool remnant_replace(struct stream *stream, enum reason reason)
 	if (link == &stream->remnant)
 		return true;
 	/* The same pages, not a copy: forked children may share the read cursor. */
-	mapping = sys_map_again(link->mapping, link->mapping_size);
+	mapping = link->block ? link->mapping : sys_map_again(link->mapping, link->mapping_size);
 	if (!mapping)
 		return false;
+	if (link->block)
+		ring_block_hold(link->block);
+	link->is_outlived = true;
 	take_over(stream, mapping, reason);
 	link->ops->close(link);
 	return true;

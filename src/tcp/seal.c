@@ -194,6 +194,7 @@ void stream_drop_link(struct stream *stream)
 	stream->side[RX].earlier_bytes = stream_ring_arrivals(stream);
 	/* A link that fails resends through the kernel. */
 	stream->side[RX].recount = stream->side[TX].recount = true;
+	link->is_outlived |= stream->eligibility.holders.shared || stream->side[TX].courier || stream->side[RX].window.lent || stream->side[TX].window.lent;
 	courier_forget(stream);
 	timer_stop(&stream->idle_timer);
 	/* In this order, since a fork that has let go of the locks may copy the stream in between.

@@ -47,6 +47,7 @@ void stream_start(struct stream *stream, enum role role)
 		const uint32_t kept = stream->eligibility.kept[RX];
 
 		stream->role = role;
+		stream->young_calls = youth_calls();
 		stream->peer_is_remote = false;
 		stream->next_upkeep = stream->next_offer = stream->failed_offers = 0;
 		stream->stats = stats_open(stream_fd(stream), IPPROTO_TCP);

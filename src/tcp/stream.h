@@ -101,6 +101,7 @@ struct stream {
 	uint64_t next_upkeep; /* on the coarse clock */
 	struct policy policy;
 	_Atomic enum stream_state state;
+	uint32_t young_calls;
 	_Atomic bool failed; /* on_fallback = "fail" took effect */
 	_Atomic int low_water;
 	bool options_known; /* the kernel was asked, since another process last could set one */
@@ -274,7 +275,7 @@ static inline bool stream_is_due(const struct stream *stream, size_t size)
 
 	if (likely(load_relaxed(&stream->state) != STREAM_YOUNG))
 		return clock_coarse() >= stream->next_upkeep;
-	return load_relaxed(&rx->calls) + load_relaxed(&tx->calls) >= config.upgrade.after_calls ||
+	return load_relaxed(&rx->calls) + load_relaxed(&tx->calls) >= stream->young_calls ||
 	       load_relaxed(&rx->kernel_bytes) + load_relaxed(&tx->kernel_bytes) + size >=
 		       config.upgrade.after_bytes;
 }

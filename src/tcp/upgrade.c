@@ -89,6 +89,7 @@ static enum reason make_offer(struct stream *stream)
 	const uint32_t failures = stream->failed_offers;
 	struct offer_request request = {
 		.fd = stream_fd(stream),
+		.role = stream->role,
 		.waiters = &stream->pollable.waiters,
 		.only_look =
 			failures >= FULL_OFFERS && !(failures >= 16 && is_power_of_two(failures)),

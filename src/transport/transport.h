@@ -14,6 +14,7 @@
 #include "transport/datagram.h"
 
 struct link;
+struct ring_block;
 
 /*
  * The stream holds its receive lock for the first group of calls and its send lock for the second.
@@ -123,12 +124,17 @@ struct link {
 	 */
 	void *mapping;
 	size_t mapping_size;
+	/* If that is part of a session's block, a reference to this keeps it, and it is not unmapped. */
+	struct ring_block *block;
+	/* The stream's: that memory may be in use after the link has closed. */
+	bool is_outlived;
 };
 
 struct offer_request {
 	int fd; /* the TCP socket; valid only during the call */
 	struct flow flow;
 	struct policy policy;
+	enum role role;
 	/* Signalled when the offer has an outcome. The link takes it over. */
 	struct wait_queue *waiters;
 	/* Earlier offers went unanswered: look for one of the peer's, and spend little on it. */

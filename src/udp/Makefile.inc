@@ -5,7 +5,6 @@ libshunt_so_SOURCES += \
 	src/udp/dgram.h \
 	src/udp/dup_filter.c src/udp/dup_filter.h \
 	src/udp/groups.c \
-	src/udp/hash.h \
 	src/udp/internal.h \
 	src/udp/life.c \
 	src/udp/lookup.c \

@@ -1,7 +1,7 @@
 #include "udp/dup_filter.h"
 
 #include "base/sys.h"
-#include "udp/hash.h"
+#include "base/hash.h"
 
 #define WAYS 8
 #define MIN_ENTRIES ((size_t)16 << 10)

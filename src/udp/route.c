@@ -1,7 +1,7 @@
 #include "udp/route.h"
 
 #include "base/sys.h"
-#include "udp/hash.h"
+#include "base/hash.h"
 
 #define ROUTE_COUNT 1024
 #define ROUTE_WAYS 8

@@ -8,7 +8,7 @@
 
 #include "base/netlink.h"
 #include "session/owner.h"
-#include "udp/hash.h"
+#include "base/hash.h"
 #include "udp/internal.h"
 
 #define HEARD_WAYS 4

@@ -269,7 +269,7 @@ static bool is_handing_off(const struct relay *relay, int connection)
 
 static void send_stand_in(struct relay *relay, int connection)
 {
-	const struct unix_message message = { &(char){ 0 }, 1, &relay->stand_in, 1, false };
+	const struct unix_message message = { &(char){ 0 }, 1, &relay->stand_in, 1, false, NULL };
 	const int nonblocking = sys_fcntl(relay->real, F_GETFL, 0) & O_NONBLOCK;
 
 	/* Otherwise what the earlier borrowers have set stands. */

@@ -165,7 +165,7 @@ static int join(uint64_t inode, struct claim claim)
 {
 	const struct name name = share_name(inode);
 	int stand_in = -1, connection = unix_socket(), error;
-	struct unix_message message = { &(char){ 0 }, 1, &stand_in, 1, false };
+	struct unix_message message = { &(char){ 0 }, 1, &stand_in, 1, false, NULL };
 
 	if (connection >= 0)
 		connection = unix_connect(connection, &name);

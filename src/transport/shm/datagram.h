@@ -8,6 +8,7 @@
 #include "base/name.h"
 #include "ring/dgram_ring.h"
 #include "session/handshake.h"
+#include "transport/transport.h"
 
 /*
  * What a sender writes first. It is answered with a uint32_t of enum shm_verdict, and if admitted

@@ -9,6 +9,7 @@
 #include "base/unix.h"
 #include "transport/shm/datagram.h"
 #include "session/liveness.h"
+#include "ring/memory.h"
 
 /* Callers that have not said everything yet. The oldest makes way for a new one. */
 #define MAX_CALLERS 16
@@ -104,7 +105,7 @@ static int attach(struct handshake *handshake, struct session *session, enum shm
 {
 	struct sender *sender = container_of(handshake, struct sender, handshake);
 	struct shm_rx *rx = sender->rx;
-	struct dgram_ring *ring = dgram_ring_create(memory_fd, size);
+	struct dgram_ring *ring = dgram_ring_memory_size(size) <= memory_allowance() ? dgram_ring_create(memory_fd, size) : NULL;
 	struct ucred writer = { 0 };
 
 	(void)side;
@@ -182,7 +183,7 @@ static enum reason hear_claim(struct sender *sender)
 	if (liveness < 0 && liveness != -EOPNOTSUPP)
 		verdict = SHM_REFUSED;
 	unix_send(handshake->connection, &(struct unix_message){ &verdict, sizeof(verdict),
-								 &liveness, liveness >= 0, false });
+								 &liveness, liveness >= 0, false, NULL });
 	sender->admitted = verdict == SHM_ADMITTED;
 	sender->verified = clock_coarse();
 	return sender->admitted ? REASON_NONE : REASON_PEER_UNVERIFIED;

@@ -11,6 +11,7 @@
 #include "session/liveness.h"
 #include "ring/throttle.h"
 #include "base/at_fork.h"
+#include "ring/memory.h"
 
 /* The receiver answers during its next calls on the socket. */
 #define LOOKUP_LIFETIME (2 * SECOND)
@@ -74,7 +75,7 @@ static int attach(struct handshake *handshake, struct session *session, enum shm
 	struct shm_tx *tx = container_of(handshake, struct shm_tx, handshake);
 
 	(void)side;
-	tx->ring = dgram_ring_create(memory_fd, size);
+	tx->ring = dgram_ring_memory_size(size) <= memory_allowance() ? dgram_ring_create(memory_fd, size) : NULL;
 	if (!tx->ring)
 		return -ENOMEM;
 	store_relaxed(&tx->ring->control->source_fd, tx->source_fd);
@@ -95,7 +96,7 @@ static enum reason hear_verdict(struct shm_tx *tx)
 	};
 	uint32_t verdict = 0;
 	int liveness = -1;
-	struct unix_message message = { &verdict, sizeof(verdict), &liveness, 1, false };
+	struct unix_message message = { &verdict, sizeof(verdict), &liveness, 1, false, NULL };
 	const long size = unix_receive(tx->handshake.connection, &message);
 
 	if (size <= 0)

@@ -7,8 +7,6 @@
 #include "base/pool.h"
 #include "base/sys.h"
 #include "base/thread.h"
-#include "ring/memory.h"
-#include "ring/placement.h"
 
 /* How long the host keeps a link that its guest has not mapped. */
 #define GUEST_TIMEOUT SECOND
@@ -21,6 +19,7 @@ struct shm_link {
 	uint32_t told_epoch;
 	bool stamped_last;
 	struct session_client client;
+	struct ring_slot slot;
 	enum shm_side side;
 	uint64_t created;
 };
@@ -231,8 +230,8 @@ void shm_link_destroy(struct link *link)
 	seal_rx(link);
 	seal_tx(link);
 	atomic_store(&header_of(link)->end[shm->side].presence, SHM_LEFT);
+	ring_slot_release(&shm->slot, shm->side, !link->is_outlived);
 	session_leave(shm->session, &shm->client);
-	sys_unmap(link->mapping, link->mapping_size);
 	pool_free(&link_pool, shm);
 }
 
@@ -278,20 +277,24 @@ static struct ring ring_written_by(struct shm_link_header *header, enum shm_side
 			      (uint8_t *)header + SHM_HEADER_SIZE + (size_t)side * size, size };
 }
 
-int shm_link_create(struct link **link, struct session *session, enum shm_side side, int memory_fd,
-		    uint32_t ring_size, struct wait_queue *waiters)
+void shm_link_decline(const struct ring_slot *slot, enum shm_side side)
 {
-	const size_t size = shm_link_memory_size(ring_size);
-	struct shm_link_header *header = memory_map(size, memory_fd);
-	struct shm_link *shm = header ? pool_alloc(&link_pool) : NULL;
+	atomic_store(&slot->header->end[side].presence, SHM_LEFT);
+	ring_slot_release(slot, side, true);
+}
+
+struct link *shm_link_create(struct session *session, const struct ring_slot *slot, enum shm_side side,
+			     struct wait_queue *waiters)
+{
+	struct shm_link_header *header = slot->header;
+	const uint32_t ring_size = slot->ring_size;
+	struct shm_link *shm = pool_alloc(&link_pool);
 	uint32_t absent = SHM_ABSENT;
 
 	if (!shm) {
-		if (header)
-			sys_unmap(header, size);
-		return -ENOMEM;
+		shm_link_decline(slot, side);
+		return NULL;
 	}
-	memory_tune(header, size);
 	*shm = (struct shm_link){
 		.link = { .ops = &shm_link_ops,
 			  .rx = ring_written_by(header, !side, ring_size),
@@ -302,7 +305,8 @@ int shm_link_create(struct link **link, struct session *session, enum shm_side s
 			  .own_cpu = &header->end[side].cpu,
 			  .peer_cpu = &header->end[!side].cpu,
 			  .mapping = header,
-			  .mapping_size = size },
+			  .block = slot->block },
+		.slot = *slot,
 		.session = session,
 		.client = { .woken = woken, .orphaned = orphaned },
 		.side = side,
@@ -318,6 +322,5 @@ int shm_link_create(struct link **link, struct session *session, enum shm_side s
 	store_relaxed(&header->end[side].slot, shm->client.slot);
 	if (!atomic_compare_exchange_strong(&header->end[side].presence, &absent, SHM_PRESENT))
 		shm->link.ended = REASON_NO_ANSWER;
-	*link = &shm->link;
-	return 0;
+	return &shm->link;
 }

@@ -7,7 +7,7 @@
 #include "base/name.h"
 #include "base/sys.h"
 #include "harness/harness.h"
-#include "transport/shm/format.h"
+#include "session/format.h"
 
 #define STRANGER 12345
 
@@ -220,7 +220,7 @@ static _Atomic uint64_t *find_mapping(const char *name)
 static void scribble(unsigned int seed, const _Atomic bool *stop)
 {
 	_Atomic uint64_t *const areas[] = { find_mapping("shunt-link"),
-					    find_mapping("shunt-board") };
+					    find_mapping("shunt-session") };
 	const size_t words[] = { sizeof(struct shm_link_header) / 8,
 				 sizeof(struct ready_set[2]) / 8 };
 

@@ -5,7 +5,7 @@
 #include "ring/ring.h"
 
 #define SHM_MAGIC UINT32_C(0x544e4853) /* "SHNT" */
-#define SHM_VERSION 2
+#define SHM_VERSION 3
 
 /* The host bound the rendezvous name and makes the memory; the guest came second. */
 enum shm_side {
@@ -19,9 +19,28 @@ struct shm_message {
 	uint32_t version;
 	uint64_t cookie;     /* of the sender's TCP socket */
 	uint64_t process;    /* random, the same in all that one process sends */
-	uint64_t shared;	     /* answer: the board that serves the link */
-	uint32_t session_side; /* answer: the guest's side of that board */
+	uint64_t session;	     /* answer: the session that serves the link */
+	uint32_t session_side; /* answer: the guest's side of that session */
 	uint32_t ring_size;  /* hello: a wish, or 0. Answer: the size */
+};
+
+enum mail_kind {
+	MAIL_NONE, /* a byte of this alone is a wake-up */
+	MAIL_OFFER,
+	MAIL_ANSWER
+};
+
+/* What takes the place of those two once there is a session. It comes with SCM_CREDENTIALS. */
+struct shm_mail {
+	uint8_t kind;
+	/* Slots to spare in a new block: the most that an offer allows, or what an answer brings. */
+	uint8_t spares;
+	uint16_t slot;
+	uint32_t ring_size; /* as in a hello and its answer */
+	uint64_t cookie;    /* of the sender's TCP socket */
+	/* Answer: where the slot is. Offer: one that the sender does not have, or 0. */
+	uint32_t block;
+	struct flow flow; /* as the sender sees it */
 };
 
 enum shm_presence {
@@ -30,7 +49,7 @@ enum shm_presence {
 	SHM_LEFT
 };
 
-/* The first page of a link's memory. The two rings' bytes follow, the host's first. */
+/* The start of a link's memory. The two rings' bytes follow, the host's first. */
 struct shm_link_header {
 	struct ring_control written_by[2];
 	struct {
@@ -40,7 +59,18 @@ struct shm_link_header {
 	} end[2];
 };
 
+#define BLOCK_SLOTS 256
+
+/* One memfd is a block: the memory of that many links in a row. This lies in the first's header. */
+struct shm_block_header {
+	struct shm_link_header link;
+	_Atomic uint32_t retired; /* it takes no further link */
+	/* A bit for each side that may still use the slot. With neither, it is all zeroes. */
+	_Atomic uint8_t users[BLOCK_SLOTS];
+};
+
 #define SHM_HEADER_SIZE ((size_t)4096)
+#define SHM_DEFAULT_RING ((uint32_t)1 << 20)
 #define SHM_MIN_RING ((uint32_t)4096)
 #define SHM_MAX_RING ((uint32_t)64 << 20)
 
@@ -48,22 +78,18 @@ struct shm_link_header {
 #define READY_GROUP_WORDS 8
 #define READY_SLOTS (READY_GROUPS * READY_GROUP_WORDS * 64)
 
-/* One process's half of the board that two processes share: which of its links to look at. */
+/* Which of its links one process of a session has to look at. */
 struct ready_set {
 	alignas(CACHE_LINE) _Atomic uint64_t groups; /* a bit for each group with a bit set */
 	_Atomic uint32_t asleep;		     /* whoever clears this writes to the wake socket */
-	_Atomic uint32_t has_notices;		     /* this side has posted some */
+	_Atomic uint32_t mail_count; /* what the other has sent, or is about to */
 	alignas(CACHE_LINE) _Atomic uint64_t slots[READY_GROUPS][READY_GROUP_WORDS];
 };
 
-#define NOTICE_ROWS 4096
-#define NOTICE_COLUMNS 16
-
 struct session_memory {
 	struct ready_set ready[2];
-	/* The connections that each side has waiting in its lobby, as a hash table of marks. */
-	_Atomic uint16_t notices[2][NOTICE_ROWS][NOTICE_COLUMNS];
 };
 
-_Static_assert(sizeof(struct shm_link_header) <= SHM_HEADER_SIZE, "the header outgrew its page");
+_Static_assert(sizeof(struct shm_block_header) <= SHM_HEADER_SIZE, "the header outgrew its page");
 _Static_assert(sizeof(struct shm_message) == 40, "the message has padding");
+_Static_assert(sizeof(struct shm_mail) == 56, "the mail has padding");
