@@ -9,10 +9,10 @@
 #include "base/scratch.h"
 #include "base/sys.h"
 #include "base/user_memory.h"
-#include "raw.h"
-#include "process/process.h"
 #include "calls/tcp.h"
 #include "calls/udp.h"
+#include "process/process.h"
+#include "raw.h"
 
 /* Keeps those directions on the kernel. Returns true if the kernel lacks input that is waiting. */
 static bool hold(int fd, uint32_t directions)

@@ -6,8 +6,8 @@
 #include "base/ownfd.h"
 #include "base/sys.h"
 #include "base/thread.h"
-#include "raw.h"
 #include "process/process.h"
+#include "raw.h"
 #include "ring/memory.h"
 
 /*

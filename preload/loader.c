@@ -3,9 +3,9 @@
 
 #include <string.h>
 
-#include "rebind.h"
 #include "process/process.h"
 #include "process/unseen.h"
+#include "rebind.h"
 #include "socket/eligibility.h"
 
 #define START_HOOK "__gmon_start__"

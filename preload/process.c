@@ -4,11 +4,11 @@
 #include <linux/seccomp.h>
 #include <stdarg.h>
 
-#include "rebind.h"
 #include "process/fork.h"
 #include "process/process.h"
 #include "process/sandbox.h"
 #include "process/vfork.h"
+#include "rebind.h"
 
 __attribute__((constructor)) static void start(void)
 {
@@ -83,14 +83,14 @@ EXPORT int clone(int (*function)(void *), void *stack, int flags, void *argument
 	return pid;
 }
 
-#define WITHOUT_RDMA(name, parameters, arguments, afterwards)                       \
-	EXPORT int name parameters                                                  \
-	{                                                                           \
-		int result;                                                         \
+#define WITHOUT_RDMA(name, parameters, arguments, afterwards)                           \
+	EXPORT int name parameters                                                      \
+	{                                                                               \
+		int result;                                                             \
 		KEEPING_ERRNO(process_suspend_devices(BLOCKER_CREDENTIALS));            \
-		result = REAL(name) arguments;                                      \
+		result = REAL(name) arguments;                                          \
 		KEEPING_ERRNO(process_resume_devices(BLOCKER_CREDENTIALS); afterwards); \
-		return result;                                                      \
+		return result;                                                          \
 	}
 #define CHANGING_CREDENTIALS(...) WITHOUT_RDMA(__VA_ARGS__, (void)0)
 /* Entering a user namespace also needs the process to have one thread. */

@@ -9,18 +9,18 @@
 
 #include "base/fd_thread.h"
 #include "base/ownfd.h"
-#include "process/descriptor.h"
 #include "calls/tcp.h"
 #include "calls/tcp_options.h"
 #include "calls/udp.h"
+#include "process/descriptor.h"
 
 EXPORT int socket(int domain, int type, int protocol)
 {
 	int fd;
 
-	/* librdmacm would keep a connection to ibacm, by a number of the descriptor thread's table. */
-	if (unlikely(is_fd_thread) &&
-	    (type & ~(SOCK_CLOEXEC | SOCK_NONBLOCK)) == SOCK_STREAM)
+	/* librdmacm would keep a connection to ibacm, by a number of the descriptor thread's table.
+	 */
+	if (unlikely(is_fd_thread) && (type & ~(SOCK_CLOEXEC | SOCK_NONBLOCK)) == SOCK_STREAM)
 		return (int)with_errno(-EACCES);
 	fd_copy_settle();
 	fd = REAL(socket)(domain, type, protocol);

@@ -11,9 +11,9 @@
 #include <string.h>
 
 #include "base/sys.h"
+#include "calls/tcp.h"
 #include "process/descriptor.h"
 #include "process/process.h"
-#include "calls/tcp.h"
 
 /* The length of glibc's struct _IO_jump_t, and its flag for a stream that leaves its file open. */
 #define JUMP_COUNT 21

@@ -14,13 +14,13 @@
 #include "base/ownfd.h"
 #include "base/sys.h"
 #include "base/user_memory.h"
-#include "raw.h"
-#include "rebind.h"
 #include "process/adopt.h"
 #include "process/descriptor.h"
 #include "process/fork.h"
 #include "process/process.h"
 #include "process/sandbox.h"
+#include "raw.h"
+#include "rebind.h"
 
 union argument {
 	long number;

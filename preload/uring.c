@@ -6,8 +6,8 @@
 
 #include "base/sys.h"
 #include "base/user_memory.h"
-#include "rebind.h"
 #include "process/process.h"
+#include "rebind.h"
 
 /* liburing makes its system calls inline. All of these take at most five integers or pointers. */
 #define SET_UP_FUNCTIONS(X) \

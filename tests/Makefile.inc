@@ -119,8 +119,8 @@ tests_unit_SOURCES = \
 	tests/base/seccomp.c \
 	tests/base/sys.c \
 	tests/base/thread.c \
-	tests/ring/bulk.c src/ring/bulk.c \
-	tests/ring/pace.c src/ring/pace.c \
+	tests/ring/bulk.c \
+	tests/ring/pace.c \
 	tests/wait/yield.c src/wait/yield.c
 
 # Other folders' lists go here, as: include tests/FOLDER/Makefile.inc

@@ -5,14 +5,15 @@
 #include <linux/futex.h>
 #include <linux/prctl.h>
 
+#include "base/at_fork.h"
 #include "base/clock.h"
 #include "base/own_thread.h"
 #include "base/ownfd.h"
 #include "base/sys.h"
 #include "base/thread.h"
-#include "base/at_fork.h"
 
-/* Counted in naps, so that time in which the machine stood still is not held against the descriptor thread. */
+/* Counted in naps, so that time in which the machine stood still is not held against the descriptor
+ * thread. */
 #define START_NAPS 500
 
 _Atomic uint32_t fd_thread_state;
@@ -104,7 +105,8 @@ void fd_thread_await_table(void)
 {
 	const struct timespec nap = clock_to_timespec(MILLISECOND);
 
-	/* A thread that is inside may hold what the descriptor thread needs, and a child has no descriptor thread. */
+	/* A thread that is inside may hold what the descriptor thread needs, and a child has no
+	 * descriptor thread. */
 	if (thread_is_inside() || process_is_vfork_child())
 		return;
 	/* So may any other: a new thread needs the allocator, and a signal handler may close. */

@@ -7,7 +7,8 @@
 
 #include "base/compiler.h"
 
-/* The descriptor thread's number for the one descriptor that it starts with. Those below are /dev/null. */
+/* The descriptor thread's number for the one descriptor that it starts with. Those below are
+ * /dev/null. */
 #define FD_THREAD_SOCKET 3
 
 enum fd_thread_state {
@@ -28,8 +29,9 @@ void fd_thread_attach(void);
 bool fd_thread_is_attached(void);
 
 /*
- * Runs the function on the descriptor thread and waits for it, or runs it here if the caller is not attached.
- * errno carries over. The function must not log, nor use a descriptor of the program's table.
+ * Runs the function on the descriptor thread and waits for it, or runs it here if the caller is not
+ * attached. errno carries over. The function must not log, nor use a descriptor of the program's
+ * table.
  */
 void fd_thread_run(void (*function)(void *), void *argument);
 

@@ -42,7 +42,8 @@ static void ask(void *argument)
 	question->result = fd;
 	if (fd < 0)
 		return;
-	question->result = netlink_exchange(fd, question->request, question->size, question->reply, question->room);
+	question->result = netlink_exchange(fd, question->request, question->size, question->reply,
+					    question->room);
 	sys_close(fd);
 }
 

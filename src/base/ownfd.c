@@ -1,12 +1,12 @@
 #include "base/ownfd.h"
 
 #include <errno.h>
-#include <sys/resource.h>
 #include <limits.h>
+#include <sys/resource.h>
 
+#include "base/clock.h"
 #include "base/fdmap.h"
 #include "base/sys.h"
-#include "base/clock.h"
 
 /* The kernel's table grows to the highest number and fork copies it, so "high" has a ceiling. */
 #define HIGHEST_BASE 4096

@@ -118,7 +118,8 @@ static void *map(void *address, size_t size, int flags, int fd)
 		return NULL;
 	if (sys_maps_unlocked && !address && !seccomp_copies)
 		return mapped(map_unlocked(size, flags, fd), saved_errno);
-	return mapped(map_unseen_file(address, size, PROT_READ | PROT_WRITE, flags, fd), saved_errno);
+	return mapped(map_unseen_file(address, size, PROT_READ | PROT_WRITE, flags, fd),
+		      saved_errno);
 }
 
 void *sys_map(size_t size, int fd)

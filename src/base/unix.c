@@ -82,7 +82,8 @@ long unix_receive(int fd, struct unix_message *message)
 	for (struct cmsghdr *header = size > 0 ? CMSG_FIRSTHDR(&envelope) : NULL; header;
 	     header = CMSG_NXTHDR(&envelope, header)) {
 		if (header->cmsg_type == SCM_RIGHTS)
-			memcpy(message->fds, CMSG_DATA(header), min_size(header->cmsg_len - CMSG_LEN(0), fds_size));
+			memcpy(message->fds, CMSG_DATA(header),
+			       min_size(header->cmsg_len - CMSG_LEN(0), fds_size));
 		else if (header->cmsg_type == SCM_CREDENTIALS && message->sender)
 			memcpy(message->sender, CMSG_DATA(header), sizeof(*message->sender));
 	}

@@ -6,9 +6,9 @@
 #include "base/clock.h"
 #include "base/sys.h"
 #include "base/user_memory.h"
-#include "process/process.h"
 #include "calls/tcp.h"
 #include "process/epoll_file.h"
+#include "process/process.h"
 
 struct managed_wait {
 	struct epoll_wait wait;

@@ -241,7 +241,8 @@ static ssize_t block(struct tcp *tcp, struct io_call *call, uint64_t timeout)
 			    .unwatch = unwatch,
 			    .abandon = abandon,
 			    .timeout = timeout,
-			    .exclusive = call->direction == RX && !(call->transfer.flags & MSG_PEEK),
+			    .exclusive =
+				    call->direction == RX && !(call->transfer.flags & MSG_PEEK),
 			    .is_transfer = true,
 			    .query = { .events =
 					       call->direction == RX ? POLLIN | POLLRDHUP : POLLOUT,

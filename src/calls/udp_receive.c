@@ -200,7 +200,8 @@ static void note_blocking_read(struct udp *udp, int flags)
 	struct dgram *dgram = &udp->dgram;
 
 	if (!pollable_wait_is_known(&dgram->pollable) && !(flags & MSG_DONTWAIT) &&
-	    !blocking_find(&udp->blocking, &dgram->side[RX].lock, &dgram->pollable, &dgram->eligibility.holders)
+	    !blocking_find(&udp->blocking, &dgram->side[RX].lock, &dgram->pollable,
+			   &dgram->eligibility.holders)
 		     .nonblocking)
 		pollable_note_wait(&dgram->pollable);
 }

@@ -8,9 +8,9 @@
 #pragma once
 
 #include "base/fdmap.h"
-#include "reactor/pollable.h"
 #include "base/thread.h"
 #include "process/vfork.h"
+#include "reactor/pollable.h"
 #include "socket/holders.h"
 
 struct file;

@@ -3,6 +3,7 @@
 #include <limits.h>
 #include <pthread.h>
 
+#include "base/at_fork.h"
 #include "base/ownfd.h"
 #include "base/pool.h"
 #include "base/real.h"
@@ -10,7 +11,6 @@
 #include "process/epoll_file.h"
 #include "process/tcp_file.h"
 #include "process/udp_file.h"
-#include "base/at_fork.h"
 #include "session/session.h"
 
 #define FIRST_PATIENCE (2 * MILLISECOND)

@@ -4,7 +4,7 @@
 #include <pthread.h>
 
 #include "base/fatal_signals.h"
-#include "session/owner.h"
+#include "base/ownfd.h"
 #include "base/real.h"
 #include "base/sys.h"
 #include "process/fork.h"
@@ -13,11 +13,11 @@
 #include "process/tcp_file.h"
 #include "process/udp_file.h"
 #include "process/unseen.h"
+#include "session/owner.h"
+#include "session/session.h"
 #include "tcp/courier.h"
 #include "transport/table.h"
 #include "wait/epoll.h"
-#include "base/ownfd.h"
-#include "session/session.h"
 
 _Atomic bool process_is_started;
 

@@ -4,13 +4,13 @@
 #include <sys/stat.h>
 
 #include "base/name.h"
-#include "session/owner.h"
 #include "base/sys.h"
 #include "base/unix.h"
 #include "process/descriptor.h"
 #include "process/relay/relay.h"
-#include "tcp/position.h"
+#include "session/owner.h"
 #include "socket/eligibility.h"
+#include "tcp/position.h"
 #include "wait/epoll.h"
 
 #define ANSWER_TIMEOUT (200 * MILLISECOND)

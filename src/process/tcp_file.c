@@ -7,8 +7,8 @@
 #include "base/sys.h"
 #include "process/process.h"
 #include "process/reclaim.h"
-#include "tcp/position.h"
 #include "process/unseen.h"
+#include "tcp/position.h"
 #include "wait/epoll.h"
 
 static struct pool tcp_pool = { .object_size = sizeof(struct tcp),

@@ -5,8 +5,8 @@
 
 #include <poll.h>
 
-#include "reactor/wait_queue.h"
 #include "base/direction.h"
+#include "reactor/wait_queue.h"
 
 #define POLL_INPUT ((uint32_t)(POLLIN | POLLRDNORM))
 #define POLL_OUTPUT ((uint32_t)(POLLOUT | POLLWRNORM))
@@ -21,8 +21,8 @@ struct poll_query {
 	/* Bytes that make it readable; 0 means the socket's SO_RCVLOWAT. */
 	size_t low_water;
 	/*
-	 * Make sure that the wait queue is signalled at the next change. Beside `events`, the compiler
-	 * would load both at once, and that load would wait for every earlier store.
+	 * Make sure that the wait queue is signalled at the next change. Beside `events`, the
+	 * compiler would load both at once, and that load would wait for every earlier store.
 	 */
 	bool arm;
 	/* It wants `arrival`, and so has the writer stamp the input that comes next. */

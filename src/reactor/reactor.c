@@ -3,10 +3,10 @@
 #include <errno.h>
 #include <sys/epoll.h>
 
+#include "base/at_fork.h"
 #include "base/fdmap.h"
 #include "base/ownfd.h"
 #include "base/sys.h"
-#include "base/at_fork.h"
 
 /* Further sources stay armed, so that a turn of a spin costs the same with any number of peers. */
 #define HOT_SOURCES 16

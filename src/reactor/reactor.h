@@ -1,7 +1,8 @@
 /*
  * Where everything that can end a wait comes together: one internal epoll set for descriptors, and
  * a short list of sources that spinning threads poll in memory. Handlers turn what arrives into
- * wait queue signals. Any application thread may run them, and none does while all are busy elsewhere.
+ * wait queue signals. Any application thread may run them, and none does while all are busy
+ * elsewhere.
  *
  * Handlers run under reactor_lock, which comes after a stream's locks and before a transport's own.
  */

@@ -1,6 +1,7 @@
 /*
  * Work that is due when something has lain idle. There is no thread for it: it is done by a thread
- * that sleeps in Shunt or sees to a socket's upkeep. All timers have one period, so they form a queue.
+ * that sleeps in Shunt or sees to a socket's upkeep. All timers have one period, so they form a
+ * queue.
  */
 #pragma once
 

@@ -10,7 +10,8 @@ void wait_queue_init(struct wait_queue *waiters)
 void wait_queue_add(struct wait_queue *waiters, struct watcher *watcher)
 {
 	lock_take(&waiters->lock);
-	list_append(watcher->exclusive ? &waiters->exclusive_watchers : &waiters->watchers, &watcher->node);
+	list_append(watcher->exclusive ? &waiters->exclusive_watchers : &waiters->watchers,
+		    &watcher->node);
 	lock_drop(&waiters->lock);
 }
 

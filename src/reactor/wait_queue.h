@@ -9,7 +9,8 @@
 
 struct watcher {
 	struct list node;
-	/* Runs under the wait queue's lock, on any thread, and may take only the wait layer's locks. */
+	/* Runs under the wait queue's lock, on any thread, and may take only the wait layer's
+	 * locks. */
 	void (*notify)(struct watcher *watcher);
 	/* Of those that set this, only the first is told. When it leaves, the next is. */
 	bool exclusive;

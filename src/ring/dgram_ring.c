@@ -4,16 +4,18 @@
 
 #include "base/pool.h"
 #include "base/sys.h"
-#include "ring/placement.h"
 #include "ring/memory.h"
+#include "ring/placement.h"
 
 #define DGRAM_RING_MIN_SIZE ((uint32_t)128 << 10)
 /* The reader can keep changing the tail word, which must not hold the writer for ever. */
 #define SWAP_ATTEMPTS 64
 
-_Static_assert(sizeof(struct dgram_ring_control) <= DGRAM_RING_HEADER_SIZE, "the header outgrew its page");
+_Static_assert(sizeof(struct dgram_ring_control) <= DGRAM_RING_HEADER_SIZE,
+	       "the header outgrew its page");
 _Static_assert(sizeof(struct dgram_ring_record) == 16, "the record has padding");
-_Static_assert(DATAGRAM_MAX_SIZE + sizeof(struct dgram_ring_prefix) + 2 * sizeof(struct dgram_ring_record) <=
+_Static_assert(DATAGRAM_MAX_SIZE + sizeof(struct dgram_ring_prefix) +
+			       2 * sizeof(struct dgram_ring_record) <=
 		       DGRAM_RING_MAX_RECORD,
 	       "any record fits");
 
@@ -112,7 +114,8 @@ static NOINLINE void rewind_if_empty(struct dgram_ring *ring)
 		ring->position = ring->published = ring->known_head = start;
 }
 
-void dgram_ring_put(struct dgram_ring *ring, const void *prefix, const struct datagram *datagram, uint64_t time)
+void dgram_ring_put(struct dgram_ring *ring, const void *prefix, const struct datagram *datagram,
+		    uint64_t time)
 {
 	const uint32_t size = dgram_ring_record_size(ring, datagram->size);
 	struct dgram_ring_record *record;

@@ -111,7 +111,7 @@ bool dgram_ring_set_capacity(const struct dgram_ring *ring, uint32_t capacity);
 
 /* Queues a datagram behind `prefix_size` bytes of prefix, or counts it as dropped. */
 void dgram_ring_put(struct dgram_ring *ring, const void *prefix, const struct datagram *datagram,
-	      uint64_t time);
+		    uint64_t time);
 /*
  * Shows the reader what was put. Returns whether it must be woken, -EPIPE if it is closed, or
  * -EAGAIN if all that has to be put again.
@@ -169,7 +169,7 @@ static inline void dgram_ring_prefetch(const struct dgram_ring *ring, uint64_t p
 
 /* Where those bytes lie, before the ring's end and after its start. */
 static inline void dgram_ring_locate(const struct dgram_ring *ring, uint64_t position, size_t size,
-			       struct iovec parts[2])
+				     struct iovec parts[2])
 {
 	const size_t offset = dgram_ring_offset(ring, position);
 	const size_t first = min_size(size, ring->size - offset);
@@ -179,7 +179,8 @@ static inline void dgram_ring_locate(const struct dgram_ring *ring, uint64_t pos
 }
 
 /* Copies out of the ring, across its end if need be. */
-static inline void dgram_ring_read(const struct dgram_ring *ring, uint64_t position, void *to, size_t size)
+static inline void dgram_ring_read(const struct dgram_ring *ring, uint64_t position, void *to,
+				   size_t size)
 {
 	const size_t offset = dgram_ring_offset(ring, position);
 	const size_t first = min_size(size, ring->size - offset);

@@ -1,14 +1,14 @@
 #include "ring/memory.h"
 
 #include <errno.h>
-#include <unistd.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
+#include "base/lines.h"
 #include "base/sys.h"
 #include "ring/placement.h"
-#include "base/lines.h"
 
 #define LIMIT_SHARE 64
 #define PAGES_PER_LOOK 256
@@ -80,7 +80,8 @@ bool memory_has_surplus(void *data, size_t size)
 	const size_t page = (size_t)getpagesize(), kept = min_size(size, RESIDENT_SIZE);
 	const struct iovec rest = whole_pages((char *)data + kept, size - kept);
 
-	for (size_t done = 0; done < rest.iov_len && !stays_resident(); done += PAGES_PER_LOOK * page) {
+	for (size_t done = 0; done < rest.iov_len && !stays_resident();
+	     done += PAGES_PER_LOOK * page) {
 		uint8_t pages[PAGES_PER_LOOK] = { 0 };
 
 		if (sys_call(SYS_mincore, (char *)rest.iov_base + done,
@@ -112,7 +113,8 @@ static void lock_mapping(const char *line, void *context)
 	sys_call(strstr(line, " /memfd:shunt-link ") ? SYS_munlock : SYS_mlock, start, end - start);
 }
 
-/* MCL_CURRENT would fill every ring. So the kernel only marks the mappings, and the rest follows. */
+/* MCL_CURRENT would fill every ring. So the kernel only marks the mappings, and the rest follows.
+ */
 int memory_lock_all(int flags)
 {
 	const bool fills_here = mapped_size && !stays_resident() &&

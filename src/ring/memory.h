@@ -18,8 +18,10 @@ size_t memory_allowance(void);
 
 /* Whether a ring has pages beyond RESIDENT_SIZE that it should give back when it is idle. */
 bool memory_has_surplus(void *data, size_t size);
-/* Frees the pages that lie wholly within these bytes, in every process. They read as zeroes then. */
+/* Frees the pages that lie wholly within these bytes, in every process. They read as zeroes then.
+ */
 bool memory_discard(void *data, size_t size);
 
-/* mlockall(), which spares the rings unless memory.prefault is set. Returns 0 or a negative errno. */
+/* mlockall(), which spares the rings unless memory.prefault is set. Returns 0 or a negative errno.
+ */
 int memory_lock_all(int flags);

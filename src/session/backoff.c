@@ -2,9 +2,9 @@
 
 #include <string.h>
 
+#include "base/at_fork.h"
 #include "base/clock.h"
 #include "base/lock.h"
-#include "base/at_fork.h"
 
 #define FIRST_PAUSE SECOND
 #define LONGEST_PAUSE (600 * SECOND)

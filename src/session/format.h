@@ -17,11 +17,11 @@ enum shm_side {
 struct shm_message {
 	uint32_t magic;
 	uint32_t version;
-	uint64_t cookie;     /* of the sender's TCP socket */
-	uint64_t process;    /* random, the same in all that one process sends */
-	uint64_t session;	     /* answer: the session that serves the link */
+	uint64_t cookie;       /* of the sender's TCP socket */
+	uint64_t process;      /* random, the same in all that one process sends */
+	uint64_t session;      /* answer: the session that serves the link */
 	uint32_t session_side; /* answer: the guest's side of that session */
-	uint32_t ring_size;  /* hello: a wish, or 0. Answer: the size */
+	uint32_t ring_size;    /* hello: a wish, or 0. Answer: the size */
 };
 
 enum mail_kind {
@@ -33,7 +33,8 @@ enum mail_kind {
 /* What takes the place of those two once there is a session. It comes with SCM_CREDENTIALS. */
 struct shm_mail {
 	uint8_t kind;
-	/* Slots to spare in a new block: the most that an offer allows, or what an answer brings. */
+	/* Slots to spare in a new block: the most that an offer allows, or what an answer brings.
+	 */
 	uint8_t spares;
 	uint16_t slot;
 	uint32_t ring_size; /* as in a hello and its answer */
@@ -81,7 +82,7 @@ struct shm_block_header {
 /* Which of its links one process of a session has to look at. */
 struct ready_set {
 	alignas(CACHE_LINE) _Atomic uint64_t groups; /* a bit for each group with a bit set */
-	_Atomic uint32_t asleep;		     /* whoever clears this writes to the wake socket */
+	_Atomic uint32_t asleep;     /* whoever clears this writes to the wake socket */
 	_Atomic uint32_t mail_count; /* what the other has sent, or is about to */
 	alignas(CACHE_LINE) _Atomic uint64_t slots[READY_GROUPS][READY_GROUP_WORDS];
 };

@@ -5,9 +5,9 @@
 #include <sys/stat.h>
 #include <sys/vfs.h>
 
+#include "base/at_fork.h"
 #include "base/sys.h"
 #include "base/unix.h"
-#include "base/at_fork.h"
 
 /* The descriptors that come with an answer. The second comes only with a new session. */
 enum {
@@ -45,8 +45,9 @@ static void close_parcel(const struct parcel *parcel)
 
 static struct unix_message envelope_of(struct parcel *parcel)
 {
-	return (struct unix_message){ &parcel->message, sizeof(parcel->message), parcel->fds,
-				      MEMORY_COUNT, false, NULL };
+	return (struct unix_message){
+		&parcel->message, sizeof(parcel->message), parcel->fds, MEMORY_COUNT, false, NULL
+	};
 }
 
 static int send_parcel(const struct handshake *handshake, struct parcel *parcel)
@@ -130,7 +131,7 @@ static int join(struct handshake *handshake, struct session *session,
 
 	if (!session)
 		error = session_create(&session, identity, handshake->connection,
-				    answer->fds[SESSION_MEMORY]);
+				       answer->fds[SESSION_MEMORY]);
 	if (error)
 		return error;
 	error = handshake->kind->attach(handshake, session, side, answer->fds[LINK_MEMORY],
@@ -201,8 +202,8 @@ static enum reason visit_link(struct handshake *handshake, const struct parcel *
 {
 	const struct shm_message *message = &answer->message;
 	const struct session_identity identity = { message->process, handshake->owner.uid,
-						message->session,
-						message->session_side ? SHM_GUEST : SHM_HOST };
+						   message->session,
+						   message->session_side ? SHM_GUEST : SHM_HOST };
 	struct session *session = NULL;
 	int error;
 
@@ -216,7 +217,8 @@ static enum reason visit_link(struct handshake *handshake, const struct parcel *
 		/* We let go of that session while the answer was on its way. */
 		if (!session)
 			return REASON_PEER_LEFT;
-	} else if (!is_safe_memory(answer->fds[SESSION_MEMORY], sizeof(struct session_memory), true)) {
+	} else if (!is_safe_memory(answer->fds[SESSION_MEMORY], sizeof(struct session_memory),
+				   true)) {
 		return REASON_PROTOCOL;
 	}
 	error = join(handshake, session, &identity, SHM_GUEST, answer);

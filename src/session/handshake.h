@@ -1,6 +1,6 @@
 /*
- * The two messages that turn a Unix connection into a link or a datagram ring: the guest's hello, and the
- * host's answer with the memory. Everything here needs reactor_lock.
+ * The two messages that turn a Unix connection into a link or a datagram ring: the guest's hello,
+ * and the host's answer with the memory. Everything here needs reactor_lock.
  */
 #pragma once
 
@@ -34,5 +34,6 @@ enum reason handshake_finish(struct handshake *handshake);
 bool is_ring_size(uint32_t size);
 /* Neither end can make the other map more than it has chosen to. 0 is no choice. */
 uint32_t agree_on_ring_size(uint32_t own, uint32_t peers);
-/* Memory that could shrink, or huge pages that could run out, would let the peer raise SIGBUS here. */
+/* Memory that could shrink, or huge pages that could run out, would let the peer raise SIGBUS here.
+ */
 bool is_safe_memory(int fd, size_t size, bool for_writing);

@@ -10,8 +10,8 @@
 #include "base/compiler.h"
 
 /*
- * With reactor_lock: locks the word unless a living thread has. Returns the descriptor that peers may
- * map, which stays Shunt's, or a negative errno: -EOPNOTSUPP if this system has no such word.
+ * With reactor_lock: locks the word unless a living thread has. Returns the descriptor that peers
+ * may map, which stays Shunt's, or a negative errno: -EOPNOTSUPP if this system has no such word.
  */
 int liveness_hold(void);
 

@@ -8,8 +8,8 @@
 #include <string.h>
 
 #include "base/netlink.h"
-#include "base/sys.h"
 #include "base/ownfd.h"
+#include "base/sys.h"
 
 struct diag_request {
 	struct nlmsghdr header;
@@ -47,7 +47,9 @@ static int ask(int fd, struct inet_diag_msg *found, uint8_t protocol, const stru
 
 	memcpy(request.query.id.idiag_src, source->address + 16 - size, size);
 	memcpy(request.query.id.idiag_dst, destination->address + 16 - size, size);
-	length = fd >= 0 ? netlink_exchange(fd, &request, sizeof(request), &reply, sizeof(reply)) : netlink_ask(NETLINK_SOCK_DIAG, &request, sizeof(request), &reply, sizeof(reply));
+	length = fd >= 0 ? netlink_exchange(fd, &request, sizeof(request), &reply, sizeof(reply))
+			 : netlink_ask(NETLINK_SOCK_DIAG, &request, sizeof(request), &reply,
+				       sizeof(reply));
 	if (length < 0)
 		return (int)length;
 	*found = reply.socket;

@@ -10,7 +10,8 @@ struct owner {
 
 /* Finds the socket at the flow's remote end. -ENOENT when this network namespace has none. */
 int owner_find(struct owner *owner, const struct flow *flow);
-/* It keeps its netlink socket until this, as the thread may change namespace. Both need reactor_lock. */
+/* It keeps its netlink socket until this, as the thread may change namespace. Both need
+ * reactor_lock. */
 void owner_close(void);
 /* Returns 0 if that end is on this host, -ENOENT if it is not known to be, or a shortage. */
 int owner_find_local(const struct flow *flow);

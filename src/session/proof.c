@@ -56,7 +56,8 @@ enum reason proof_prepare(void)
 
 	if (!proof_is_keyed() || hmac_sha256)
 		return REASON_NONE;
-	/* Without getrandom, libsodium would keep /dev/urandom by a number of the descriptor thread's table. */
+	/* Without getrandom, libsodium would keep /dev/urandom by a number of the descriptor
+	 * thread's table. */
 	reason = proof_make_nonce(&byte, sizeof(byte));
 	if (reason)
 		return reason;

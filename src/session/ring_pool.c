@@ -114,7 +114,8 @@ bool ring_pool_take(struct ring_pool *pool, struct ring_slot *slot)
 			continue;
 		for (uint32_t index = 0; index < block->slot_count; index++)
 			if (!block->is_used[index] && !users[index] &&
-			    atomic_compare_exchange_strong(&users[index], &(uint8_t){ 0 }, BOTH_SIDES))
+			    atomic_compare_exchange_strong(&users[index], &(uint8_t){ 0 },
+							   BOTH_SIDES))
 				return occupy(slot, block, index);
 	}
 	return false;
@@ -156,7 +157,8 @@ void ring_slot_release(const struct ring_slot *slot, enum shm_side side, bool re
 		*users = 0;
 	block->is_used[slot->index] = false;
 	block->was_used = true;
-	if (!--block->used_count && list_is_linked(&block->node) && (block->header->retired || !reusable)) {
+	if (!--block->used_count && list_is_linked(&block->node) &&
+	    (block->header->retired || !reusable)) {
 		block->header->retired = true;
 		drop(block);
 	}

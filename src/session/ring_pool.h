@@ -1,6 +1,6 @@
 /*
- * The memory for a session's links. It comes in blocks that both processes map, and a link's slot is
- * wiped and used again once both ends have left it. All but the references needs reactor_lock.
+ * The memory for a session's links. It comes in blocks that both processes map, and a link's slot
+ * is wiped and used again once both ends have left it. All but the references needs reactor_lock.
  */
 #pragma once
 

@@ -1,19 +1,20 @@
 #include "session/session.h"
 
 #include <errno.h>
-#include <sys/epoll.h>
 #include <string.h>
+#include <sys/epoll.h>
 
+#include "base/at_fork.h"
 #include "base/clock.h"
 #include "base/ownfd.h"
 #include "base/pool.h"
 #include "base/sys.h"
 #include "base/thread.h"
-#include "base/at_fork.h"
 #include "base/unix.h"
 #include "session/owner.h"
 
-/* The wake socket is edge-triggered, so its bytes need only be read often enough to leave it room. */
+/* The wake socket is edge-triggered, so its bytes need only be read often enough to leave it room.
+ */
 #define MAX_WAKE_UPS_PER_DRAIN 64
 /* More than one byte takes of a Unix socket's buffer. */
 #define WAKE_UP_FOOTPRINT 2048
@@ -23,7 +24,7 @@
 #define WAKE_RETRY_INTERVAL MILLISECOND
 
 static struct pool session_pool = { .object_size = sizeof(struct session),
-				 .kept_size = offsetof(struct session, node) };
+				    .kept_size = offsetof(struct session, node) };
 static struct list sessions = LIST_INIT(sessions);
 
 static struct ready_set *own_ready_set(const struct session *session)
@@ -37,7 +38,8 @@ static void collect_word(const struct session *session, _Atomic uint64_t *word, 
 
 	for (; bits; bits &= bits - 1) {
 		const uint32_t slot = first_slot + (uint32_t)__builtin_ctzll(bits);
-		struct session_client *client = slot < session->slot_end ? session->clients[slot] : NULL;
+		struct session_client *client =
+			slot < session->slot_end ? session->clients[slot] : NULL;
 
 		if (client)
 			client->woken(client);
@@ -73,8 +75,8 @@ static bool send_wake_up(const struct session *session)
 {
 	for (int attempt = 0; attempt < WAKE_ATTEMPTS; attempt++) {
 		const int wake_socket = ownfd_number(&session->wake_socket);
-		const long sent =
-			sys_call(SYS_sendto, wake_socket, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL, NULL, 0);
+		const long sent = sys_call(SYS_sendto, wake_socket, "", 1,
+					   MSG_DONTWAIT | MSG_NOSIGNAL, NULL, 0);
 
 		if (sent == -ENOMEM || sent == -ENOBUFS)
 			sys_sleep(WAKE_RETRY_INTERVAL);
@@ -149,7 +151,9 @@ static long read_mail(struct session *session, struct mail *mail)
 {
 	char *bytes = (char *)&mail->content;
 	struct ucred sender = { .uid = (uid_t)-1 };
-	struct unix_message message = { bytes, sizeof(mail->content), &mail->fd, 1, false, &sender };
+	struct unix_message message = {
+		bytes, sizeof(mail->content), &mail->fd, 1, false, &sender
+	};
 	const long size = unix_receive(session->wake_socket, &message);
 	size_t start = 0, have;
 
@@ -162,8 +166,10 @@ static long read_mail(struct session *session, struct mail *mail)
 	memmove(bytes, bytes + start, have);
 	mail->uid = sender.uid;
 	/* It was one write, so the rest is there. Its descriptor came with its first byte. */
-	message = (struct unix_message){ bytes + have, sizeof(mail->content) - have, NULL, 0, false, &sender };
-	if (message.size && (unix_receive(session->wake_socket, &message) != (long)message.size || sender.uid != mail->uid))
+	message = (struct unix_message){ bytes + have, sizeof(mail->content) - have, NULL, 0, false,
+					 &sender };
+	if (message.size && (unix_receive(session->wake_socket, &message) != (long)message.size ||
+			     sender.uid != mail->uid))
 		mail->content.kind = MAIL_NONE;
 	return size;
 }
@@ -187,7 +193,8 @@ static void drain(struct session *session)
 			session->deliver(&mail);
 		if (mail.fd >= 0)
 			sys_close(mail.fd);
-		if (!expects_mail(session) && (mail.content.kind || size < (long)sizeof(mail.content)))
+		if (!expects_mail(session) &&
+		    (mail.content.kind || size < (long)sizeof(mail.content)))
 			break;
 	}
 	session->is_delivering = false;
@@ -198,13 +205,15 @@ static void wake_socket_ready(struct reactor_fd *entry, uint32_t events)
 	struct session *session = container_of(entry, struct session, wake_entry);
 
 	if (events & (EPOLLRDHUP | EPOLLHUP | EPOLLERR)) {
-		/* The descriptor stays open until the last client leaves: they use it without a lock. */
+		/* The descriptor stays open until the last client leaves: they use it without a
+		 * lock. */
 		stop_listening(session);
 		for (uint32_t slot = 0; slot < session->slot_end; slot++)
 			if (session->clients[slot])
 				session->clients[slot]->orphaned(session->clients[slot]);
 	} else {
-		if (++session->unread_wake_ups >= session->wake_ups_per_drain || expects_mail(session))
+		if (++session->unread_wake_ups >= session->wake_ups_per_drain ||
+		    expects_mail(session))
 			drain(session);
 		reactor_source_woke(&session->source);
 	}
@@ -215,11 +224,14 @@ static void wake_socket_ready(struct reactor_fd *entry, uint32_t events)
 int session_send(struct session *session, const struct shm_mail *mail, int fd)
 {
 	_Atomic uint32_t *count = &session->shared->ready[!session->identity.side].mail_count;
-	struct ucred self = { sys_getpid(), (uid_t)sys_call(SYS_geteuid), (gid_t)sys_call(SYS_getegid) };
+	struct ucred self = { sys_getpid(), (uid_t)sys_call(SYS_geteuid),
+			      (gid_t)sys_call(SYS_getegid) };
 	long sent;
 
 	++*count;
-	sent = unix_send(session->wake_socket, &(struct unix_message){ (void *)mail, sizeof(*mail), &fd, fd >= 0, false, &self });
+	sent = unix_send(
+		session->wake_socket,
+		&(struct unix_message){ (void *)mail, sizeof(*mail), &fd, fd >= 0, false, &self });
 	if (sent < 0)
 		--*count;
 	return sent < 0 ? (int)sent : 0;
@@ -243,8 +255,8 @@ struct session *session_find(const struct session_identity *identity)
 
 struct session *session_older(const struct session *session)
 {
-	for (struct list *node = session ? session->node.previous : sessions.previous; node != &sessions;
-	     node = node->previous)
+	for (struct list *node = session ? session->node.previous : sessions.previous;
+	     node != &sessions; node = node->previous)
 		if (!container_of(node, struct session, node)->gone)
 			return container_of(node, struct session, node);
 	return NULL;
@@ -262,24 +274,29 @@ static int set_up(struct session *session, int wake_socket, int shared_fd)
 		return -ENOMEM;
 	error = sys_remap(session->shared, sizeof(*session->shared), shared_fd);
 	if (!error)
-		error = ownfd_open(&session->wake_socket, sys_fcntl(wake_socket, F_DUPFD_CLOEXEC, 0));
+		error = ownfd_open(&session->wake_socket,
+				   sys_fcntl(wake_socket, F_DUPFD_CLOEXEC, 0));
 	if (!error)
-		error = sys_setsockopt(wake_socket, SOL_SOCKET, SO_PASSCRED, &(int){ 1 }, sizeof(int));
+		error = sys_setsockopt(wake_socket, SOL_SOCKET, SO_PASSCRED, &(int){ 1 },
+				       sizeof(int));
 	if (error)
 		return error;
 	/* The peer's end has the same default. */
-	session->wake_ups_per_drain = sys_socket_option(wake_socket, SOL_SOCKET, SO_SNDBUF) / WAKE_UP_FOOTPRINT;
+	session->wake_ups_per_drain =
+		sys_socket_option(wake_socket, SOL_SOCKET, SO_SNDBUF) / WAKE_UP_FOOTPRINT;
 	if (session->wake_ups_per_drain > MAX_WAKE_UPS_PER_DRAIN)
 		session->wake_ups_per_drain = MAX_WAKE_UPS_PER_DRAIN;
 	session->source = (struct reactor_source){ .pending = &own_ready_set(session)->groups,
-					    .collect = collect,
-					    .arm = arm };
+						   .collect = collect,
+						   .arm = arm };
 	session->wake_entry =
-		(struct reactor_fd){ &session->wake_socket, EPOLLIN | EPOLLRDHUP | EPOLLET, wake_socket_ready };
+		(struct reactor_fd){ &session->wake_socket, EPOLLIN | EPOLLRDHUP | EPOLLET,
+				     wake_socket_ready };
 	return reactor_add(&session->wake_entry);
 }
 
-int session_create(struct session **result, const struct session_identity *identity, int wake_socket, int shared_fd)
+int session_create(struct session **result, const struct session_identity *identity,
+		   int wake_socket, int shared_fd)
 {
 	struct session *session = pool_alloc(&session_pool);
 	int error;

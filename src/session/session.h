@@ -1,6 +1,7 @@
 /*
  * All that this process shares with another on its host: a Unix socket for wake-ups and mail, a
- * ready set for each of them, and a pool of rings. Everything but session_wake() needs reactor_lock.
+ * ready set for each of them, and a pool of rings. Everything but session_wake() needs
+ * reactor_lock.
  */
 #pragma once
 
@@ -29,12 +30,14 @@ struct session;
 struct mail {
 	struct shm_mail content;
 	struct session *session;
-	uint32_t uid; /* the sender's when it sent this, which may have changed since the session began */
+	uint32_t uid; /* the sender's when it sent this, which may have changed since the session
+			 began */
 	int fd;	      /* that came with it, or -1 */
 };
 
 struct session {
-	/* These two mappings outlive the session and serve the next, since spinners read the first. */
+	/* These two mappings outlive the session and serve the next, since spinners read the first.
+	 */
 	struct session_memory *shared;
 	struct session_client **clients;
 
@@ -63,7 +66,8 @@ struct session *session_find(const struct session_identity *identity);
 struct session *session_older(const struct session *session);
 
 /* Keeps a copy of the wake socket's descriptor. It lasts while it has clients or rings. */
-int session_create(struct session **session, const struct session_identity *identity, int wake_socket, int shared_fd);
+int session_create(struct session **session, const struct session_identity *identity,
+		   int wake_socket, int shared_fd);
 
 void session_join(struct session *session, struct session_client *client);
 /* With a NULL client, frees a session that nobody joined. */

@@ -4,24 +4,24 @@
 #include "stats/reason.h"
 
 /* X(blocker, the reason that reports it). Of several, the first is reported. */
-#define BLOCKERS(X) \
-	X(BAD_CONFIG, BAD_CONFIG) \
-	X(SANDBOX, SANDBOX) \
-	X(SANITIZER, SANITIZER) \
-	X(UNSEEN_CALLS, UNSEEN_CALLS) \
-	X(IO_URING, IO_URING) \
-	X(EXIT, SHUTDOWN) \
+#define BLOCKERS(X)                       \
+	X(BAD_CONFIG, BAD_CONFIG)         \
+	X(SANDBOX, SANDBOX)               \
+	X(SANITIZER, SANITIZER)           \
+	X(UNSEEN_CALLS, UNSEEN_CALLS)     \
+	X(IO_URING, IO_URING)             \
+	X(EXIT, SHUTDOWN)                 \
 	X(NO_DESCRIPTORS, NO_DESCRIPTORS) \
-	X(STDIO, STDIO) \
-	X(SOCKET_OPTION, SOCKET_OPTION) \
-	X(NO_MEMORY, NO_MEMORY) \
-	X(URGENT_DATA, URGENT_DATA) \
-	X(KERNEL_CALL, KERNEL_CALL) \
-	X(SHUTDOWN, SHUTDOWN) \
-	X(DISABLED, DISABLED) \
-	X(CREDENTIALS, CREDENTIALS) \
-	X(HANDED_OFF, HANDED_OFF) \
-	X(SHARED, SHARED) \
+	X(STDIO, STDIO)                   \
+	X(SOCKET_OPTION, SOCKET_OPTION)   \
+	X(NO_MEMORY, NO_MEMORY)           \
+	X(URGENT_DATA, URGENT_DATA)       \
+	X(KERNEL_CALL, KERNEL_CALL)       \
+	X(SHUTDOWN, SHUTDOWN)             \
+	X(DISABLED, DISABLED)             \
+	X(CREDENTIALS, CREDENTIALS)       \
+	X(HANDED_OFF, HANDED_OFF)         \
+	X(SHARED, SHARED)                 \
 	X(REQUESTED, REQUESTED)
 
 enum {

@@ -6,11 +6,11 @@
 #include <linux/unix_diag.h>
 #include <sys/stat.h>
 
+#include "base/at_fork.h"
 #include "base/clock.h"
 #include "base/netlink.h"
 #include "base/sys.h"
 #include "base/thread.h"
-#include "base/at_fork.h"
 
 #define FIRST_CHECK_INTERVAL MILLISECOND
 #define LAST_CHECK_INTERVAL (200 * MILLISECOND)

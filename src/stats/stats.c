@@ -2,11 +2,11 @@
 
 #include <errno.h>
 
+#include "base/at_fork.h"
 #include "base/clock.h"
 #include "base/ownfd.h"
 #include "base/sys.h"
 #include "stats/layout.h"
-#include "base/at_fork.h"
 
 #define NO_SLOT UINT32_MAX
 
@@ -79,7 +79,8 @@ static bool map_chunk(void)
 static void move_to_file(void *memory, size_t size, size_t offset)
 {
 	if (sys_call(SYS_pwrite64, table.fd, memory, size, offset) == (long)size)
-		sys_call(SYS_mmap, memory, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, table.fd, offset);
+		sys_call(SYS_mmap, memory, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED,
+			 table.fd, offset);
 }
 
 /* A count that another thread makes in this moment may be missed. */

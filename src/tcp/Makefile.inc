@@ -1,4 +1,4 @@
-libshunt_so_SOURCES += \
+TCP_FILES = \
 	src/tcp/close.c \
 	src/tcp/courier.c src/tcp/courier.h \
 	src/tcp/info.c \
@@ -23,3 +23,4 @@ libshunt_so_SOURCES += \
 	src/tcp/upgrade.c \
 	src/tcp/window.c src/tcp/window.h \
 	src/tcp/youth.c
+libshunt_so_SOURCES += $(TCP_FILES)

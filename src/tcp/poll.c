@@ -313,7 +313,8 @@ static NOINLINE uint32_t poll_fully(struct stream *stream, struct poll_query *qu
 		 * The watch's first report is the edge for what came while there was none. A filter
 		 * may allow starting one, but not running the reactor.
 		 */
-		if (stream->eligibility.barred & BLOCKER_SANDBOX || socket_watch_start(&stream->watch))
+		if (stream->eligibility.barred & BLOCKER_SANDBOX ||
+		    socket_watch_start(&stream->watch))
 			look_again_soon(query);
 		else
 			reactor_poll();

@@ -295,7 +295,8 @@ static bool welcome(struct stream *stream)
 	/* Urgent data skews the count, and after SHUT_RD the ring would be sealed at once. */
 	events = sys_poll_one(fd, POLLPRI | POLLRDHUP);
 	if (error || events) {
-		stream->eligibility.kept[RX] |= events & POLLPRI ? BLOCKER_URGENT_DATA : BLOCKER_SHUTDOWN;
+		stream->eligibility.kept[RX] |=
+			events & POLLPRI ? BLOCKER_URGENT_DATA : BLOCKER_SHUTDOWN;
 		return false;
 	}
 	if (!stream_saw_every_byte(stream, RX, position))
@@ -526,7 +527,8 @@ int stream_receive(struct stream *stream, struct transfer *transfer)
 	rx_skip_lent(stream);
 	if (unlikely(transfer->flags & MSG_PEEK))
 		transfer_rewind(transfer);
-	if (unlikely(stream->eligibility.barred) && stream->link && stream->eligibility.holders.shared)
+	if (unlikely(stream->eligibility.barred) && stream->link &&
+	    stream->eligibility.holders.shared)
 		return receive_shared(stream, transfer);
 	return receive_steps(stream, transfer);
 }

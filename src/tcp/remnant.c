@@ -1,7 +1,7 @@
 /* A link's receive ring without its transport, kept until the bytes in it have been read. */
 #include "base/sys.h"
-#include "tcp/internal.h"
 #include "session/ring_pool.h"
+#include "tcp/internal.h"
 
 static struct ring_control closed;
 

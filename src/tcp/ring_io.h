@@ -1,8 +1,8 @@
 /* The steps of moving bytes through an open ring. Each needs that direction's lock. */
 #pragma once
 
-#include "tcp/internal.h"
 #include "ring/memory.h"
+#include "tcp/internal.h"
 
 /* Bytes move in steps of at most this, so that one end copies out while the other copies in. */
 #define RING_STEP ((size_t)64 * 1024)

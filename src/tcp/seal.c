@@ -7,7 +7,8 @@
 #include "tcp/loan.h"
 
 /* After these, something may write to the kernel socket that the stream does not see. */
-#define BLOCKERS_BYPASSING (BLOCKER_KERNEL_CALL | BLOCKER_STDIO | BLOCKER_URGENT_DATA | BLOCKER_NO_MEMORY)
+#define BLOCKERS_BYPASSING \
+	(BLOCKER_KERNEL_CALL | BLOCKER_STDIO | BLOCKER_URGENT_DATA | BLOCKER_NO_MEMORY)
 
 void stream_seal_rx(struct stream *stream)
 {
@@ -110,11 +111,12 @@ void stream_hold_locked(struct stream *stream, uint32_t directions, enum blocker
 	}
 }
 
-void stream_hold(struct stream *stream, uint32_t directions, enum blocker blocker, uint64_t duration)
+void stream_hold(struct stream *stream, uint32_t directions, enum blocker blocker,
+		 uint64_t duration)
 {
-	const bool real_send_follows = directions & POLLOUT &&
-				       (blocker == BLOCKER_KERNEL_CALL ||
-					blocker == BLOCKER_URGENT_DATA || blocker == BLOCKER_REQUESTED);
+	const bool real_send_follows = directions & POLLOUT && (blocker == BLOCKER_KERNEL_CALL ||
+								blocker == BLOCKER_URGENT_DATA ||
+								blocker == BLOCKER_REQUESTED);
 
 	/* It would not wait its turn behind a borrower's bytes, or a courier's. */
 	if (real_send_follows)
@@ -181,7 +183,8 @@ bool stream_link_is_spent(struct stream *stream)
 	const struct link *link = stream->link;
 
 	return !rx_look(link).unread && !link->rx_unsettled && !link->tx_unsettled &&
-	       !courier_is_busy(stream) && !(stream->eligibility.holders.shared && loan_is_running(stream));
+	       !courier_is_busy(stream) &&
+	       !(stream->eligibility.holders.shared && loan_is_running(stream));
 }
 
 void stream_drop_link(struct stream *stream)
@@ -194,7 +197,8 @@ void stream_drop_link(struct stream *stream)
 	stream->side[RX].earlier_bytes = stream_ring_arrivals(stream);
 	/* A link that fails resends through the kernel. */
 	stream->side[RX].recount = stream->side[TX].recount = true;
-	link->is_outlived |= stream->eligibility.holders.shared || stream->side[TX].courier || stream->side[RX].window.lent || stream->side[TX].window.lent;
+	link->is_outlived |= stream->eligibility.holders.shared || stream->side[TX].courier ||
+			     stream->side[RX].window.lent || stream->side[TX].window.lent;
 	courier_forget(stream);
 	timer_stop(&stream->idle_timer);
 	/* In this order, since a fork that has let go of the locks may copy the stream in between.

@@ -11,16 +11,16 @@
 
 #include "base/clock.h"
 #include "reactor/pollable.h"
-#include "stats/stats.h"
+#include "reactor/timer.h"
+#include "reactor/watch.h"
 #include "ring/bulk.h"
+#include "ring/pace.h"
+#include "socket/eligibility.h"
+#include "stats/stats.h"
 #include "tcp/state.h"
 #include "tcp/transfer.h"
 #include "tcp/window.h"
-#include "socket/eligibility.h"
-#include "ring/pace.h"
 #include "transport/transport.h"
-#include "reactor/watch.h"
-#include "reactor/timer.h"
 
 /* The transfer is unfinished and need not wait: see to the stream's upkeep and call again. */
 #define STREAM_CONTINUE 1
@@ -169,7 +169,8 @@ bool stream_poll_room(struct stream *stream, struct poll_query *query, bool give
 /* Makes another descriptor of the same socket the one that the stream uses. */
 void stream_move(struct stream *stream, int fd);
 /* Seals directions (POLLIN, POLLOUT) and keeps them on the kernel for that long. */
-void stream_hold(struct stream *stream, uint32_t directions, enum blocker blocker, uint64_t duration);
+void stream_hold(struct stream *stream, uint32_t directions, enum blocker blocker,
+		 uint64_t duration);
 /* For a send that may not wait: false if a hold would have to, since earlier bytes go first. */
 bool stream_admits_kernel_send(struct stream *stream);
 /* After a hold for shutdown: true if the FIN is seen to, as it must be when other bytes go first.
@@ -206,7 +207,8 @@ static inline bool stream_needs_wrappers(const struct stream *stream)
 
 static inline bool stream_uses_device(const struct stream *stream)
 {
-	return (stream->offer || (stream->link && stream->link->path)) && stream->transport->uses_device;
+	return (stream->offer || (stream->link && stream->link->path)) &&
+	       stream->transport->uses_device;
 }
 
 /* Managed and without a link, in this process alone, with nothing relying on the kernel socket. */

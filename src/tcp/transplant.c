@@ -1,4 +1,5 @@
-/* Puts another connection behind a stream's descriptors: a relay's stand-in, or the real one again. */
+/* Puts another connection behind a stream's descriptors: a relay's stand-in, or the real one again.
+ */
 #include "base/sys.h"
 #include "tcp/internal.h"
 

@@ -48,7 +48,8 @@ static enum blocker read_options(struct stream *stream)
 	if (stream->options_known)
 		return BLOCKER_NONE;
 	if (options_any_need_kernel(stream_fd(stream))) {
-		eligibility_hold(&stream->eligibility, BOTH_DIRECTIONS, BLOCKER_SOCKET_OPTION, FOREVER);
+		eligibility_hold(&stream->eligibility, BOTH_DIRECTIONS, BLOCKER_SOCKET_OPTION,
+				 FOREVER);
 		return BLOCKER_SOCKET_OPTION;
 	}
 	stream->options_known = true;
@@ -74,8 +75,8 @@ static enum reason ask_transport(struct stream *stream, const struct offer_reque
 			return reason_of_shortage(error);
 		stream->peer_is_remote = error;
 	}
-	reason = eligibility_choose(&request->policy, &request->flow.remote, !stream->peer_is_remote,
-				    &stream->transport);
+	reason = eligibility_choose(&request->policy, &request->flow.remote,
+				    !stream->peer_is_remote, &stream->transport);
 	return reason ? reason : stream->transport->offer(request, &stream->offer);
 }
 
@@ -106,7 +107,8 @@ static enum reason make_offer(struct stream *stream)
 	    flow_of_socket(&request.flow, request.fd))
 		return REASON_SHUTDOWN;
 	stream->policy = request.policy = config_policy(IPPROTO_TCP, stream->role, &request.flow);
-	reason = stream->policy.path == ALLOW_KERNEL ? REASON_RULE : blockers_reason(read_options(stream));
+	reason = stream->policy.path == ALLOW_KERNEL ? REASON_RULE
+						     : blockers_reason(read_options(stream));
 	/* Most peers never answer, so a socket is vetted with its link, unless it failed before. */
 	if (!reason && (stream->reason == REASON_UNSEEN_CALLS || stream->reason == REASON_IO_URING))
 		reason = eligibility_vet(&stream->eligibility, &stream->pollable);
@@ -370,7 +372,8 @@ static void review(struct stream *stream, uint64_t now)
 		tend_link(stream, now);
 	else if (stream->state == STREAM_OFFERED)
 		collect_offer(stream, now, true);
-	if (stream->state == STREAM_KERNEL && !stream->eligibility.barred && now >= stream->next_offer)
+	if (stream->state == STREAM_KERNEL && !stream->eligibility.barred &&
+	    now >= stream->next_offer)
 		offer(stream, now);
 	stream->last_upkeep = now;
 	stream->next_upkeep = next_upkeep(stream, now);

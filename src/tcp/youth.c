@@ -15,7 +15,9 @@ uint32_t youth_calls(void)
 {
 	const uint32_t calls = config.upgrade.after_calls;
 
-	return calls && load_relaxed(&doubt) > MAX_DOUBT / 2 ? (uint32_t)max_u64(calls, PATIENT_CALLS) : calls;
+	return calls && load_relaxed(&doubt) > MAX_DOUBT / 2
+		       ? (uint32_t)max_u64(calls, PATIENT_CALLS)
+		       : calls;
 }
 
 void youth_note_end(const struct stream *stream)
@@ -29,7 +31,8 @@ void youth_note_end(const struct stream *stream)
 		calls += stream->side[direction].calls + stats->fast_calls;
 		bytes += stream->side[direction].kernel_bytes + stats->fast_bytes;
 	}
-	if (calls >= config.upgrade.after_calls + UPGRADE_CALLS || bytes >= config.upgrade.after_bytes)
+	if (calls >= config.upgrade.after_calls + UPGRADE_CALLS ||
+	    bytes >= config.upgrade.after_bytes)
 		store_relaxed(&doubt, before - (before > 0));
 	else if (calls >= config.upgrade.after_calls)
 		store_relaxed(&doubt, before + (before < MAX_DOUBT));

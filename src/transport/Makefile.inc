@@ -1,4 +1,4 @@
-libshunt_so_SOURCES += \
+TRANSPORT_FILES = \
 	src/transport/datagram.h \
 	src/transport/shm/datagram.h \
 	src/transport/shm/dgram_rx.c \
@@ -10,3 +10,4 @@ libshunt_so_SOURCES += \
 	src/transport/shm/transport.h \
 	src/transport/table.c src/transport/table.h \
 	src/transport/transport.h
+libshunt_so_SOURCES += $(TRANSPORT_FILES)

@@ -1,22 +1,22 @@
 /*
- * What a UDP socket needs from shared memory or RDMA: an rx channel, through which whole datagrams reach
- * it, and a tx channel for each destination that it sends to.
+ * What a UDP socket needs from shared memory or RDMA: an rx channel, through which whole datagrams
+ * reach it, and a tx channel for each destination that it sends to.
  *
  * The socket decides who may use a fast path, queues what arrives, and orders it against what the
  * kernel brings. A transport finds the other end, proves who that is, keeps leases, and fragments
  * and reassembles.
  *
- * The socket makes its calls inside thread_enter(), under its receive lock for an rx channel and its
- * send lock for a tx channel; both come before reactor_lock. No call is a cancellation point, allocates
- * with malloc or waits long for the peer's application. After a fork the child makes no call on the
- * parent's rx channels and tx channels, which the transport drops. All are closed before
- * transport.suspend, and tx channels before exec and exit.
+ * The socket makes its calls inside thread_enter(), under its receive lock for an rx channel and
+ * its send lock for a tx channel; both come before reactor_lock. No call is a cancellation point,
+ * allocates with malloc or waits long for the peer's application. After a fork the child makes no
+ * call on the parent's rx channels and tx channels, which the transport drops. All are closed
+ * before transport.suspend, and tx channels before exec and exit.
  */
 #pragma once
 
-#include "reactor/wait_queue.h"
 #include "base/clock.h"
 #include "config/config.h"
+#include "reactor/wait_queue.h"
 #include "ring/datagram.h"
 #include "stats/reason.h"
 
@@ -27,8 +27,8 @@
 struct dgram_ring;
 
 /*
- * The socket, as its rx channels see it. Any thread may call these, with any transport lock held, until
- * the rx channel's close returns. They take only the sink's own lock and the wait queue's.
+ * The socket, as its rx channels see it. Any thread may call these, with any transport lock held,
+ * until the rx channel's close returns. They take only the sink's own lock and the wait queue's.
  */
 struct sink {
 	/*
@@ -70,8 +70,8 @@ struct membership {
 struct rx_channel;
 
 /*
- * An rx channel delivers by way of the reactor or its own thread, whether or not progress is called, so that
- * a sleeping reader wakes and an absent one loses only what exceeds its capacity.
+ * An rx channel delivers by way of the reactor or its own thread, whether or not progress is
+ * called, so that a sleeping reader wakes and an absent one loses only what exceeds its capacity.
  */
 struct rx_channel_ops {
 	/* Delivers what has arrived. Called in every turn of a spin. May be NULL. */
@@ -90,7 +90,8 @@ struct rx_channel_ops {
 	 * they have already sent is still delivered.
 	 */
 	void (*revoke)(struct rx_channel *rx);
-	/* Revokes, leaves every group and frees the rx channel. The port can be listened on at once. */
+	/* Revokes, leaves every group and frees the rx channel. The port can be listened on at
+	 * once. */
 	void (*close)(struct rx_channel *rx);
 };
 
@@ -125,8 +126,8 @@ struct tx_channel_ops {
 	/*
 	 * Takes datagrams in order, at most DATAGRAM_MAX_BATCH, and returns how many. One that the
 	 * receiver has no room for counts as taken. The rest go to the kernel, so it falls short
-	 * only when the tx channel has stopped working: on a full send queue it waits for the device,
-	 * and for a receiver that lags as ring/throttle.h says.
+	 * only when the tx channel has stopped working: on a full send queue it waits for the
+	 * device, and for a receiver that lags as ring/throttle.h says.
 	 */
 	size_t (*send)(struct tx_channel *tx, const struct datagram *datagrams, size_t count);
 	/* The socket is about to send on this flow through the kernel. May be NULL. */

@@ -7,10 +7,10 @@
 
 #include <sys/types.h>
 
-#include "reactor/wait_queue.h"
 #include "config/config.h"
-#include "stats/reason.h"
+#include "reactor/wait_queue.h"
 #include "ring/ring.h"
+#include "stats/reason.h"
 #include "transport/datagram.h"
 
 struct link;
@@ -111,7 +111,8 @@ struct link {
 	uint32_t quiet_backlog;
 	/* or while rx was known to end before this position. consumed() itself may move it on. */
 	uint64_t quiet_end;
-	/* Its pages come as they are touched and can be given back, so the writer moves tx's origin. */
+	/* Its pages come as they are touched and can be given back, so the writer moves tx's
+	 * origin. */
 	bool is_pageable;
 	/* Added to the time that a full ring waits for its reader, in ns. */
 	uint64_t patience;
@@ -124,7 +125,8 @@ struct link {
 	 */
 	void *mapping;
 	size_t mapping_size;
-	/* If that is part of a session's block, a reference to this keeps it, and it is not unmapped. */
+	/* If that is part of a session's block, a reference to this keeps it, and it is not
+	 * unmapped. */
 	struct ring_block *block;
 	/* The stream's: that memory may be in use after the link has closed. */
 	bool is_outlived;

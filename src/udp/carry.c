@@ -10,8 +10,8 @@
 #include <sys/stat.h>
 
 #include "base/folder.h"
-#include "session/owner.h"
 #include "base/sys.h"
+#include "session/owner.h"
 #include "udp/internal.h"
 
 #define FOLDER "/dev/shm/"
@@ -77,7 +77,8 @@ static uint32_t size_for(const struct queue *queue)
 
 	queue_for_each(ring, queue)
 		if (!dgram_ring_is_empty(ring))
-			bytes += min_u64(dgram_ring_end(ring) - load_relaxed(&ring->control->head), ring->size);
+			bytes += min_u64(dgram_ring_end(ring) - load_relaxed(&ring->control->head),
+					 ring->size);
 	bytes *= 2 + sizeof(struct dgram_ring_prefix) / sizeof(struct dgram_ring_record);
 	return dgram_ring_size_for((uint32_t)min_u64(bytes, DGRAM_RING_MAX_SIZE));
 }
@@ -106,7 +107,8 @@ static struct dgram_ring *create_ring(int fd, uint32_t size, struct queue_id id)
 /* False if there is no room, in the ring or in the file system, where a store would be SIGBUS. */
 static bool append(struct dgram_ring *ring, int fd, const struct queued *queued)
 {
-	const uint64_t start = ring->position, size = dgram_ring_record_size(ring, queued->record.size);
+	const uint64_t start = ring->position,
+		       size = dgram_ring_record_size(ring, queued->record.size);
 	struct dgram_ring_prefix storage;
 	struct iovec parts[2];
 
@@ -115,8 +117,8 @@ static bool append(struct dgram_ring *ring, int fd, const struct queued *queued)
 		return false;
 	dgram_ring_locate(queued->ring, queued_payload(queued), queued->record.size, parts);
 	dgram_ring_put(ring, queued_prefix(queued, &storage),
-		 &(struct datagram){ parts, 2, queued->record.size, queued->record.flags },
-		 queued->record.time);
+		       &(struct datagram){ parts, 2, queued->record.size, queued->record.flags },
+		       queued->record.time);
 	if (!queued_pop(queued))
 		ring->position = start;
 	return true;

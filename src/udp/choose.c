@@ -7,8 +7,8 @@
 #include <linux/sock_diag.h>
 
 #include "base/sys.h"
-#include "udp/internal.h"
 #include "udp/dup_filter.h"
+#include "udp/internal.h"
 
 /* With mirrored groups, the kernel's copies are thrown away after this many from the queue. */
 #define DUPLICATES_PER_PURGE 16
@@ -45,10 +45,11 @@ static bool drop_queued_duplicate(struct dgram *dgram)
 	const struct queued *next = &receiver->next;
 	struct dgram_ring_prefix storage;
 
-	dgram_ring_read(next->ring, queued_payload(next), receiver->dup_filter->payload, next->record.size);
-	receiver->chosen_hash =
-		dup_filter_hash(receiver->dup_filter, &queued_prefix(next, &storage)->arrival.flow.remote,
-			   next->record.size);
+	dgram_ring_read(next->ring, queued_payload(next), receiver->dup_filter->payload,
+			next->record.size);
+	receiver->chosen_hash = dup_filter_hash(receiver->dup_filter,
+						&queued_prefix(next, &storage)->arrival.flow.remote,
+						next->record.size);
 	if (!dup_filter_is_second(receiver->dup_filter, receiver->chosen_hash, false))
 		return false;
 	if (queued_pop(next))
@@ -66,8 +67,8 @@ bool dgram_purge_duplicates(struct dgram *dgram)
 		socklen_t name_size = sizeof(name);
 		struct endpoint source = { 0 };
 		const long size = sys_call(SYS_recvfrom, dgram_fd(dgram), dup_filter->payload,
-					   sizeof(dup_filter->payload), MSG_PEEK | MSG_DONTWAIT, &name,
-					   &name_size);
+					   sizeof(dup_filter->payload), MSG_PEEK | MSG_DONTWAIT,
+					   &name, &name_size);
 
 		if (size < 0)
 			return false;
@@ -97,7 +98,8 @@ static bool kernel_goes_first(struct dgram *dgram)
 	if (receiver->kernel_owed)
 		return true;
 	/* A copy that RDMA is about to bring would get ahead of those before it. */
-	return receiver->kernel_turn && !receiver->dup_filter && !queue_precedes_kernel(&dgram->queue);
+	return receiver->kernel_turn && !receiver->dup_filter &&
+	       !queue_precedes_kernel(&dgram->queue);
 }
 
 /*

@@ -10,14 +10,14 @@
 #pragma once
 
 #include "base/clock.h"
-#include "reactor/pollable.h"
 #include "base/thread.h"
+#include "reactor/pollable.h"
+#include "reactor/timer.h"
+#include "reactor/watch.h"
+#include "socket/eligibility.h"
+#include "stats/stats.h"
 #include "udp/options.h"
 #include "udp/queue.h"
-#include "stats/stats.h"
-#include "socket/eligibility.h"
-#include "reactor/watch.h"
-#include "reactor/timer.h"
 
 #define HEARD_SOURCES 256
 #define INTERFACE_UNKNOWN (-1)

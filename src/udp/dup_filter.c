@@ -1,7 +1,7 @@
 #include "udp/dup_filter.h"
 
-#include "base/sys.h"
 #include "base/hash.h"
+#include "base/sys.h"
 
 #define WAYS 8
 #define MIN_ENTRIES ((size_t)16 << 10)
@@ -33,7 +33,8 @@ void dup_filter_free(struct dup_filter *filter)
 		sys_unmap(filter, filter->mapping_size);
 }
 
-uint64_t dup_filter_hash(const struct dup_filter *filter, const struct endpoint *source, size_t size)
+uint64_t dup_filter_hash(const struct dup_filter *filter, const struct endpoint *source,
+			 size_t size)
 {
 	return hash_bytes(hash_endpoint(source), filter->payload, size);
 }

@@ -38,7 +38,8 @@ struct dup_filter {
 struct dup_filter *dup_filter_create(uint32_t capacity);
 void dup_filter_free(struct dup_filter *filter);
 
-uint64_t dup_filter_hash(const struct dup_filter *filter, const struct endpoint *source, size_t size);
+uint64_t dup_filter_hash(const struct dup_filter *filter, const struct endpoint *source,
+			 size_t size);
 /* Whether the other path has already brought it. */
 bool dup_filter_is_second(struct dup_filter *filter, uint64_t hash, bool from_kernel);
 /* Notes a datagram that was given to the application, or dropped for being the second. */

@@ -9,8 +9,8 @@
 #include "base/log.h"
 #include "base/netlink.h"
 #include "base/sys.h"
-#include "udp/internal.h"
 #include "udp/dup_filter.h"
+#include "udp/internal.h"
 
 /* A join that fails may have held up the application for a while. */
 #define FIRST_REJOIN (250 * MILLISECOND)
@@ -316,7 +316,8 @@ static enum reason prepare_to_join(struct dgram *dgram, const struct group *grou
 	lock_drop(&dgram->sink_lock);
 	if (!receiver->dup_filter || !has_ring)
 		return REASON_NO_MEMORY;
-	return receiver->rx_channels[CHANNEL_GROUPS] ? REASON_NONE : rx_channel_open(dgram, CHANNEL_GROUPS);
+	return receiver->rx_channels[CHANNEL_GROUPS] ? REASON_NONE
+						     : rx_channel_open(dgram, CHANNEL_GROUPS);
 }
 
 /* Returns false if it is worth another try. */
@@ -366,7 +367,8 @@ static bool follows_parent(const struct dgram *dgram)
 /* Without a mirror RDMA is a group's only way in, so a blocker that will pass does not end it. */
 static bool is_barred(const struct dgram *dgram)
 {
-	return dgram->side[RX].blockers & ~(BLOCKERS_HOLDERS | BLOCKER_KERNEL_CALL | BLOCKER_DISABLED);
+	return dgram->side[RX].blockers &
+	       ~(BLOCKERS_HOLDERS | BLOCKER_KERNEL_CALL | BLOCKER_DISABLED);
 }
 
 static enum reason why_ended(struct rx_channel *rx)
@@ -382,8 +384,9 @@ uint64_t groups_next_attempt(const struct dgram *dgram)
 
 	if (why_ended(receiver->rx_channels[CHANNEL_GROUPS]))
 		return 0;
-	return receiver->groups_are_missing && !is_barred(dgram) ? receiver->next_open[CHANNEL_GROUPS]
-								 : FOREVER;
+	return receiver->groups_are_missing && !is_barred(dgram)
+		       ? receiver->next_open[CHANNEL_GROUPS]
+		       : FOREVER;
 }
 
 void groups_review(struct dgram *dgram, uint64_t now)
@@ -396,9 +399,11 @@ void groups_review(struct dgram *dgram, uint64_t now)
 	if (ended)
 		dgram_set_reason(dgram, ended, NULL, NULL);
 	if (ended || (is_barred(dgram) && !(dgram->side[RX].blockers & BLOCKERS_ENDING)))
-		groups_report_silence(dgram, ended ? ended : blockers_reason(dgram->side[RX].blockers));
+		groups_report_silence(dgram,
+				      ended ? ended : blockers_reason(dgram->side[RX].blockers));
 	if (ended || is_barred(dgram) ||
-	    !endpoint_equal(&receiver->rx_channel_address[CHANNEL_GROUPS], &dgram->options.flow.local))
+	    !endpoint_equal(&receiver->rx_channel_address[CHANNEL_GROUPS],
+			    &dgram->options.flow.local))
 		rx_channel_close(dgram, CHANNEL_GROUPS);
 	if (!receiver->groups_are_missing || follows || is_barred(dgram) ||
 	    !dgram->options.flow.local.port || now < receiver->next_open[CHANNEL_GROUPS])

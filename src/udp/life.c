@@ -1,7 +1,7 @@
 /* A UDP socket's life, and the upkeep that decides what may leave the kernel. */
 #include "base/sys.h"
-#include "udp/route.h"
 #include "udp/dup_filter.h"
+#include "udp/route.h"
 
 /* A socket in use is looked after this often, or once a tick of the coarse clock. */
 #define UPKEEP_INTERVAL (2 * MILLISECOND)
@@ -40,7 +40,7 @@ void dgram_init(struct dgram *dgram, int fd, vet_function vet)
 }
 
 enum reason dgram_choose_transport(const struct policy *policy, const struct endpoint *remote,
-			      bool is_local, const struct transport **transport)
+				   bool is_local, const struct transport **transport)
 {
 	const enum reason reason = eligibility_choose(policy, remote, is_local, transport);
 
@@ -87,7 +87,8 @@ static void apply_blockers(struct dgram *dgram, uint32_t barred)
 {
 	dgram->eligibility.barred = barred;
 	for (enum direction direction = RX; direction <= TX; direction++) {
-		const uint32_t blockers = barred | eligibility_kept(&dgram->eligibility, direction) |
+		const uint32_t blockers = barred |
+					  eligibility_kept(&dgram->eligibility, direction) |
 					  dgram->options.keeps[direction];
 
 		if (blockers == dgram->side[direction].blockers)
@@ -292,7 +293,8 @@ void dgram_retire(struct dgram *dgram, uint32_t blockers, bool only_devices)
 	if (blockers & ~(BLOCKERS_ENDING | BLOCKER_HANDED_OFF))
 		groups_report_silence(dgram, blockers_reason(blockers));
 	routes_close(dgram, only_devices);
-	for (enum rx_channel_kind kind = only_devices ? CHANNEL_FABRIC : CHANNEL_LOCAL; kind < CHANNEL_KINDS; kind++)
+	for (enum rx_channel_kind kind = only_devices ? CHANNEL_FABRIC : CHANNEL_LOCAL;
+	     kind < CHANNEL_KINDS; kind++)
 		rx_channel_close(dgram, kind);
 	dgram_want_upkeep(dgram);
 }
@@ -312,7 +314,8 @@ void dgram_close(struct dgram *dgram)
 	routes_free(dgram);
 	/* Once close has returned, the port's next socket must get all that is sent. */
 	if (dgram->receiver.rx_channels[CHANNEL_FABRIC])
-		dgram->receiver.rx_channels[CHANNEL_FABRIC]->ops->revoke(dgram->receiver.rx_channels[CHANNEL_FABRIC]);
+		dgram->receiver.rx_channels[CHANNEL_FABRIC]->ops->revoke(
+			dgram->receiver.rx_channels[CHANNEL_FABRIC]);
 	for (enum rx_channel_kind kind = CHANNEL_LOCAL; kind < CHANNEL_KINDS; kind++)
 		rx_channel_close(dgram, kind);
 	groups_free(dgram);

@@ -88,7 +88,8 @@ static enum reason plan_unicast(struct route *route, const struct transport **tr
 		return REASON_MULTICAST;
 	route->flow.local = hop.source;
 	route->policy = config_policy(IPPROTO_UDP, ROLE_CLIENT, &route->flow);
-	return dgram_choose_transport(&route->policy, &route->flow.remote, hop.kind == HOP_LOCAL, transport);
+	return dgram_choose_transport(&route->policy, &route->flow.remote, hop.kind == HOP_LOCAL,
+				      transport);
 }
 
 enum reason route_look_up(struct dgram *dgram, struct route *route)

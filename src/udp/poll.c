@@ -2,8 +2,8 @@
 #include <sched.h>
 
 #include "base/sys.h"
-#include "udp/internal.h"
 #include "udp/dup_filter.h"
+#include "udp/internal.h"
 
 #define STATE_EVENTS (POLL_ALWAYS | POLLRDHUP)
 #define OUTPUT_EVENTS (POLL_OUTPUT | POLLWRBAND)
@@ -39,8 +39,8 @@ static void suggest_waiting(const struct dgram *dgram, struct poll_query *query)
 /* A sleeper has to witness that a lost copy does not come. The coarse clock lags by a tick. */
 static void wake_for_expiry(const struct dup_filter *dup_filter, struct poll_query *query)
 {
-	const uint64_t due =
-		min_u64(dup_filter_next_expiry(dup_filter, false), dup_filter_next_expiry(dup_filter, true));
+	const uint64_t due = min_u64(dup_filter_next_expiry(dup_filter, false),
+				     dup_filter_next_expiry(dup_filter, true));
 
 	query->deadline = min_u64(query->deadline, clock_add(due, LONGEST_TICK));
 }
@@ -142,7 +142,8 @@ uint32_t dgram_poll(struct pollable *pollable, struct poll_query *query)
 	uint32_t events;
 
 	/* A member that only waits must still get its groups back. It stays managed meanwhile. */
-	if (unlikely(dgram->receiver.dup_filter) && (query->arm || dgram->receiver.groups_are_missing))
+	if (unlikely(dgram->receiver.dup_filter) &&
+	    (query->arm || dgram->receiver.groups_are_missing))
 		attend_to_groups(dgram, query);
 	events = poll_rx(dgram, query);
 	if (query->events & OUTPUT_EVENTS)

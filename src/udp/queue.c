@@ -42,7 +42,8 @@ struct dgram_ring *queue_remove_spent(struct queue *queue, bool all)
 	for (uint32_t i = 0; i < count; i++) {
 		struct dgram_ring *ring = queue->rings[i];
 
-		if (!all && !ring->broken && (dgram_ring_is_open(ring) || !dgram_ring_is_empty(ring)))
+		if (!all && !ring->broken &&
+		    (dgram_ring_is_open(ring) || !dgram_ring_is_empty(ring)))
 			continue;
 		queue->drops_uncounted += take_ring_drops(ring);
 		pass_drops(queue, ring, ring->drops_counted);
@@ -175,8 +176,9 @@ bool queued_pop(const struct queued *queued)
 	struct dgram_ring *ring = queued->ring;
 	uint64_t head = queued->position;
 
-	return atomic_compare_exchange_strong(&ring->control->head, &head,
-					      head + dgram_ring_record_size(ring, queued->record.size));
+	return atomic_compare_exchange_strong(
+		&ring->control->head, &head,
+		head + dgram_ring_record_size(ring, queued->record.size));
 }
 
 static ALWAYS_INLINE bool find_next(struct queue *queue, struct queued *next)
@@ -188,8 +190,8 @@ static ALWAYS_INLINE bool find_next(struct queue *queue, struct queued *next)
 			return true;
 		if (!queued_pop(next))
 			continue;
-		ring->refused_bytes -= (uint32_t)min_u64(ring->refused_bytes,
-							 dgram_ring_record_size(ring, next->record.size));
+		ring->refused_bytes -= (uint32_t)min_u64(
+			ring->refused_bytes, dgram_ring_record_size(ring, next->record.size));
 		queue->drops_passed++;
 		queue->drops_uncounted++;
 	}

@@ -28,10 +28,10 @@ struct queued {
 	struct dgram_ring_record record;
 };
 
-#define queue_for_each(ring, queue)                                                              \
-	for (struct dgram_ring *const *ring##_at = (queue)->rings,                                     \
-				*const *ring##_stop = ring##_at + load_acquire(&(queue)->count), \
-				*ring;                                                           \
+#define queue_for_each(ring, queue)                                                         \
+	for (struct dgram_ring *const *                                                     \
+		     ring##_at = (queue)->rings,                                            \
+		    *const *ring##_stop = ring##_at + load_acquire(&(queue)->count), *ring; \
 	     ring##_at != ring##_stop && (ring = *ring##_at, true); ring##_at++)
 
 bool queue_add(struct queue *queue, struct dgram_ring *ring, uint32_t limit);
@@ -76,11 +76,11 @@ static inline uint64_t queued_payload(const struct queued *queued)
 
 /* `storage` is used unless the ring has one for all. */
 static inline const struct dgram_ring_prefix *queued_prefix(const struct queued *queued,
-						      struct dgram_ring_prefix *storage)
+							    struct dgram_ring_prefix *storage)
 {
 	if (!queued->ring->prefix_size)
 		return &queued->ring->prefix;
 	dgram_ring_read(queued->ring, queued->position + sizeof(queued->record), storage,
-		  sizeof(*storage));
+			sizeof(*storage));
 	return storage;
 }

@@ -4,8 +4,8 @@
 
 #include "base/sys.h"
 #include "base/user_memory.h"
-#include "udp/internal.h"
 #include "udp/dup_filter.h"
+#include "udp/internal.h"
 
 /* Datagrams of a backlog between two looks at the kernel. */
 #define KERNEL_LOOK_GAP 64
@@ -189,7 +189,8 @@ ssize_t dgram_receive(struct dgram *dgram, struct msghdr *message, int flags, bo
 /* Spins for a moment on the socket's only ring, if that is empty and its writer may be running. */
 static ALWAYS_INLINE bool linger(struct dgram *dgram)
 {
-	struct dgram_ring *ring = load_acquire(&dgram->queue.count) == 1 ? dgram->queue.rings[0] : NULL;
+	struct dgram_ring *ring =
+		load_acquire(&dgram->queue.count) == 1 ? dgram->queue.rings[0] : NULL;
 	uint64_t head;
 
 	if (!ring || dgram->receiver.spin < LINGER_TIME ||

@@ -5,8 +5,8 @@
  */
 #include <linux/sock_diag.h>
 
-#include "session/owner.h"
 #include "base/sys.h"
+#include "session/owner.h"
 #include "udp/internal.h"
 
 /* A socket that sends one flow's datagrams. */
@@ -126,7 +126,8 @@ static bool resend(const struct resender *resender, const struct queued *queued)
 /* False if it stays where it is. Needs the sink lock, which keeps its bytes from being reused. */
 static bool move(const struct resender *resender, const struct queued *queued, int fd)
 {
-	uint64_t head = queued->position + dgram_ring_record_size(queued->ring, queued->record.size);
+	uint64_t head =
+		queued->position + dgram_ring_record_size(queued->ring, queued->record.size);
 	uint32_t drops;
 
 	if (resender->fd < 0)

@@ -1,7 +1,7 @@
 #include "udp/route.h"
 
-#include "base/sys.h"
 #include "base/hash.h"
+#include "base/sys.h"
 
 #define ROUTE_COUNT 1024
 #define ROUTE_WAYS 8
@@ -63,7 +63,8 @@ static void set_state(struct dgram *dgram, struct route *route, enum route_state
 	struct dgram_sender *sender = &dgram->sender;
 	const bool was_ready = route->state == ROUTE_READY, ready = state == ROUTE_READY;
 
-	sender->tx_channel_count += (uint32_t)(state != ROUTE_KERNEL) - (route->state != ROUTE_KERNEL);
+	sender->tx_channel_count +=
+		(uint32_t)(state != ROUTE_KERNEL) - (route->state != ROUTE_KERNEL);
 	sender->ready_count += (uint32_t)ready - was_ready;
 	route->state = state;
 	if (ready != was_ready && (ready || !sender->ready_count))

@@ -17,7 +17,8 @@ struct route {
 	bool after_kernel; /* the last one went through the kernel */
 	bool failed;	   /* on_fallback = "fail" took effect */
 	uint32_t flags;	   /* of enum datagram_flag, for every datagram */
-	uint32_t gap; /* datagrams through the kernel since the tx channel took one, or GAP_UNKNOWN */
+	uint32_t gap; /* datagrams through the kernel since the tx channel took one, or GAP_UNKNOWN
+		       */
 	uint32_t max_size;
 	uint32_t sent, swept; /* datagrams, and how many of them at the last sweep */
 	struct flow flow;     /* the remote port is 0 in a free entry */

@@ -41,7 +41,8 @@ void rx_channel_close(struct dgram *dgram, enum rx_channel_kind kind)
 	lock_take(&dgram->sink_lock);
 	if (kind == CHANNEL_FABRIC)
 		receiver->fabric_until = 0;
-	if (receiver->own_ring && !receiver->rx_channels[CHANNEL_FABRIC] && !receiver->rx_channels[CHANNEL_GROUPS])
+	if (receiver->own_ring && !receiver->rx_channels[CHANNEL_FABRIC] &&
+	    !receiver->rx_channels[CHANNEL_GROUPS])
 		dgram_ring_close(receiver->own_ring);
 	lock_drop(&dgram->sink_lock);
 }
@@ -86,7 +87,8 @@ static void consider(struct dgram *dgram, const struct endpoint *source, uint64_
 	const struct transport *transport = NULL;
 
 	if (!reason)
-		reason = dgram_choose_transport(&policy, source, interface_of_address(source), &transport);
+		reason = dgram_choose_transport(&policy, source, interface_of_address(source),
+						&transport);
 	kind = transport && !transport->uses_device ? CHANNEL_LOCAL : CHANNEL_FABRIC;
 	if (!reason && (receiver->rx_channels[kind] || receiver->next_open[kind]))
 		return;
@@ -95,7 +97,7 @@ static void consider(struct dgram *dgram, const struct endpoint *source, uint64_
 	dgram_set_reason(dgram, reason ? reason : REASON_OFFERED, &flow, &policy);
 	if (reason) {
 		if (transport && (reason_is_passing(reason) || reason == REASON_NO_DESCRIPTORS ||
-			     reason == REASON_NO_MEMORY))
+				  reason == REASON_NO_MEMORY))
 			receiver->next_open[kind] = now + REOPEN_INTERVAL;
 		return;
 	}
@@ -119,7 +121,8 @@ static void check_rx(struct dgram *dgram, enum rx_channel_kind kind, uint64_t no
 		rx_channel_close(dgram, kind);
 		receiver->next_open[kind] = now + REOPEN_INTERVAL;
 		dgram_set_reason(dgram, reason, NULL, NULL);
-	} else if (!endpoint_equal(&receiver->rx_channel_address[kind], &dgram->options.flow.local)) {
+	} else if (!endpoint_equal(&receiver->rx_channel_address[kind],
+				   &dgram->options.flow.local)) {
 		rx_channel_close(dgram, kind);
 	}
 }
@@ -213,9 +216,10 @@ void rx_channels_review(struct dgram *dgram, uint64_t now)
 	}
 	rx_channels_free_rings(dgram, false);
 	review_managing(dgram, now);
-	/* No datagram of the kernel's may follow to tell of its drops. Its duplicates are no loss. */
-	if (dgram->options.value[DGRAM_RXQ_OVFL] && dgram->pollable.managed && !receiver->dup_filter &&
-	    !dgram_choose(dgram))
+	/* No datagram of the kernel's may follow to tell of its drops. Its duplicates are no loss.
+	 */
+	if (dgram->options.value[DGRAM_RXQ_OVFL] && dgram->pollable.managed &&
+	    !receiver->dup_filter && !dgram_choose(dgram))
 		receiver->kernel_drops = dgram_kernel_memory(dgram_fd(dgram), SK_MEMINFO_DROPS,
 							     receiver->kernel_drops);
 	/* A socket that is never idle waits nowhere, and so would answer no sender. */

@@ -264,15 +264,14 @@ bool dgram_send_quickly(struct dgram *dgram, const struct iovec *part, int flags
 	struct route *route = dgram->sender.last;
 	struct direction_stats *stats;
 
-	if (unlikely(!route || dgram->state == DGRAM_YOUNG || dgram->side[TX].blockers || dgram->sender.corked ||
-		     flags & ~PLAIN_FLAGS || route->state != ROUTE_READY || route->after_kernel ||
-		     route->flags & DATAGRAM_MIRRORED || part->iov_len > route->max_size ||
-		     !leads_to(dgram, route, name, name_size) ||
+	if (unlikely(!route || dgram->state == DGRAM_YOUNG || dgram->side[TX].blockers ||
+		     dgram->sender.corked || flags & ~PLAIN_FLAGS || route->state != ROUTE_READY ||
+		     route->after_kernel || route->flags & DATAGRAM_MIRRORED ||
+		     part->iov_len > route->max_size || !leads_to(dgram, route, name, name_size) ||
 		     !user_can_read(part->iov_base, part->iov_len)))
 		return false;
 	if (unlikely(!route->tx->ops->send(
-		    route->tx, &(struct datagram){ part, 1, part->iov_len, route->flags },
-		    1))) {
+		    route->tx, &(struct datagram){ part, 1, part->iov_len, route->flags }, 1))) {
 		route_fell_short(dgram, route);
 		route_give_way(dgram, route);
 		return false;

@@ -6,9 +6,9 @@
  */
 #include <errno.h>
 
+#include "base/hash.h"
 #include "base/netlink.h"
 #include "session/owner.h"
-#include "base/hash.h"
 #include "udp/internal.h"
 
 #define HEARD_WAYS 4
@@ -110,8 +110,8 @@ static enum reason check_policy(const struct flow *flow, bool *over_fabric)
 {
 	const struct policy policy = config_policy(IPPROTO_UDP, ROLE_SERVER, flow);
 	const struct transport *transport;
-	const enum reason reason = dgram_choose_transport(&policy, &flow->remote,
-						     interface_of_address(&flow->remote), &transport);
+	const enum reason reason = dgram_choose_transport(
+		&policy, &flow->remote, interface_of_address(&flow->remote), &transport);
 
 	*over_fabric = transport && transport->uses_device;
 	return reason;
@@ -229,7 +229,7 @@ static void deliver(struct sink *sink, const struct arrival *arrival,
 	struct datagram datagram = *original;
 	const struct endpoint *answerer;
 	struct dgram_ring *ring;
-	bool wakes = false;
+	int wakes = 0;
 
 	lock_take(&dgram->sink_lock);
 	answerer = datagram.size <= DATAGRAM_MAX_SIZE ? let_in(receiver, arrival, datagram.flags)
@@ -244,7 +244,8 @@ static void deliver(struct sink *sink, const struct arrival *arrival,
 		if (load_relaxed(&ring->control->bypassed) && dgram_ring_is_empty(ring))
 			store_relaxed(&ring->control->bypassed, 0);
 		do {
-			dgram_ring_put(ring, &prefix, &datagram, arrival->time ? arrival->time : clock_read(CLOCK_REALTIME));
+			dgram_ring_put(ring, &prefix, &datagram,
+				       arrival->time ? arrival->time : clock_read(CLOCK_REALTIME));
 			wakes = dgram_ring_publish(ring);
 		} while (unlikely(wakes == -EAGAIN));
 	}

@@ -415,7 +415,8 @@ __attribute__((flatten)) int epoll_set_control(struct epoll_set *set, int operat
 	return error;
 }
 
-/* A set's lock comes before the wait queue's, so each item is noted first and found again under it. */
+/* A set's lock comes before the wait queue's, so each item is noted first and found again under it.
+ */
 void target_for_each_item(struct pollable *target, void (*visit)(struct epoll_item *, int), int fd)
 {
 	for (uintptr_t last = 0;;) {

@@ -10,9 +10,9 @@
 
 #include "base/lines.h"
 #include "base/sys.h"
-#include "udp/internal.h"
 #include "tcp/internal.h"
 #include "tcp/loan.h"
+#include "udp/internal.h"
 #include "wait/epoll_family.h"
 #include "wait/epoll_item.h"
 

@@ -7,8 +7,8 @@
 #include "base/clock.h"
 #include "base/sys.h"
 #include "base/user_memory.h"
-#include "stats/stats.h"
 #include "ring/pace.h"
+#include "stats/stats.h"
 #include "wait/epoll_scan.h"
 #include "wait/spin.h"
 
@@ -215,7 +215,8 @@ static int look(struct waiter *waiter, enum look kind)
 	if (kind == LOOK_ARM) {
 		wait_watch(waiter, &wait->watch, &set->pollable.waiters);
 		/* The kernel would wake every thread that polls its set. */
-		waiter->fd_count = wait_queue_is_first(&set->pollable.waiters, &wait->watch.watcher);
+		waiter->fd_count =
+			wait_queue_is_first(&set->pollable.waiters, &wait->watch.watcher);
 	}
 	lock_take(&set->lock);
 	count = harvest_set(set, wait->events, wait->room, &waiter->query, is_kernel_due(set, kind),
@@ -307,8 +308,8 @@ static void kernel_set_changed(struct reactor_fd *entry, uint32_t events)
 static bool watch_kernel_set(struct epoll_set *set)
 {
 	if (!set->watched) {
-		set->watch = (struct reactor_fd){ pollable_fd_slot(&set->pollable), EPOLLIN | EPOLLET,
-					      kernel_set_changed };
+		set->watch = (struct reactor_fd){ pollable_fd_slot(&set->pollable),
+						  EPOLLIN | EPOLLET, kernel_set_changed };
 		lock_take(&reactor_lock);
 		set->watched = !reactor_add(&set->watch);
 		lock_drop(&reactor_lock);

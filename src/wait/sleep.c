@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <sys/eventfd.h>
 
+#include "base/at_fork.h"
 #include "base/clock.h"
 #include "base/ownfd.h"
 #include "base/pool.h"
@@ -10,7 +11,6 @@
 #include "base/sys.h"
 #include "base/thread.h"
 #include "reactor/reactor.h"
-#include "base/at_fork.h"
 #include "reactor/timer.h"
 
 /* How long a thread sleeps at a time when it is short of the descriptors that would wake it. */

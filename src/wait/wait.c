@@ -8,8 +8,8 @@
 #include "base/sys.h"
 #include "base/thread.h"
 #include "config/config.h"
-#include "stats/stats.h"
 #include "reactor/reactor.h"
+#include "stats/stats.h"
 #include "wait/spin.h"
 #include "wait/yield.h"
 
@@ -56,7 +56,9 @@ void wait_watch(struct waiter *waiter, struct wait_watch *watch, struct wait_que
 {
 	if (watch->waiter)
 		return;
-	*watch = (struct wait_watch){ .watcher = { .notify = wake_waiter, .exclusive = waiter->exclusive }, .waiter = waiter };
+	*watch = (struct wait_watch){ .watcher = { .notify = wake_waiter,
+						   .exclusive = waiter->exclusive },
+				      .waiter = waiter };
 	wait_queue_add(waiters, &watch->watcher);
 }
 

@@ -1,15 +1,15 @@
 /* The one way to wait, for blocking calls, poll, select and epoll: spin, arm, look again, sleep. */
 #pragma once
 
-#include "reactor/pollable.h"
 #include "base/sys.h"
 #include "base/user_memory.h"
+#include "reactor/pollable.h"
 #include "wait/sleep.h"
 
 enum look {
 	LOOK_MEMORY,
 	LOOK_KERNEL, /* at kernel descriptors too */
-	LOOK_ARM,    /* the last before a sleep: watch the wait queues and arm what they belong to */
+	LOOK_ARM, /* the last before a sleep: watch the wait queues and arm what they belong to */
 };
 
 struct waiter {

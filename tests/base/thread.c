@@ -3,9 +3,9 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "reactor/wait_queue.h"
 #include "base/thread.h"
 #include "harness/harness.h"
+#include "reactor/wait_queue.h"
 
 #define INCREMENTS 50000
 

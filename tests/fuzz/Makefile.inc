@@ -10,7 +10,7 @@ tests_fuzz_settings_SOURCES = tests/config/fuzz.c \
 tests_fuzz_rc_CPPFLAGS = $(TEST_CPPFLAGS)
 tests_fuzz_rc_LDFLAGS = -fsanitize=fuzzer
 tests_fuzz_rc_LDADD = libcommon.a
-tests_fuzz_rc_SOURCES = tests/transport/rdma/fuzz.c src/reactor/reactor.c \
+tests_fuzz_rc_SOURCES = tests/transport/rdma/fuzz.c \
 	src/transport/rdma/rc/news.c src/transport/rdma/rc/post.c src/transport/rdma/rc/reader.c \
 	src/transport/rdma/rc/resume.c src/transport/rdma/rc/wire.c src/transport/rdma/rc/writer.c
 
@@ -23,12 +23,4 @@ EXTRA_PROGRAMS += tests/fuzz/shm
 tests_fuzz_shm_CPPFLAGS = $(TEST_CPPFLAGS)
 tests_fuzz_shm_LDFLAGS = -fsanitize=fuzzer
 tests_fuzz_shm_LDADD = libcommon.a
-tests_fuzz_shm_SOURCES = tests/transport/shm/fuzz.c \
-	src/tcp/courier.c src/tcp/info.c src/tcp/options.c src/tcp/stall.c \
-	src/socket/barrier.c \
-	src/socket/holders.c src/tcp/loan.c src/tcp/poll.c src/tcp/position.c \
-	src/tcp/receive.c src/tcp/remnant.c src/tcp/seal.c src/tcp/send.c \
-	src/ring/bulk.c src/tcp/quick.c src/tcp/window.c src/ring/pace.c \
-	src/tcp/status.c src/reactor/reactor.c src/reactor/watch.c \
-	src/session/handshake.c src/transport/shm/link.c \
-	src/session/session.c
+tests_fuzz_shm_SOURCES = tests/transport/shm/fuzz.c $(TCP_FILES) $(TRANSPORT_FILES) $(SOCKET_FILES)

@@ -5,9 +5,9 @@
 
 #include "base/sys.h"
 #include "config/config.h"
+#include "harness/harness.h"
 #include "ring/memory.h"
 #include "ring/placement.h"
-#include "harness/harness.h"
 
 #define SIZE (4 * MIB)
 #define MARK 0x5a

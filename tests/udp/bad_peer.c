@@ -2,8 +2,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "udp/pair.h"
 #include "transport/shm/datagram.h"
+#include "udp/pair.h"
 
 #define OTHER_USER 12345
 

@@ -7,9 +7,9 @@
 #include "base/pool.h"
 #include "base/sys.h"
 #include "base/unix.h"
-#include "transport/shm/datagram.h"
-#include "session/liveness.h"
 #include "ring/memory.h"
+#include "session/liveness.h"
+#include "transport/shm/datagram.h"
 
 /* Callers that have not said everything yet. The oldest makes way for a new one. */
 #define MAX_CALLERS 16
@@ -100,12 +100,14 @@ static void close_earlier_rings(const struct shm_rx *rx, const struct flow *flow
 	}
 }
 
-static int attach(struct handshake *handshake, struct session *session, enum shm_side side, int memory_fd,
-		  uint32_t size)
+static int attach(struct handshake *handshake, struct session *session, enum shm_side side,
+		  int memory_fd, uint32_t size)
 {
 	struct sender *sender = container_of(handshake, struct sender, handshake);
 	struct shm_rx *rx = sender->rx;
-	struct dgram_ring *ring = dgram_ring_memory_size(size) <= memory_allowance() ? dgram_ring_create(memory_fd, size) : NULL;
+	struct dgram_ring *ring = dgram_ring_memory_size(size) <= memory_allowance()
+					  ? dgram_ring_create(memory_fd, size)
+					  : NULL;
 	struct ucred writer = { 0 };
 
 	(void)side;
@@ -182,8 +184,9 @@ static enum reason hear_claim(struct sender *sender)
 	liveness = verdict == SHM_ADMITTED ? liveness_hold() : -EOPNOTSUPP;
 	if (liveness < 0 && liveness != -EOPNOTSUPP)
 		verdict = SHM_REFUSED;
-	unix_send(handshake->connection, &(struct unix_message){ &verdict, sizeof(verdict),
-								 &liveness, liveness >= 0, false, NULL });
+	unix_send(handshake->connection,
+		  &(struct unix_message){ &verdict, sizeof(verdict), &liveness, liveness >= 0,
+					  false, NULL });
 	sender->admitted = verdict == SHM_ADMITTED;
 	sender->verified = clock_coarse();
 	return sender->admitted ? REASON_NONE : REASON_PEER_UNVERIFIED;

@@ -3,15 +3,15 @@
 #include <sched.h>
 #include <sys/epoll.h>
 
+#include "base/at_fork.h"
 #include "base/ownfd.h"
 #include "base/pool.h"
 #include "base/sys.h"
 #include "base/unix.h"
-#include "transport/shm/datagram.h"
-#include "session/liveness.h"
-#include "ring/throttle.h"
-#include "base/at_fork.h"
 #include "ring/memory.h"
+#include "ring/throttle.h"
+#include "session/liveness.h"
+#include "transport/shm/datagram.h"
 
 /* The receiver answers during its next calls on the socket. */
 #define LOOKUP_LIFETIME (2 * SECOND)
@@ -69,13 +69,15 @@ static void orphaned(struct session_client *client)
 	dgram_ring_close(container_of(client, struct shm_tx, client)->ring);
 }
 
-static int attach(struct handshake *handshake, struct session *session, enum shm_side side, int memory_fd,
-		  uint32_t size)
+static int attach(struct handshake *handshake, struct session *session, enum shm_side side,
+		  int memory_fd, uint32_t size)
 {
 	struct shm_tx *tx = container_of(handshake, struct shm_tx, handshake);
 
 	(void)side;
-	tx->ring = dgram_ring_memory_size(size) <= memory_allowance() ? dgram_ring_create(memory_fd, size) : NULL;
+	tx->ring = dgram_ring_memory_size(size) <= memory_allowance()
+			   ? dgram_ring_create(memory_fd, size)
+			   : NULL;
 	if (!tx->ring)
 		return -ENOMEM;
 	store_relaxed(&tx->ring->control->source_fd, tx->source_fd);
@@ -248,8 +250,7 @@ static NOINLINE void hold_back(struct shm_tx *tx, size_t size, uint32_t cpu)
 	now = start = clock_now();
 	/* A reader that waits by yielding gets no wake-up that would put it ahead of this thread.
 	 */
-	if (load_relaxed(&tx->ring->control->reader_cpu) == cpu &&
-	    start >= tx->next_yield) {
+	if (load_relaxed(&tx->ring->control->reader_cpu) == cpu && start >= tx->next_yield) {
 		sys_call(SYS_sched_yield);
 		if (!reader_still_lags(tx, size))
 			return;
@@ -259,12 +260,12 @@ static NOINLINE void hold_back(struct shm_tx *tx, size_t size, uint32_t cpu)
 		now = spin_until(now + LOOK_INTERVAL);
 		/* Not by the clock, which also runs while neither end has a CPU. */
 		tx->stalled += LOOK_INTERVAL;
-	} while (reader_still_lags(tx, size) &&
-		 throttle_holds(&tx->throttle, size, now - start));
+	} while (reader_still_lags(tx, size) && throttle_holds(&tx->throttle, size, now - start));
 	throttle_charge(&tx->throttle, size, now - start);
 }
 
-static size_t send_datagrams(struct tx_channel *base, const struct datagram *datagrams, size_t count)
+static size_t send_datagrams(struct tx_channel *base, const struct datagram *datagrams,
+			     size_t count)
 {
 	struct shm_tx *tx = shm_of(base);
 	struct dgram_ring *ring = tx->ring;
@@ -306,7 +307,8 @@ static size_t send_datagrams(struct tx_channel *base, const struct datagram *dat
 	}
 	if (this_thread.has_sent && datagrams->size <= SMALL_WRITE) {
 		/* With its header, even the smallest record is likely to reach into two lines. */
-		prefetch_for_write(ring->data + dgram_ring_offset(ring, ring->position + WRITE_AHEAD));
+		prefetch_for_write(ring->data +
+				   dgram_ring_offset(ring, ring->position + WRITE_AHEAD));
 		prefetch_for_write(ring->data +
 				   dgram_ring_offset(ring, ring->position + WRITE_AHEAD + 64));
 	}
@@ -409,7 +411,7 @@ static enum reason call(struct shm_tx *tx)
 }
 
 static enum reason add_tx(const struct tx_channel_request *request, const struct owner *receiver,
-			      struct tx_channel **result)
+			  struct tx_channel **result)
 {
 	struct shm_tx *tx;
 	enum reason reason;

@@ -283,8 +283,8 @@ void shm_link_decline(const struct ring_slot *slot, enum shm_side side)
 	ring_slot_release(slot, side, true);
 }
 
-struct link *shm_link_create(struct session *session, const struct ring_slot *slot, enum shm_side side,
-			     struct wait_queue *waiters)
+struct link *shm_link_create(struct session *session, const struct ring_slot *slot,
+			     enum shm_side side, struct wait_queue *waiters)
 {
 	struct shm_link_header *header = slot->header;
 	const uint32_t ring_size = slot->ring_size;

@@ -3,8 +3,8 @@
  * hold the other, and the process that does answers with a slot from their pool. Each checks the
  * other's mail against the kernel's word on who owns that end, as in a rendezvous.
  */
-#include <string.h>
 #include <errno.h>
+#include <string.h>
 
 #include "base/at_fork.h"
 #include "base/hash.h"
@@ -126,7 +126,9 @@ static int add_block(struct session *session, struct ring_slot *slot, uint8_t *s
 
 	*spares = (uint8_t)min_size(*spares, ring_pool_spares(pool, slot->ring_size));
 	/* A limit on the size of files may allow one slot. */
-	while ((fd = sys_memfd("shunt-link", (1 + (size_t)*spares) * ring_slot_size(slot->ring_size))) == -EFBIG && *spares)
+	while ((fd = sys_memfd("shunt-link", (1 + (size_t)*spares) *
+						     ring_slot_size(slot->ring_size))) == -EFBIG &&
+	       *spares)
 		*spares = 0;
 	slot->block_id = (++pool->last_id << 1 | session->identity.side) & INT32_MAX;
 	if (fd < 0 || ring_pool_add(pool, slot, fd, *spares))
@@ -138,7 +140,8 @@ static int add_block(struct session *session, struct ring_slot *slot, uint8_t *s
 static enum reason answer(struct shm_offer *offer, const struct mail *mail)
 {
 	struct session *session = mail->session;
-	struct ring_slot slot = { .ring_size = agree_on_ring_size(offer->handshake.ring_size, mail->content.ring_size) };
+	struct ring_slot slot = { .ring_size = agree_on_ring_size(offer->handshake.ring_size,
+								  mail->content.ring_size) };
 	struct shm_mail reply = mail_of(offer, MAIL_ANSWER);
 	enum reason reason = REASON_NO_MEMORY;
 	int fd = -1;
@@ -164,7 +167,8 @@ static enum reason answer(struct shm_offer *offer, const struct mail *mail)
 static void take_offer(struct shm_offer *offer, const struct mail *mail)
 {
 	/* If both ends have asked, one of them answers. A rendezvous under way goes on. */
-	if ((offer->has_mailed && endpoint_compare(&offer->key.flow.local, &offer->key.flow.remote) > 0) ||
+	if ((offer->has_mailed &&
+	     endpoint_compare(&offer->key.flow.local, &offer->key.flow.remote) > 0) ||
 	    offer->state > LISTENING || mail->session->client_count == READY_SLOTS)
 		return;
 	if (is_from_other_end(offer, mail))
@@ -190,12 +194,15 @@ static void take_answer(struct shm_offer *offer, const struct mail *mail)
 	bool has_slot;
 
 	if (is_wanted && mail->fd >= 0 &&
-	    is_safe_memory(mail->fd, (1 + (size_t)content->spares) * ring_slot_size(slot.ring_size), true))
+	    is_safe_memory(mail->fd, (1 + (size_t)content->spares) * ring_slot_size(slot.ring_size),
+			   true))
 		has_slot = ring_pool_add(pool, &slot, mail->fd, content->spares);
 	else
 		has_slot = ring_pool_find(pool, &slot);
 	if (has_slot && is_wanted)
-		offer_conclude(offer, mail_attach(offer, mail->session, &slot, SHM_GUEST) ? REASON_NONE : REASON_NO_MEMORY);
+		offer_conclude(offer, mail_attach(offer, mail->session, &slot, SHM_GUEST)
+					      ? REASON_NONE
+					      : REASON_NO_MEMORY);
 	else if (has_slot)
 		shm_link_decline(&slot, SHM_GUEST);
 	else if (is_wanted)
@@ -220,7 +227,8 @@ static void deliver(const struct mail *mail)
 		keep(mail, &flow);
 }
 
-bool mail_attach(struct shm_offer *offer, struct session *session, const struct ring_slot *slot, enum shm_side side)
+bool mail_attach(struct shm_offer *offer, struct session *session, const struct ring_slot *slot,
+		 enum shm_side side)
 {
 	session->deliver = deliver;
 	session->last_remote = offer->key.flow.remote;
@@ -232,7 +240,8 @@ static void ask(struct shm_offer *offer, struct session *session)
 {
 	struct shm_mail mail = mail_of(offer, MAIL_OFFER);
 
-	mail.spares = ring_pool_spares(&session->rings, mail.ring_size ? mail.ring_size : SHM_DEFAULT_RING);
+	mail.spares = ring_pool_spares(&session->rings,
+				       mail.ring_size ? mail.ring_size : SHM_DEFAULT_RING);
 	mail.block = session->rings.lacked;
 	if (session_send(session, &mail, -1))
 		return;
@@ -246,13 +255,15 @@ static void ask_sessions(struct shm_offer *offer)
 	struct session *sessions[SESSIONS_ASKED];
 	size_t count = 0;
 
-	for (struct session *next = session_older(NULL); next && count < SESSIONS_ASKED; next = session_older(next))
+	for (struct session *next = session_older(NULL); next && count < SESSIONS_ASKED;
+	     next = session_older(next))
 		if (next->deliver)
 			sessions[count++] = next;
 	for (size_t i = 0; i < count; i++)
 		if (endpoint_equal(&sessions[i]->last_remote, &offer->key.flow.remote))
 			ask(offer, sessions[i]);
-	if (offer->has_mailed || offer->only_look || (count > FEW_SESSIONS && !rendezvous_is_crowded()))
+	if (offer->has_mailed || offer->only_look ||
+	    (count > FEW_SESSIONS && !rendezvous_is_crowded()))
 		return;
 	for (size_t i = 0; i < count; i++)
 		ask(offer, sessions[i]);
@@ -265,7 +276,8 @@ void mail_start(struct shm_offer *offer, bool asks)
 	enter(offers, &offer->key);
 	if (entry) {
 		struct early_mail *kept = container_of(entry, struct early_mail, key);
-		const struct mail mail = { kept->content, session_find(&kept->from), kept->uid, -1 };
+		const struct mail mail = { kept->content, session_find(&kept->from), kept->uid,
+					   -1 };
 
 		discard(kept);
 		if (mail.session)

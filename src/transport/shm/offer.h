@@ -1,6 +1,6 @@
 /*
- * An offer to the other end of a connection on this host. It goes as mail to the processes that this
- * one has sessions with (mail.c), and failing that the ends meet at a name (rendezvous.c).
+ * An offer to the other end of a connection on this host. It goes as mail to the processes that
+ * this one has sessions with (mail.c), and failing that the ends meet at a name (rendezvous.c).
  * Everything here needs reactor_lock.
  */
 #pragma once
@@ -46,7 +46,8 @@ void offer_conclude(struct shm_offer *offer, enum reason outcome);
 extern const struct handshake_kind handshake_for_link;
 /* Whether upgrade.max_offers of them hold descriptors. */
 bool rendezvous_is_crowded(void);
-/* Returns REASON_NO_ANSWER if the peer is not at the flow's name and the offer may not wait there. */
+/* Returns REASON_NO_ANSWER if the peer is not at the flow's name and the offer may not wait there.
+ */
 enum reason rendezvous_start(struct shm_offer *offer);
 /* Takes the step that the offer's descriptor is ready for, if any. */
 void rendezvous_advance(struct shm_offer *offer);
@@ -58,4 +59,5 @@ void rendezvous_expire(uint64_t now);
 void mail_start(struct shm_offer *offer, bool asks);
 void mail_end(struct shm_offer *offer);
 /* Gives the offer its link, and has the session's mail come here. False if memory is short. */
-bool mail_attach(struct shm_offer *offer, struct session *session, const struct ring_slot *slot, enum shm_side side);
+bool mail_attach(struct shm_offer *offer, struct session *session, const struct ring_slot *slot,
+		 enum shm_side side);

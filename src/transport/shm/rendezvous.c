@@ -18,14 +18,16 @@ static struct list pending = LIST_INIT(pending);
 static _Atomic uint32_t pending_count;
 
 /* Its block gets the same name at both ends, and none that mail will give. */
-static int attach(struct handshake *handshake, struct session *session, enum shm_side side, int memory_fd,
-		  uint32_t ring_size)
+static int attach(struct handshake *handshake, struct session *session, enum shm_side side,
+		  int memory_fd, uint32_t ring_size)
 {
 	const uint64_t cookie = side == SHM_HOST ? handshake->own_cookie : handshake->owner.cookie;
-	struct ring_slot slot = { .block_id = (uint32_t)cookie | UINT32_C(1) << 31, .ring_size = ring_size };
+	struct ring_slot slot = { .block_id = (uint32_t)cookie | UINT32_C(1) << 31,
+				  .ring_size = ring_size };
 
 	return ring_pool_add(&session->rings, &slot, memory_fd, 0) &&
-			       mail_attach(container_of(handshake, struct shm_offer, handshake), session, &slot, side)
+			       mail_attach(container_of(handshake, struct shm_offer, handshake),
+					   session, &slot, side)
 		       ? 0
 		       : -ENOMEM;
 }
@@ -55,7 +57,8 @@ static enum reason await(struct shm_offer *offer, enum offer_state state, long f
 {
 	int error = ownfd_open(&offer->handshake.connection, fd);
 
-	offer->entry = (struct reactor_fd){ &offer->handshake.connection, EPOLLIN, connection_ready };
+	offer->entry =
+		(struct reactor_fd){ &offer->handshake.connection, EPOLLIN, connection_ready };
 	offer->state = state;
 	offer->expires = clock_coarse() + OFFER_LIFETIME;
 	list_append(&pending, &offer->node);
@@ -161,7 +164,8 @@ enum reason rendezvous_start(struct shm_offer *offer)
 	if (pending_count / 2 >= config.upgrade.max_offers)
 		return REASON_NO_ANSWER;
 	fd = unix_socket();
-	state = fd < 0 ? fd : meet(fd, &offer->key.flow, !offer->only_look && !rendezvous_is_crowded());
+	state = fd < 0 ? fd
+		       : meet(fd, &offer->key.flow, !offer->only_look && !rendezvous_is_crowded());
 	if (state >= 0)
 		return state == LISTENING ? await(offer, LISTENING, fd) : visit(offer, fd);
 	if (fd >= 0)

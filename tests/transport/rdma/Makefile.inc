@@ -7,7 +7,6 @@ tests_rc_CPPFLAGS = $(TEST_CPPFLAGS)
 tests_rc_LDADD = libcommon.a $(TEST_LIBS)
 nodist_EXTRA_tests_rc_SOURCES = tests/link-as-c++.cc
 tests_rc_SOURCES = \
-	src/reactor/reactor.c \
 	tests/transport/rdma/bad_peer.c \
 	tests/transport/rdma/failure.c \
 	tests/transport/rdma/pair.c tests/transport/rdma/pair.h \

@@ -1,6 +1,7 @@
 /*
- * A libFuzzer target for all that an RC peer controls: the handshake, notes, immediates, probe results
- * and the resume header. It tests parsing only, so there is no queue pair and nothing is posted.
+ * A libFuzzer target for all that an RC peer controls: the handshake, notes, immediates, probe
+ * results and the resume header. It tests parsing only, so there is no queue pair and nothing is
+ * posted.
  */
 #include <stdlib.h>
 #include <string.h>

@@ -201,11 +201,13 @@ TEST_IN_C(RcRequests, LongPullIsCutIntoPieces)
 	config.policy.ring_size = 4 * LONGEST_TRANSFER;
 	watch(&pair, b);
 	writer = side_rc(a);
-	/* The writer is stopped before it has posted, and hears no immediate: they share a queue. */
+	/* The writer is stopped before it has posted, and hears no immediate: they share a queue.
+	 */
 	lock_take(&writer->lock);
 	pattern_fill(a->link->tx.data + 1000, size, a->seed, 1000);
 	writer->tx.committed = writer->tx.intent = 1000 + size;
-	rc_expose(&writer->queues.scratch->control.probe_area.intent, wire_scramble(writer->tx.intent));
+	rc_expose(&writer->queues.scratch->control.probe_area.intent,
+		  wire_scramble(writer->tx.intent));
 	side_rc(b)->sending.rung = side_rc(b)->sending.granted + side_rc(b)->peer.quiet_receives;
 	b->link->ops->seal_rx(b->link);
 	lock_drop(&writer->lock);
@@ -214,7 +216,8 @@ TEST_IN_C(RcRequests, LongPullIsCutIntoPieces)
 	side_check_healthy(b);
 }
 
-/* A writer that is away polls no queue, so it would never see credits that came with an immediate. */
+/* A writer that is away polls no queue, so it would never see credits that came with an immediate.
+ */
 TEST_IN_C(RcCredits, StarvedWriterGetsThemInANoteEvenBehindOtherBytes)
 {
 	struct rc *writer, *reader;

@@ -10,10 +10,10 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include "base/at_fork.h"
 #include "base/ownfd.h"
 #include "base/thread.h"
 #include "transport/rdma/pair.h"
-#include "base/at_fork.h"
 #include "transport/rdma/transport.h"
 
 #define NOBODY 65534

@@ -159,7 +159,7 @@ TEST_IN_C(BadPeer, GuestThatSpeaksAnotherProtocolStaysOnTheKernel)
 /* Answers the offer that `own` makes with this memory. */
 static void answer_with(int memory, uint32_t ring_size)
 {
-	const int fds[] = { MUST(memory), MUST(sys_memfd("board", sizeof(struct session_memory))) };
+	const int fds[] = { MUST(memory), MUST(sys_memfd("session", sizeof(struct session_memory))) };
 	union {
 		struct cmsghdr header;
 		char space[CMSG_SPACE(sizeof(fds))];
@@ -289,7 +289,7 @@ static void suffer_scribbling(const struct end *good, unsigned int seed)
 	close(bad.fd), close(set), close(listener);
 }
 
-TEST_IN_C(BadPeer, ScribblingOnRingsAndBoardHarmsNoOtherConnection)
+TEST_IN_C(BadPeer, ScribblingOnRingsAndReadySetsHarmsNoOtherConnection)
 {
 	const int listener = net_listen(NET_IPV4);
 	struct sequence echoed = { 1, 0, 0 };

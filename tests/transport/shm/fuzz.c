@@ -1,6 +1,6 @@
 /*
  * A libFuzzer target for all that a peer on this host controls: its answer in the handshake, and
- * then the words of the rings and the board while the stream reads, writes and polls. It also runs
+ * then the words of the rings and the ready set while the stream reads, writes and polls. It also runs
  * the input as a seccomp filter.
  */
 #include <signal.h>
@@ -8,8 +8,8 @@
 #include <unistd.h>
 
 #include "base/sys.h"
+#include "transport/shm/offer.h"
 #include "tcp/internal.h"
-#include "session/handshake.h"
 
 #define BUFFER_SIZE (3 * SHM_MIN_RING)
 
@@ -38,17 +38,11 @@ static NOINLINE void must(bool holds)
 		abort();
 }
 
-/* The stream here never has an offer. */
-void stream_collect_answer(struct stream *stream)
-{
-	must(!stream);
-}
-
 /* An honest answer with two of its bytes changed, if the input says so. */
-static void send_answer(int wake_socket, struct input *input)
+static void send_answer(int connection, struct input *input)
 {
-	const int fds[] = { sys_memfd("link", shm_link_memory_size(SHM_MIN_RING)),
-			    sys_memfd("board", sizeof(struct session_memory)) };
+	const int fds[] = { sys_memfd("link", ring_slot_size(SHM_MIN_RING)),
+			    sys_memfd("session", sizeof(struct session_memory)) };
 	struct shm_message answer = { SHM_MAGIC, SHM_VERSION, 0, 1, 1, SHM_GUEST, SHM_MIN_RING };
 	union {
 		struct cmsghdr header;
@@ -66,7 +60,7 @@ static void send_answer(int wake_socket, struct input *input)
 			part.iov_len = 1 + (value >> 8) % sizeof(answer);
 	}
 	memcpy(rights.space + CMSG_LEN(0), fds, sizeof(fds));
-	must(sendmsg(wake_socket, &message, 0) > 0);
+	must(sendmsg(connection, &message, 0) > 0);
 	close(fds[0]), close(fds[1]);
 }
 
@@ -224,23 +218,23 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
 	static struct stream stream;
 	struct input input = { data, size };
-	struct handshake handshake = { .kind = &handshake_for_link,
-				       .waiters = &stream.pollable.waiters };
+	struct shm_offer offer = { .handshake.kind = &handshake_for_link, .waiters = &stream.pollable.waiters };
 	enum reason reason;
-	int wake_socket[2];
+	int connection[2];
 
 	run_as_filter(data, size);
 	memset(&stream, 0, sizeof(stream));
 	pollable_init(&stream.pollable, -1, stream_poll);
-	must(!socketpair(AF_UNIX, SOCK_STREAM, 0, wake_socket));
-	send_answer(wake_socket[1], &input);
-	handshake.connection = wake_socket[0];
+	must(!socketpair(AF_UNIX, SOCK_STREAM, 0, connection));
+	send_answer(connection[1], &input);
+	offer.handshake.connection = connection[0];
 	lock_take(&reactor_lock);
-	reason = handshake_finish(&handshake);
+	reason = handshake_finish(&offer.handshake);
 	lock_drop(&reactor_lock);
 	if (reason == REASON_NONE)
-		use_link(handshake.link, &stream, &input);
+		use_link(offer.link, &stream, &input);
+	sessions_close_idle();
 	must(!session_older(NULL));
-	close(wake_socket[0]), close(wake_socket[1]);
+	close(connection[0]), close(connection[1]);
 	return 0;
 }

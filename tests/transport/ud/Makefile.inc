@@ -7,7 +7,6 @@ tests_ud_CPPFLAGS = $(TEST_CPPFLAGS)
 tests_ud_LDADD = libcommon.a $(TEST_LIBS)
 nodist_EXTRA_tests_ud_SOURCES = tests/link-as-c++.cc
 tests_ud_SOURCES = \
-	src/reactor/reactor.c \
 	tests/transport/rdma/pair.c \
 	tests/transport/ud/forgery.c \
 	tests/transport/ud/mailbox.c tests/transport/ud/mailbox.h \

@@ -4,8 +4,8 @@
 #include <unistd.h>
 
 #include "stats/stats.h"
-#include "transport/ud/mailbox.h"
 #include "transport/rdma/transport.h"
+#include "transport/ud/mailbox.h"
 
 TEST_IN_C(UdGroup, EachMemberGetsOneCopyUntilItLeaves)
 {
@@ -69,7 +69,8 @@ TEST_IN_C(UdGroup, TheFirstJoinWaitsForTheDeviceToOpen)
 {
 	const struct membership membership = membership_of(endpoint_group(0));
 	struct mailbox *mailbox = mailbox_new();
-	const struct rx_channel_request request = { .sink = &mailbox->sink, .local = membership.group };
+	const struct rx_channel_request request = { .sink = &mailbox->sink,
+						    .local = membership.group };
 
 	CHECK_EQ(rdma_transport.listen(&request, &mailbox->rx), REASON_OFFERED);
 	CHECK_EQ(mailbox->rx->ops->join(mailbox->rx, &membership), REASON_NONE);

@@ -5,11 +5,11 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include "base/at_fork.h"
 #include "base/ownfd.h"
 #include "stats/stats.h"
-#include "transport/ud/mailbox.h"
-#include "base/at_fork.h"
 #include "transport/rdma/transport.h"
+#include "transport/ud/mailbox.h"
 
 static void check_sizes(enum net_family family, struct endpoint local, size_t largest)
 {
@@ -130,7 +130,8 @@ TEST_IN_C(Ud, WhatTheDeviceHasNoRoomForIsCounted)
 
 TEST_IN_C(Ud, SocketsOnOnePortGetTheFlowsThatTheyAdmit)
 {
-	const struct rx_channel_request request = { .local = endpoint_here(NET_IPV4), .unicast = true };
+	const struct rx_channel_request request = { .local = endpoint_here(NET_IPV4),
+						    .unicast = true };
 	struct mailbox *mailboxes[4];
 	struct tx_channel *tx_channels[4];
 
@@ -163,14 +164,16 @@ TEST_IN_C(Ud, ALookupOutlastsAYoungFlowButNotAMissingReceiver)
 	CHECK(!tx_channel_try_send(tx, 0, 10, 0));
 	mailbox->verdict = REASON_NONE;
 	CHECK_EQ(tx_channel_settle(tx), REASON_NONE);
-	CHECK_EQ(tx_channel_settle(tx_channel_start(request_to(nowhere, SOURCE_PORT))), REASON_NO_ANSWER);
+	CHECK_EQ(tx_channel_settle(tx_channel_start(request_to(nowhere, SOURCE_PORT))),
+		 REASON_NO_ANSWER);
 }
 
 TEST_IN_C(Ud, AHostOutsideThePeersIsRefused)
 {
 	mailbox_listen(endpoint_here(NET_IPV4));
 	config.rdma.peers.count = 0;
-	CHECK_EQ(tx_channel_settle(tx_channel_start(request_to(endpoint_here(NET_IPV4), SOURCE_PORT))),
+	CHECK_EQ(tx_channel_settle(
+			 tx_channel_start(request_to(endpoint_here(NET_IPV4), SOURCE_PORT))),
 		 REASON_PEER_SEALED);
 }
 
@@ -333,7 +336,8 @@ TEST_IN_C(Ud, TooLittleLockedMemoryIsNamed)
 {
 	process_limit(RLIMIT_MEMLOCK, 64 << 10);
 	MUST(setuid(65533));
-	CHECK_EQ(tx_channel_settle(tx_channel_start(request_to(endpoint_here(NET_IPV4), SOURCE_PORT))),
+	CHECK_EQ(tx_channel_settle(
+			 tx_channel_start(request_to(endpoint_here(NET_IPV4), SOURCE_PORT))),
 		 REASON_NO_LOCKED_MEMORY);
 }
 

@@ -10,7 +10,8 @@
 
 /* The wr_id of a receive is its client. */
 struct cq_client {
-	/* Runs under the queue's lock, which comes after reactor_lock and before the client's own. */
+	/* Runs under the queue's lock, which comes after reactor_lock and before the client's own.
+	 */
 	void (*received)(struct cq_client *client, const struct ibv_wc *entries, int count);
 };
 

@@ -1,4 +1,5 @@
-/* Sends the libraries' calls that may open or close a descriptor by way of the descriptor thread. */
+/* Sends the libraries' calls that may open or close a descriptor by way of the descriptor thread.
+ */
 #pragma once
 
 /* Replaces those entries of `verbs` and `cm`, after each load. */

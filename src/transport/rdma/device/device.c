@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/at_fork.h"
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/ownfd.h"
@@ -11,7 +12,6 @@
 #include "base/sys.h"
 #include "config/config.h"
 #include "transport/rdma/device/fd_copy.h"
-#include "base/at_fork.h"
 
 #define MAX_CM_CONTEXTS 64
 #define REMOVAL_INTERVAL (250 * MILLISECOND)

@@ -3,13 +3,13 @@
 #include <string.h>
 #include <sys/resource.h>
 
+#include "base/at_fork.h"
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/ownfd.h"
 #include "base/sys.h"
 #include "config/config.h"
 #include "transport/rdma/device/fd_copy.h"
-#include "base/at_fork.h"
 
 /* Looking for libraries and devices is slow, so a failure is remembered for this long. */
 #define OBSTACLE_LIFETIME (2 * SECOND)

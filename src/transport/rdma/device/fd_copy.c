@@ -4,13 +4,13 @@
 #include <string.h>
 #include <sys/epoll.h>
 
-#include "base/fd_thread.h"
+#include "base/at_fork.h"
 #include "base/clock.h"
+#include "base/fd_thread.h"
 #include "base/ownfd.h"
 #include "base/sys.h"
 #include "base/thread.h"
 #include "reactor/reactor.h"
-#include "base/at_fork.h"
 
 /* A device has six, and one more for each UD port. */
 #define MAX_COPIES 256
@@ -89,9 +89,10 @@ static void send_original(void *argument)
 
 	memcpy(CMSG_DATA(&control.header), &entry->number, sizeof(int));
 	/* A context that the program had librdmacm open bears a number of the other table. */
-	entry->error = entry->number > FD_THREAD_SOCKET
-				? (int)exchange(SYS_sendmsg, FD_THREAD_SOCKET, &control, MSG_NOSIGNAL)
-				: -EBADF;
+	entry->error =
+		entry->number > FD_THREAD_SOCKET
+			? (int)exchange(SYS_sendmsg, FD_THREAD_SOCKET, &control, MSG_NOSIGNAL)
+			: -EBADF;
 }
 
 static int receive_copy(void)
@@ -139,18 +140,18 @@ static void receiver_ready(struct reactor_fd *entry, uint32_t events)
 static void have_taken_in(struct fd_copy *entry)
 {
 	const struct timespec nap = clock_to_timespec(NAP);
-	struct reactor_fd entry = { &receiver, EPOLLIN, receiver_ready };
+	struct reactor_fd watch = { &receiver, EPOLLIN, receiver_ready };
 
 	arriving = entry;
 	store_release(&fd_copy_is_waiting, true);
 	lock_take(&reactor_lock);
-	reactor_add(&entry);
+	reactor_add(&watch);
 	lock_drop(&reactor_lock);
 	for (int i = 0; i < NAPS && fd_copy_is_waiting && !fd_copy_hurriers; i++)
 		sys_call(SYS_futex, &fd_copy_is_waiting, FUTEX_WAIT_PRIVATE, true, &nap);
 	take_in();
 	lock_take(&reactor_lock);
-	reactor_remove(&entry);
+	reactor_remove(&watch);
 	lock_drop(&reactor_lock);
 	/* A message that was left behind would be taken for the next. */
 	if (entry->error)

@@ -1,6 +1,7 @@
 /*
- * The libraries open and close their descriptors in the descriptor thread's table. A lasting one is copied:
- * it gets a copy in the program's table, as one of Shunt's own, and the same number in both.
+ * The libraries open and close their descriptors in the descriptor thread's table. A lasting one is
+ * copied: it gets a copy in the program's table, as one of Shunt's own, and the same number in
+ * both.
  *
  * The copy arrives at the lowest free number, so a thread of the program takes it in, at a moment
  * when it is inside Shunt. Only if none comes does the worker do it.
@@ -9,7 +10,8 @@
 
 #include "base/compiler.h"
 
-/* Starts the descriptor thread. For a thread of the program, since it opens descriptors. It may fail. */
+/* Starts the descriptor thread. For a thread of the program, since it opens descriptors. It may
+ * fail. */
 void fd_copies_start(void);
 
 /* Threads of the program that are waiting for the worker, which then does not wait for them. */
@@ -25,7 +27,8 @@ static inline void fd_copy_settle(void)
 		fd_copy_take_in();
 }
 
-/* The rest are for the worker. Without a descriptor thread they act as their namesakes in base/ownfd.h. */
+/* The rest are for the worker. Without a descriptor thread they act as their namesakes in
+ * base/ownfd.h. */
 
 /*
  * Mirrors the descriptor in *slot, unless that is done. Until it succeeds, the number means nothing
@@ -37,7 +40,8 @@ void fd_copy_release(int *slot);
 /* Closes both, and sets *slot to -1. */
 void fd_copy_close(int *slot);
 
-/* On the descriptor thread, before a library's call: takes up the numbers that dup2 has made Shunt move to. */
+/* On the descriptor thread, before a library's call: takes up the numbers that dup2 has made Shunt
+ * move to. */
 void fd_copies_follow(void);
 
 /* Ends the descriptor thread. */

@@ -4,12 +4,12 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/at_fork.h"
 #include "base/fd_thread.h"
 #include "base/lines.h"
 #include "base/log.h"
 #include "base/sys.h"
 #include "transport/rdma/device/detours.h"
-#include "base/at_fork.h"
 
 #define VERBS_LIBRARY "libibverbs.so.1"
 #define CM_LIBRARY "librdmacm.so.1"

@@ -7,9 +7,10 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-#include "base/fd_thread.h"
+#include "base/at_fork.h"
 #include "base/clock.h"
 #include "base/fatal_signals.h"
+#include "base/fd_thread.h"
 #include "base/log.h"
 #include "base/own_thread.h"
 #include "base/ownfd.h"
@@ -18,7 +19,6 @@
 #include "config/config.h"
 #include "reactor/reactor.h"
 #include "transport/rdma/device/fd_copy.h"
-#include "base/at_fork.h"
 
 /* Opening a device takes milliseconds, so the thread outlasts a gap between connections. */
 #define LINGER (5 * SECOND)
@@ -372,7 +372,8 @@ enum reason worker_hold(void)
 	if (!reason)
 		holds = ++worker.holds;
 	lock_drop(&worker.lock);
-	/* The reactor's set and the log's file are opened here, where they take no number in use. */
+	/* The reactor's set and the log's file are opened here, where they take no number in use.
+	 */
 	if (!reason)
 		reactor_prepare();
 	if (!reason && !process_is_vfork_child())

@@ -1,7 +1,7 @@
 #include <string.h>
 
-#include "base/fd_thread.h"
 #include "base/clock.h"
+#include "base/fd_thread.h"
 #include "session/proof.h"
 #include "transport/rdma/rc/knock.h"
 #include "transport/rdma/rc/offer.h"
@@ -233,7 +233,8 @@ static void take_event(struct rc_offer *offer, const struct fabric_event *event)
 			offer_fail(offer, REASON_NO_ROUTE);
 		break;
 	case RDMA_CM_EVENT_ROUTE_RESOLVED:
-		/* Without the descriptor thread, the knock's descriptor would be one of the program's. */
+		/* Without the descriptor thread, the knock's descriptor would be one of the
+		 * program's. */
 		if (device_is_soft_iwarp(offer->device) && fd_thread_is_attached())
 			knock(offer);
 		else

@@ -1,9 +1,9 @@
 /* Watches over all the links of the process, on the worker's tick and while a thread waits. */
+#include "base/at_fork.h"
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/thread.h"
 #include "transport/rdma/rc/rc.h"
-#include "base/at_fork.h"
 
 #define TICKS_PER_TIMEOUT 8
 #define LONGEST_TICK (100 * MILLISECOND)

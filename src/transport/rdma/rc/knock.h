@@ -2,7 +2,8 @@
  * Soft-iWARP makes its TCP connection inside rdma_connect(), which a silent peer holds up for
  * minutes. A knock is a SYN, sent first to see that the port answers. It makes no connection: if
  * one ends before it was accepted, Soft-iWARP frees the listener under its user, and the peer's
- * kernel can crash. Its descriptor lies in the descriptor thread's table, and these calls are for the worker.
+ * kernel can crash. Its descriptor lies in the descriptor thread's table, and these calls are for
+ * the worker.
  */
 #pragma once
 

@@ -64,9 +64,9 @@ static void resend(struct job *job)
 
 	lock_take(&rc->lock);
 	waiters = rc->link.tx_unsettled && !rc->header_is_moot && rc->needs_attention &&
-				 !worker_must_end()
-			 ? rc->link.waiters
-			 : NULL;
+				  !worker_must_end()
+			  ? rc->link.waiters
+			  : NULL;
 	worker_cancel(job);
 	rc->released = !waiters;
 	closed = rc->closed;

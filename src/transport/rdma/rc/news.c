@@ -130,7 +130,8 @@ static void grant_credits(struct rc *rc)
 
 	if (rx->starved) {
 		rc_repost(rc);
-		/* Before an immediate can take them: the probe proves only what is in the peer's memory.
+		/* Before an immediate can take them: the probe proves only what is in the peer's
+		 * memory.
 		 */
 		rc_put_credits_in_note(rc);
 		rx->starved_probes = 0;
@@ -181,7 +182,8 @@ static ALWAYS_INLINE bool is_usual_imm(const struct ibv_wc *entry, uint32_t word
 	       !(word & (IMM_NOTE | IMM_LAST));
 }
 
-/* With half of tx known to be free, the room that an immediate returns can wait for the next send. */
+/* With half of tx known to be free, the room that an immediate returns can wait for the next send.
+ */
 static ALWAYS_INLINE bool only_tail_must_move(const struct rc *rc, uint64_t tail)
 {
 	return !rc_may_repost(rc) && !load_relaxed(&rc->waiting) && !has_more_than_imms(rc) &&

@@ -2,12 +2,12 @@
 
 #include <string.h>
 
+#include "base/at_fork.h"
 #include "base/clock.h"
 #include "base/pool.h"
 #include "base/sys.h"
 #include "session/backoff.h"
 #include "transport/rdma/rc/knock.h"
-#include "base/at_fork.h"
 
 /* The ends offer up to a second apart, and each may have its libraries to load first. */
 #define LIFETIME (2 * SECOND + offer_answer_time())

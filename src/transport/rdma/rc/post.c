@@ -5,7 +5,8 @@
 
 /* A longer one could outlast rdma.timeout on a slow link with no completion to show for it. */
 #define LONGEST_TRANSFER ((uint32_t)256 * 1024)
-/* The most work requests in one step: a read, the note that waits for it, its immediate, and a nudge. */
+/* The most work requests in one step: a read, the note that waits for it, its immediate, and a
+ * nudge. */
 #define STEP_REQUESTS 4
 #define COMPLETION_BATCH 16
 #define RECEIVE_BATCH 16
@@ -83,7 +84,7 @@ void rc_nudge(struct rc *rc)
 }
 
 static void write_with_imm(struct rc *rc, unsigned int flags, const void *local, uint32_t size,
-			    uint64_t remote, uint32_t kind)
+			   uint64_t remote, uint32_t kind)
 {
 	const uint32_t word = rc_make_imm(rc, load_acquire(&rc->link.rx.control->head)) | kind;
 	struct wire_imm *imm;
@@ -319,8 +320,8 @@ void rc_post_receives(struct rc *rc, uint64_t first, uint32_t count)
 			const struct wire_imm *imm =
 				&queues->imms[first++ & (queues->receive_depth - 1)];
 
-			pieces[i] = (struct ibv_sge){ (uintptr_t)imm, sizeof(*imm),
-						      queues->mr->lkey };
+			pieces[i] =
+				(struct ibv_sge){ (uintptr_t)imm, sizeof(*imm), queues->mr->lkey };
 			requests[i] = (struct ibv_recv_wr){ (uintptr_t)&rc->cq_client,
 							    &requests[i + 1], &pieces[i], 1 };
 		}

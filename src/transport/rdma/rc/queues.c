@@ -1,12 +1,12 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include "base/at_fork.h"
 #include "base/pool.h"
 #include "base/sys.h"
 #include "ring/memory.h"
 #include "ring/placement.h"
 #include "transport/rdma/rc/rc.h"
-#include "base/at_fork.h"
 
 /* An automatic ring is at most 256 KiB; and 64 KiB once a process has many. */
 #define LARGE_RING_SHIFT 18

@@ -43,7 +43,8 @@ enum note_urgency {
 	NOTE_WITH_IMM
 };
 
-/* The registered memory behind the control area. The peer can write here too, to its own harm only. */
+/* The registered memory behind the control area. The peer can write here too, to its own harm only.
+ */
 struct rc_scratch {
 	struct wire_control control;
 	struct wire_probe_area probed;
@@ -72,7 +73,7 @@ struct rc_queues {
 	/* The listener's port's, as an enum ibv_mtu; 0 if it is not known. */
 	uint8_t mtu_limit;
 	struct rc_scratch *scratch;
-	union rc_slot *slots;	 /* one for each place in the send queue */
+	union rc_slot *slots;  /* one for each place in the send queue */
 	struct wire_imm *imms; /* one for each place in the receive queue */
 	struct wire_region peer;
 };
@@ -86,7 +87,8 @@ struct rc_sending {
 	bool signal_next, pull_due, nudge_due;
 	enum note_urgency note_due;
 	/*
-	 * A probe is a read of the peer's probe area. It proves that all posted before it is in place.
+	 * A probe is a read of the peer's probe area. It proves that all posted before it is in
+	 * place.
 	 */
 	uint64_t probes_wanted, probes_posted, probes_done;
 	uint64_t probe_time, round_trip;
@@ -113,7 +115,8 @@ struct rc_receiving {
 	_Atomic uint64_t announced_head;
 	/* The last report of reading from the kernel. The stream's receive lock guards these. */
 	uint64_t kernel_read_time, kernel_read_told;
-	/* The peer ran out of receives, and may write without an immediate until it learns of more. */
+	/* The peer ran out of receives, and may write without an immediate until it learns of more.
+	 */
 	bool starved;
 	uint64_t starved_ticket;
 	unsigned int starved_probes;

@@ -5,8 +5,8 @@
 #pragma once
 
 #include "base/endpoint.h"
-#include "stats/reason.h"
 #include "session/proof.h"
+#include "stats/reason.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "fields are sent as they lie in memory");
 
@@ -87,7 +87,8 @@ enum wire_phase {
 
 /*
  * All of one end's state. Each note overwrites the last. The three `quiet` totals count what no
- * immediate has told of, so that a total plus the sum of any immediates heard is never more than the truth.
+ * immediate has told of, so that a total plus the sum of any immediates heard is never more than
+ * the truth.
  */
 struct wire_note {
 	uint64_t sequence;
@@ -119,9 +120,10 @@ struct wire_control {
 	struct wire_hello hello;
 };
 
-/* The part of an immediate that is immediate data. Where there is none, an immediate is a small send. */
+/* The part of an immediate that is immediate data. Where there is none, an immediate is a small
+ * send. */
 #define IMM_HEAD_MASK UINT32_C(0x3fffff) /* bytes read from the ring since the last word of it */
-#define IMM_RECEIVES_SHIFT 22		  /* receives posted since then */
+#define IMM_RECEIVES_SHIFT 22		 /* receives posted since then */
 #define IMM_RECEIVES_MASK UINT32_C(0xff)
 #define IMM_NOTE (UINT32_C(1) << 30) /* it follows a note, not ring bytes */
 #define IMM_LAST (UINT32_C(1) << 31) /* it took the last receive that the sender knew of */

@@ -3,9 +3,9 @@
  */
 #include <string.h>
 
+#include "base/at_fork.h"
 #include "session/proof.h"
 #include "transport/rdma/ud/ud.h"
-#include "base/at_fork.h"
 
 /* Beyond this the one that has been silent longest is forgotten, and with it only its gaps. */
 #define MAX_SPEAKERS 4096
@@ -60,9 +60,9 @@ static enum reason join_as_sender(struct ud_tx *tx)
 	if (tx->joined)
 		group_leave(tx->id, &request->flow.remote);
 	tx->joined = tx->attempts < 2 &&
-			 group_join(tx->id, &request->flow.remote,
-				    tx->attempts ? RDMA_MC_JOIN_FLAG_FULLMEMBER
-						     : RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER);
+		     group_join(tx->id, &request->flow.remote,
+				tx->attempts ? RDMA_MC_JOIN_FLAG_FULLMEMBER
+					     : RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER);
 	tx->attempts++;
 	return tx->joined ? REASON_NONE : REASON_JOIN_FAILED;
 }
@@ -75,8 +75,8 @@ enum reason group_tx_step(struct ud_tx *tx)
 	/* The job runs a second time only at the deadline. */
 	if (tx->id)
 		return REASON_JOIN_FAILED;
-	reason = ud_port_bind(&tx->user, &tx->client, &request->flow.local,
-			      request->interface, &tx->id);
+	reason = ud_port_bind(&tx->user, &tx->client, &request->flow.local, request->interface,
+			      &tx->id);
 	if (reason)
 		return reason;
 	worker_post(&tx->setup.job, clock_now() + JOIN_TIME);

@@ -1,9 +1,9 @@
 /* Answers lookups. The rx channels of a process that have one local address share a listener. */
 #include <string.h>
 
+#include "base/at_fork.h"
 #include "stats/stats.h"
 #include "transport/rdma/ud/ud.h"
-#include "base/at_fork.h"
 
 #define BACKLOG 64
 

@@ -39,9 +39,8 @@ static enum reason resolve(struct ud_tx *tx)
 		ud_lookup_port(request->flow.remote.port, tx->attempts++ % UD_PORT_CHOICES);
 	struct sockaddr_storage address =
 		fabric_address(&request->flow.remote, port, (uint32_t)request->interface);
-	const enum reason reason =
-		ud_port_bind(&tx->user, &tx->client, &request->flow.local,
-			     request->interface, &tx->id);
+	const enum reason reason = ud_port_bind(&tx->user, &tx->client, &request->flow.local,
+						request->interface, &tx->id);
 
 	if (reason)
 		return reason;
@@ -87,8 +86,7 @@ static enum reason ask(struct ud_tx *tx)
 	/* The port lies at the same place in both families. */
 	tx->lookup.asker_cm_port = tx->id->route.addr.src_sin.sin_port;
 	ud_sign_question(&tx->lookup);
-	return cm.connect(tx->id, &parameters) ? try_again(tx, REASON_NO_ANSWER)
-						   : REASON_NONE;
+	return cm.connect(tx->id, &parameters) ? try_again(tx, REASON_NO_ANSWER) : REASON_NONE;
 }
 
 static enum reason take_answer(struct ud_tx *tx, const struct fabric_event *event)
@@ -114,8 +112,7 @@ enum reason lookup_event(struct ud_tx *tx, const struct fabric_event *event)
 {
 	switch (event->type) {
 	case RDMA_CM_EVENT_ADDR_RESOLVED:
-		return cm.resolve_route(tx->id, RESOLVE_TIMEOUT_MS) ? REASON_NO_ROUTE
-									: REASON_NONE;
+		return cm.resolve_route(tx->id, RESOLVE_TIMEOUT_MS) ? REASON_NO_ROUTE : REASON_NONE;
 	case RDMA_CM_EVENT_ROUTE_RESOLVED:
 		return ask(tx);
 	case RDMA_CM_EVENT_ESTABLISHED:

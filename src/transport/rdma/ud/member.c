@@ -1,9 +1,9 @@
 /* One socket's membership of one group. The UD port is attached while any member needs it. */
 #include <string.h>
 
+#include "base/at_fork.h"
 #include "base/sys.h"
 #include "transport/rdma/ud/ud.h"
-#include "base/at_fork.h"
 
 #define JOIN_NAP (200 * MICROSECOND)
 /* On top of rdma.timeout: the first join loads the libraries and opens the device. */
@@ -146,8 +146,9 @@ static enum reason begin(struct member *member)
 static void run(struct job *job)
 {
 	struct member *member = container_of(job, struct member, setup.job);
-	const enum reason reason =
-		ud_request_has_ended(&member->setup) ? ud_request_state(&member->setup) : begin(member);
+	const enum reason reason = ud_request_has_ended(&member->setup)
+					   ? ud_request_state(&member->setup)
+					   : begin(member);
 
 	if (reason)
 		retire(member, reason);

@@ -3,10 +3,10 @@
 #include <net/if.h>
 #include <string.h>
 
+#include "base/at_fork.h"
 #include "base/fd_thread.h"
 #include "session/proof.h"
 #include "transport/rdma/ud/ud.h"
-#include "base/at_fork.h"
 
 /* A sender that has not asked for a lease for this long, and for rdma.timeout, is gone. */
 #define SILENCE (2 * SECOND)
@@ -220,7 +220,7 @@ static void take_data(struct peer *peer, const struct receipt *receipt)
 		return;
 	peer->arrival.device_time = receipt->device_time;
 	rx_channel_deliver(peer->rx, &peer->arrival, header, bytes,
-		      numbering_take(&peer->numbering, header->sequence));
+			   numbering_take(&peer->numbering, header->sequence));
 	if ((int32_t)(header->sequence - peer->next_credit) >= 0)
 		give_credit(peer, header);
 }

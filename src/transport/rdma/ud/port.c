@@ -3,12 +3,12 @@
 #include <string.h>
 #include <sys/resource.h>
 
+#include "base/at_fork.h"
 #include "base/log.h"
 #include "base/pool.h"
 #include "base/sys.h"
 #include "ring/placement.h"
 #include "transport/rdma/ud/ud.h"
-#include "base/at_fork.h"
 
 #define LEAST_RECEIVES 16
 /* Of the limit on locked memory, so that TCP's rings have the rest. */

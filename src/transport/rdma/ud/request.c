@@ -1,14 +1,14 @@
 #include "transport/rdma/ud/request.h"
 
-#include "transport/rdma/device/fabric.h"
-#include "session/proof.h"
 #include "base/at_fork.h"
+#include "session/proof.h"
+#include "transport/rdma/device/fabric.h"
 
 /* Guards changes to every request. Only the worker's own lock is taken under it. */
 static struct lock lock;
 
 enum reason ud_request_start(struct ud_request *setup, struct pool *pool, void *object,
-			 void (*run)(struct job *job))
+			     void (*run)(struct job *job))
 {
 	enum reason reason = fabric_known_obstacle();
 

@@ -18,7 +18,7 @@ struct ud_request {
 
 /* Holds the worker and posts the job. Returns REASON_OFFERED, or frees the object and says why. */
 enum reason ud_request_start(struct ud_request *setup, struct pool *pool, void *object,
-			 void (*run)(struct job *job));
+			     void (*run)(struct job *job));
 /* Has the job run, so that it retires the request. The first reason stands. */
 void ud_request_end(struct ud_request *setup, enum reason reason);
 /* The socket lets go. */

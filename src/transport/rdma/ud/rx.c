@@ -1,6 +1,6 @@
+#include "base/at_fork.h"
 #include "base/sys.h"
 #include "transport/rdma/ud/ud.h"
-#include "base/at_fork.h"
 
 /* The last owner of the port may be another process, whose worker has yet to let go. */
 #define BUSY_TIME SECOND
@@ -20,7 +20,7 @@ static struct ud_rx *rx_of(struct rx_channel *rx)
 }
 
 void rx_channel_deliver(const struct ud_rx *rx, const struct arrival *arrival,
-		   const struct ud_header *header, const uint8_t *bytes, uint32_t lost)
+			const struct ud_header *header, const uint8_t *bytes, uint32_t lost)
 {
 	const struct iovec part = { (void *)bytes, header->size };
 	const struct datagram datagram = { &part, 1, header->size, header->flags };
@@ -164,11 +164,11 @@ static void rx_channel_close(struct rx_channel *base)
 }
 
 static const struct rx_channel_ops rx_channel_ops = { .progress = rx_channel_progress,
-					    .state = rx_channel_state,
-					    .join = rx_channel_join,
-					    .leave = rx_channel_leave,
-					    .revoke = rx_channel_revoke,
-					    .close = rx_channel_close };
+						      .state = rx_channel_state,
+						      .join = rx_channel_join,
+						      .leave = rx_channel_leave,
+						      .revoke = rx_channel_revoke,
+						      .close = rx_channel_close };
 
 enum reason ud_listen(const struct rx_channel_request *request, struct rx_channel **result)
 {
@@ -181,10 +181,10 @@ enum reason ud_listen(const struct rx_channel_request *request, struct rx_channe
 	if (!rx)
 		return REASON_NO_MEMORY;
 	*rx = (struct ud_rx){ .rx.ops = &rx_channel_ops,
-				    .local = request->local,
-				    .ipv6_only = request->ipv6_only,
-				    .unicast = request->unicast,
-				    .sink = request->sink };
+			      .local = request->local,
+			      .ipv6_only = request->ipv6_only,
+			      .unicast = request->unicast,
+			      .sink = request->sink };
 	list_init(&rx->peers);
 	list_init(&rx->members);
 	reason = ud_request_start(&rx->setup, &rx_pool, rx, run);

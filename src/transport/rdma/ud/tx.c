@@ -1,8 +1,8 @@
 /* Sending to one destination, and keeping its lease. */
+#include "base/at_fork.h"
 #include "base/sys.h"
 #include "session/backoff.h"
 #include "transport/rdma/ud/ud.h"
-#include "base/at_fork.h"
 
 /* Three renewals in a row can be lost before the lease lapses. */
 #define RENEW_INTERVAL (DATAGRAM_LEASE / 5)
@@ -33,8 +33,7 @@ static void tell(const struct ud_tx *tx, enum ud_kind kind)
 	header.sequence = tx->sequence;
 	header.stamp = tx->ask_time;
 	/* So the first lease proves that the whole path carries packets of the full size. */
-	ud_port_tell(tx->user.ud_port, &tx->target, &header,
-		     kind == UD_RENEW && !tx->lease_until);
+	ud_port_tell(tx->user.ud_port, &tx->target, &header, kind == UD_RENEW && !tx->lease_until);
 }
 
 static void release(struct ud_tx *tx, enum reason reason)
@@ -75,16 +74,15 @@ static enum reason tx_channel_state(struct tx_channel *base)
 /* Needs ud_send_lock. Returns how many were posted whole. */
 static size_t post(struct ud_tx *tx, const struct datagram *datagrams, size_t count)
 {
-	struct ud_header header =
-		ud_header_for(tx->multicast ? UD_GROUP_DATA : UD_DATA, tx->token);
+	struct ud_header header = ud_header_for(tx->multicast ? UD_GROUP_DATA : UD_DATA, tx->token);
 	struct ud_port *ud_port = tx->user.ud_port;
 	uint64_t ends[DATAGRAM_MAX_BATCH];
 	size_t taken = 0;
 
 	for (; taken < count; taken++) {
 		header.sequence = tx->sequence + (uint32_t)taken;
-		if (!ud_port_queue(ud_port, &tx->target, header,
-				   tx->multicast ? &tx->group : NULL, &datagrams[taken]))
+		if (!ud_port_queue(ud_port, &tx->target, header, tx->multicast ? &tx->group : NULL,
+				   &datagrams[taken]))
 			break;
 		ends[taken] = ud_port->queued;
 	}
@@ -140,7 +138,8 @@ static NOINLINE void hold_back(struct ud_tx *tx, size_t size)
 	throttle_charge(&tx->throttle, size, waited);
 }
 
-static size_t tx_channel_send(struct tx_channel *base, const struct datagram *datagrams, size_t count)
+static size_t tx_channel_send(struct tx_channel *base, const struct datagram *datagrams,
+			      size_t count)
 {
 	struct ud_tx *tx = tx_of(base);
 	size_t taken = 0;
@@ -179,9 +178,10 @@ static void tx_channel_close(struct tx_channel *base)
 	ud_request_close(&tx->setup);
 }
 
-static const struct tx_channel_ops tx_channel_ops = {
-	.state = tx_channel_state, .send = tx_channel_send, .bypass = tx_channel_bypass, .close = tx_channel_close
-};
+static const struct tx_channel_ops tx_channel_ops = { .state = tx_channel_state,
+						      .send = tx_channel_send,
+						      .bypass = tx_channel_bypass,
+						      .close = tx_channel_close };
 
 bool tx_channel_receive(const struct receipt *receipt)
 {
@@ -242,7 +242,7 @@ static void ud_port_lost(struct ud_port_user *user, enum reason reason)
 }
 
 enum reason tx_channel_connect(struct ud_tx *tx, const struct fabric_event *event, uint32_t mtu,
-			   uint64_t token)
+			       uint64_t token)
 {
 	const int traffic_class = fabric_traffic_class(tx->request.traffic_class);
 	struct ibv_ah_attr address = event->address;
@@ -260,8 +260,8 @@ enum reason tx_channel_connect(struct ud_tx *tx, const struct fabric_event *even
 	if (!tx->multicast)
 		token_add(&tx_channels, &tx->entry, token);
 	lock_take(&ud_send_lock);
-	tx->target = (struct target){ ah, event->qp_num,
-					  (uint32_t)min_u64(mtu, tx->user.ud_port->mtu) };
+	tx->target =
+		(struct target){ ah, event->qp_num, (uint32_t)min_u64(mtu, tx->user.ud_port->mtu) };
 	tx->token = token;
 	tx->heard_time = tx->send_time = clock_now();
 	tx->lease_until = tx->multicast ? FOREVER : 0;
@@ -342,11 +342,11 @@ enum reason ud_look_up(const struct tx_channel_request *request, struct tx_chann
 	if (!tx)
 		return REASON_NO_MEMORY;
 	*tx = (struct ud_tx){ .tx = { &tx_channel_ops },
-				      .request = *request,
-				      .multicast = group_is_address(&request->flow.remote),
-				      .user.lost = ud_port_lost,
-				      .client.event = take_event,
-				      .hindrance = REASON_NO_ANSWER };
+			      .request = *request,
+			      .multicast = group_is_address(&request->flow.remote),
+			      .user.lost = ud_port_lost,
+			      .client.event = take_event,
+			      .hindrance = REASON_NO_ANSWER };
 	tx_channel_count++;
 	reason = ud_request_start(&tx->setup, &tx_pool, tx, run);
 	if (reason == REASON_OFFERED)

@@ -1,10 +1,10 @@
 /* What the files of the UD transport share. docs/rdma.md explains how it works. */
 #pragma once
 
-#include "transport/rdma/ud/request.h"
-#include "transport/rdma/ud/port.h"
-#include "transport/rdma/ud/table.h"
 #include "ring/throttle.h"
+#include "transport/rdma/ud/port.h"
+#include "transport/rdma/ud/request.h"
+#include "transport/rdma/ud/table.h"
 
 struct listener;
 
@@ -72,7 +72,7 @@ bool ud_token_is_retired(uint64_t token);
 enum reason ud_listen(const struct rx_channel_request *request, struct rx_channel **rx);
 /* Needs ud_receive_lock. Hands over a whole datagram, after counting those lost before it. */
 void rx_channel_deliver(const struct ud_rx *rx, const struct arrival *arrival,
-		   const struct ud_header *header, const uint8_t *bytes, uint32_t lost);
+			const struct ud_header *header, const uint8_t *bytes, uint32_t lost);
 /* The rest are for the worker. */
 enum reason rx_channel_admits(struct ud_rx *rx, const struct flow *flow);
 /* The rx channel that the kernel would give a flow to. REASON_NO_ANSWER if none has that port. */
@@ -95,7 +95,7 @@ void peers_detach(struct ud_rx *rx);
 enum reason ud_look_up(const struct tx_channel_request *request, struct tx_channel **tx);
 /* For the worker: the lookup or join has given an address. Returns REASON_NONE or why not. */
 enum reason tx_channel_connect(struct ud_tx *tx, const struct fabric_event *event, uint32_t mtu,
-			   uint64_t token);
+			       uint64_t token);
 
 /* lookup.c: for the worker. Each returns REASON_NONE, or why the tx channel has to end. */
 enum reason lookup_step(struct ud_tx *tx);

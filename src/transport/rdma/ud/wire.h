@@ -4,8 +4,8 @@
  */
 #pragma once
 
-#include "transport/datagram.h"
 #include "session/proof.h"
+#include "transport/datagram.h"
 
 #define UD_VERSION 2
 #define UD_QUESTION_MAGIC UINT32_C(0x4c746853) /* "ShtL" */
