@@ -38,20 +38,19 @@ static bool starts_with(const char *text, const char *start)
  */
 static void drop_if_shared_file(const char *line, void *context)
 {
-	const uintptr_t kept = *(const uintptr_t *)context;
 	const char *path = strchr(line, '/');
 	char *rest;
 	const uintptr_t start = strtoull(line, &rest, 16), end = strtoull(rest + 1, &rest, 16);
 
-	if (!path || rest[sizeof(" rwx") - 1] != 's' || (kept >= start && kept < end) ||
-	    starts_with(path, "/dev/zero") || starts_with(path, "/memfd:shunt"))
+	(void)context;
+	if (!path || rest[sizeof(" rwx") - 1] != 's' || starts_with(path, "/dev/zero") ||
+	    starts_with(path, "/memfd:shunt"))
 		return;
 	sys_call(SYS_mmap, start, end - start, PROT_READ | PROT_WRITE,
 		 MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
 }
 
-int detached_start(void (*run)(void *context), void *context, const int *fds, size_t count,
-		   const void *mapping)
+int detached_start(void (*run)(void *context), void *context, const int *fds, size_t count)
 {
 	const uint64_t all = UINT64_MAX;
 	uint64_t mask = 0;
@@ -62,8 +61,7 @@ int detached_start(void (*run)(void *context), void *context, const int *fds, si
 	pid = sys_call(SYS_clone, 0);
 	if (!pid) {
 		close_others(fds, count);
-		lines_visit("/proc/self/maps", drop_if_shared_file,
-			    &(uintptr_t){ (uintptr_t)mapping });
+		lines_visit("/proc/self/maps", drop_if_shared_file, NULL);
 		pid = sys_call(SYS_clone, SIGCHLD);
 		if (!pid)
 			run(context);

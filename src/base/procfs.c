@@ -20,6 +20,7 @@
 #define FRUITLESS_SEARCH_REST (30 * SECOND)
 /* USER_HZ is 100 on every architecture that Shunt supports. */
 #define TICK (10 * MILLISECOND)
+#define BUCKETS 2048
 #define MAX_GENERATIONS 32
 /* In a process's flags. */
 #define PF_KTHREAD 0x00200000
@@ -36,6 +37,7 @@ enum stat_field {
 struct sighting {
 	uint32_t inode;
 	int pid, fd;
+	uint32_t next; /* in its bucket: an index, counted from 1 */
 };
 
 /* The latest search, which found the sockets of all other processes and so serves all of ours. */
@@ -52,7 +54,10 @@ static struct {
 	int lineage[MAX_GENERATIONS];
 	int budget;
 	size_t count;
-	struct sighting *sightings;
+	struct {
+		uint32_t buckets[BUCKETS];
+		struct sighting sightings[SEARCH_BUDGET];
+	} * found;
 } search = { .number = 1, .first_valid = 2 };
 
 /* The next entry whose name is a number, or NULL. */
@@ -205,6 +210,15 @@ static void note_hidden(int pid, bool refused)
 	search.heirs_until = max_u64(search.heirs_until, branching_time(&line) + 1);
 }
 
+static void add_sighting(struct sighting sighting)
+{
+	uint32_t *bucket = &search.found->buckets[sighting.inode % BUCKETS];
+
+	sighting.next = *bucket;
+	search.found->sightings[search.count++] = sighting;
+	*bucket = (uint32_t)search.count;
+}
+
 static void search_process(int pid, bool again)
 {
 	const int budget = search.budget;
@@ -220,8 +234,8 @@ static void search_process(int pid, bool again)
 		search.budget--;
 		result = linked_socket(folder.fd, name);
 		if (result > 0)
-			search.sightings[search.count++] =
-				(struct sighting){ (uint32_t)result, pid, number_of(name) };
+			add_sighting(
+				(struct sighting){ (uint32_t)result, pid, number_of(name), 0 });
 	}
 	if (folder.fd >= 0)
 		sys_close(folder.fd);
@@ -263,14 +277,16 @@ static void search_again(void)
 	if (now < search.next_allowed)
 		return;
 	start = read_clock(CLOCK_THREAD_CPUTIME_ID);
-	if (!search.sightings)
-		search.sightings = sys_map(SEARCH_BUDGET * sizeof(struct sighting), -1);
+	if (search.found)
+		memset(search.found->buckets, 0, sizeof(search.found->buckets));
+	else
+		search.found = sys_map(sizeof(*search.found), -1);
 	search.number++;
 	search.count = search.hidden_until = search.heirs_until = 0;
 	search.budget = SEARCH_BUDGET;
 	/* A /proc of another pid namespace would name other processes. */
 	snprintf(self_name, sizeof(self_name), "%d", self);
-	search.complete = search.sightings && link_is("/proc/self", self_name);
+	search.complete = search.found && link_is("/proc/self", self_name);
 	/* A holder may have forked and left, or moved the descriptor, behind the first pass. */
 	for (int pass = 0; pass < 2 && search.complete; pass++)
 		search_processes(self, pass);
@@ -287,9 +303,10 @@ static int confirm_sighting(uint64_t inode)
 	int result = 0;
 	char path[48];
 
-	for (size_t i = 0; i < search.count; i++) {
-		const struct sighting *sighting = &search.sightings[i];
+	for (uint32_t next = search.count ? search.found->buckets[inode % BUCKETS] : 0; next;) {
+		const struct sighting *sighting = &search.found->sightings[next - 1];
 
+		next = sighting->next;
 		if (sighting->inode != inode)
 			continue;
 		snprintf(path, sizeof(path), "/proc/%d/fd/%d", sighting->pid, sighting->fd);

@@ -346,6 +346,8 @@ static ALWAYS_INLINE ssize_t serve(struct tcp *tcp, struct io_call *call)
 	}
 	if (unlikely(stream->failed | call->kernel_only)) {
 		/* Neither is tried here. */
+	} else if (unlikely(stream->eligibility.barred) && stream_is_due(stream, 0)) {
+		/* The upkeep goes first, since it may let these very bytes go fast. */
 	} else if (likely(load_relaxed(&stream->pollable.managed))) {
 		result = attempt(stream, call);
 		over = is_over(tcp, call, (int)result);

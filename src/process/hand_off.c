@@ -50,17 +50,25 @@ static struct loan *find_loan(const struct hand_off *hand_off, const struct tcp 
 	return NULL;
 }
 
-/* Needs the stream's locks. Makes no loan if the real socket will do. */
-static int lend(struct hand_off *hand_off, struct tcp *tcp)
+static bool reserve_loans(struct hand_off *hand_off, size_t count)
 {
-	const int stand_in = relay_get_stand_in(&tcp->stream, hand_off->claim);
-
-	if (stand_in < 0)
-		return stand_in == -ENOENT ? 0 : stand_in;
 	if (!hand_off->loans)
 		hand_off->loans = scratch_take(&hand_off->loan_memory,
 					       hand_off->loan_room * sizeof(struct loan));
-	if (!hand_off->loans || hand_off->loan_count == hand_off->loan_room) {
+	return hand_off->loans && hand_off->loan_count + count <= hand_off->loan_room;
+}
+
+/* Takes the result of relay_get_stand_in(). Makes no loan if the real socket will do. */
+static int lend(struct hand_off *hand_off, struct tcp *tcp, int stand_in)
+{
+	struct stream *stream = &tcp->stream;
+
+	if (stand_in == -ENOENT)
+		holders_add_claimed(&stream->eligibility.holders, stream->pollable.fd,
+				    hand_off->claim);
+	if (stand_in < 0)
+		return stand_in == -ENOENT ? 0 : stand_in;
+	if (!reserve_loans(hand_off, 1)) {
 		sys_close(stand_in);
 		return -ENOMEM;
 	}
@@ -68,6 +76,20 @@ static int lend(struct hand_off *hand_off, struct tcp *tcp)
 	if (!hand_off->in_vfork_child)
 		file_hold(&tcp->file);
 	return 0;
+}
+
+/* With its locks. */
+static void seal(struct tcp *tcp)
+{
+	struct stream *stream = &tcp->stream;
+
+	holders_add(&stream->eligibility.holders, stream->pollable.fd);
+	stream->eligibility.holders.foreign = true;
+	blocking_forget(&tcp->blocking);
+	if (stream->link || stream->offer)
+		stream_bar(stream, BLOCKER_HANDED_OFF);
+	stream_restore_linger(stream);
+	loan_settle(stream);
 }
 
 /* `fd` is the caller's descriptor for the socket, which in a vfork child is not the stream's. */
@@ -83,16 +105,8 @@ static void give_tcp(struct hand_off *hand_off, struct tcp *tcp, int fd)
 	own_fd = stream->pollable.fd;
 	if (hand_off->in_vfork_child)
 		stream->pollable.fd = fd;
-	holders_add(&stream->eligibility.holders, fd);
-	stream->eligibility.holders.foreign = true;
-	blocking_forget(&tcp->blocking);
-	if (stream->link || stream->offer)
-		stream_bar(stream, BLOCKER_HANDED_OFF);
-	stream_restore_linger(stream);
-	loan_settle(stream);
-	hand_off->error = lend(hand_off, tcp);
-	if (!hand_off->error && !find_loan(hand_off, tcp))
-		holders_add_claimed(&stream->eligibility.holders, fd, hand_off->claim);
+	seal(tcp);
+	hand_off->error = lend(hand_off, tcp, relay_get_stand_in(stream, hand_off->claim));
 	stream->pollable.fd = own_fd;
 	stream_unlock(stream);
 }
@@ -123,12 +137,55 @@ static bool is_inherited(const struct hand_off *hand_off, int fd)
 	return flags >= 0 && (!(flags & FD_CLOEXEC) || spawn_actions_copy(hand_off->actions, fd));
 }
 
+static void start_relay(struct hand_off *hand_off, struct relay_setup *setups, size_t count)
+{
+	relay_start(setups, count);
+	for (size_t i = 0; i < count; i++) {
+		/* A socket that this fails for is tried again by itself. */
+		lend(hand_off, container_of(setups[i].stream, struct tcp, stream),
+		     setups[i].stand_in);
+		stream_unlock(setups[i].stream);
+	}
+}
+
+/* Needs files_lock. Lends the sockets with unread bytes through as few relays as can be. */
+static void lend_inherited(struct hand_off *hand_off)
+{
+	struct relay_setup setups[RELAY_SOCKETS];
+	size_t count = 0;
+
+	for (int fd = 0; fd < vfork_table_end(false); fd++) {
+		struct tcp *tcp = tcp_of(vfork_file_at(false, fd));
+		bool is_prepared = false;
+
+		if (!tcp || tcp->stream.pollable.fd != fd)
+			continue;
+		stream_lock(&tcp->stream);
+		if (stream_needs_wrappers(&tcp->stream) && is_inherited(hand_off, fd)) {
+			begin(hand_off);
+			seal(tcp);
+			is_prepared = relay_prepare(&setups[count], &tcp->stream, hand_off->claim);
+		}
+		if (!is_prepared)
+			stream_unlock(&tcp->stream);
+		count += is_prepared;
+		if (count == RELAY_SOCKETS) {
+			start_relay(hand_off, setups, count);
+			count = 0;
+		}
+	}
+	if (count)
+		start_relay(hand_off, setups, count);
+}
+
 /* Needs files_lock. */
 static void give_inherited(struct hand_off *hand_off)
 {
 	const bool in_child = hand_off->in_vfork_child;
 
 	hand_off->loan_room = (size_t)vfork_table_end(in_child);
+	if (!in_child)
+		lend_inherited(hand_off);
 	for (int fd = 0; fd < vfork_table_end(in_child); fd++) {
 		struct file *listed = vfork_file_at(false, fd);
 

@@ -191,8 +191,7 @@ static bool start(struct stream *stream)
 	if (!courier)
 		return false;
 	holders_lock(&stream->eligibility.holders, fd);
-	if (detached_start(run, &(struct courier_setup){ stream, courier }, &fd, 1,
-			   stream->link->mapping)) {
+	if (detached_start(run, &(struct courier_setup){ stream, courier }, &fd, 1)) {
 		sys_unmap(courier, sizeof(*courier));
 		return false;
 	}

@@ -22,13 +22,20 @@ void stream_seal_rx(struct stream *stream)
 	stream_set_open(stream, RX, false);
 }
 
-void stream_seal_tx(struct stream *stream)
+static void leave_tx(struct stream *stream, bool is_brief)
 {
+	struct link *link = stream->link;
+
 	if (!stream->side[TX].open)
 		return;
-	stream->link->ops->seal_tx(stream->link);
+	(is_brief && link->ops->pause_tx ? link->ops->pause_tx : link->ops->seal_tx)(link);
 	stream_set_open(stream, TX, false);
 	wait_queue_wake(&stream->pollable.waiters);
+}
+
+void stream_seal_tx(struct stream *stream)
+{
+	leave_tx(stream, false);
 }
 
 void stream_yield_rx(struct stream *stream)
@@ -82,7 +89,7 @@ static void stream_seal(struct stream *stream, uint32_t directions, uint32_t blo
 	for (enum direction direction = RX; direction <= TX; direction++)
 		stream->side[direction].recount |= (directions & direction_events(direction)) != 0;
 	if (stream->link && directions & POLLOUT) {
-		stream_seal_tx(stream);
+		leave_tx(stream, !(blockers & ~BLOCKERS_HOLDERS));
 		settle_tx_now(stream);
 	}
 	if (stream->link && directions & POLLIN) {

@@ -1,5 +1,6 @@
 #include "transport/table.h"
 
+#include "build-config.h"
 #include "transport/rdma/transport.h"
 #include "transport/shm/transport.h"
 

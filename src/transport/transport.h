@@ -65,6 +65,9 @@ struct link_ops {
 	 * set. May be called in a vfork child.
 	 */
 	void (*seal_tx)(struct link *link);
+	/* As seal_tx, but it leaves an empty ring welcome, so that it can open at once. May be
+	 * NULL. */
+	void (*pause_tx)(struct link *link);
 	/* The socket's sending side is shut down, or about to be. It may close tx. May be NULL. */
 	void (*shut_down)(struct link *link);
 	/*

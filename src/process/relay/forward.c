@@ -139,9 +139,9 @@ static void pass_fin(struct relay *relay)
 {
 	const int near = relay->near;
 
-	while (tcp_state(near) != STATE_CLOSE &&
-	       sys_ioctl_count(near, SIOCOUTQ) > sys_ioctl_count(near, SIOCOUTQNSD))
-		sys_sleep(FIRST_LOOK);
+	if (tcp_state(near) != STATE_CLOSE &&
+	    sys_ioctl_count(near, SIOCOUTQ) > sys_ioctl_count(near, SIOCOUTQNSD))
+		return;
 	if (sys_socket_option(near, SOL_SOCKET, SO_ERROR) > 0)
 		relay_end_input(relay, true);
 	else

@@ -1,6 +1,6 @@
 /*
  * The relay process. It is a bare copy of a process that may have had threads, so it takes none of
- * Shunt's or libc's locks, and it ends when both directions have.
+ * Shunt's or libc's locks, and it ends when both directions of all its sockets have.
  */
 #pragma once
 
@@ -13,9 +13,10 @@
 #define FIRST_LOOK (100 * MICROSECOND)
 #define LAST_LOOK (10 * MILLISECOND)
 
-struct relay_setup {
-	struct stream *stream;
-	int near, stand_in; /* the relay's end of the new connection, and the borrower's */
+struct relay_launch {
+	const struct relay_setup *setups;
+	size_t count;
+	int report; /* a pipe, which gets a byte for each: whether it is being served */
 };
 
 enum mode {
@@ -34,9 +35,10 @@ struct flow_buffer {
 
 struct relay {
 	struct stream *stream;
-	int real, near, stand_in, signals;
+	int real, near, stand_in;
 	int listener, share_listener; /* for reclaim.h, and for holders that want the stand-in */
 	enum mode mode;
+	bool is_served;
 	bool borrower_is_gone;
 	bool is_told_to_end;
 	bool is_sharing; /* the stand-in may be on its way to a holder */
@@ -54,7 +56,7 @@ struct relay {
 	size_t lent;	/* bytes shown to the borrower that are still in the stream */
 	uint64_t shown; /* all that was ever sent to the stand-in */
 	uint32_t reads_seen;
-	uint64_t quiet_until, look_interval, next_check;
+	uint64_t quiet_until, look_interval, next_look, next_check;
 	uint64_t stand_in_inode;
 	struct holders lenders, borrowers; /* of the real socket, and of the stand-in */
 	struct linger linger;		   /* the real socket's own, once it is forwarded */
@@ -102,11 +104,14 @@ static inline void keep_urgent_inline(int fd)
 void relay_note_addresses(int stand_in, int real);
 
 /* process.c */
-/* Takes a struct relay_setup. */
+/* Takes a struct relay_launch. */
 void relay_run(void *context);
 
 /* serve.c */
-void relay_serve(struct relay *relay);
+/* Sees to all that is due, and ends the service if it is over. */
+void relay_step(struct relay *relay, bool is_called);
+void relay_serve(struct relay *relays, size_t count);
+void relay_close(struct relay *relay);
 
 /* forward.c */
 /* Returns a count, 0 at the end, or a negative errno. */
@@ -122,7 +127,6 @@ bool relay_forward_output(struct relay *relay);
 void relay_forward_rest(struct relay *relay);
 
 /* lend.c */
-bool relay_borrower_has_read_all(const struct relay *relay);
 /* Unless it is to be `thorough`, it may put off a step that is dear for what it brings. */
 void relay_lend(struct relay *relay, uint64_t now, bool thorough);
 void relay_recall(struct relay *relay);

@@ -38,11 +38,6 @@ static uint64_t unread_by_borrower(const struct relay *relay)
 	return error || position >= relay->shown ? 0 : relay->shown - position;
 }
 
-bool relay_borrower_has_read_all(const struct relay *relay)
-{
-	return !unread_by_borrower(relay);
-}
-
 /*
  * Taking the copy back is what makes the count exact: each byte goes to one reader or the other. It
  * goes in one call, or the borrower could get bytes from the middle.
@@ -56,7 +51,7 @@ void relay_recall(struct relay *relay)
 	for (int look = 0;
 	     look < DELIVERY_LOOKS && position_arrived(relay->stand_in) < relay->shown; look++)
 		sys_sleep(FIRST_LOOK);
-	while (!relay_borrower_has_read_all(relay)) {
+	while (unread_by_borrower(relay)) {
 		const long got = sys_call(SYS_recvfrom, relay->stand_in, NULL, relay->lent,
 					  MSG_DONTWAIT | MSG_TRUNC, NULL, NULL);
 
@@ -232,6 +227,7 @@ static void end_lending(struct relay *relay, enum mode next)
 	relay_recall(relay);
 	follow_shutdown(relay);
 	sys_close(relay->stand_in);
+	relay->stand_in = -1;
 	end_sharing(relay);
 }
 

@@ -1,31 +1,46 @@
 /* Turns a copy of the application into a relay. */
+#include <linux/sockios.h>
+#include <linux/tcp.h>
 #include <sys/prctl.h>
-#include <sys/signalfd.h>
 
 #include "base/log.h"
 #include "process/reclaim.h"
 #include "process/relay/internal.h"
 #include "tcp/loan.h"
 
-static void detach(struct relay *relay)
-{
-	/* All stay blocked: one that is meant for the application must not take its bytes along. */
-	const uint64_t heard = UINT64_C(1) << (LOAN_SIGNAL - 1) | UINT64_C(1) << (SIGTERM - 1);
+#define SPARE_ROOM ((size_t)256 << 10)
+#define MOST_ROOM ((size_t)32 << 20)
 
-	log_threshold = LOG_LEVEL_OFF;
-	sys_call(SYS_setsid);
-	sys_call(SYS_prctl, PR_SET_NAME, "shunt-relay");
-	relay->signals = (int)sys_call(SYS_signalfd4, -1, &heard, SYS_SIGSET_SIZE, SFD_NONBLOCK);
-	relay->listener = reclaim_listen(relay->stand_in_inode);
-	relay_begin_sharing(relay);
-	holders_forget();
-	procfs_read_lineage();
-	set_linger(relay->near, LINGER_RESET);
-	wait_queue_init(&relay->stream->pollable.waiters);
-	stream_inherit(relay->stream);
-	/* The relay takes its turns itself. */
-	relay->stream->eligibility.holders.shared = false;
-	relay->stream->policy.on_fallback = FALLBACK_QUIET;
+static void copy_settings(const struct relay_setup *setup, int fd)
+{
+	static const int options[] = { SO_RCVTIMEO, SO_SNDTIMEO, SO_OOBINLINE };
+	const int on = 1;
+
+	for (size_t i = 0; i < ARRAY_SIZE(options); i++) {
+		struct timeval value = { 0 };
+
+		if (!sys_getsockopt(fd, SOL_SOCKET, options[i], &value, sizeof(value)))
+			sys_setsockopt(setup->stand_in, SOL_SOCKET, options[i], &value,
+				       sizeof(value));
+	}
+	keep_urgent_inline(setup->near);
+	sys_fcntl(setup->stand_in, F_SETFL, sys_fcntl(fd, F_GETFL, 0) & O_NONBLOCK);
+	/* Nagle's algorithm is the real socket's business. */
+	sys_setsockopt(setup->stand_in, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
+	sys_setsockopt(setup->near, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
+}
+
+/* A low-water mark grows the receive buffer to fit it, and unlike SO_RCVBUF does not fix its size.
+ */
+static void make_room(int stand_in, const struct stream *stream)
+{
+	const int queued = sys_ioctl_count(stream->pollable.fd, SIOCINQ);
+	const int size = (int)min_size(stream_ring_unread(stream) +
+					       (queued > 0 ? (size_t)queued : 0) + SPARE_ROOM,
+				       MOST_ROOM);
+
+	sys_setsockopt(stand_in, SOL_SOCKET, SO_RCVLOWAT, &size, sizeof(size));
+	sys_setsockopt(stand_in, SOL_SOCKET, SO_RCVLOWAT, &(int){ 1 }, sizeof(int));
 }
 
 /* The last slot is shared by all that find no other. */
@@ -51,30 +66,54 @@ static void tell_sanitizer_of_clone(void)
 #endif
 }
 
+static bool take_over(struct relay *relay, const struct relay_setup *setup)
+{
+	struct stream *stream = relay->stream = setup->stream;
+
+	relay->real = stream->pollable.fd;
+	relay->near = setup->near;
+	relay->stand_in = setup->stand_in;
+	relay->stand_in_inode = socket_inode(setup->stand_in);
+	copy_settings(setup, relay->real);
+	make_room(relay->stand_in, stream);
+	relay_note_addresses(relay->stand_in, relay->real);
+	relay->listener = reclaim_listen(relay->stand_in_inode);
+	relay_begin_sharing(relay);
+	set_linger(relay->near, LINGER_RESET);
+	wait_queue_init(&stream->pollable.waiters);
+	stream_inherit(stream);
+	/* The relay takes its turns itself. */
+	stream->eligibility.holders.shared = false;
+	stream->policy.on_fallback = FALLBACK_QUIET;
+	if (!stream->link || !take_slot(relay)) {
+		relay_close(relay);
+		return false;
+	}
+	relay->reads_seen = atomic_load(recall_word(relay)) / LOAN_WANTED;
+	relay->is_served = true;
+	/* The borrower must find all that has arrived. */
+	relay_step(relay, false);
+	return true;
+}
+
 void relay_run(void *context)
 {
-	const struct relay_setup *setup = context;
-	struct relay *relay;
+	const struct relay_launch *launch = context;
+	bool served[RELAY_SOCKETS] = { false };
+	struct relay *relays;
 
 	tell_sanitizer_of_clone();
-	relay = sys_map(sizeof(*relay), -1);
-	if (relay) {
-		relay->stream = setup->stream;
-		relay->real = setup->stream->pollable.fd;
-		relay->near = setup->near;
-		relay->stand_in = setup->stand_in;
-		relay->stand_in_inode = socket_inode(setup->stand_in);
-		detach(relay);
-	}
-	if (relay && relay->stream->link && take_slot(relay) && send_now(relay->near, "", 1) == 1) {
-		relay->shown = 1;
-		relay->reads_seen = atomic_load(recall_word(relay)) / LOAN_WANTED;
-		/*
-		 * Nothing is lent before that byte is read, or a recall could take it for the
-		 * stream's.
-		 */
-		while (!relay_borrower_has_read_all(relay))
-			sys_sleep(FIRST_LOOK);
-		relay_serve(relay);
-	}
+	log_threshold = LOG_LEVEL_OFF;
+	sys_call(SYS_setsid);
+	sys_call(SYS_prctl, PR_SET_NAME, "shunt-relay");
+	holders_forget();
+	procfs_read_lineage();
+	relays = sys_map(launch->count * sizeof(*relays), -1);
+	if (!relays)
+		return;
+	for (size_t i = 0; i < launch->count; i++)
+		served[i] = take_over(&relays[i], &launch->setups[i]);
+	sys_call(SYS_write, launch->report, served, launch->count);
+	sys_close(launch->report);
+	relay_serve(relays, launch->count);
 }

@@ -14,11 +14,26 @@
 
 #include "tcp/stream.h"
 
+/* The most sockets that one relay serves. Each request of a holder has it look at them all. */
+#define RELAY_SOCKETS 32
+
+struct relay_setup {
+	struct stream *stream;
+	int near, stand_in; /* the relay's end of the new connection, and the borrower's */
+};
+
 /*
  * Needs the stream's locks, with both rings sealed. The claim announces the borrower. Returns the
  * stand-in, close-on-exec; -ENOENT if the real socket will do; or -EAGAIN, -EMFILE or -ENOMEM.
  */
 int relay_get_stand_in(struct stream *stream, struct claim claim);
+/*
+ * The same in two steps, so that one process can serve several sockets. The first never waits, and
+ * is false unless a new relay is just what the stream needs. The second must then follow, with the
+ * locks still held, and leaves each result in `stand_in`.
+ */
+bool relay_prepare(struct relay_setup *setup, struct stream *stream, struct claim claim);
+void relay_start(struct relay_setup *setups, size_t count);
 
 /* Whether a relay was started for this socket as its stand-in. */
 bool relay_is_stand_in(int fd);

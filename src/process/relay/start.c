@@ -1,8 +1,5 @@
 /* Makes a relay's connection and its process. */
 #include <errno.h>
-#include <limits.h>
-#include <linux/sockios.h>
-#include <linux/tcp.h>
 
 #include "base/detached.h"
 #include "base/sys.h"
@@ -11,8 +8,6 @@
 #include "tcp/loan.h"
 
 #define ACCEPT_ATTEMPTS 8
-#define SPARE_ROOM ((size_t)256 << 10)
-#define MOST_ROOM ((size_t)32 << 20)
 
 static int new_socket(sa_family_t family)
 {
@@ -70,25 +65,6 @@ static int connect_pair(struct relay_setup *setup, int fd)
 	return setup->near < 0 ? setup->near : 0;
 }
 
-static void copy_settings(const struct relay_setup *setup, int fd)
-{
-	static const int options[] = { SO_RCVTIMEO, SO_SNDTIMEO, SO_OOBINLINE };
-	const int on = 1;
-
-	for (size_t i = 0; i < ARRAY_SIZE(options); i++) {
-		struct timeval value = { 0 };
-
-		if (!sys_getsockopt(fd, SOL_SOCKET, options[i], &value, sizeof(value)))
-			sys_setsockopt(setup->stand_in, SOL_SOCKET, options[i], &value,
-				       sizeof(value));
-	}
-	keep_urgent_inline(setup->near);
-	sys_fcntl(setup->stand_in, F_SETFL, sys_fcntl(fd, F_GETFL, 0) & O_NONBLOCK);
-	/* Nagle's algorithm is the real socket's business. */
-	sys_setsockopt(setup->stand_in, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
-	sys_setsockopt(setup->near, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
-}
-
 static void await_input(int fd)
 {
 	struct pollfd readable = { .fd = fd, .events = POLLIN };
@@ -97,61 +73,12 @@ static void await_input(int fd)
 		continue;
 }
 
-/* The relay sends one byte when it holds its lock. If it failed, its end closes instead. */
-static int await_relay(int stand_in)
-{
-	char byte;
-
-	await_input(stand_in);
-	return sys_call(SYS_recvfrom, stand_in, &byte, 1, MSG_DONTWAIT, NULL, NULL) == 1 ? 0
-											 : -EAGAIN;
-}
-
 /* The lock lasts until the borrower has the stand-in, and the caller closes it. */
 static int announce_borrower(int stand_in, struct claim claim)
 {
 	const int error = socket_lock(stand_in, F_SETLK, F_RDLCK, SOCKET_LOCK_HOLDER);
 
 	return error ? error : claim_place(stand_in, claim);
-}
-
-/* A low-water mark grows the receive buffer to fit it, and unlike SO_RCVBUF does not fix its size.
- */
-static void make_room(int stand_in, const struct stream *stream)
-{
-	const int queued = sys_ioctl_count(stream->pollable.fd, SIOCINQ);
-	const int size = (int)min_size(stream_ring_unread(stream) +
-					       (queued > 0 ? (size_t)queued : 0) + SPARE_ROOM,
-				       MOST_ROOM);
-
-	sys_setsockopt(stand_in, SOL_SOCKET, SO_RCVLOWAT, &size, sizeof(size));
-	sys_setsockopt(stand_in, SOL_SOCKET, SO_RCVLOWAT, &(int){ 1 }, sizeof(int));
-}
-
-static int start(struct stream *stream, struct claim claim)
-{
-	struct relay_setup setup = { stream, -1, -1 };
-	int error = connect_pair(&setup, stream->pollable.fd);
-
-	if (!error)
-		error = announce_borrower(setup.stand_in, claim);
-	if (!error) {
-		copy_settings(&setup, stream->pollable.fd);
-		make_room(setup.stand_in, stream);
-		relay_note_addresses(setup.stand_in, stream->pollable.fd);
-		atomic_fetch_or(&stream->link->rx.control->recall, LOAN_LENT);
-		error = detached_start(
-			relay_run, &setup,
-			(const int[]){ stream->pollable.fd, setup.near, setup.stand_in }, 3,
-			stream->link->mapping);
-	}
-	if (setup.near >= 0)
-		sys_close(setup.near);
-	if (!error)
-		error = await_relay(setup.stand_in);
-	if (error && setup.stand_in >= 0)
-		sys_close(setup.stand_in);
-	return error ? error : setup.stand_in;
 }
 
 /* The inode of the stand-in through which a relay lends this socket, or 0. */
@@ -193,29 +120,110 @@ static bool needs_relay(struct stream *stream)
 	       find_stand_in(stream->pollable.fd) || loan_flush(stream);
 }
 
+/* In this order, since a relay that finds the ring empty does not start. */
+static bool may_need_relay(struct stream *stream)
+{
+	return stream_needs_wrappers(stream) || courier_is_busy(stream) ||
+	       (stream->link && atomic_load(&stream->link->rx.control->recall) & LOAN_LENT);
+}
+
+/* Takes a stand-in or an error, and drops the lock under which they are made. */
+static int conclude(struct stream *stream, int stand_in)
+{
+	if (stand_in < 0 && !needs_relay(stream))
+		stand_in = -ENOENT;
+	else if (stand_in < 0 && stand_in != -EMFILE && stand_in != -ENOMEM)
+		stand_in = -EAGAIN;
+	socket_lock(stream->pollable.fd, F_SETLK, F_UNLCK, SOCKET_LOCK_HAND_OFF);
+	return stand_in;
+}
+
+static int make_stand_in(struct relay_setup *setup, struct stream *stream, struct claim claim)
+{
+	int error;
+
+	*setup = (struct relay_setup){ stream, -1, -1 };
+	error = connect_pair(setup, stream->pollable.fd);
+	if (!error)
+		error = announce_borrower(setup->stand_in, claim);
+	if (error) {
+		sys_close(setup->near);
+		sys_close(setup->stand_in);
+	}
+	return error;
+}
+
+bool relay_prepare(struct relay_setup *setup, struct stream *stream, struct claim claim)
+{
+	const int fd = stream->pollable.fd;
+
+	if (!stream_needs_wrappers(stream) ||
+	    socket_lock(fd, F_SETLK, F_WRLCK, SOCKET_LOCK_HAND_OFF))
+		return false;
+	if (!find_stand_in(fd) && !make_stand_in(setup, stream, claim))
+		return true;
+	socket_lock(fd, F_SETLK, F_UNLCK, SOCKET_LOCK_HAND_OFF);
+	return false;
+}
+
+static int launch(const struct relay_setup *setups, size_t count, bool served[RELAY_SOCKETS])
+{
+	int fds[3 * RELAY_SOCKETS + 1], report[2] = { -1, -1 };
+	int error = (int)sys_call(SYS_pipe2, report, O_CLOEXEC);
+
+	if (error)
+		return error;
+	for (size_t i = 0; i < count; i++) {
+		atomic_fetch_or(&setups[i].stream->link->rx.control->recall, LOAN_LENT);
+		fds[3 * i] = setups[i].stream->pollable.fd;
+		fds[3 * i + 1] = setups[i].near;
+		fds[3 * i + 2] = setups[i].stand_in;
+	}
+	fds[3 * count] = report[1];
+	error = detached_start(relay_run, &(struct relay_launch){ setups, count, report[1] }, fds,
+			       3 * count + 1);
+	sys_close(report[1]);
+	while (!error && sys_call(SYS_read, report[0], served, count) == -EINTR)
+		continue;
+	sys_close(report[0]);
+	return error ? error : -EAGAIN;
+}
+
+void relay_start(struct relay_setup *setups, size_t count)
+{
+	bool served[RELAY_SOCKETS] = { false };
+	const int error = launch(setups, count, served);
+
+	for (size_t i = 0; i < count; i++) {
+		sys_close(setups[i].near);
+		if (!served[i])
+			sys_close(setups[i].stand_in);
+		setups[i].stand_in =
+			conclude(setups[i].stream, served[i] ? setups[i].stand_in : error);
+	}
+}
+
 int relay_get_stand_in(struct stream *stream, struct claim claim)
 {
 	const int fd = stream->pollable.fd;
-	int stand_in = -ECONNREFUSED;
+	struct relay_setup setup;
+	int result = -ECONNREFUSED;
 	uint64_t inode;
 
-	/* In this order, since a relay that finds the ring empty does not start. */
-	if (!stream_needs_wrappers(stream) && !courier_is_busy(stream) &&
-	    !(stream->link && atomic_load(&stream->link->rx.control->recall) & LOAN_LENT))
+	if (!may_need_relay(stream))
 		return -ENOENT;
 	loan_await_lock(fd, F_WRLCK, SOCKET_LOCK_HAND_OFF);
 	inode = find_stand_in(fd);
 	if (inode)
-		stand_in = join(inode, claim);
-	if (stand_in == -ECONNREFUSED && needs_relay(stream))
-		stand_in = start(stream, claim);
+		result = join(inode, claim);
 	/* The borrower must find all that has arrived. */
-	if (stand_in >= 0)
+	if (result >= 0)
 		loan_refresh(fd);
-	else if (!needs_relay(stream))
-		stand_in = -ENOENT;
-	else if (stand_in != -EMFILE && stand_in != -ENOMEM)
-		stand_in = -EAGAIN;
-	socket_lock(fd, F_SETLK, F_UNLCK, SOCKET_LOCK_HAND_OFF);
-	return stand_in;
+	if (result != -ECONNREFUSED || !needs_relay(stream))
+		return conclude(stream, result);
+	result = make_stand_in(&setup, stream, claim);
+	if (result)
+		return conclude(stream, result);
+	relay_start(&setup, 1);
+	return setup.stand_in;
 }

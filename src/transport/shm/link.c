@@ -109,6 +109,17 @@ static void seal_tx(struct link *link)
 		wake_peer(link);
 }
 
+static void pause_tx(struct link *link)
+{
+	struct ring_control *control = link->tx.control;
+	uint64_t tail = atomic_load(&control->tail);
+
+	if (!(tail & RING_OPEN) || ring_position(tail) != atomic_load(&control->head) ||
+	    !atomic_compare_exchange_strong(&control->tail, &tail,
+					    (tail & ~RING_OPEN) | RING_WELCOME))
+		seal_tx(link);
+}
+
 static int commit(struct link *link, size_t size)
 {
 	struct shm_link *shm = shm_of(link);
@@ -251,6 +262,7 @@ static const struct link_ops shm_link_ops = {
 	.open = open_tx,
 	.commit = commit,
 	.seal_tx = seal_tx,
+	.pause_tx = pause_tx,
 	.settle_tx = settle_tx,
 	.tend = tend,
 	.close = close_link,
