@@ -69,6 +69,7 @@ tests_cases_SOURCES = \
 	tests/process/fork.cc \
 	tests/process/handoff.cc \
 	tests/process/holders.cc tests/process/holders.h \
+	tests/process/many.cc \
 	tests/process/numbers.cc \
 	tests/process/refusals.cc \
 	tests/process/relay.cc \
@@ -76,6 +77,7 @@ tests_cases_SOURCES = \
 	tests/process/sandbox.cc \
 	tests/process/stdio.cc \
 	tests/process/under_load.cc \
+	tests/session/reuse.cc \
 	tests/tcp/bad_buffers.cc \
 	tests/tcp/calls.cc \
 	tests/tcp/close.cc \
@@ -84,6 +86,7 @@ tests_cases_SOURCES = \
 	tests/tcp/fallback.cc \
 	tests/tcp/flow.cc \
 	tests/tcp/kernel_options.cc \
+	tests/tcp/memory.cc \
 	tests/tcp/options.cc \
 	tests/tcp/random_writes.cc \
 	tests/tcp/sendfile.cc \
@@ -96,6 +99,7 @@ tests_cases_SOURCES = \
 	tests/wait/epoll_edges.cc \
 	tests/wait/epoll_processes.cc \
 	tests/wait/epoll_sharing.cc \
+	tests/wait/herd.cc \
 	tests/wait/order.cc \
 	tests/wait/readiness.cc \
 	tests/wait/signals.cc \
@@ -119,7 +123,8 @@ tests_unit_SOURCES = \
 	tests/base/seccomp.c \
 	tests/base/sys.c \
 	tests/base/thread.c \
-	tests/ring/bulk.c \
+	tests/tcp/bulk.c src/tcp/bulk.c \
+	tests/ring/dgram_ring.c \
 	tests/ring/pace.c \
 	tests/wait/yield.c src/wait/yield.c
 

@@ -16,6 +16,7 @@
 /* Searches get one part in so many of the time, and may use up that of a few seconds at once. */
 #define SEARCH_SHARE 10
 #define SEARCH_CREDIT (5 * SECOND)
+#define GATHERING_TIME (5 * MILLISECOND)
 #define LONGEST_QUERY_REST (5 * SECOND)
 #define FRUITLESS_SEARCH_REST (30 * SECOND)
 /* USER_HZ is 100 on every architecture that Shunt supports. */
@@ -44,7 +45,7 @@ struct sighting {
 static struct {
 	struct lock lock;
 	_Atomic uint64_t number, first_valid;
-	uint64_t next_allowed;
+	uint64_t next_allowed, ended;
 	bool complete;
 	/* One more than the start time of the youngest process that could not be looked into. */
 	uint64_t hidden_until;
@@ -339,14 +340,18 @@ static enum procfs_verdict judge(struct procfs_query *query)
 enum procfs_verdict procfs_find_holder(struct procfs_query *query)
 {
 	enum procfs_verdict verdict = PROCFS_LATER;
+	bool is_new;
 
 	if (clock_now() < query->rests_until)
 		return PROCFS_UNKNOWN;
 	if (!lock_try(&search.lock))
 		return verdict;
+	is_new = !query->first_search;
 	verdict = judge(query);
-	if (verdict == PROCFS_LATER) {
+	/* Other sockets may be about to ask too, and then one search serves them all. */
+	if (verdict == PROCFS_LATER && !(is_new && clock_now() - search.ended < GATHERING_TIME)) {
 		search_again();
+		search.ended = clock_now();
 		verdict = judge(query);
 	}
 	lock_drop(&search.lock);

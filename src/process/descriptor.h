@@ -3,7 +3,7 @@
 
 #include "base/fd_thread.h"
 #include "process/file.h"
-#include "transport/rdma/device/fd_copy.h"
+#include "reactor/fd_copy.h"
 
 /* Before any descriptor is closed or replaced, so that the RDMA threads have no hand in it. */
 static inline void descriptor_prepare_close(void)

@@ -1,9 +1,9 @@
 /* A TCP socket in the descriptor table. */
 #pragma once
 
+#include "process/blocking.h"
 #include "process/file.h"
 #include "tcp/stream.h"
-#include "wait/blocking.h"
 
 struct tcp {
 	struct stream stream;

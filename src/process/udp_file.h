@@ -1,9 +1,9 @@
 /* A UDP socket: a dgram in the descriptor table. */
 #pragma once
 
+#include "process/blocking.h"
 #include "process/file.h"
 #include "udp/dgram.h"
-#include "wait/blocking.h"
 
 struct udp {
 	struct dgram dgram;

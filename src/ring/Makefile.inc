@@ -1,5 +1,4 @@
 libcommon_a_SOURCES += \
-	src/ring/bulk.c src/ring/bulk.h \
 	src/ring/datagram.h \
 	src/ring/dgram_ring.c src/ring/dgram_ring.h \
 	src/ring/memory.c src/ring/memory.h \

@@ -1,4 +1,5 @@
 TCP_FILES = \
+	src/tcp/bulk.c src/tcp/bulk.h \
 	src/tcp/close.c \
 	src/tcp/courier.c src/tcp/courier.h \
 	src/tcp/info.c \

@@ -1,5 +1,4 @@
 libshunt_so_SOURCES += \
-	src/wait/blocking.c src/wait/blocking.h \
 	src/wait/epoll.c src/wait/epoll.h \
 	src/wait/epoll_family.c src/wait/epoll_family.h \
 	src/wait/epoll_item.h \

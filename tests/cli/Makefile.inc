@@ -9,6 +9,7 @@ tests_commands_SOURCES = \
 	tests/cli/compare.cc \
 	tests/cli/lab.cc \
 	tests/cli/live.cc \
+	tests/cli/manual.cc \
 	tests/cli/shell.cc tests/cli/shell.h \
 	tests/preload/linking.cc
 

@@ -1,8 +1,12 @@
 #include <inttypes.h>
 #include <linux/tcp.h>
 #include <netinet/in.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/syscall.h>
+#include <unistd.h>
 
 #include "base/sys.h"
 #include "harness/harness.h"
@@ -96,4 +100,70 @@ void traffic_check_path(int fd, const struct traffic *before)
 		    now.kernel_sent - before->kernel_sent + now.kernel_received -
 			    before->kernel_received,
 		    now.fast_sent - before->fast_sent + now.fast_received - before->fast_received);
+}
+
+/* Visits each page that exists, once for each file although both ends may map it. */
+static void visit_ring_pages(void (*visit)(const char *page, size_t size, void *context),
+			     void *context)
+{
+	const size_t page = (size_t)getpagesize();
+	FILE *maps = fopen("/proc/self/maps", "re");
+	unsigned long inodes[256];
+	size_t count = 0;
+	char line[512];
+
+	CHECK(maps);
+	while (fgets(line, sizeof(line), maps)) {
+		char *start, *end, inode[32];
+		size_t known = 0;
+
+		if (!strstr(line, "memfd:shunt-link"))
+			continue;
+		CHECK_EQ(sscanf(line, "%p-%p %*s %*s %*s %31s", (void **)&start, (void **)&end,
+				inode),
+			 3);
+		CHECK(count < sizeof(inodes) / sizeof(inodes[0]));
+		inodes[count] = strtoul(inode, NULL, 10);
+		while (inodes[known] != inodes[count])
+			known++;
+		if (known < count)
+			continue;
+		count++;
+		for (; start < end; start += page) {
+			unsigned char exists = 0;
+
+			MUST(mincore(start, page, &exists));
+			if (exists & 1)
+				visit(start, page, context);
+		}
+	}
+	fclose(maps);
+}
+
+static void add_page(const char *page, size_t size, void *total)
+{
+	(void)page;
+	*(size_t *)total += size;
+}
+
+size_t rings_resident(void)
+{
+	size_t total = 0;
+
+	visit_ring_pages(add_page, &total);
+	return total;
+}
+
+static void search_page(const char *page, size_t size, void *context)
+{
+	const char **text = context;
+
+	if (*text && memmem(page, size, *text, strlen(*text)))
+		*text = NULL;
+}
+
+bool rings_contain(const char *text)
+{
+	visit_ring_pages(search_page, (void *)&text);
+	return !text;
 }

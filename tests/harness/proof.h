@@ -5,6 +5,7 @@
 #pragma once
 
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
 #include "shunt.h"
@@ -37,3 +38,8 @@ bool status_is_fast(int fd);
 void status_check_reason(int fd, const char *reason);
 /* It may be on any path, but not on the kernel for that reason. */
 void status_check_reason_is_not(int fd, const char *reason);
+
+/* Of the rings in shared memory that this process maps: how many bytes of their files exist, */
+size_t rings_resident(void);
+/* and whether the text is in any. */
+bool rings_contain(const char *text);

@@ -8,6 +8,7 @@ tests_datagrams_SOURCES = \
 	tests/udp/calls.c \
 	tests/udp/delivery.c \
 	tests/udp/fallback.c \
+	tests/udp/memory.c \
 	tests/udp/multicast.c \
 	tests/udp/numbers.c \
 	tests/udp/options.c \

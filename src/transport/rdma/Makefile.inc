@@ -1,6 +1,5 @@
 # These need no verbs, so their tests and fuzzers are in every build.
 libcommon_a_SOURCES += \
-	src/transport/rdma/device/fd_copy.c src/transport/rdma/device/fd_copy.h \
 	src/transport/rdma/rc/wire.c src/transport/rdma/rc/wire.h \
 	src/transport/rdma/ud/assembly.c src/transport/rdma/ud/assembly.h \
 	src/transport/rdma/ud/wire.c src/transport/rdma/ud/wire.h

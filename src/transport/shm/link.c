@@ -18,6 +18,7 @@ struct shm_link {
 	struct session *session;
 	uint32_t told_epoch;
 	bool stamped_last;
+	bool paused; /* this end made the ring welcome, which the reader may not have seen */
 	struct session_client client;
 	struct ring_slot slot;
 	enum shm_side side;
@@ -83,22 +84,6 @@ static ssize_t settle_rx(struct link *link, int fd)
 	return 0;
 }
 
-static bool open_tx(struct link *link, uint64_t kernel_start)
-{
-	struct ring_control *control = link->tx.control;
-	uint64_t tail = load_acquire(&control->tail);
-
-	/* While the ring is welcome the reader has no use for the last round's value. */
-	if (!(tail & RING_WELCOME))
-		return false;
-	store_relaxed(&control->kernel_start, kernel_start);
-	for (int attempt = 0; attempt < SWAP_ATTEMPTS && tail & RING_WELCOME; attempt++)
-		if (atomic_compare_exchange_strong(&control->tail, &tail,
-						   (tail & ~RING_WELCOME) | RING_OPEN))
-			return true;
-	return false;
-}
-
 static void seal_tx(struct link *link)
 {
 	const uint64_t tail = load_relaxed(&link->tx.control->tail);
@@ -114,10 +99,35 @@ static void pause_tx(struct link *link)
 	struct ring_control *control = link->tx.control;
 	uint64_t tail = atomic_load(&control->tail);
 
-	if (!(tail & RING_OPEN) || ring_position(tail) != atomic_load(&control->head) ||
-	    !atomic_compare_exchange_strong(&control->tail, &tail,
-					    (tail & ~RING_OPEN) | RING_WELCOME))
+	shm_of(link)->paused = tail & RING_OPEN &&
+			       ring_position(tail) == atomic_load(&control->head) &&
+			       atomic_compare_exchange_strong(&control->tail, &tail,
+							      (tail & ~RING_OPEN) | RING_WELCOME);
+	if (!shm_of(link)->paused)
 		seal_tx(link);
+}
+
+static bool open_tx(struct link *link, uint64_t kernel_start)
+{
+	struct ring_control *control = link->tx.control;
+	uint64_t tail = load_acquire(&control->tail);
+	const bool was_paused = shm_of(link)->paused;
+
+	shm_of(link)->paused = false;
+	/* Such a reader would go on with the ring, past what the kernel has carried meanwhile. */
+	if (was_paused && kernel_start != load_relaxed(&control->kernel_start)) {
+		seal_tx(link);
+		return false;
+	}
+	/* While the ring is welcome the reader has no use for the last round's value. */
+	if (!(tail & RING_WELCOME))
+		return false;
+	store_relaxed(&control->kernel_start, kernel_start);
+	for (int attempt = 0; attempt < SWAP_ATTEMPTS && tail & RING_WELCOME; attempt++)
+		if (atomic_compare_exchange_strong(&control->tail, &tail,
+						   (tail & ~RING_WELCOME) | RING_OPEN))
+			return true;
+	return false;
 }
 
 static int commit(struct link *link, size_t size)

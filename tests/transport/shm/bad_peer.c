@@ -6,6 +6,7 @@
 
 #include "base/name.h"
 #include "base/sys.h"
+#include "base/unix.h"
 #include "harness/harness.h"
 #include "session/format.h"
 
@@ -156,10 +157,84 @@ TEST_IN_C(BadPeer, GuestThatSpeaksAnotherProtocolStaysOnTheKernel)
 	greet(getuid(), other_magic, "protocol");
 }
 
+/* Returns whether the mail for that connection is answered within the time that an offer lives. */
+static bool is_mail_answered(int session, struct ready_set *ready, int raw)
+{
+	struct shm_mail mail = { MAIL_OFFER, .ring_size = SHM_MIN_RING,
+				 .cookie = honest_message(raw).cookie };
+	struct ucred self = { getpid(), geteuid(), getegid() };
+	char byte;
+
+	CHECK_EQ(flow_of_socket(&mail.flow, raw), 0);
+	ready->mail_count++;
+	CHECK_EQ(unix_send(session, &(struct unix_message){ &mail, sizeof(mail), .sender = &self }),
+		 sizeof(mail));
+	for (int round = 0; round < 50; round++) {
+		CHECK_EQ(KERNEL_CALL(SYS_write, raw, "x", 1), 1);
+		CHECK_EQ(KERNEL_CALL(SYS_read, raw, &byte, 1), 1);
+	}
+	return KERNEL_CALL(SYS_read, session, &mail, sizeof(mail)) == sizeof(mail) &&
+	       mail.kind == MAIL_ANSWER;
+}
+
+static void mail_as_root_and_as_stranger(const struct end raw[3])
+{
+	const struct name name = rendezvous_of(raw[0].fd);
+	struct shm_message message = honest_message(raw[0].fd);
+	struct session_memory *shared;
+	int session, fds[2];
+	char byte;
+
+	do {
+		CHECK_EQ(KERNEL_CALL(SYS_write, raw[0].fd, "x", 1), 1);
+		CHECK_EQ(KERNEL_CALL(SYS_read, raw[0].fd, &byte, 1), 1);
+	} while ((session = unix_connect(unix_socket(), &name)) < 0);
+	CHECK_EQ(write(session, &message, sizeof(message)), sizeof(message));
+	do {
+		CHECK_EQ(KERNEL_CALL(SYS_write, raw[0].fd, "x", 1), 1);
+		CHECK_EQ(KERNEL_CALL(SYS_read, raw[0].fd, &byte, 1), 1);
+	} while (unix_receive(session, &(struct unix_message){ &message, sizeof(message), fds,
+							       .fd_count = 2 }) < 0);
+	shared = sys_map(sizeof(*shared), fds[1]);
+	CHECK(is_mail_answered(session, &shared->ready[!message.session_side], raw[1].fd));
+	MUST(setuid(STRANGER));
+	CHECK(!is_mail_answered(session, &shared->ready[!message.session_side], raw[2].fd));
+}
+
+TEST_IN_C(BadPeer, SessionGivesNoConnectionOfAUserThatThePeerHasCeasedToBe)
+{
+	struct pollfd own[3];
+	struct end ends[3], raw[3];
+	pid_t peer;
+	char byte;
+
+	process_require_root();
+	for (size_t i = 0; i < 3; i++)
+		ends_connect(&raw[i], &ends[i]);
+	peer = MUST(fork());
+	for (size_t i = 0; i < 3; i++) {
+		close(peer ? raw[i].fd : ends[i].fd);
+		own[i] = (struct pollfd){ ends[i].fd, POLLIN, 0 };
+	}
+	if (!peer) {
+		mail_as_root_and_as_stranger(raw);
+		_exit(0);
+	}
+	for (bool is_open = true; is_open;) {
+		MUST(poll(own, 3, -1));
+		for (size_t i = 0; i < 3; i++)
+			if (own[i].revents)
+				is_open &= read(own[i].fd, &byte, 1) == 1 &&
+					   write(own[i].fd, &byte, 1) == 1;
+	}
+	CHECK_EQ(child_wait(peer), 0);
+}
+
 /* Answers the offer that `own` makes with this memory. */
 static void answer_with(int memory, uint32_t ring_size)
 {
-	const int fds[] = { MUST(memory), MUST(sys_memfd("session", sizeof(struct session_memory))) };
+	const int fds[] = { MUST(memory),
+			    MUST(sys_memfd("session", sizeof(struct session_memory))) };
 	union {
 		struct cmsghdr header;
 		char space[CMSG_SPACE(sizeof(fds))];
@@ -321,7 +396,7 @@ TEST_IN_C(BadPeer, ManyConnectionsUpgradeWhileSilentOnesFillTheOffers)
 		for (int round = 0; round < 6; round++)
 			exchange_with_raw_end(&own[0], other[0].fd);
 	}
-	/* The sockets, the offers and the lobby's door. */
+	/* The sockets, the offers and a netlink socket. */
 	CHECK(folder_size("/proc/self/fd") <= descriptors + 2 * SILENT + 4 + 1);
 	for (int i = 0; i < BUSY; i++) {
 		ends_connect(&own[i], &other[i]);

@@ -4,8 +4,8 @@
 
 #include "base/pool.h"
 #include "base/sys.h"
+#include "reactor/fd_copy.h"
 #include "transport/rdma/device/cq_source.h"
-#include "transport/rdma/device/fd_copy.h"
 
 /* Queues are pinned memory, so the first is small. Each further one is four times the last. */
 #define FIRST_ENTRIES UINT32_C(1024)

@@ -1,7 +1,7 @@
 #include "transport/rdma/device/detours.h"
 
 #include "base/fd_thread.h"
-#include "transport/rdma/device/fd_copy.h"
+#include "reactor/fd_copy.h"
 #include "transport/rdma/device/library.h"
 
 /* Every argument and result here is an integer or a pointer, and so travels in one register. */

@@ -11,7 +11,7 @@
 #include "base/pool.h"
 #include "base/sys.h"
 #include "config/config.h"
-#include "transport/rdma/device/fd_copy.h"
+#include "reactor/fd_copy.h"
 
 #define MAX_CM_CONTEXTS 64
 #define REMOVAL_INTERVAL (250 * MILLISECOND)

@@ -9,7 +9,7 @@
 #include "base/ownfd.h"
 #include "base/sys.h"
 #include "config/config.h"
-#include "transport/rdma/device/fd_copy.h"
+#include "reactor/fd_copy.h"
 
 /* Looking for libraries and devices is slow, so a failure is remembered for this long. */
 #define OBSTACLE_LIFETIME (2 * SECOND)

@@ -17,8 +17,8 @@
 #include "base/sys.h"
 #include "base/thread.h"
 #include "config/config.h"
+#include "reactor/fd_copy.h"
 #include "reactor/reactor.h"
-#include "transport/rdma/device/fd_copy.h"
 
 /* Opening a device takes milliseconds, so the thread outlasts a gap between connections. */
 #define LINGER (5 * SECOND)

@@ -1,5 +1,5 @@
 /* Large copies into a ring. */
-#include "ring/bulk.h"
+#include "tcp/bulk.h"
 
 #include "harness/check.h"
 #include "harness/pattern.h"

@@ -1,4 +1,4 @@
-#include "transport/rdma/device/fd_copy.h"
+#include "reactor/fd_copy.h"
 
 #include <linux/futex.h>
 #include <string.h>

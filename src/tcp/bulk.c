@@ -1,4 +1,4 @@
-#include "ring/bulk.h"
+#include "tcp/bulk.h"
 
 #include "base/clock.h"
 

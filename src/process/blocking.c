@@ -1,4 +1,4 @@
-#include "wait/blocking.h"
+#include "process/blocking.h"
 
 #include <string.h>
 #include <sys/time.h>

@@ -1,0 +1,163 @@
+/* Later connections between two processes use their session, and its rings. */
+#include <sys/socket.h>
+
+#include <atomic>
+#include <vector>
+
+#include "harness/cases.h"
+
+namespace
+{
+std::atomic<int> set_up_calls;
+
+int count_set_up(const seccomp_data *call)
+{
+	set_up_calls += call->nr == SYS_memfd_create || call->args[0] == AF_UNIX ||
+			call->args[0] == AF_NETLINK;
+	return 0;
+}
+
+void count_set_up_calls()
+{
+	const long calls[] = { SYS_socket, SYS_memfd_create };
+	call_filter filter;
+
+	call_filter_init(&filter, calls, std::size(calls), SECCOMP_RET_USER_NOTIF,
+			 SECCOMP_RET_ALLOW);
+	call_supervise(&filter, count_set_up);
+}
+
+class ShmSession : public Fast
+{
+protected:
+	void reconnect()
+	{
+		end_close(&client);
+		end_close(&server);
+		ends_connect(&client, &server);
+		ends_make_fast(&client, &server);
+	}
+
+	void send_secret() const
+	{
+		char bytes[sizeof(SECRET)];
+
+		ASSERT_EQ(send(client.fd, SECRET, sizeof(SECRET), 0), (ssize_t)sizeof(SECRET));
+		ASSERT_EQ(recv(server.fd, bytes, sizeof(bytes), MSG_WAITALL),
+			  (ssize_t)sizeof(SECRET));
+		EXPECT_EQ(rings_contain(SECRET), test_has_shunt());
+	}
+
+	static constexpr char SECRET[] = "for this connection only";
+};
+
+TEST_F(ShmSession, SecondConnectionNeedsNoSocketAndNoMemfd)
+{
+	count_set_up_calls();
+	for (int round = 0; round < 3; round++)
+		reconnect();
+	EXPECT_EQ(set_up_calls, 0);
+}
+
+TEST_F(ShmSession, RingsAreWipedBetweenConnections)
+{
+	send_secret();
+	reconnect();
+	EXPECT_FALSE(rings_contain(SECRET));
+}
+
+TEST_F(ShmSession, ForkedChildSeesNoLaterConnection)
+{
+	std::vector<end> ends(6);
+	stage *const steps = stage_new();
+
+	/* The last of these leaves slots to spare in a block, which its unread byte keeps mapped.
+	 */
+	for (size_t i = 0; i < ends.size(); i += 2) {
+		ends_connect(&ends[i], &ends[i + 1]);
+		ends_make_fast(&ends[i], &ends[i + 1]);
+		end_deliver(&ends[i], &ends[i + 1], 1);
+	}
+
+	const pid_t child = in_child([&] {
+		stage_await(steps, 1);
+		EXPECT_FALSE(rings_contain(SECRET));
+		for (size_t i = 1; i < ends.size(); i += 2)
+			end_receive(&ends[i], 1);
+	});
+
+	for (end &each : ends)
+		end_close(&each);
+	reconnect();
+	send_secret();
+	stage_reach(steps, 1);
+	EXPECT_EQ(child_wait(child), 0);
+}
+
+TEST_F(ShmSession, ManyConnectionsShareFewMemfds)
+{
+	std::vector<end> ends(2 * 200);
+
+	count_set_up_calls();
+	for (size_t i = 0; i < ends.size(); i += 2) {
+		ends_connect(&ends[i], &ends[i + 1]);
+		ends_make_fast(&ends[i], &ends[i + 1]);
+	}
+	EXPECT_LE(set_up_calls, 10);
+}
+
+TEST(ShmSessionEnd, ComesWhenItHasLainIdle)
+{
+	const int listener = net_listen(NET_IPV4);
+	const auto connect_to_peer = [&] {
+		const pid_t peer =
+			peer_start(PEER_SHUNT, "connect %d follow echo", net_port(listener));
+		const end own = { MUST(accept4(listener, nullptr, nullptr, SOCK_CLOEXEC)), nullptr,
+				  nullptr };
+
+		end_make_fast(&own, true);
+		return std::pair(own.fd, peer);
+	};
+	pollfd kept = { connect_to_peer().first, POLLIN, 0 };
+	end client, server;
+
+	ASSERT_EQ(poll(&kept, 1, 10), 0);
+
+	const size_t descriptors = folder_size("/proc/self/fd");
+
+	ends_connect(&client, &server);
+	ends_make_fast(&client, &server);
+	end_close(&client);
+	end_close(&server);
+	AWAIT(!poll(&kept, 1, 100) && folder_size("/proc/self/fd") <= descriptors);
+}
+
+/* Returns whether it left the kernel, or tried to. */
+bool exchange_on_new_connection(int rounds)
+{
+	end client, server;
+
+	ends_connect(&client, &server);
+	for (int round = 0; round < rounds; round++)
+		ends_exchange(&client, &server);
+
+	const bool has_offered =
+		test_has_shunt() && strcmp(status_of(client.fd).reason, "young") != 0;
+
+	end_close(&client);
+	end_close(&server);
+	return has_offered;
+}
+
+TEST(ShmYouth, LastsLongerWhereUpgradesHaveNotPaid)
+{
+	EXPECT_EQ(exchange_on_new_connection(10), test_has_shunt());
+	for (int connection = 0; connection < 10; connection++)
+		exchange_on_new_connection(10);
+	EXPECT_FALSE(exchange_on_new_connection(10));
+	EXPECT_EQ(exchange_on_new_connection(200), test_has_shunt());
+	for (int connection = 0; connection < 10; connection++)
+		exchange_on_new_connection(30);
+	EXPECT_EQ(exchange_on_new_connection(10), test_has_shunt());
+}
+} // namespace
