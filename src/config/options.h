@@ -27,11 +27,13 @@
 #define UPGRADE_OPTIONS(X)                                                                       \
 	X(upgrade, after_calls, NUMBER, .initial = "8", .latency = "0", .max = 1000000000,       \
 	  .help = "Offer an upgrade after this many reads and writes on a connection. With 0 "   \
-		  "the offer is made as soon as it connects.")                                   \
+		  "the offer is made as soon as it connects. Otherwise it comes later while "    \
+		  "most connections end too soon to repay it.")                                  \
 	X(upgrade, after_bytes, SIZE, .initial = "256K", .throughput = "64K", .max = 1024 * GIB, \
 	  .help = "Offer an upgrade after this much traffic, if that comes first.")              \
 	X(upgrade, max_offers, NUMBER, .initial = "64", .min = 1, .max = 65536,                  \
-	  .help = "The most offers that one process keeps pending. Each holds a descriptor.")
+	  .help = "The most offers to new peers that a process keeps pending. Each holds a "     \
+		  "descriptor.")
 
 #define STREAM_OPTIONS(X)                                                                          \
 	X(stream, stall, TIME, .initial = "1ms", .latency = "200us", .throughput = "2ms",          \
@@ -53,7 +55,8 @@
 
 #define MEMORY_OPTIONS(X)                                                                       \
 	X(memory, prefault, FLAG, .initial = "false",                                           \
-	  .help = "Fault in a ring's pages when it is made, instead of at their first use.")    \
+	  .help = "Fault in a ring's pages when it is made, instead of at their first use, "    \
+		  "and keep them while it is idle.")                                            \
 	X(memory, huge_pages, FLAG, .initial = "false",                                         \
 	  .help = "Ask for transparent huge pages. Only a ring of 2M or more can get them.")    \
 	X(memory, numa_node, INDEX, .initial = "auto", .max = 1023,                             \

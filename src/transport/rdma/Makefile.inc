@@ -27,6 +27,7 @@ libcommon_a_SOURCES += \
 	src/transport/rdma/rc/rc.h \
 	src/transport/rdma/rc/reader.c \
 	src/transport/rdma/rc/resume.c \
+	src/transport/rdma/rc/setup.c src/transport/rdma/rc/setup.h \
 	src/transport/rdma/rc/writer.c \
 	src/transport/rdma/transport.c src/transport/rdma/transport.h \
 	src/transport/rdma/ud/group.c \

@@ -3,6 +3,7 @@
 
 #include "harness/harness.h"
 #include "transport/rdma/rc/offer.h"
+#include "transport/rdma/rc/rc.h"
 
 struct side {
 	int fd;

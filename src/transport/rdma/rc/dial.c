@@ -14,7 +14,7 @@
 
 static bool is_greeting(const struct rc_offer *offer)
 {
-	return offer->rc && offer->rc->connected;
+	return offer->rc && rc_progress(offer->rc).is_connected;
 }
 
 static void try_again(struct rc_offer *offer)
@@ -22,7 +22,7 @@ static void try_again(struct rc_offer *offer)
 	const unsigned int pairs = offer->attempts / WIRE_PORT_CHOICES;
 
 	/* A QP that no connection has touched serves for the next try. */
-	if (offer->rc && (offer->rc->link.mapping || offer->device->iwarp))
+	if (offer->rc && (rc_progress(offer->rc).has_memory || offer->device->iwarp))
 		offer_drop_link(offer);
 	fabric_destroy_id(&offer->id);
 	knock_end(&offer->knock);
@@ -73,15 +73,11 @@ static void resolve(struct rc_offer *offer)
 /* The listener hears of the connection only now, so that it finds the hello in place. */
 static void check_greeting(struct rc_offer *offer)
 {
-	struct rc *rc = offer->rc;
-	bool landed;
+	const struct rc_progress progress = rc_progress(offer->rc);
 
-	lock_take(&rc->lock);
-	landed = rc->sending.probes_done;
-	lock_drop(&rc->lock);
-	if (load_relaxed(&rc->broken))
+	if (progress.is_broken)
 		try_again(offer);
-	else if (!landed)
+	else if (!progress.hello_has_landed)
 		return;
 	else if (!offer->device->iwarp && cm.establish(offer->id))
 		try_again(offer);
@@ -175,16 +171,11 @@ static void step(struct rc_offer *offer)
 static void greet(struct rc_offer *offer)
 {
 	struct wire_transcript *transcript = &offer->transcript;
-	struct rc *rc = offer->rc;
 
 	wire_sign_hello(transcript);
 	offer_engage(offer);
 	offer_connect(offer, &transcript->reply.region);
-	lock_take(&rc->lock);
-	rc_post_hello(rc, &transcript->hello);
-	rc_announce(rc, NOTE_NONE);
-	rc_advance(rc);
-	lock_drop(&rc->lock);
+	rc_send_hello(offer->rc, &transcript->hello);
 	worker_post(&offer->job, 0);
 }
 
@@ -201,7 +192,7 @@ static void take_reply(struct rc_offer *offer, const struct fabric_event *event)
 		try_again(offer);
 		return;
 	}
-	offer->rc->queues.mtu_limit = transcript->reply.region.mtu;
+	rc_limit_mtu(offer->rc, transcript->reply.region.mtu);
 	/* Only now, so that a peer without Shunt costs no locked memory. */
 	reason = offer_add_memory(offer, transcript->reply.prefix.ring_shift,
 				  &transcript->hello.region);

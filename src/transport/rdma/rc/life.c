@@ -173,8 +173,9 @@ static void take_id(struct rc *rc, struct rdma_cm_id *id)
 	device_use(rc->queues.device, &rc->user, id->port_num);
 }
 
-void rc_start(struct rc *rc, struct rdma_cm_id *id)
+void rc_start(struct rc *rc, struct rdma_cm_id *id, void (*needs_attention)(struct wait_queue *))
 {
+	rc->needs_attention = needs_attention;
 	lock_take(&rc->lock);
 	rc->handshake = NULL;
 	lock_drop(&rc->lock);

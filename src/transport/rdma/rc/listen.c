@@ -30,13 +30,13 @@ static enum reason start_listening(struct rc_offer *offer)
 /* No event tells of the hello, but it usually lands before the one that says "established". */
 static void look_for_hello(struct rc_offer *offer)
 {
-	const volatile struct wire_hello *hello = &offer->rc->queues.scratch->control.hello;
+	const volatile struct wire_hello *hello = rc_peer_hello(offer->rc);
 	const uint64_t now = clock_now(), waited = now - offer->attempt_time;
 	enum reason reason;
 
 	offer->transcript.hello = *hello;
 	reason = wire_check_hello(&offer->transcript);
-	if (load_relaxed(&offer->rc->broken)) {
+	if (rc_progress(offer->rc).is_broken) {
 		offer_drop_link(offer);
 	} else if (!reason) {
 		offer_connect(offer, &offer->transcript.hello.region);
@@ -110,7 +110,7 @@ static void accept_request(struct rc_offer *offer, struct rdma_cm_id *id)
 
 	offer->id = id;
 	reply->region.mtu = device_port_mtu(offer->device, offer->user.port);
-	offer->rc->queues.mtu_limit = reply->region.mtu;
+	rc_limit_mtu(offer->rc, reply->region.mtu);
 	wire_sign_reply(&offer->transcript);
 	if (rc_bring_to(offer->rc, id, IBV_QPS_RTS, offer->traffic_class)) {
 		offer_drop_link(offer);

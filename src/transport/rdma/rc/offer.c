@@ -57,11 +57,7 @@ enum reason offer_bind(struct rc_offer *offer, uint16_t port, struct rdma_cm_id 
 
 enum reason offer_create_link(struct rc_offer *offer)
 {
-	const enum reason reason = rc_create(offer->device, &offer->rc);
-
-	if (!reason)
-		offer->rc->handshake = &offer->job;
-	return reason;
+	return rc_create(offer->device, &offer->job, &offer->rc);
 }
 
 enum reason offer_add_memory(struct rc_offer *offer, uint8_t shift, struct wire_region *region)
@@ -95,11 +91,7 @@ void offer_extend(struct rc_offer *offer)
 
 void offer_engage(struct rc_offer *offer)
 {
-	struct rc *rc = offer->rc;
-
-	lock_take(&rc->lock);
-	rc_post_receives(rc, 0, rc->queues.receive_depth);
-	lock_drop(&rc->lock);
+	rc_open_receives(offer->rc);
 	offer->attempt_time = clock_now();
 	offer_extend(offer);
 }
@@ -108,18 +100,10 @@ void offer_connect(struct rc_offer *offer, const struct wire_region *peer)
 {
 	const struct wire_transcript *transcript = &offer->transcript;
 	const bool listens = offer->role == &listen_role;
-	struct rc *rc = offer->rc;
+	const uint8_t *request = transcript->request.nonce, *reply = transcript->reply.nonce;
 
-	lock_take(&rc->lock);
-	memcpy(rc->resume_out.header.nonce,
-	       listens ? transcript->reply.nonce : transcript->request.nonce, WIRE_NONCE_SIZE);
-	memcpy(rc_resume_in(&rc->link)->nonce,
-	       listens ? transcript->request.nonce : transcript->reply.nonce, WIRE_NONCE_SIZE);
-	rc->remote = offer->flow.remote;
-	rc->queues.peer = *peer;
-	rc->sending.granted += peer->receives;
-	rc->connected = true;
-	lock_drop(&rc->lock);
+	rc_connect(offer->rc, &offer->flow.remote, peer, listens ? reply : request,
+		   listens ? request : reply);
 }
 
 void offer_drop_link(struct rc_offer *offer)
@@ -145,18 +129,18 @@ struct rdma_conn_param offer_parameters(const struct rc_offer *offer, const void
 					 .responder_resources = 1,
 					 .initiator_depth = 1,
 					 .retry_count = (uint8_t)config.rdma.retries,
-					 .qp_num = offer->rc->queues.qp->qp_num };
+					 .qp_num = rc_progress(offer->rc).qp_num };
 }
 
 uint32_t offer_qp_num(const struct rc_offer *offer)
 {
-	return offer->device->iwarp ? 0 : offer->rc->queues.qp->qp_num;
+	return offer->device->iwarp ? 0 : rc_progress(offer->rc).qp_num;
 }
 
 static void discard(struct rc_offer *offer)
 {
 	if (offer->link)
-		rc_ops.close(&offer->link->link);
+		rc_close(offer->link);
 	pool_free(&offer_pool, offer);
 }
 
@@ -191,8 +175,7 @@ void offer_succeed(struct rc_offer *offer)
 {
 	struct rc *rc = offer->rc;
 
-	rc->needs_attention = offer->needs_attention;
-	rc_start(rc, offer->id);
+	rc_start(rc, offer->id, offer->needs_attention);
 	conclude(offer, REASON_NONE, rc);
 }
 
@@ -326,24 +309,6 @@ enum reason rc_offer(const struct offer_request *request, struct offer **result)
 	return REASON_OFFERED;
 }
 
-/* Returns why the link ended before the stream came for it, or REASON_NONE. */
-static enum reason hand_over(struct rc *rc, struct wait_queue *waiters)
-{
-	enum reason reason;
-
-	lock_take(&rc->lock);
-	reason = load_relaxed(&rc->broken);
-	if (!reason && rc->evicting)
-		reason = REASON_IDLE;
-	if (!reason) {
-		rc->collected = true;
-		rc->link.waiters = waiters;
-		sys_call(SYS_madvise, rc->link.mapping, rc->link.mapping_size, MADV_DOFORK);
-	}
-	lock_drop(&rc->lock);
-	return reason;
-}
-
 enum reason rc_collect(struct offer *base, struct link **link)
 {
 	struct rc_offer *offer = (struct rc_offer *)base;
@@ -355,11 +320,9 @@ enum reason rc_collect(struct offer *base, struct link **link)
 	lock_take(&offer->lock);
 	lock_drop(&offer->lock);
 	if (!reason)
-		reason = hand_over(offer->link, offer->waiters);
-	if (!reason) {
-		*link = &offer->link->link;
+		reason = rc_hand_over(offer->link, offer->waiters, link);
+	if (!reason)
 		offer->link = NULL;
-	}
 	discard(offer);
 	return reason;
 }

@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "transport/rdma/rc/rc.h"
+#include "transport/rdma/rc/setup.h"
 
 struct rc_offer;
 

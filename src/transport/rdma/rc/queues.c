@@ -79,7 +79,7 @@ static bool create_queues(struct rc *rc, struct device *device)
 	return queues->receive_cq && create_qp(rc);
 }
 
-enum reason rc_create(struct device *device, struct rc **result)
+enum reason rc_create(struct device *device, struct job *handshake, struct rc **result)
 {
 	struct rc *rc;
 
@@ -89,6 +89,7 @@ enum reason rc_create(struct device *device, struct rc **result)
 	if (!rc)
 		return REASON_NO_MEMORY;
 	rc_init(rc);
+	rc->handshake = handshake;
 	qp_count++;
 	if (!create_queues(rc, device)) {
 		rc_release(rc);

@@ -2,10 +2,11 @@
  * A link over one RC queue pair. The application's threads drive it; the worker steps in when they
  * are away. Either may take any step, so every wait is a stage that whoever comes next moves on.
  *
+ *   setup.c    what the rendezvous does to a link
  *   queues.c   makes and destroys the verbs objects
  *   post.c     turns what is due into work requests, and takes their completions
  *   cursors.h  shows the stream how far the peer has written and read
- *   news.c     takes in the peer's notes and immediates
+ *   news.c     takes in the peer's notes and immediate data
  *   reader.c   opens and closes the rx ring
  *   writer.c   opens and closes the tx ring
  *   ops.c      what the stream calls
@@ -15,9 +16,7 @@
  */
 #pragma once
 
-#include "transport/rdma/device/fabric.h"
-#include "transport/rdma/rc/wire.h"
-#include "transport/transport.h"
+#include "transport/rdma/rc/setup.h"
 
 enum rx_stage {
 	RX_CLOSED,
@@ -212,14 +211,6 @@ struct rc {
 
 /* queues.c: worker only. */
 
-/* The ring size to ask for, as a power of two, given the policy's (0 for automatic). */
-uint8_t rc_choose_ring_shift(uint32_t ring_size);
-/* Makes the QP. Returns REASON_NONE or the shortage. */
-enum reason rc_create(struct device *device, struct rc **rc);
-/* Maps and registers the rings, and describes them for the peer. */
-enum reason rc_add_memory(struct rc *rc, uint8_t ring_shift, struct wire_region *region);
-/* Takes the QP as far as `state`, with the addressing that the connection manager found. */
-int rc_bring_to(struct rc *rc, struct rdma_cm_id *id, enum ibv_qp_state state, int traffic_class);
 /* Destroys the verbs objects. The rings stay mapped. */
 void rc_release(struct rc *rc);
 /* Any thread, once released. */
@@ -382,10 +373,6 @@ void rc_unwatch(struct rc *rc);
 uint64_t rc_wait_clock(void);
 /* With no link's lock: starts every link's deadline, so that they run out together. */
 void rc_probe_all(void);
-/* Worker: begins to end the link that has been idle longest. False if none is idle enough. */
-bool rc_evict_one(void);
-/* Worker: whether such a link has yet to end. */
-bool rc_is_evicting(void);
 
 /* life.c */
 
@@ -397,12 +384,3 @@ void rc_break_fabric(struct rc *rc);
 void rc_end(struct rc *rc, enum reason reason);
 /* Worker: readies a link that rc_create() has made. */
 void rc_init(struct rc *rc);
-/* Worker: the handshake is over. The link takes over the id, and the hold on the worker. */
-void rc_start(struct rc *rc, struct rdma_cm_id *id);
-/* Worker: frees a link whose handshake did not finish. */
-void rc_discard(struct rc *rc);
-/*
- * Worker: the same, for an iWARP id with an unanswered request, whose destruction would wait for
- * the answer. Takes over the id and a hold on the worker.
- */
-void rc_discard_at_next_event(struct rc *rc, struct rdma_cm_id *id);
