@@ -10,6 +10,7 @@ shunt_SOURCES = \
 	tools/cli/doctor.c tools/cli/doctor.h \
 	tools/cli/doctor_rdma.c \
 	tools/cli/fabric.c \
+	tools/cli/figures.c tools/cli/figures.h \
 	tools/cli/import.c tools/cli/import.h \
 	tools/cli/keygen.c \
 	tools/cli/library.c \
@@ -27,6 +28,12 @@ shunt_SOURCES = \
 	tools/cli/stat_table.c \
 	tools/cli/toggle.c
 include tools/cli/bench/Makefile.inc
+
+# For tools/compare.
+noinst_PROGRAMS = tabulate
+tabulate_LDADD = libcommon.a
+tabulate_SOURCES = tools/tabulate/chart.c tools/tabulate/line.h tools/tabulate/main.c \
+	tools/cli/cli.c tools/cli/figures.c tools/cli/output.c
 
 # Installed as an example, so that an installation never replaces a host's settings.
 dist_pkgdata_DATA = config/shunt.conf

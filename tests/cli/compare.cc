@@ -13,15 +13,8 @@ protected:
 	std::string table(const std::string &rounds) const
 	{
 		write("rounds", rounds);
-		return ok("tr '|' '\\t' <rounds | " + awk("table") +
-			  " results=results name=row - | tr -s ' '");
-	}
-
-	static std::string awk(const std::string &program)
-	{
-		return "awk -F '\\t' -f \"$SOURCE/tools/lib/compare-format.awk\" "
-		       "-f \"$SOURCE/tools/lib/compare-" +
-		       program + ".awk\"";
+		return ok("(echo 'row|row'; cat rounds) | tr '|' '\\t' | tee -a all |"
+			  "\"$BUILD/tabulate\" host results | sed 1d | tr -s ' '");
 	}
 };
 
@@ -52,7 +45,8 @@ TEST_F(Compare, ChartsOnlyWhatWasFast)
 {
 	table("line|a <b> & c|ns|kernel|gain|4\nbase|1|8000|kernel\nshunt|1|200|shm\n");
 	table("line|slow|/s|kernel|gain|4\nbase|1|10|kernel\nshunt|1|10|kernel\n");
-	const std::string chart = ok(awk("chart") + " results");
+	const std::string chart =
+		ok("\"$BUILD/tabulate\" host results chart <all >table; cat chart");
 
 	EXPECT_TRUE(has(chart,
 			{ "<svg", "a &lt;b&gt; &amp; c", "8.00 µs", "200 ns", "40×", "</svg>" }));
@@ -67,7 +61,7 @@ TEST_F(Compare, RunsARowAndProvesItsPath)
 	if (CPU_COUNT(&cpus) < 2)
 		case_skip("needs two CPUs");
 	/* As its second half, which installs and builds nothing. */
-	EXPECT_TRUE(has(ok("ln -s \"$BUILD/shunt\" .; BUILD_DIR=. COMPARE_SCRATCH=. "
+	EXPECT_TRUE(has(ok("ln -s \"$BUILD\"/{shunt,tabulate} .; BUILD_DIR=. COMPARE_SCRATCH=. "
 			   "SHUNT_STREAM_STALL=1min \"$SOURCE/tools/compare\" -r 1 floor"),
 			{ "64 B one way", "cache line", " shm ", "<= 2x", "of 1 targets met" }));
 	EXPECT_TRUE(has(read("compare.tsv"), { "floor\t", "\tshm\t" }));

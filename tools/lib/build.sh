@@ -21,7 +21,7 @@ build_sources() {
 	mkdir -p "$folder/sources" &&
 		tar -C "$top" -c --exclude={.git,.deps,.dirstamp,'*.o','*.a','*.so',Makefile} \
 			--exclude={'config.status',config.log,build-config.h,stamp-h1,shunt.pc,'*.[157]'} \
-			--anchored --exclude={'./build*',"./${BUILD_DIR#"$top"/}",./shunt} . |
+			--anchored --exclude={'./build*',"./${BUILD_DIR#"$top"/}",./shunt,./tabulate} . |
 		tar -C "$folder/sources" -x --no-same-owner &&
 		find "$folder/sources/tests" -maxdepth 1 -type f -executable ! -name run -delete &&
 		echo "$folder/sources"

@@ -44,7 +44,7 @@ void in_place_send(const struct talk *talk, uint64_t header)
 	header = htole64(header);
 	for (size_t done = 0; done < talk->size; done += MAX_PIECE) {
 		const size_t size = min_size(talk->size - done, MAX_PIECE);
-		void *room = reserve(talk, size);
+		void *room = talk->copies ? talk->outgoing : reserve(talk, size);
 
 		memset(room, 'x', size);
 		if (!done)
@@ -66,9 +66,11 @@ uint64_t in_place_receive(const struct talk *talk)
 	uint64_t header = 0;
 
 	for (size_t done = 0; done < talk->size;) {
-		const void *data;
-		const ssize_t count = shunt_receive(talk->fd, &data, talk->incoming,
-						    min_size(talk->size - done, MAX_PIECE), 0);
+		const size_t piece = min_size(talk->size - done, MAX_PIECE);
+		const void *data = talk->incoming;
+		const ssize_t count =
+			talk->copies ? recv(talk->fd, talk->incoming, piece, 0)
+				     : shunt_receive(talk->fd, &data, talk->incoming, piece, 0);
 		const size_t size = (size_t)count;
 
 		if (unlikely(count <= 0)) {
@@ -81,7 +83,7 @@ uint64_t in_place_receive(const struct talk *talk)
 		else if (done < sizeof(header))
 			memcpy((char *)&header + done, data, min_size(size, sizeof(header) - done));
 		read_lines(data, size);
-		if (unlikely(shunt_release(talk->fd, data)))
+		if (!talk->copies && unlikely(shunt_release(talk->fd, data)))
 			talk_fail(-1, "release a message");
 		count_piece(talk, size, data != talk->incoming);
 		done += size;

@@ -6,8 +6,8 @@
 #include "build-config.h"
 #include "plan.h"
 
-static const char *const side_keys[SIDE_COUNT] = { "floor", "kernel", "shunt", "in_place",
-						   "warmed" };
+static const char *const side_keys[SIDE_COUNT] = { "floor",    "kernel", "shunt",
+						   "in_place", "warmed", "copied" };
 
 static void print_number(const char *key, double number)
 {
@@ -77,6 +77,8 @@ static void print_proof_and_ratios(const struct row *row, enum side side)
 		print_count("fast_idle_sockets", series->fast_idle_sockets);
 	if (side == SIDE_IN_PLACE)
 		print_number("in_place_share", series_in_place_share(series));
+	if (side == SIDE_IN_PLACE && row->sides[SIDE_COPIED].rounds)
+		print_number("gain_over_copied", row_speed_ratio(row, side, SIDE_COPIED));
 	print_number("gain", row_speed_ratio(row, side, SIDE_KERNEL));
 	if (row->sides[SIDE_FLOOR].rounds)
 		print_number("times_floor", row_speed_ratio(row, SIDE_FLOOR, side));

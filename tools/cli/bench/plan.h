@@ -1,6 +1,7 @@
 /* What a run is to measure, and what it found. */
 #pragma once
 
+#include "../figures.h"
 #include "histogram.h"
 #include "stats/reason.h"
 #include "trial.h"
@@ -78,8 +79,11 @@ const char *side_title(enum side side);
 void rows_print_notes(const struct plan *plan, const struct row *rows, size_t count);
 void plan_print_drift(const struct plan *plan);
 void row_print_histogram(const struct row *row);
-/* Three digits and a unit. */
-struct message format_time(double nanoseconds);
+
+static inline struct message format_time(double nanoseconds)
+{
+	return format_amount(nanoseconds, "ns");
+}
 
 /* One line on stderr that is rewritten in place, if that is a terminal. */
 void progress_show(size_t done, size_t total, const char *text);

@@ -21,47 +21,18 @@ struct message row_title(const struct row *row)
 
 const char *side_title(enum side side)
 {
-	static const char *const titles[SIDE_COUNT] = { "floor", "kernel", "Shunt", "in place",
-							"warmed" };
+	static const char *const titles[SIDE_COUNT] = { "floor",    "kernel", "Shunt",
+							"in place", "warmed", "copied" };
 
 	return titles[side];
-}
-
-/* For three significant digits. */
-static int decimals_of(double number)
-{
-	return (number < 99.95) + (number < 9.995) + (number < 0.0995);
-}
-
-struct message format_time(double nanoseconds)
-{
-	static const char *const units[] = { "ns", "us", "ms", "s" };
-	struct message text = { 0 };
-	size_t unit = 0;
-
-	for (; nanoseconds >= 999.5 && unit + 1 < ARRAY_SIZE(units); unit++)
-		nanoseconds /= 1000;
-	message_add(&text, "%.*f %s", unit ? decimals_of(nanoseconds) : 0, nanoseconds,
-		    units[unit]);
-	return text;
 }
 
 static void add_number(struct table *table, double number, const char *suffix)
 {
 	if (number > 0)
-		table_add(table, COLOUR_NONE, "%.*f%s", decimals_of(number), number, suffix);
+		table_add(table, COLOUR_NONE, "%s%s", format_number(number).text, suffix);
 	else
 		table_add(table, COLOUR_NONE, "%s", "");
-}
-
-static void add_rate(struct table *table, double rate)
-{
-	if (rate >= 999500)
-		add_number(table, rate / 1e6, " M");
-	else if (rate >= 999.5)
-		add_number(table, rate / 1e3, " k");
-	else
-		table_add(table, COLOUR_NONE, "%.0f", rate);
 }
 
 /* Rounded down, so that only all of it is 100. */
@@ -98,7 +69,7 @@ static void add_figures(struct table *table, const struct row *row, enum side si
 				  format_time(series_quantile(series, tails[i])).text);
 		return;
 	}
-	add_rate(table, figure);
+	table_add(table, COLOUR_NONE, "%s", format_amount(figure, "").text);
 	if (row->test == TEST_CONNECT) {
 		table_add(table, COLOUR_NONE, "%s", format_time(cpu_time).text);
 		return;
@@ -211,6 +182,8 @@ static void print_legend(const struct plan *plan)
 	if (has_run(plan, SIDE_IN_PLACE))
 		puts("\"In place\" is Shunt through <shunt.h>, with messages made and read in the "
 		     "ring.");
+	if (has_run(plan, SIDE_COPIED))
+		puts("\"Copied\" makes and reads them as well, but uses send() and recv().");
 	if (has_run(plan, SIDE_WARMED))
 		puts("\"Warmed\" is Shunt with shunt_warm() between that work and the send.");
 	if (plan->no_floor.length) {

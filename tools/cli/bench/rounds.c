@@ -157,6 +157,8 @@ static bool has_side(const struct plan *plan, const struct row *row, enum side s
 	if (side == SIDE_FLOOR &&
 	    (plan->no_floor.length || (!plan->host && !test_is_ping_pong(row->test))))
 		return false;
+	if (side == SIDE_COPIED && row->size < LARGE_MESSAGE_SIZE)
+		return false;
 	return test_has_side(row->test, row->protocol, side);
 }
 
@@ -195,8 +197,8 @@ static void measure_round(struct run *run, size_t index, size_t round)
 	struct row *row = &plan->rows[index];
 	struct message text = { 0 };
 	/* Shunt is next in time to both of the sides that it is compared with. */
-	static const enum side order[SIDE_COUNT] = { SIDE_FLOOR, SIDE_SHUNT, SIDE_KERNEL,
-						     SIDE_IN_PLACE, SIDE_WARMED };
+	static const enum side order[SIDE_COUNT] = { SIDE_FLOOR,    SIDE_SHUNT,	 SIDE_KERNEL,
+						     SIDE_IN_PLACE, SIDE_COPIED, SIDE_WARMED };
 
 	message_add(&text, "%s, %s, round %zu of %zu", test_names[row->test], row_title(row).text,
 		    round + 1, (size_t)plan->rounds);

@@ -1,6 +1,4 @@
 /* From the outcomes of trials to figures and ratios. */
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "plan.h"
@@ -48,32 +46,14 @@ void series_add(struct series *series, const struct trial *trial, const struct o
 	series->rounds++;
 }
 
-static int compare_numbers(const void *a, const void *b)
-{
-	const double first = *(const double *)a, second = *(const double *)b;
-
-	return (first > second) - (first < second);
-}
-
-static double median(const double *numbers, size_t count)
-{
-	double sorted[MAX_ROUNDS];
-
-	if (!count)
-		return 0;
-	memcpy(sorted, numbers, count * sizeof(*numbers));
-	qsort(sorted, count, sizeof(*sorted), compare_numbers);
-	return (sorted[(count - 1) / 2] + sorted[count / 2]) / 2;
-}
-
 double series_figure(const struct series *series)
 {
-	return median(series->figures, series->rounds);
+	return figures_median(series->figures, series->rounds);
 }
 
 double series_cpu_time(const struct series *series)
 {
-	return median(series->cpu_times, series->rounds);
+	return figures_median(series->cpu_times, series->rounds);
 }
 
 double series_quantile(const struct series *series, double share)
@@ -88,11 +68,7 @@ double row_speed_ratio(const struct row *row, enum side side, enum side other)
 	const bool less_is_faster = test_is_ping_pong(row->test);
 	const struct series *above = &row->sides[less_is_faster ? other : side];
 	const struct series *below = &row->sides[less_is_faster ? side : other];
-	double ratios[MAX_ROUNDS];
-	size_t count = 0;
 
-	for (size_t i = 0; i < min_size(above->rounds, below->rounds); i++)
-		if (above->figures[i] > 0 && below->figures[i] > 0)
-			ratios[count++] = above->figures[i] / below->figures[i];
-	return median(ratios, count);
+	return figures_ratio(above->figures, below->figures,
+			     min_size(above->rounds, below->rounds));
 }

@@ -23,8 +23,9 @@ struct talk {
 	int fd;
 	int epoll;   /* to wait in before each read, or -1 */
 	int timeout; /* milliseconds, or -1 */
-	bool is_udp, is_in_place;
-	int receive_flags; /* MSG_DONTWAIT has it poll, and never sleep */
+	bool is_udp;
+	bool is_in_place, copies; /* the second does the same work in its own buffers */
+	int receive_flags;	  /* MSG_DONTWAIT has it poll, and never sleep */
 	size_t size;
 	uint8_t *outgoing, *incoming;
 	struct outcome *outcome;

@@ -28,6 +28,7 @@ bool test_has_side(uint64_t test, uint64_t protocol, uint64_t side)
 	case SIDE_FLOOR:
 		return is_steady;
 	case SIDE_IN_PLACE:
+	case SIDE_COPIED:
 		return is_steady && test != TEST_EPOLL && protocol == PROTOCOL_TCP;
 	case SIDE_WARMED:
 		return test == TEST_COLD;

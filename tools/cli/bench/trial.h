@@ -12,6 +12,8 @@
 #define MIN_MESSAGE_SIZE 8
 #define MAX_MESSAGE_SIZE (16 * MIB)
 #define MAX_DATAGRAM_SIZE 65507
+/* From here on, working in place should pay. */
+#define LARGE_MESSAGE_SIZE (16 * KIB)
 #define MIN_TRIAL_TIME MILLISECOND
 #define MAX_TRIAL_TIME (10 * SECOND)
 #define MAX_IDLE_SOCKETS 10000
@@ -42,6 +44,7 @@ enum side {
 	SIDE_SHUNT,
 	SIDE_IN_PLACE, /* Shunt, through the calls of <shunt.h> that do not copy */
 	SIDE_WARMED,   /* Shunt, with shunt_warm() before each send */
+	SIDE_COPIED,   /* the work of SIDE_IN_PLACE, through send and recv */
 	SIDE_COUNT
 };
 
