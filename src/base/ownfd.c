@@ -123,32 +123,47 @@ static int renumber(int *slot)
 	return 0;
 }
 
-int ownfd_adopt(int *slot)
+static int adopt(int *slot, bool is_vital)
 {
 	const int original = *slot;
 	int error;
 
 	lock_take(&ownfd_lock);
-	error = clock_coarse() < abstains_until ? -EMFILE : renumber(slot);
+	error = !is_vital && clock_coarse() < abstains_until ? -EMFILE : renumber(slot);
 	if (!error)
 		sys_close(original);
 	lock_drop(&ownfd_lock);
 	return error;
 }
 
-int ownfd_open(int *slot, long result)
+int ownfd_adopt(int *slot)
+{
+	return adopt(slot, false);
+}
+
+static int adopt_result(int *slot, long result, bool is_vital)
 {
 	int error = (int)result;
 
 	if (result >= 0) {
 		*slot = (int)result;
-		error = ownfd_adopt(slot);
+		error = adopt(slot, is_vital);
 		if (!error)
 			return 0;
 		sys_close(*slot);
 	}
 	*slot = -1;
 	return error;
+}
+
+int ownfd_open(int *slot, long result)
+{
+	return adopt_result(slot, result, false);
+}
+
+int ownfd_keep(int *slot, int fd)
+{
+	return adopt_result(slot, sys_fcntl(fd, F_DUPFD_CLOEXEC, 0), true);
 }
 
 void ownfd_close(int *slot)
@@ -196,6 +211,7 @@ int *ownfd_move(int fd)
 
 void ownfd_close_all(void)
 {
+	abstains_until = 0;
 	for (int fd = ownfd_next(0); fd >= 0; fd = ownfd_next(fd + 1))
 		ownfd_close(fdmap_get(&slots, fd));
 }

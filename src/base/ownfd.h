@@ -21,6 +21,9 @@ int ownfd_adopt(int *slot);
  */
 int ownfd_open(int *slot, long result);
 
+/* The same for a copy of the program's socket, which Shunt needs even while it gives way. */
+int ownfd_keep(int *slot, int fd);
+
 /* Closes the descriptor and sets *slot to -1. Harmless on -1. */
 void ownfd_close(int *slot);
 

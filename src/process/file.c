@@ -188,7 +188,7 @@ static int go_private(struct file *file)
 		return 0;
 	/* Making a private copy closes a temporary one. */
 	claim = file_cover_lock(file);
-	error = ownfd_open(&file->private_fd, sys_fcntl(file->pollable->fd, F_DUPFD_CLOEXEC, 0));
+	error = ownfd_keep(&file->private_fd, file->pollable->fd);
 	if (!error)
 		file->ops->move(file, file->private_fd);
 	file_restore_lock(file, claim);

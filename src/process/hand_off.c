@@ -169,7 +169,7 @@ static void lend_inherited(struct hand_off *hand_off)
 		if (!is_prepared)
 			stream_unlock(&tcp->stream);
 		count += is_prepared;
-		if (count == RELAY_SOCKETS) {
+		if (is_prepared && count >= relay_capacity()) {
 			start_relay(hand_off, setups, count);
 			count = 0;
 		}

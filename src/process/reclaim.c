@@ -83,10 +83,15 @@ int reclaim_grant(int listener, uint64_t stand_in_inode, int near, int real)
 		  socket_inode(proof) == stand_in_inode && is_all_forwarded(proof, near);
 	if (proof >= 0)
 		sys_close(proof);
-	if (granted && send_token(connection, real) && receive_token(connection, NULL, FOREVER))
+	if (granted && send_token(connection, real))
 		return connection;
 	sys_close(connection);
 	return -EAGAIN;
+}
+
+bool reclaim_is_committed(int connection)
+{
+	return receive_token(connection, NULL, 0);
 }
 
 void reclaim_finish(int connection, int near)

@@ -15,9 +15,8 @@ void reclaim_try(struct tcp *tcp);
 
 /* The relay's side. Returns a listener, or a negative errno. */
 int reclaim_listen(uint64_t stand_in_inode);
-/*
- * Serves one caller at the listener. If it has committed, returns its connection: write the unread
- * bytes to `near`, and call reclaim_finish().
- */
+/* Serves one caller at the listener. If that has been sent the socket, returns its connection. */
 int reclaim_grant(int listener, uint64_t stand_in_inode, int near, int real);
+/* Once the connection is readable. If so, write the unread bytes to `near`, and finish. */
+bool reclaim_is_committed(int connection);
 void reclaim_finish(int connection, int near);

@@ -103,13 +103,19 @@ static ALWAYS_INLINE uint64_t write_bytes(const struct dgram_ring *ring, uint64_
 	return position + size;
 }
 
+/* A reader that requeues takes a record first, and sends it from the ring afterwards. */
+static bool is_unused_up_to(const struct dgram_ring *ring, uint64_t end)
+{
+	return load_acquire(&ring->control->head) == end && !atomic_load(&ring->control->requeuing);
+}
+
 /* Starts an empty ring from its first page again, so that light use touches little memory. */
 static NOINLINE void rewind_if_empty(struct dgram_ring *ring)
 {
 	const uint64_t start = ring->position + dgram_ring_offset(ring, -ring->position);
 	uint64_t head = ring->position;
 
-	if (load_relaxed(&ring->control->head) == head &&
+	if (is_unused_up_to(ring, head) &&
 	    atomic_compare_exchange_strong(&ring->control->head, &head, start))
 		ring->position = ring->published = ring->known_head = start;
 }
@@ -178,7 +184,7 @@ bool dgram_ring_trim(struct dgram_ring *ring)
 	const uint64_t end = ring_position(tail), moved = end - ring->reviewed_at;
 
 	ring->reviewed_at = end;
-	if (moved > RESIDENT_SIZE || load_acquire(&control->head) != end)
+	if (moved > RESIDENT_SIZE || !is_unused_up_to(ring, end))
 		return !moved;
 	if (end - ring->trimmed_at <= RESIDENT_SIZE || tail & DGRAM_RING_TRIMMED)
 		return true;

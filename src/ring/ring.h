@@ -53,6 +53,8 @@ struct ring_control {
 	/* Among the processes that share the reading end: see tcp/loan.h. */
 	_Atomic uint32_t recall;
 	_Atomic uint32_t reader_state;
+	/* The writer's program fills the ring in place, so the reader must not give pages back. */
+	_Atomic uint32_t writer_reserves;
 };
 
 struct ring {

@@ -24,7 +24,8 @@ static void trim_rx(struct stream *stream)
 	stream_seal_rx(stream);
 	if (!is_empty(ring))
 		return;
-	discard_surplus(ring);
+	if (!atomic_load(&ring->control->writer_reserves))
+		discard_surplus(ring);
 	if (!rx_look(stream->link).before)
 		stream_prepare_kernel_read(stream);
 }

@@ -32,6 +32,12 @@ static NOINLINE bool open_window(struct stream *stream, enum direction direction
 	struct window *window = &stream->side[direction].window;
 	const struct ring *ring = stream_ring(stream, direction);
 
+	if (direction == TX) {
+		/* A reader that has closed the ring may be trimming it, and has missed this. */
+		atomic_store(&ring->control->writer_reserves, 1);
+		if (!(atomic_load(&ring->control->tail) & RING_OPEN))
+			return false;
+	}
 	window->size = 2 * (size_t)ring->size;
 	window->memory = sys_map(window->size, -1);
 	if (!window->memory || sys_map_onto(ring->data, ring->size, window->memory, true) ||

@@ -110,6 +110,9 @@ static ALWAYS_INLINE bool find_oldest(const struct queue *queue, struct queued *
 		const uint64_t head = load_acquire(&ring->control->head);
 		struct queued first;
 
+		/* Its writer may have started it from the first page again. */
+		if (unvetted && (int64_t)(head - ring->vetted) > 0)
+			ring->vetted = head;
 		if (ring->stuck || !read_record(&first, ring, head, unvetted ? ring->vetted : head))
 			continue;
 		if (!found || first.record.time < oldest->record.time)

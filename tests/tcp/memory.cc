@@ -3,6 +3,8 @@
 #include <sys/resource.h>
 
 #include <array>
+#include <atomic>
+#include <thread>
 #include <vector>
 
 #include "harness/cases.h"
@@ -73,6 +75,25 @@ TEST_F(ShmIdle, UnreadBytesStay)
 	});
 	send_burst();
 	end_receive(&own, 1);
+}
+
+TEST_F(ShmIdle, ReservedRoomKeepsWhatWasWrittenThere)
+{
+	std::vector<char> spare(64 * KiB), bytes(spare.size(), 'r');
+
+	start_peer([&](end &other) {
+		read_burst(other);
+		ASSERT_EQ(recv(other.fd, spare.data(), spare.size(), MSG_WAITALL), spare.size());
+		EXPECT_TRUE(spare == bytes);
+	});
+	send_burst();
+
+	void *const room = shunt_reserve(own.fd, spare.data(), spare.size());
+
+	EXPECT_EQ(room != spare.data(), test_has_shunt());
+	memcpy(room, bytes.data(), bytes.size());
+	usleep(1800 * 1000);
+	ASSERT_EQ(shunt_commit(own.fd, room, spare.data(), bytes.size(), 0), bytes.size());
 }
 
 TEST_F(ShmIdle, PrefaultKeepsThePages)
@@ -178,5 +199,30 @@ TEST(ShmDescriptors, AllGoToTheProgramAndComeBack)
 	ends_make_fast(&first.client, &first.server);
 	connect_many(1);
 	EXPECT_EQ(is_listed(), test_has_shunt());
+}
+
+TEST(ShmDescriptors, ReadOutlivesACloseRightAfterAShortage)
+{
+	std::vector<int> files;
+	std::atomic<pid_t> task = 0;
+
+	process_limit(RLIMIT_NOFILE, 64);
+
+	Connection first = connect_many(1)[0];
+	const end server = first.server;
+	std::thread reader([&] {
+		task = gettid();
+		end_receive(&server, 1);
+	});
+
+	AWAIT(task && task_is_asleep(task));
+	for (int fd; (fd = open("/dev/null", O_RDONLY)) >= 0;)
+		files.push_back(fd);
+	for (const int fd : files)
+		close(fd);
+	AWAIT(task_is_asleep(task));
+	MUST(close(server.fd));
+	end_send(&first.client, 1);
+	reader.join();
 }
 } // namespace

@@ -6,8 +6,10 @@
 #include "tcp/loan.h"
 #include "tcp/position.h"
 
-/* So that a borrower that never stops writing leaves time for the other work. */
+/* So that a sender that never stops leaves time for the other work. */
 #define MAX_ROUNDS 16
+/* More than the kernel queues, since the borrower must find all that had arrived. */
+#define MAX_INPUT_ROUNDS 256
 /* Beside the slots in `earlier`. */
 #define AFTER_COURIER (1U << RELAY_SLOTS)
 
@@ -149,14 +151,17 @@ static void pass_fin(struct relay *relay)
 	relay->owes_fin = false;
 }
 
-void relay_forward_input(struct relay *relay)
+bool relay_forward_input(struct relay *relay)
 {
 	struct flow_buffer *in = &relay->in;
 	bool failed = !in->done && sys_poll_one(relay->near, 0);
 
-	while (flush(in, relay->near, &failed) && !failed && !in->done) {
-		const long got = read_input(relay);
+	for (int round = 0; flush(in, relay->near, &failed) && !failed && !in->done; round++) {
+		long got;
 
+		if (round == MAX_INPUT_ROUNDS)
+			return false;
+		got = read_input(relay);
 		if (got == -EAGAIN)
 			break;
 		if (got > 0)
@@ -168,25 +173,23 @@ void relay_forward_input(struct relay *relay)
 		pass_reset(relay);
 	else if (relay->owes_fin && !relay->reset)
 		pass_fin(relay);
+	return true;
 }
 
-void relay_forward_rest(struct relay *relay)
+bool relay_forward_rest(struct relay *relay)
 {
 	struct flow_buffer *in = &relay->in;
 
-	while (!relay->reset) {
-		long got = -EAGAIN;
+	while (flush(in, relay->near, &relay->reset) && !relay->reset) {
+		long got;
 
-		if (flush(in, relay->near, &relay->reset)) {
-			if (!stream_ring_unread(relay->stream))
-				return;
-			got = relay_read_stream(relay, relay->in.bytes, BUFFER_SIZE, 0);
-		}
-		if (got > 0)
-			in->end = (size_t)got;
-		else if (got == -EAGAIN)
-			sys_sleep(FIRST_LOOK);
-		else
-			relay->reset = true;
+		if (!stream_ring_unread(relay->stream))
+			return true;
+		got = relay_read_stream(relay, in->bytes, BUFFER_SIZE, 0);
+		if (got == -EAGAIN)
+			break;
+		in->end = got > 0 ? (size_t)got : 0;
+		relay->reset = got <= 0;
 	}
+	return relay->reset;
 }

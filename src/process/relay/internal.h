@@ -23,6 +23,8 @@ enum mode {
 	LENDING,    /* others hold the real socket too */
 	WAITING,    /* and the borrower seems to be gone */
 	FORWARDING, /* nobody else will read it */
+	GRANTING,   /* the borrower has been sent the real socket: see reclaim.h */
+	RETURNING,  /* and has committed to it */
 };
 
 struct flow_buffer {
@@ -37,6 +39,7 @@ struct relay {
 	struct stream *stream;
 	int real, near, stand_in;
 	int listener, share_listener; /* for reclaim.h, and for holders that want the stand-in */
+	int reclaimer;		      /* the borrower's connection, from GRANTING on */
 	enum mode mode;
 	bool is_served;
 	bool borrower_is_gone;
@@ -120,11 +123,12 @@ void relay_end_input(struct relay *relay, bool reset);
 bool relay_is_asked_for_fin(const struct relay *relay);
 /* Sends the FIN of a holder's shutdown, if no relay has bytes left that come before it. */
 void relay_send_deferred_fin(struct relay *relay);
-void relay_forward_input(struct relay *relay);
+/* False if it has stopped short, and no event may tell of the rest. */
+bool relay_forward_input(struct relay *relay);
 /* Returns whether all that the borrower has written is in the real socket. */
 bool relay_forward_output(struct relay *relay);
-/* Passes on what is left of the ring, to a borrower that is waiting for just that. */
-void relay_forward_rest(struct relay *relay);
+/* Passes on what is left of the ring, to a borrower that waits for just that. True once it has. */
+bool relay_forward_rest(struct relay *relay);
 
 /* lend.c */
 /* Unless it is to be `thorough`, it may put off a step that is dear for what it brings. */

@@ -3,6 +3,7 @@
 #include <linux/tcp.h>
 #include <sys/prctl.h>
 
+#include "base/pool.h"
 #include "base/log.h"
 #include "process/reclaim.h"
 #include "process/relay/internal.h"
@@ -107,6 +108,7 @@ void relay_run(void *context)
 	sys_call(SYS_setsid);
 	sys_call(SYS_prctl, PR_SET_NAME, "shunt-relay");
 	holders_forget();
+	lock_reset(&pool_lock);
 	procfs_read_lineage();
 	relays = sys_map(launch->count * sizeof(*relays), -1);
 	if (!relays)

@@ -17,6 +17,9 @@
 /* The most sockets that one relay serves. Each request of a holder has it look at them all. */
 #define RELAY_SOCKETS 32
 
+/* As many as that, or fewer if the limit on descriptors is low. At least one. */
+size_t relay_capacity(void);
+
 struct relay_setup {
 	struct stream *stream;
 	int near, stand_in; /* the relay's end of the new connection, and the borrower's */

@@ -13,22 +13,33 @@ enum watched {
 	WATCHED_COUNT
 };
 
-/* Returns whether the borrower has the real socket now. */
-static bool give_back(struct relay *relay)
+static void grant(struct relay *relay)
 {
 	const bool ready = relay->mode == FORWARDING && !relay->in.done && !relay->in.is_urgent &&
 			   relay_forward_output(relay) && !relay->out.done;
-	const int connection = reclaim_grant(relay->listener, relay->stand_in_inode,
-					     ready ? relay->near : -1, relay->real);
 
-	if (connection < 0)
-		return false;
-	relay_forward_rest(relay);
-	if (relay->reset)
-		return true;
-	set_linger(relay->near, LINGER_OFF);
-	reclaim_finish(connection, relay->near);
-	return true;
+	relay->reclaimer = reclaim_grant(relay->listener, relay->stand_in_inode,
+					 ready ? relay->near : -1, relay->real);
+	if (relay->reclaimer >= 0)
+		relay->mode = GRANTING;
+}
+
+/* It never waits, since a borrower that is stopped just now must not hold up the other sockets. */
+static void give_back(struct relay *relay, uint64_t now)
+{
+	if (relay->mode == GRANTING && sys_poll_one(relay->reclaimer, POLLIN))
+		relay->mode = reclaim_is_committed(relay->reclaimer) ? RETURNING : FORWARDING;
+	relay->next_look = relay->mode == GRANTING ? FOREVER : now + FIRST_LOOK;
+	if (relay->mode == FORWARDING)
+		sys_close(relay->reclaimer);
+	if (relay->mode != RETURNING || !relay_forward_rest(relay))
+		return;
+	if (!relay->reset) {
+		set_linger(relay->near, LINGER_OFF);
+		reclaim_finish(relay->reclaimer, relay->near);
+	}
+	sys_close(relay->reclaimer);
+	relay_close(relay);
 }
 
 static void choose_events(const struct relay *relay, struct pollfd fds[WATCHED_COUNT], uint64_t now)
@@ -51,6 +62,11 @@ static void choose_events(const struct relay *relay, struct pollfd fds[WATCHED_C
 	fds[WATCHED_SHARE] = (struct pollfd){ relay->share_listener, POLLIN, 0 };
 	if (relay->mode == FORWARDING && !relay->in.done)
 		fds[WATCHED_NEAR].events |= POLLHUP;
+	if (relay->mode >= GRANTING) {
+		memset(fds, 0, WATCHED_COUNT * sizeof(*fds));
+		if (relay->mode == GRANTING)
+			fds[WATCHED_RECLAIM] = (struct pollfd){ relay->reclaimer, POLLIN, 0 };
+	}
 	/* A hang-up would be reported without end while nothing is wanted of the socket. */
 	for (size_t i = 0; i < WATCHED_COUNT; i++)
 		if (!fds[i].events || !relay->is_served)
@@ -86,8 +102,9 @@ static void finish(struct relay *relay)
 		return;
 	if (relay->in.done && !relay->in.end)
 		set_linger(relay->near, LINGER_OFF);
+	/* A close that lingers would hold up the other sockets, and the kernel sends on anyway. */
 	if (relay->mode == FORWARDING)
-		set_linger(relay->real, relay->linger);
+		set_linger(relay->real, relay->linger.l_linger ? LINGER_OFF : relay->linger);
 	else if (stream_ring_unread(relay->stream) && !holders_have_lock(relay->real))
 		set_linger(relay->real, LINGER_RESET);
 }
@@ -106,9 +123,12 @@ void relay_close(struct relay *relay)
 void relay_step(struct relay *relay, bool is_called)
 {
 	const uint64_t now = clock_now();
+	bool has_more = false;
 
-	if (is_called && give_back(relay)) {
-		relay_close(relay);
+	if (is_called && relay->mode < GRANTING)
+		grant(relay);
+	if (relay->mode >= GRANTING) {
+		give_back(relay, now);
 		return;
 	}
 	relay_review_mode(relay, now);
@@ -116,8 +136,10 @@ void relay_step(struct relay *relay, bool is_called)
 	if (relay->mode == LENDING)
 		relay_lend(relay, now, relay->look_interval == LAST_LOOK);
 	else if (relay->mode == FORWARDING)
-		relay_forward_input(relay);
-	if (relay->lent || (relay->owes_fin && !relay->reset))
+		has_more = !relay_forward_input(relay);
+	if (has_more)
+		relay->next_look = now;
+	else if (relay->lent || (relay->owes_fin && !relay->reset))
 		relay->next_look = now + max_u64(relay->look_interval, FIRST_LOOK);
 	else if (relay->mode != FORWARDING || relay->earlier || relay->is_told_to_end)
 		relay->next_look = now + LAST_LOOK;

@@ -1,5 +1,6 @@
 /* Makes a relay's connection and its process. */
 #include <errno.h>
+#include <sys/resource.h>
 
 #include "base/detached.h"
 #include "base/sys.h"
@@ -8,6 +9,8 @@
 #include "tcp/loan.h"
 
 #define ACCEPT_ATTEMPTS 8
+/* A relay has six for each socket at most, and opens others for a moment. */
+#define DESCRIPTORS_EACH 8
 
 static int new_socket(sa_family_t family)
 {
@@ -151,6 +154,14 @@ static int make_stand_in(struct relay_setup *setup, struct stream *stream, struc
 		sys_close(setup->stand_in);
 	}
 	return error;
+}
+
+size_t relay_capacity(void)
+{
+	struct rlimit limit = { 0 };
+
+	sys_call(SYS_prlimit64, 0, RLIMIT_NOFILE, NULL, &limit);
+	return (size_t)min_u64(max_u64(limit.rlim_cur / DESCRIPTORS_EACH, 1), RELAY_SOCKETS);
 }
 
 bool relay_prepare(struct relay_setup *setup, struct stream *stream, struct claim claim)

@@ -334,8 +334,11 @@ static void recall(struct tx_channel *base, int fd)
 
 	if (tx->outcome || ring->published - position - 1 >= ring->size ||
 	    !dgram_ring_is_open(ring) || load_relaxed(&ring->control->head) != position ||
-	    !reaches_receiver(tx) ||
-	    !atomic_compare_exchange_strong(&ring->control->head, &position, ring->published))
+	    !reaches_receiver(tx))
+		return;
+	/* The ring will look empty while it is still read, and nobody trims one with this mark. */
+	atomic_fetch_or(&ring->control->tail, DGRAM_RING_TRIMMED);
+	if (!atomic_compare_exchange_strong(&ring->control->head, &position, ring->published))
 		return;
 	while (position < ring->published) {
 		struct dgram_ring_record record;
