@@ -21,6 +21,8 @@
 #define FRUITLESS_SEARCH_REST (30 * SECOND)
 /* USER_HZ is 100 on every architecture that Shunt supports. */
 #define TICK (10 * MILLISECOND)
+/* A look at so many costs more than one at their process's age. */
+#define FEW_DESCRIPTORS 8
 #define BUCKETS 2048
 #define MAX_GENERATIONS 32
 /* In a process's flags. */
@@ -47,6 +49,8 @@ static struct {
 	_Atomic uint64_t number, first_valid;
 	uint64_t next_allowed, ended;
 	bool complete;
+	/* Processes that started before this had one pass, and not two. */
+	uint64_t since;
 	/* One more than the start time of the youngest process that could not be looked into. */
 	uint64_t hidden_until;
 	/* The same, for the latest time at which one of them could have branched off from ours. */
@@ -220,6 +224,13 @@ static void add_sighting(struct sighting sighting)
 	*bucket = (uint32_t)search.count;
 }
 
+static bool is_no_heir(int pid)
+{
+	const uint64_t start = procfs_start_time(pid);
+
+	return start && start < search.since;
+}
+
 static void search_process(int pid, bool again)
 {
 	const int budget = search.budget;
@@ -232,6 +243,8 @@ static void search_process(int pid, bool again)
 	result = folder_open(&folder, path);
 	while ((result >= 0 || result == -ENOENT) && folder.fd >= 0 && search.budget &&
 	       (name = next_number(&folder))) {
+		if (again && budget - search.budget == FEW_DESCRIPTORS && is_no_heir(pid))
+			break;
 		search.budget--;
 		result = linked_socket(folder.fd, name);
 		if (result > 0)
@@ -268,7 +281,7 @@ static void search_processes(int self, bool again)
 	search.complete &= lists_all && folder.size >= 0;
 }
 
-static void search_again(void)
+static void search_again(uint64_t since)
 {
 	const uint64_t now = clock_now() + SEARCH_CREDIT;
 	uint64_t start;
@@ -283,6 +296,7 @@ static void search_again(void)
 	else
 		search.found = sys_map(sizeof(*search.found), -1);
 	search.number++;
+	search.since = since;
 	search.count = search.hidden_until = search.heirs_until = 0;
 	search.budget = SEARCH_BUDGET;
 	/* A /proc of another pid namespace would name other processes. */
@@ -324,7 +338,7 @@ static enum procfs_verdict judge(struct procfs_query *query)
 
 	if (sighted > 0)
 		return PROCFS_FOUND;
-	if (!query->first_search || sighted)
+	if (!query->first_search || sighted || query->since < search.since)
 		query->first_search = search.number + 1;
 	if (search.number < max_u64(query->first_search, search.first_valid))
 		return PROCFS_LATER;
@@ -350,7 +364,7 @@ enum procfs_verdict procfs_find_holder(struct procfs_query *query)
 	verdict = judge(query);
 	/* Other sockets may be about to ask too, and then one search serves them all. */
 	if (verdict == PROCFS_LATER && !(is_new && clock_now() - search.ended < GATHERING_TIME)) {
-		search_again();
+		search_again(query->since);
 		search.ended = clock_now();
 		verdict = judge(query);
 	}

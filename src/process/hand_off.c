@@ -137,22 +137,23 @@ static bool is_inherited(const struct hand_off *hand_off, int fd)
 	return flags >= 0 && (!(flags & FD_CLOEXEC) || spawn_actions_copy(hand_off->actions, fd));
 }
 
-static void start_relay(struct hand_off *hand_off, struct relay_setup *setups, size_t count)
+static void start_relay(struct hand_off *hand_off, struct relay_batch *batch)
 {
-	relay_start(setups, count);
-	for (size_t i = 0; i < count; i++) {
+	relay_start(batch);
+	for (size_t i = 0; i < batch->count; i++) {
+		const struct relay_setup *setup = &batch->setups[i];
+
 		/* A socket that this fails for is tried again by itself. */
-		lend(hand_off, container_of(setups[i].stream, struct tcp, stream),
-		     setups[i].stand_in);
-		stream_unlock(setups[i].stream);
+		lend(hand_off, container_of(setup->stream, struct tcp, stream), setup->stand_in);
+		stream_unlock(setup->stream);
 	}
+	batch->count = 0;
 }
 
 /* Needs files_lock. Lends the sockets with unread bytes through as few relays as can be. */
 static void lend_inherited(struct hand_off *hand_off)
 {
-	struct relay_setup setups[RELAY_SOCKETS];
-	size_t count = 0;
+	struct relay_batch batch = { 0 };
 
 	for (int fd = 0; fd < vfork_table_end(false); fd++) {
 		struct tcp *tcp = tcp_of(vfork_file_at(false, fd));
@@ -164,18 +165,15 @@ static void lend_inherited(struct hand_off *hand_off)
 		if (stream_needs_wrappers(&tcp->stream) && is_inherited(hand_off, fd)) {
 			begin(hand_off);
 			seal(tcp);
-			is_prepared = relay_prepare(&setups[count], &tcp->stream, hand_off->claim);
+			is_prepared = relay_prepare(&batch, &tcp->stream, hand_off->claim);
 		}
 		if (!is_prepared)
 			stream_unlock(&tcp->stream);
-		count += is_prepared;
-		if (is_prepared && count >= relay_capacity()) {
-			start_relay(hand_off, setups, count);
-			count = 0;
-		}
+		else if (relay_is_full(&batch))
+			start_relay(hand_off, &batch);
 	}
-	if (count)
-		start_relay(hand_off, setups, count);
+	if (batch.count)
+		start_relay(hand_off, &batch);
 }
 
 /* Needs files_lock. */

@@ -379,6 +379,15 @@ static void review(struct stream *stream, uint64_t now)
 	stream->next_upkeep = next_upkeep(stream, now);
 }
 
+/* Otherwise the next read does it, and the bytes that it waits for come through the kernel. */
+static void welcome_early(struct stream *stream)
+{
+	const struct rx_view view = rx_look(stream->link);
+
+	if (!(view.tail & (RING_OPEN | RING_WELCOME)) && !view.unread && !view.before)
+		stream_prepare_kernel_read(stream);
+}
+
 bool stream_upkeep(struct stream *stream)
 {
 	const uint64_t now = clock_coarse();
@@ -390,6 +399,8 @@ bool stream_upkeep(struct stream *stream)
 	if (stream->state != STREAM_UNCONNECTED)
 		review(stream, now);
 	came_back &= !stream->eligibility.holders.shared;
+	if (came_back && stream->link)
+		welcome_early(stream);
 	stream_unlock(stream);
 	return (!was_managed || came_back) && load_relaxed(&stream->pollable.managed);
 }
@@ -429,12 +440,8 @@ int stream_switch_now(struct stream *stream)
 	/* A program that asks for the fast path knows of it. */
 	pollable_note_wait(&stream->pollable);
 	stream_lock(stream);
-	if (stream->link) {
-		const struct rx_view view = rx_look(stream->link);
-
-		if (!(view.tail & (RING_OPEN | RING_WELCOME)) && !view.unread && !view.before)
-			stream_prepare_kernel_read(stream);
-	}
+	if (stream->link)
+		welcome_early(stream);
 	if (stream->side[TX].open || stream_open_tx(stream))
 		result = 0;
 	else if (stream->state != STREAM_UNCONNECTED)

@@ -3,8 +3,8 @@
 #include <linux/tcp.h>
 #include <sys/prctl.h>
 
-#include "base/pool.h"
 #include "base/log.h"
+#include "base/pool.h"
 #include "process/reclaim.h"
 #include "process/relay/internal.h"
 #include "tcp/loan.h"

@@ -17,12 +17,18 @@
 /* The most sockets that one relay serves. Each request of a holder has it look at them all. */
 #define RELAY_SOCKETS 32
 
-/* As many as that, or fewer if the limit on descriptors is low. At least one. */
-size_t relay_capacity(void);
-
 struct relay_setup {
 	struct stream *stream;
 	int near, stand_in; /* the relay's end of the new connection, and the borrower's */
+};
+
+/* The sockets for one relay. It starts as zeros. */
+struct relay_batch {
+	struct relay_setup setups[RELAY_SOCKETS];
+	size_t count;
+	int listener; /* for their stand-ins: open while address_size is not 0 */
+	struct sockaddr_in6 address;
+	socklen_t address_size;
 };
 
 /*
@@ -35,8 +41,9 @@ int relay_get_stand_in(struct stream *stream, struct claim claim);
  * is false unless a new relay is just what the stream needs. The second must then follow, with the
  * locks still held, and leaves each result in `stand_in`.
  */
-bool relay_prepare(struct relay_setup *setup, struct stream *stream, struct claim claim);
-void relay_start(struct relay_setup *setups, size_t count);
+bool relay_prepare(struct relay_batch *batch, struct stream *stream, struct claim claim);
+void relay_start(struct relay_batch *batch);
+bool relay_is_full(const struct relay_batch *batch);
 
 /* Whether a relay was started for this socket as its stand-in. */
 bool relay_is_stand_in(int fd);

@@ -43,28 +43,46 @@ static int accept_own(int listener, int stand_in)
 	return near < 0 ? near : -EAGAIN;
 }
 
+static void stop_listening(struct relay_batch *batch)
+{
+	if (batch->address_size)
+		sys_close(batch->listener);
+	batch->address_size = 0;
+}
+
 /* On the real socket's own address, so that the stand-in has its family and address at least. */
-static int connect_pair(struct relay_setup *setup, int fd)
+static int listen_beside(struct relay_batch *batch, int fd)
 {
 	struct sockaddr_in6 address = { 0 };
 	socklen_t size = sizeof(address);
 	long error = sys_call(SYS_getsockname, fd, &address, &size);
-	const int listener = error ? (int)error : new_socket(address.sin6_family);
 
-	if (listener < 0)
-		return listener;
 	/* The port lies in the same place in a sockaddr_in. */
+	address.sin6_port = batch->address.sin6_port;
+	if (error || (batch->address_size && !memcmp(&address, &batch->address, size)))
+		return (int)error;
+	stop_listening(batch);
 	address.sin6_port = 0;
-	error = sys_call(SYS_bind, listener, &address, size);
+	batch->listener = new_socket(address.sin6_family);
+	if (batch->listener < 0)
+		return batch->listener;
+	batch->address_size = size;
+	error = sys_call(SYS_bind, batch->listener, &address, size);
 	if (!error)
-		error = sys_call(SYS_listen, listener, ACCEPT_ATTEMPTS);
-	if (!error)
-		error = sys_call(SYS_getsockname, listener, &address, &size);
-	setup->stand_in = error ? (int)error : new_socket(address.sin6_family);
-	error = setup->stand_in < 0 ? setup->stand_in
-				    : retry(SYS_connect, setup->stand_in, &address, size);
-	setup->near = error ? (int)error : accept_own(listener, setup->stand_in);
-	sys_close(listener);
+		error = sys_call(SYS_listen, batch->listener, ACCEPT_ATTEMPTS);
+	return (int)(error ? error
+			   : sys_call(SYS_getsockname, batch->listener, &batch->address, &size));
+}
+
+static int connect_pair(struct relay_batch *batch, struct relay_setup *setup)
+{
+	long error = listen_beside(batch, setup->stream->pollable.fd);
+
+	setup->stand_in = error ? (int)error : new_socket(batch->address.sin6_family);
+	error = setup->stand_in < 0
+			? setup->stand_in
+			: retry(SYS_connect, setup->stand_in, &batch->address, batch->address_size);
+	setup->near = error ? (int)error : accept_own(batch->listener, setup->stand_in);
 	return setup->near < 0 ? setup->near : 0;
 }
 
@@ -141,37 +159,40 @@ static int conclude(struct stream *stream, int stand_in)
 	return stand_in;
 }
 
-static int make_stand_in(struct relay_setup *setup, struct stream *stream, struct claim claim)
+static int add_to_batch(struct relay_batch *batch, struct stream *stream, struct claim claim)
 {
+	struct relay_setup *setup = &batch->setups[batch->count];
 	int error;
 
-	*setup = (struct relay_setup){ stream, -1, -1 };
-	error = connect_pair(setup, stream->pollable.fd);
+	setup->stream = stream;
+	error = connect_pair(batch, setup);
 	if (!error)
 		error = announce_borrower(setup->stand_in, claim);
 	if (error) {
+		stop_listening(batch);
 		sys_close(setup->near);
 		sys_close(setup->stand_in);
 	}
+	batch->count += !error;
 	return error;
 }
 
-size_t relay_capacity(void)
+bool relay_is_full(const struct relay_batch *batch)
 {
 	struct rlimit limit = { 0 };
 
 	sys_call(SYS_prlimit64, 0, RLIMIT_NOFILE, NULL, &limit);
-	return (size_t)min_u64(max_u64(limit.rlim_cur / DESCRIPTORS_EACH, 1), RELAY_SOCKETS);
+	return batch->count >= min_u64(limit.rlim_cur / DESCRIPTORS_EACH, RELAY_SOCKETS);
 }
 
-bool relay_prepare(struct relay_setup *setup, struct stream *stream, struct claim claim)
+bool relay_prepare(struct relay_batch *batch, struct stream *stream, struct claim claim)
 {
 	const int fd = stream->pollable.fd;
 
 	if (!stream_needs_wrappers(stream) ||
 	    socket_lock(fd, F_SETLK, F_WRLCK, SOCKET_LOCK_HAND_OFF))
 		return false;
-	if (!find_stand_in(fd) && !make_stand_in(setup, stream, claim))
+	if (!find_stand_in(fd) && !add_to_batch(batch, stream, claim))
 		return true;
 	socket_lock(fd, F_SETLK, F_UNLCK, SOCKET_LOCK_HAND_OFF);
 	return false;
@@ -200,12 +221,15 @@ static int launch(const struct relay_setup *setups, size_t count, bool served[RE
 	return error ? error : -EAGAIN;
 }
 
-void relay_start(struct relay_setup *setups, size_t count)
+void relay_start(struct relay_batch *batch)
 {
+	struct relay_setup *setups = batch->setups;
 	bool served[RELAY_SOCKETS] = { false };
-	const int error = launch(setups, count, served);
+	int error;
 
-	for (size_t i = 0; i < count; i++) {
+	stop_listening(batch);
+	error = launch(setups, batch->count, served);
+	for (size_t i = 0; i < batch->count; i++) {
 		sys_close(setups[i].near);
 		if (!served[i])
 			sys_close(setups[i].stand_in);
@@ -217,7 +241,7 @@ void relay_start(struct relay_setup *setups, size_t count)
 int relay_get_stand_in(struct stream *stream, struct claim claim)
 {
 	const int fd = stream->pollable.fd;
-	struct relay_setup setup;
+	struct relay_batch batch = { 0 };
 	int result = -ECONNREFUSED;
 	uint64_t inode;
 
@@ -232,9 +256,9 @@ int relay_get_stand_in(struct stream *stream, struct claim claim)
 		loan_refresh(fd);
 	if (result != -ECONNREFUSED || !needs_relay(stream))
 		return conclude(stream, result);
-	result = make_stand_in(&setup, stream, claim);
+	result = add_to_batch(&batch, stream, claim);
 	if (result)
 		return conclude(stream, result);
-	relay_start(&setup, 1);
-	return setup.stand_in;
+	relay_start(&batch);
+	return batch.setups[0].stand_in;
 }

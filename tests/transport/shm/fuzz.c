@@ -1,15 +1,15 @@
 /*
  * A libFuzzer target for all that a peer on this host controls: its answer in the handshake, and
- * then the words of the rings and the ready set while the stream reads, writes and polls. It also runs
- * the input as a seccomp filter.
+ * then the words of the rings and the ready set while the stream reads, writes and polls. It also
+ * runs the input as a seccomp filter.
  */
 #include <signal.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 #include "base/sys.h"
-#include "transport/shm/offer.h"
 #include "tcp/internal.h"
+#include "transport/shm/offer.h"
 
 #define BUFFER_SIZE (3 * SHM_MIN_RING)
 
@@ -218,7 +218,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
 	static struct stream stream;
 	struct input input = { data, size };
-	struct shm_offer offer = { .handshake.kind = &handshake_for_link, .waiters = &stream.pollable.waiters };
+	struct shm_offer offer = { .handshake.kind = &handshake_for_link,
+				   .waiters = &stream.pollable.waiters };
 	enum reason reason;
 	int connection[2];
 
