@@ -11,6 +11,7 @@
 #include "process/relay/relay.h"
 #include "process/spawn_actions.h"
 #include "process/udp_file.h"
+#include "tcp/courier.h"
 #include "tcp/loan.h"
 #include "wait/epoll.h"
 
@@ -89,6 +90,7 @@ static void seal(struct tcp *tcp)
 	if (stream->link || stream->offer)
 		stream_bar(stream, BLOCKER_HANDED_OFF);
 	stream_restore_linger(stream);
+	courier_cancel_close(stream);
 	loan_settle(stream);
 }
 

@@ -4,6 +4,7 @@ TCP_FILES = \
 	src/tcp/courier.c src/tcp/courier.h \
 	src/tcp/info.c \
 	src/tcp/internal.h \
+	src/tcp/keeper.c src/tcp/keeper.h \
 	src/tcp/loan.c src/tcp/loan.h \
 	src/tcp/options.c src/tcp/options.h \
 	src/tcp/poll.c \

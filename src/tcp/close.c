@@ -30,7 +30,6 @@ void stream_restore_linger(struct stream *stream)
 				       sizeof(stream->linger));
 	}
 	stream->linger_replaced = false;
-	courier_unmute(stream);
 }
 
 static bool is_last_holder(const struct stream *stream)
@@ -54,6 +53,7 @@ static bool owes_resend(const struct stream *stream)
 
 static void expect_close(struct stream *stream, bool certain)
 {
+	courier_cancel_close(stream);
 	stream_seal_tx(stream);
 	if (certain && stream->link && owes_resend(stream) && lingers_for_no_time(stream) &&
 	    is_last_holder(stream))
@@ -62,7 +62,8 @@ static void expect_close(struct stream *stream, bool certain)
 	if (!stream->link)
 		return;
 	stream_restore_linger(stream);
-	if ((stream->side[TX].courier || stream->link->rx_unsettled) && is_last_holder(stream))
+	if ((stream->side[TX].courier || stream->link->rx_unsettled) && is_last_holder(stream) &&
+	    !lingers_for_no_time(stream))
 		courier_expect_close(stream, certain);
 	/* The link's own bytes in the kernel socket would turn the close into a reset. */
 	if (stream->link->rx_unsettled && !rx_look(stream->link).before)
@@ -82,6 +83,7 @@ static void end_connection(struct stream *stream, bool closes)
 {
 	if (stream->state != STREAM_UNCONNECTED)
 		youth_note_end(stream);
+	courier_cancel_close(stream);
 	if (stream->link) {
 		expect_close(stream, closes);
 		stream_drop_link(stream);
@@ -114,6 +116,7 @@ void stream_disconnect(struct stream *stream)
 	end_connection(stream, false);
 	socket_lock(stream_fd(stream), F_OFD_SETLK, F_UNLCK, SOCKET_LOCK_FIN_WANTED);
 	stream_restore_linger(stream);
+	courier_cancel_close(stream);
 	for (enum direction direction = RX; direction <= TX; direction++) {
 		struct stream_side *side = &stream->side[direction];
 

@@ -6,7 +6,6 @@
 
 #include "base/sys.h"
 #include "base/thread.h"
-#include "tcp/courier.h"
 #include "tcp/loan.h"
 #include "tcp/position.h"
 #include "tcp/ring_io.h"
@@ -331,8 +330,6 @@ int stream_settle_rx(struct stream *stream)
 
 int stream_prepare_kernel_read(struct stream *stream)
 {
-	if (unlikely(stream->side[RX].muted) && !(process_blockers() & BLOCKER_EXIT))
-		courier_unmute(stream);
 	return stream->link->rx_unsettled ? stream_settle_rx(stream) : welcome(stream);
 }
 

@@ -1,6 +1,7 @@
 /* A stream's upkeep: when to offer, taking the link, and noticing that it has ended. */
 #include "base/sys.h"
 #include "session/owner.h"
+#include "tcp/courier.h"
 #include "tcp/internal.h"
 #include "tcp/options.h"
 #include "tcp/position.h"
@@ -364,6 +365,8 @@ static void review(struct stream *stream, uint64_t now)
 	if (stream->stats == &stats_unlisted && !process_blockers())
 		stream_list_late(stream);
 	stream_restore_linger(stream);
+	if (!stream->link || !stream->link->rx_unsettled)
+		courier_cancel_close(stream);
 	if (stream->eligibility.holders.shared)
 		doubt_kernel_socket(stream);
 	blockers = find_blockers(stream, now);

@@ -16,8 +16,6 @@
 #include "transport/rdma/pair.h"
 #include "transport/rdma/transport.h"
 
-#define NOBODY 65534
-
 static struct ibv_qp_attr query_qp(const struct side *side, struct ibv_qp_cap *cap)
 {
 	void *library = dlopen("libibverbs.so.1", RTLD_NOW | RTLD_NOLOAD);
