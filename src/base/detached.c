@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/wait.h>
 
 #include "base/lines.h"
@@ -50,8 +51,8 @@ static void drop_if_shared_file(const char *line, void *context)
 		 MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
 }
 
-int detached_start(void (*run)(void *context), void *context, const int *fds, size_t count,
-		   const void *mapping)
+int detached_start(const char *name, void (*run)(void *context), void *context, const int *fds,
+		   size_t count, const void *mapping)
 {
 	const uint64_t all = UINT64_MAX;
 	uint64_t mask = 0;
@@ -65,8 +66,11 @@ int detached_start(void (*run)(void *context), void *context, const int *fds, si
 		lines_visit("/proc/self/maps", drop_if_shared_file,
 			    &(uintptr_t){ (uintptr_t)mapping });
 		pid = sys_call(SYS_clone, SIGCHLD);
-		if (!pid)
+		if (!pid) {
+			sys_call(SYS_setsid);
+			sys_call(SYS_prctl, PR_SET_NAME, name);
 			run(context);
+		}
 		sys_call(SYS_exit_group, pid < 0);
 	}
 	if (pid > 0)

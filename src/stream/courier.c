@@ -5,7 +5,6 @@
 #include <linux/sockios.h>
 #include <netinet/tcp.h>
 #include <signal.h>
-#include <sys/prctl.h>
 
 #include "base/detached.h"
 #include "base/log.h"
@@ -151,8 +150,6 @@ static void run(void *context)
 		(long)offsetof(struct courier, owner) - (long)offsetof(struct courier, entry);
 	sys_call(SYS_set_robust_list, &courier->head, sizeof(courier->head));
 	log_threshold = LOG_LEVEL_OFF;
-	sys_call(SYS_setsid);
-	sys_call(SYS_prctl, PR_SET_NAME, "shunt-courier");
 	is_delivered = deliver(setup->stream, courier);
 	atomic_fetch_or(&courier->flags, COURIER_DONE);
 	if (is_delivered)
@@ -167,7 +164,7 @@ static bool start(struct stream *stream)
 	if (!courier)
 		return false;
 	holders_lock(&stream->holders, fd);
-	if (detached_start(run, &(struct courier_setup){ stream, courier }, &fd, 1,
+	if (detached_start("shunt-courier", run, &(struct courier_setup){ stream, courier }, &fd, 1,
 			   stream->link->mapping)) {
 		sys_unmap(courier, sizeof(*courier));
 		return false;

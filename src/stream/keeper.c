@@ -2,7 +2,6 @@
 
 #include <limits.h>
 #include <netinet/tcp.h>
-#include <sys/prctl.h>
 #include <sys/resource.h>
 
 #include "base/detached.h"
@@ -12,6 +11,7 @@
 #include "stream/courier.h"
 #include "transport/holders.h"
 
+#define NAME "shunt-keeper"
 #define LOOK_INTERVAL (10 * MILLISECOND)
 /* It stays this long without a socket, so that one keeper serves a run of closes. */
 #define IDLE_TIME (200 * MILLISECOND)
@@ -61,15 +61,8 @@ static bool receive_sockets(int from, int *highest)
 	}
 }
 
-static void leave_session(void)
-{
-	sys_call(SYS_setsid);
-	sys_call(SYS_prctl, PR_SET_NAME, "shunt-keeper");
-}
-
 static void run_for_one(void *fd)
 {
-	leave_session();
 	keeper_serve_here(*(const int *)fd);
 }
 
@@ -81,7 +74,6 @@ static void run(void *context)
 	uint64_t idle_time = 0;
 	int highest = -1;
 
-	leave_session();
 	sys_call(SYS_prlimit64, 0, RLIMIT_NOFILE, NULL, &limit);
 	limit.rlim_cur = limit.rlim_max;
 	sys_call(SYS_prlimit64, 0, RLIMIT_NOFILE, &limit, NULL);
@@ -117,7 +109,8 @@ static bool start(int fd)
 	ownfd_close(&channel);
 	if (sys_call(SYS_socketpair, AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends))
 		return false;
-	is_started = send_socket(ends[0], fd) && !detached_start(run, &ends[1], &ends[1], 1, NULL);
+	is_started =
+		send_socket(ends[0], fd) && !detached_start(NAME, run, &ends[1], &ends[1], 1, NULL);
 	sys_close(ends[1]);
 	ownfd_open(&channel, ends[0]);
 	return is_started;
@@ -133,7 +126,7 @@ void keeper_hand_over(int fd)
 	lock_drop(&ownfd_lock);
 	/* A process may have no descriptors to spare, or its user too many in flight. */
 	if (!is_sent && !start(fd))
-		detached_start(run_for_one, &fd, &fd, 1, NULL);
+		detached_start(NAME, run_for_one, &fd, &fd, 1, NULL);
 	lock_drop(&channel_lock);
 }
 

@@ -37,7 +37,6 @@
 
 #define EXIT_TRANSFER_FAILED 3
 #define SMALL 64
-#define NOBODY 65534
 
 static const char *const path_names[] = { "kernel", "shm", "rdma" };
 static char **next_word;

@@ -1,5 +1,4 @@
 /* Turns a copy of the application into a relay. */
-#include <sys/prctl.h>
 #include <sys/signalfd.h>
 
 #include "base/log.h"
@@ -13,8 +12,6 @@ static void detach(struct relay *relay)
 	const uint64_t heard = UINT64_C(1) << (LOAN_SIGNAL - 1) | UINT64_C(1) << (SIGTERM - 1);
 
 	log_threshold = LOG_LEVEL_OFF;
-	sys_call(SYS_setsid);
-	sys_call(SYS_prctl, PR_SET_NAME, "shunt-relay");
 	relay->signals = (int)sys_call(SYS_signalfd4, -1, &heard, SYS_SIGSET_SIZE, SFD_NONBLOCK);
 	relay->listener = reclaim_listen(relay->stand_in_inode);
 	relay_begin_sharing(relay);

@@ -141,7 +141,7 @@ static int start(struct stream *stream, struct claim claim)
 		relay_note_addresses(setup.stand_in, stream->pollable.fd);
 		atomic_fetch_or(&stream->link->rx.control->recall, LOAN_LENT);
 		error = detached_start(
-			relay_run, &setup,
+			"shunt-relay", relay_run, &setup,
 			(const int[]){ stream->pollable.fd, setup.near, setup.stand_in }, 3,
 			stream->link->mapping);
 	}

@@ -322,7 +322,7 @@ TEST_IN_C(Ud, SuspendingGivesEverythingBackAndAnotherUserCanGoOn)
 	CHECK_EQ(process_status("VmPin"), 0);
 	CHECK_EQ(process_status("Threads"), 1);
 	process_limit(RLIMIT_MEMLOCK, 1 << 20);
-	MUST(setuid(65534));
+	MUST(setuid(NOBODY));
 	rdma_transport.resume();
 	use_and_close();
 	CHECK_EQ(process_status("VmPin"), 0);

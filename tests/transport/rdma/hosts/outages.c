@@ -265,7 +265,7 @@ TEST_IN_C(Resend, IsNotOvertakenAndHoldsUpOnlyABlockingSend)
 		}
 	}
 	if (is_server)
-		MUST(setuid(65534));
+		MUST(setuid(NOBODY));
 	hosts_meet();
 	if (!is_server)
 		end_receive(&ends[count], LARGE);
@@ -453,7 +453,7 @@ TEST_IN_C(DeadFabric, HoldsNothingUpInAHandshake)
 		hosts_await_reason(&end, "no_answer");
 		if (!MUST(fork()))
 			_exit(0);
-		MUST(setuid(65534));
+		MUST(setuid(NOBODY));
 		CHECK(time_now_ms() - start < 60000);
 		_exit(0);
 	}
@@ -525,7 +525,7 @@ static void exec_once(struct end *ends)
 static void change_user(struct end *ends)
 {
 	(void)ends;
-	MUST(setuid(65534));
+	MUST(setuid(NOBODY));
 }
 
 static void just_exit(struct end *ends)
