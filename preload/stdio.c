@@ -179,10 +179,10 @@ EXPORT FILE *freopen(const char *path, const char *mode, FILE *stream)
 }
 ALSO_KNOWN_AS(freopen, freopen64);
 
-/* It writes with an inner writev. */
+/* It writes with an inner writev, for as long as that takes. */
 EXPORT void backtrace_symbols_fd(void *const *addresses, int count, int fd)
 {
-	KEEPING_ERRNO(tcp_hold(fd, POLLOUT, REASON_KERNEL_CALL, 100 * MILLISECOND));
+	KEEPING_ERRNO(tcp_hold(fd, POLLOUT, REASON_KERNEL_CALL, FOREVER));
 	REAL(backtrace_symbols_fd)(addresses, count, fd);
 }
 

@@ -457,7 +457,7 @@ static long note_opened(long number, const union argument *a, long result)
 
 static bool is_last_thread(void)
 {
-	return __libc_single_threaded || process_count_threads() == own_threads + 1;
+	return __libc_single_threaded || process_has_one_thread();
 }
 
 static long dispatch(long number, const union argument *a, uintptr_t caller)

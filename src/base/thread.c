@@ -91,10 +91,11 @@ bool process_is_vfork_child(void)
 	return process_id && !process_is_sandboxed && sys_getpid() != process_id;
 }
 
-unsigned int process_count_threads(void)
+bool process_has_one_thread(void)
 {
 	struct statx tasks = { 0 };
 
 	sys_call(SYS_statx, AT_FDCWD, "/proc/self/task", 0, STATX_NLINK, &tasks);
-	return tasks.stx_nlink > 2 ? tasks.stx_nlink - 2 : 0;
+	/* A folder has two links, and one more for each folder in it. */
+	return tasks.stx_nlink == 2 + own_threads + 1;
 }

@@ -103,5 +103,5 @@ bool process_is_vfork_child(void);
 /* Threads that Shunt has started for itself, and that have not ended. */
 extern _Atomic unsigned int own_threads;
 
-/* The number of threads in the process, from /proc; 0 if unknown. */
-unsigned int process_count_threads(void);
+/* Whether /proc shows just one thread besides those. */
+bool process_has_one_thread(void);

@@ -8,12 +8,13 @@
 #include "base/ownfd.h"
 #include "base/sys.h"
 #include "socket/fork.h"
+#include "socket/hand_off.h"
 #include "socket/process.h"
 #include "socket/tcp.h"
 #include "transport/hub.h"
 #include "wait/sleep.h"
 
-/* Time for calls that other threads began on a number's earlier file to reach the kernel. */
+/* For calls on a number that was not open, which promise nothing on the kernel either. */
 #define STRAGGLER_HOLD (100 * MILLISECOND)
 
 static bool has_file(int fd)
@@ -107,7 +108,7 @@ int descriptor_close_range(unsigned int first, unsigned int last, int flags)
 	if (first > last || only_marks || sys_call(SYS_close_range, UINT_MAX, UINT_MAX, 0))
 		return (int)sys_call(SYS_close_range, first, last, flags);
 	/* Shunt's own thread must not keep the old table, and with it the descriptors, alive. */
-	if (flags && !process_is_vfork_child() && process_count_threads() == own_threads + 1)
+	if (flags && !process_is_vfork_child() && process_has_one_thread())
 		flags = 0;
 	/* A thread that takes a table of its own closes nothing for the others. */
 	if (first <= INT_MAX && (!flags || __libc_single_threaded) && !process_is_vfork_child()) {
@@ -272,7 +273,9 @@ static int replace(copy_function real_call, int fd, int to, int flags)
 	int result;
 
 	file_begin_replace(&change, to, file);
-	make_way_for_stragglers(file, &change);
+	/* Nothing tells when those calls have arrived, so no time is long enough to wait. */
+	if (change.has_stragglers && file_is_socket(file) && !process_has_one_thread())
+		hand_off_file_to_kernel(file);
 	result = ownfd_is(to) ? move_own(to, &change) : 0;
 	if (!result)
 		result = real_call(fd, to, flags) < 0 ? -errno : to;

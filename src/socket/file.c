@@ -16,6 +16,8 @@ struct file plain_file;
 
 /* For each descriptor that is being closed or replaced, the mark of the thread that does it. */
 static struct fdmap changers;
+/* Numbers that had stragglers when they were replaced. Those may arrive after any later change. */
+static struct fdmap contested;
 static THREAD_LOCAL alignas(2) char marks[2];
 
 #define CLOSE_MARK (&marks[0])
@@ -393,7 +395,9 @@ void file_begin_replace(struct file_change *change, int fd, struct file *success
 		lock_drop(&files_lock);
 		return;
 	}
-	change->has_stragglers = may_have_stragglers(fd);
+	change->has_stragglers = may_have_stragglers(fd) || fdmap_get(&contested, fd);
+	if (change->has_stragglers)
+		fdmap_set(&contested, fd, &plain_file);
 	remove_descriptor(change, true);
 }
 

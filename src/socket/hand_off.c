@@ -346,6 +346,26 @@ void hand_off_to_kernel(int fd)
 	leave();
 }
 
+void hand_off_file_to_kernel(struct file *file)
+{
+	struct tcp *tcp = tcp_of(file);
+	struct udp *udp = udp_of(file);
+
+	if (tcp) {
+		stream_hold(&tcp->stream, BOTH_DIRECTIONS, REASON_KERNEL_CALL, FOREVER);
+	} else {
+		dgram_lock(&udp->dgram);
+		dgram_hold(&udp->dgram, BOTH_DIRECTIONS, REASON_KERNEL_CALL);
+		dgram_unlock(&udp->dgram);
+	}
+	lock_take(&files_lock);
+	if (tcp)
+		leave_to_relay(tcp, &(int){ -1 });
+	else
+		udp_requeue(udp, NULL);
+	lock_drop(&files_lock);
+}
+
 /* NOLINTNEXTLINE(readability-non-const-parameter): other visitors write through it. */
 static bool is_not_served(int *fd, void *context)
 {

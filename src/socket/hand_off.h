@@ -60,3 +60,5 @@ void hand_off_to_vfork_child(int fd);
  * must be sealed for good. If bytes are left in its ring, a stand-in takes its place.
  */
 void hand_off_to_kernel(int fd);
+/* For a thread that is inside: the same for a TCP or UDP socket, which this seals for good. */
+void hand_off_file_to_kernel(struct file *file);

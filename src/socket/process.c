@@ -153,17 +153,6 @@ void process_bar(enum reason reason)
 	await_couriers();
 }
 
-static void requeue(struct udp *udp, void *context)
-{
-	struct dgram *dgram = &udp->dgram;
-
-	(void)context;
-	dgram_lock(dgram);
-	if (!queue_is_empty(&dgram->queue))
-		dgram_hand_off(dgram, dgram->pollable.fd, false);
-	dgram_unlock(dgram);
-}
-
 void process_yield_to_kernel(enum reason reason)
 {
 	if (thread_is_inside() || process_is_vfork_child())
@@ -172,7 +161,7 @@ void process_yield_to_kernel(enum reason reason)
 	hand_off_to_kernel(-1);
 	thread_enter();
 	lock_take(&files_lock);
-	udp_for_each(requeue, NULL);
+	udp_for_each(udp_requeue, NULL);
 	udp_upkeep_all();
 	lock_drop(&files_lock);
 	thread_leave();

@@ -127,6 +127,17 @@ void udp_give(struct udp *udp, int fd, bool in_vfork_child)
 	dgram_unlock(&udp->dgram);
 }
 
+void udp_requeue(struct udp *udp, void *context)
+{
+	struct dgram *dgram = &udp->dgram;
+
+	(void)context;
+	dgram_lock(dgram);
+	if (!queue_is_empty(&dgram->queue))
+		dgram_hand_off(dgram, dgram->pollable.fd, false);
+	dgram_unlock(dgram);
+}
+
 void udp_for_each(void (*visit)(struct udp *udp, void *context), void *context)
 {
 	list_for_each(node, &files) {

@@ -47,6 +47,8 @@ static ALWAYS_INLINE void udp_leave(struct udp *udp, enum direction direction, b
 
 /* Before another program gets it. A vfork child has its own `fd` for it. */
 void udp_give(struct udp *udp, int fd, bool in_vfork_child);
+/* A visitor: moves its queued datagrams to the kernel, for a reader that Shunt cannot see. */
+void udp_requeue(struct udp *udp, void *context);
 /* Calls visit() for every UDP socket, with files_lock and no other lock held. */
 void udp_for_each(void (*visit)(struct udp *udp, void *context), void *context);
 /* With files_lock: closes every socket's inlets and outlets, or only RDMA's. */

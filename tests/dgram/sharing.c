@@ -3,11 +3,13 @@
 #include <fcntl.h>
 #include <linux/io_uring.h>
 #include <linux/seccomp.h>
+#include <pthread.h>
 #include <signal.h>
 #include <spawn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/prctl.h>
+#include <sys/uio.h>
 
 #include "dgram/pair.h"
 
@@ -24,6 +26,33 @@ TEST_IN_C(DatagramSharing, ACopyOfTheDescriptorCarriesOn)
 	pair_exchange_fast(&pair, SMALL);
 	pair_send_plainly(&pair, SMALL);
 	pair_receive(&pair, SMALL);
+}
+
+static void *read_two_late(void *number)
+{
+	char bytes[SMALL + 2];
+	const struct iovec part = { bytes, sizeof(bytes) };
+
+	call_stop_at(SYS_readv);
+	CHECK_EQ(readv(*(const int *)number, &part, 1), SMALL);
+	CHECK_EQ(readv(*(const int *)number, &part, 1), SMALL + 1);
+	return NULL;
+}
+
+TEST_IN_C(DatagramSharing, AReadThatSetOutBeforeADup2GetsWhatWasQueued)
+{
+	struct pair pair = pair_fast(NET_IPV4);
+	int number = MUST(open("/dev/null", O_RDONLY));
+	pthread_t reader;
+
+	CHECK_EQ(pthread_create(&reader, NULL, read_two_late, &number), 0);
+	call_await_stopped();
+	pair_send(&pair, SMALL);
+	await_arrivals();
+	MUST(dup2(pair.receiver, number));
+	pair_send(&pair, SMALL + 1);
+	call_resume();
+	CHECK_EQ(pthread_join(reader, NULL), 0);
 }
 
 TEST_IN_C(DatagramSharing, AForkKeepsItOnTheKernelUntilTheChildHasGone)

@@ -9,6 +9,7 @@ static int notifications = -1;
 static int (*judge)(const struct seccomp_data *call);
 static bool supervisor_has_started;
 static uint64_t calls_seen;
+static bool has_stopped, may_resume;
 
 void call_filter_init(struct call_filter *filter, const long *calls, size_t count, uint32_t listed,
 		      uint32_t others)
@@ -68,6 +69,35 @@ void call_supervise(const struct call_filter *filter, int (*verdict)(const struc
 	if (fd < 0)
 		case_skip("this kernel cannot report system calls through seccomp");
 	__atomic_store_n(&notifications, (int)fd, __ATOMIC_RELEASE);
+}
+
+static int stop_call(const struct seccomp_data *call)
+{
+	const struct timespec nap = { .tv_nsec = 1000000 };
+
+	(void)call;
+	__atomic_store_n(&has_stopped, true, __ATOMIC_RELEASE);
+	while (!__atomic_load_n(&may_resume, __ATOMIC_ACQUIRE))
+		KERNEL_CALL(SYS_nanosleep, &nap);
+	return 0;
+}
+
+void call_stop_at(long number)
+{
+	struct call_filter filter;
+
+	call_filter_init(&filter, &number, 1, SECCOMP_RET_USER_NOTIF, SECCOMP_RET_ALLOW);
+	call_supervise(&filter, stop_call);
+}
+
+void call_await_stopped(void)
+{
+	AWAIT(__atomic_load_n(&has_stopped, __ATOMIC_ACQUIRE));
+}
+
+void call_resume(void)
+{
+	__atomic_store_n(&may_resume, true, __ATOMIC_RELEASE);
 }
 
 static int count_call(const struct seccomp_data *call)

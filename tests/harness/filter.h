@@ -25,6 +25,14 @@ void call_filter_init(struct call_filter *filter, const long *calls, size_t coun
 void call_supervise(const struct call_filter *filter, int (*verdict)(const struct seccomp_data *));
 
 /*
+ * This thread's calls of that number stop as they enter the kernel, before it has looked their
+ * descriptor up, as if the thread had lost its CPU there. They go on after call_resume().
+ */
+void call_stop_at(long number);
+void call_await_stopped(void);
+void call_resume(void);
+
+/*
  * Counts this thread's system calls from now on, unseen by Shunt. Reading the clock or the CPU
  * number does not count, since that needs no system call on most machines.
  */

@@ -6,6 +6,7 @@
 #include <sys/resource.h>
 #include <sys/signalfd.h>
 #include <sys/timerfd.h>
+#include <sys/uio.h>
 
 #include <atomic>
 
@@ -299,6 +300,57 @@ TEST_F(DescriptorsRace, Dup2ReplacesASocketThatIsBeingUsedForTheFirstTime)
 		MUST(close(copy.fd));
 		reconnect();
 	}
+}
+
+/* A call that set out for the number's earlier file reaches the kernel after the dup2. */
+using DescriptorsLateCall = Fast;
+
+TEST_F(DescriptorsLateCall, WriteKeepsItsPlaceHoweverLate)
+{
+	const int number = MUST(open("/dev/null", O_WRONLY));
+	char text[3] = "";
+	Thread writer([&] {
+		call_stop_at(SYS_writev);
+		for (char letter : { 'a', 'b' }) {
+			const iovec part = { &letter, 1 };
+
+			EXPECT_EQ(writev(number, &part, 1), 1);
+		}
+	});
+
+	call_await_stopped();
+	MUST(dup2(MUST(open("/dev/null", O_WRONLY)), number));
+	MUST(dup2(server.fd, number));
+	for (int round = 0; round < 30; round++) {
+		usleep(10000);
+		ends_exchange(&client, &server);
+	}
+	call_resume();
+	writer.join();
+	ASSERT_EQ(recv(client.fd, text, 2, MSG_WAITALL), 2);
+	EXPECT_STREQ(text, "ab");
+}
+
+TEST_F(DescriptorsLateCall, ReadGetsWhatWasUnread)
+{
+	const int number = MUST(open("/dev/null", O_RDONLY));
+	Thread reader([&] {
+		char bytes[10];
+		const iovec part = { bytes, sizeof(bytes) };
+
+		call_stop_at(SYS_readv);
+		ASSERT_EQ(readv(number, &part, 1), 10);
+		end_received(&server, bytes, 10);
+	});
+
+	call_await_stopped();
+	end_deliver(&client, &server, 10);
+	MUST(dup2(server.fd, number));
+	end_send(&client, 10);
+	call_resume();
+	reader.join();
+	end_receive(&server, 10);
+	ends_exchange(&client, &server);
 }
 
 using Descriptors = Fast;

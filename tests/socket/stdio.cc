@@ -86,6 +86,27 @@ TEST_F(Stdio, BacktraceKeepsItsPlaceInTheStream)
 	EXPECT_STREQ(text, "<[0x0]\n>");
 }
 
+TEST_F(Stdio, BacktraceKeepsItsPlaceHoweverLongItTakes)
+{
+	void *const address = nullptr;
+	char text[8] = "";
+	Thread writer([&] {
+		call_stop_at(SYS_writev);
+		backtrace_symbols_fd(&address, 1, client.fd);
+		EXPECT_EQ(write(client.fd, ">", 1), 1);
+	});
+
+	call_await_stopped();
+	for (int round = 0; round < 30; round++) {
+		usleep(10000);
+		ends_exchange(&client, &server);
+	}
+	call_resume();
+	writer.join();
+	ASSERT_EQ(recv(server.fd, text, 7, MSG_WAITALL), 7);
+	EXPECT_STREQ(text, "[0x0]\n>");
+}
+
 TEST_F(Stdio, CinReadsWhatWasUnread)
 {
 	std::string line;

@@ -217,7 +217,7 @@ static bool is_last_thread(void)
 
 	/* The dead leader still counts. */
 	return sys_call(SYS_readlinkat, AT_FDCWD, "/proc/self/exe", &target, 1) == -ENOENT &&
-	       process_count_threads() == own_threads + 1;
+	       process_has_one_thread();
 }
 
 /* Inside a chroot, what is given back could not be had again. */
