@@ -277,7 +277,11 @@ TEST_P(ShmEpollOrder, BusyWaiterNeverSeesTheLaterOneAlone)
 	std::vector<end> near(count), far(count);
 	const size_t turns[] = { 0, count - 1 };
 	const Epoll set;
+	/* Not one of the set: the kernel puts off input for a socket until its own send returns. */
+	end go, await;
 
+	ends_connect(&go, &await);
+	ends_make_fast(&go, &await);
 	for (size_t i = 0; i < count; i++) {
 		ends_connect(&far[i], &near[i]);
 		ends_make_fast(&far[i], &near[i]);
@@ -288,7 +292,7 @@ TEST_P(ShmEpollOrder, BusyWaiterNeverSeesTheLaterOneAlone)
 		for (size_t round = 0; round < rounds; round++) {
 			end_send(&far[turns[round % 2]], 1);
 			end_send(&far[turns[1 - round % 2]], 1);
-			end_receive(&far[0], 1);
+			end_receive(&await, 1);
 		}
 	});
 
@@ -302,7 +306,7 @@ TEST_P(ShmEpollOrder, BusyWaiterNeverSeesTheLaterOneAlone)
 			CHECK_EQ(set.control(EPOLL_CTL_DEL, near[i].fd, 0), 0);
 			set.add(near[i].fd, EPOLLIN | EPOLLET);
 		}
-		end_send_fast(&near[0], 1);
+		end_send_fast(&go, 1);
 	}
 }
 
