@@ -1,7 +1,6 @@
 /* Turns a copy of the application into a relay. */
 #include <linux/sockios.h>
 #include <linux/tcp.h>
-#include <sys/prctl.h>
 
 #include "base/log.h"
 #include "base/pool.h"
@@ -105,8 +104,6 @@ void relay_run(void *context)
 
 	tell_sanitizer_of_clone();
 	log_threshold = LOG_LEVEL_OFF;
-	sys_call(SYS_setsid);
-	sys_call(SYS_prctl, PR_SET_NAME, "shunt-relay");
 	holders_forget();
 	lock_reset(&pool_lock);
 	procfs_read_lineage();

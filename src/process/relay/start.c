@@ -212,7 +212,7 @@ static int launch(const struct relay_setup *setups, size_t count, bool served[RE
 		fds[3 * i + 2] = setups[i].stand_in;
 	}
 	fds[3 * count] = report[1];
-	error = detached_start(relay_run, &(struct relay_launch){ setups, count, report[1] }, fds,
+	error = detached_start("shunt-relay", relay_run, &(struct relay_launch){ setups, count, report[1] }, fds,
 			       3 * count + 1);
 	sys_close(report[1]);
 	while (!error && sys_call(SYS_read, report[0], served, count) == -EINTR)

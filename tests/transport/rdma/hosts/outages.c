@@ -43,6 +43,26 @@ TEST_IN_C(Resend, GoesOnWhileTheWriterIsAway)
 	hosts_end();
 }
 
+/* A program that is told of input may read with a call that blocks. */
+TEST_IN_C(Resend, HeaderWithoutBytesIsNoInput)
+{
+	struct end end;
+
+	hosts_begin_with_default_timeout();
+	end = hosts_connect_fast();
+	cut_fabric();
+	if (is_server)
+		end_receive(&end, 1000);
+	else
+		end_send_fast(&end, 1000);
+	for (int round = 0; round < 3; round++) {
+		CHECK_EQ(poll(&(struct pollfd){ end.fd, POLLIN, 0 }, 1, 1200), 0);
+		hosts_meet();
+	}
+	hosts_ping(&end, 100);
+	hosts_end();
+}
+
 static void send_from_child(const struct end *end)
 {
 	const pid_t child = MUST(fork());
@@ -245,7 +265,7 @@ TEST_IN_C(Resend, IsNotOvertakenAndHoldsUpOnlyABlockingSend)
 		}
 	}
 	if (is_server)
-		MUST(setuid(65534));
+		MUST(setuid(NOBODY));
 	hosts_meet();
 	if (!is_server)
 		end_receive(&ends[count], LARGE);
@@ -433,7 +453,7 @@ TEST_IN_C(DeadFabric, HoldsNothingUpInAHandshake)
 		hosts_await_reason(&end, "no_answer");
 		if (!MUST(fork()))
 			_exit(0);
-		MUST(setuid(65534));
+		MUST(setuid(NOBODY));
 		CHECK(time_now_ms() - start < 60000);
 		_exit(0);
 	}
@@ -505,7 +525,7 @@ static void exec_once(struct end *ends)
 static void change_user(struct end *ends)
 {
 	(void)ends;
-	MUST(setuid(65534));
+	MUST(setuid(NOBODY));
 }
 
 static void just_exit(struct end *ends)
