@@ -48,9 +48,10 @@ static struct {
 	struct lock lock;
 	_Atomic uint64_t number, first_valid;
 	uint64_t next_allowed, ended;
-	bool complete;
+	bool complete, has_group;
 	/* Processes that started before this had one pass, and not two. */
 	uint64_t since;
+	bool (*shows_itself)(int pid);
 	/* One more than the start time of the youngest process that could not be looked into. */
 	uint64_t hidden_until;
 	/* The same, for the latest time at which one of them could have branched off from ours. */
@@ -231,6 +232,12 @@ static bool is_no_heir(int pid)
 	return start && start < search.since;
 }
 
+/* No process can join group 0, which has the kernel's threads, so none there descends from ours. */
+static bool is_outsider(int pid)
+{
+	return search.has_group && !sys_call(SYS_getpgid, pid);
+}
+
 static void search_process(int pid, bool again)
 {
 	const int budget = search.budget;
@@ -243,7 +250,8 @@ static void search_process(int pid, bool again)
 	result = folder_open(&folder, path);
 	while ((result >= 0 || result == -ENOENT) && folder.fd >= 0 && search.budget &&
 	       (name = next_number(&folder))) {
-		if (again && budget - search.budget == FEW_DESCRIPTORS && is_no_heir(pid))
+		if (budget - search.budget == FEW_DESCRIPTORS &&
+		    (again || (search.shows_itself && search.shows_itself(pid))) && is_no_heir(pid))
 			break;
 		search.budget--;
 		result = linked_socket(folder.fd, name);
@@ -257,7 +265,7 @@ static void search_process(int pid, bool again)
 		note_hidden(pid, true);
 	else if (!search.budget || (result < 0 && result != -ENOENT && result != -ESRCH))
 		search.complete = false;
-	else if (search.budget == budget && !again)
+	else if (search.budget == budget && !again && !is_outsider(pid))
 		note_hidden(pid, false);
 }
 
@@ -273,7 +281,7 @@ static void search_processes(int self, bool again)
 
 			/* With hidepid, other users' processes are not even listed. */
 			lists_all |= pid == 1;
-			if (pid != self)
+			if (pid != self && !(again && is_outsider(pid)))
 				search_process(pid, again);
 		}
 		sys_close(folder.fd);
@@ -281,7 +289,7 @@ static void search_processes(int self, bool again)
 	search.complete &= lists_all && folder.size >= 0;
 }
 
-static void search_again(uint64_t since)
+static void search_again(const struct procfs_query *query)
 {
 	const uint64_t now = clock_now() + SEARCH_CREDIT;
 	uint64_t start;
@@ -296,7 +304,9 @@ static void search_again(uint64_t since)
 	else
 		search.found = sys_map(sizeof(*search.found), -1);
 	search.number++;
-	search.since = since;
+	search.since = query->since;
+	search.shows_itself = query->shows_itself;
+	search.has_group = sys_call(SYS_getpgid, 0) > 0;
 	search.count = search.hidden_until = search.heirs_until = 0;
 	search.budget = SEARCH_BUDGET;
 	/* A /proc of another pid namespace would name other processes. */
@@ -338,7 +348,8 @@ static enum procfs_verdict judge(struct procfs_query *query)
 
 	if (sighted > 0)
 		return PROCFS_FOUND;
-	if (!query->first_search || sighted || query->since < search.since)
+	if (!query->first_search || sighted || query->since < search.since ||
+	    (search.shows_itself && !query->shows_itself))
 		query->first_search = search.number + 1;
 	if (search.number < max_u64(query->first_search, search.first_valid))
 		return PROCFS_LATER;
@@ -364,7 +375,7 @@ enum procfs_verdict procfs_find_holder(struct procfs_query *query)
 	verdict = judge(query);
 	/* Other sockets may be about to ask too, and then one search serves them all. */
 	if (verdict == PROCFS_LATER && !(is_new && clock_now() - search.ended < GATHERING_TIME)) {
-		search_again(query->since);
+		search_again(query);
 		search.ended = clock_now();
 		verdict = judge(query);
 	}
@@ -375,6 +386,11 @@ enum procfs_verdict procfs_find_holder(struct procfs_query *query)
 void procfs_outdate(void)
 {
 	search.first_valid = search.number + 1;
+}
+
+bool procfs_is_outdated(void)
+{
+	return search.number < search.first_valid;
 }
 
 void procfs_forget(void)

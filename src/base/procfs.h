@@ -16,6 +16,8 @@ struct procfs_query {
 	uint64_t since;
 	/* And, with this, unless it cannot descend from the processes that had the socket then. */
 	bool only_heirs;
+	/* May be NULL. Such a process is passed over, unless it may have inherited the socket. */
+	bool (*shows_itself)(int pid);
 	/* The earliest search that may answer, from 1 on. Set it to 0 to rule out all so far. */
 	uint64_t first_search;
 	/* An answer of PROCFS_UNKNOWN stands for longer each time. */
@@ -26,6 +28,7 @@ struct procfs_query {
 enum procfs_verdict procfs_find_holder(struct procfs_query *query);
 /* No search so far may answer anything. */
 void procfs_outdate(void);
+bool procfs_is_outdated(void);
 /* In a new process. */
 void procfs_forget(void);
 /* In a relay, while the process that started it is still there. */

@@ -12,7 +12,6 @@
 #include "process/tcp_file.h"
 #include "process/udp_file.h"
 #include "session/session.h"
-#include "tcp/courier.h"
 
 #define FIRST_PATIENCE (2 * MILLISECOND)
 
@@ -104,9 +103,7 @@ static void share(struct tcp *tcp, void *context)
 	(void)context;
 	add_holder(&stream->eligibility.holders, stream->pollable.fd);
 	blocking_forget(&tcp->blocking);
-	courier_cancel_close(stream);
-	if (stream->link || stream->offer)
-		stream_bar(stream, BLOCKER_SHARED);
+	stream_share(stream);
 }
 
 bool fork_is_like(uint64_t clone_flags)

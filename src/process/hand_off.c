@@ -383,7 +383,7 @@ static void leave_to_relay(struct tcp *tcp, void *context)
 		tcp->file.inode = 0;
 		tcp->file.is_stand_in = true;
 		tcp->may_be_stand_in = false;
-		holders_relock(&stream->eligibility.holders, stream->pollable.fd);
+		holders_replace(&stream->eligibility.holders, stream->pollable.fd);
 	}
 	stream_unlock(stream);
 	if (stand_in >= 0)

@@ -67,7 +67,7 @@ static bool is_all_forwarded(int stand_in, int near)
 {
 	uint64_t written = 0, forwarded = 0;
 
-	return !position_written(stand_in, ROLE_CLIENT, &written) &&
+	return position_written(stand_in, ROLE_CLIENT, &written) >= 0 &&
 	       !position_read(near, &forwarded) && written == forwarded;
 }
 

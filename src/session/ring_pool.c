@@ -57,10 +57,10 @@ static void drop(struct ring_block *block)
 	ring_block_put(block);
 }
 
-uint8_t ring_pool_spares(const struct ring_pool *pool, uint32_t ring_size)
+uint8_t ring_pool_spares(const struct ring_pool *pool, uint32_t ring_size, size_t expected)
 {
 	const size_t affordable = memory_allowance() / ring_slot_size(ring_size);
-	size_t used = 0;
+	size_t used = expected;
 
 	/* Huge pages would be shared among slots, and so could not be wiped. */
 	if (!affordable || config.memory.huge_pages)

@@ -22,8 +22,8 @@ struct ring_slot {
 };
 
 size_t ring_slot_size(uint32_t ring_size);
-/* How many slots a new block should have besides its first: as many as are in use. */
-uint8_t ring_pool_spares(const struct ring_pool *pool, uint32_t ring_size);
+/* How many slots a new block should have besides its first: as many as are in use or expected. */
+uint8_t ring_pool_spares(const struct ring_pool *pool, uint32_t ring_size, size_t expected);
 
 /*
  * These fill in the slot, with a reference to its block. The first maps a new block and gives its

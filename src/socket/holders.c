@@ -11,6 +11,7 @@
 #include "base/netlink.h"
 #include "base/sys.h"
 #include "base/thread.h"
+#include "session/session.h"
 
 #define FIRST_CHECK_INTERVAL MILLISECOND
 #define LAST_CHECK_INTERVAL (200 * MILLISECOND)
@@ -19,15 +20,15 @@
  * Each kind of claim has a range, and these fields within it:
  *
  *   pending    since, a serial number
- *   program    since; it runs to the range's end, so that several merge into the earliest
  *   message    the receiving socket's inode or 0, the pid that made the channel, a serial number
  *   outsider   none: the holder may be in another pid namespace, where no search reaches
+ *   program    since; it runs to the range's end, so that several merge into the earliest
  */
 #define RANGE_SIZE (UINT64_C(1) << 60)
 #define PENDING_CLAIMS (1 * RANGE_SIZE)
-#define PROGRAM_CLAIMS (2 * RANGE_SIZE)
-#define MESSAGE_CLAIMS (3 * RANGE_SIZE)
-#define OUTSIDER_CLAIM (4 * RANGE_SIZE)
+#define MESSAGE_CLAIMS (2 * RANGE_SIZE)
+#define OUTSIDER_CLAIM (3 * RANGE_SIZE)
+#define PROGRAM_CLAIMS (4 * RANGE_SIZE)
 #define PENDING_SERIAL_BITS 24
 #define MESSAGE_SERIAL_BITS 6
 #define PID_BITS 22
@@ -191,12 +192,18 @@ void holders_lock(struct holders *holders, int fd)
 	holders->lost |= holders_relock(holders, fd) != 0;
 }
 
+void holders_replace(struct holders *holders, int fd)
+{
+	holders->query.inode = 0;
+	holders_relock(holders, fd);
+}
+
 void holders_add(struct holders *holders, int fd)
 {
 	holders_lock(holders, fd);
 	holders->shared = true;
 	procfs_outdate();
-	holders->query = (struct procfs_query){ .first_search = 1 };
+	holders->query = (struct procfs_query){ .inode = holders->query.inode, .first_search = 1 };
 	holders->check_interval = FIRST_CHECK_INTERVAL;
 	holders->next_check = 0;
 }
@@ -204,7 +211,7 @@ void holders_add(struct holders *holders, int fd)
 void holders_add_claimed(struct holders *holders, int fd, struct claim claim)
 {
 	holders_add(holders, fd);
-	holders->foreign |= claim.start >= PROGRAM_CLAIMS;
+	holders->foreign |= claim.start >= MESSAGE_CLAIMS;
 	holders->lost |= claim_place(fd, claim) != 0;
 }
 
@@ -216,7 +223,7 @@ static void claim_for_anybody(int fd, bool may_be_outsider)
 
 void holders_note_inherited(int fd)
 {
-	if (!socket_find_lock(fd, PROGRAM_CLAIMS, 0))
+	if (!socket_find_lock(fd, MESSAGE_CLAIMS, 0))
 		claim_for_anybody(fd, !sys_call(SYS_getppid));
 }
 
@@ -280,13 +287,13 @@ static enum others weigh_claim(uint64_t byte, struct procfs_query *query)
 	uint32_t queued = 0;
 	int error;
 
-	if (byte < PROGRAM_CLAIMS) {
+	if (byte < MESSAGE_CLAIMS) {
 		*since = min_u64(*since, fields >> PENDING_SERIAL_BITS);
 		/* A child that lives releases it in a moment, so a search would be wasted. */
 		return procfs_now() - *since < PROCFS_TICKS_PER_SECOND ? OTHERS_PRESENT
 								       : OTHERS_NONE;
 	}
-	if (byte < MESSAGE_CLAIMS) {
+	if (byte >= PROGRAM_CLAIMS) {
 		*since = min_u64(*since, fields);
 		return OTHERS_NONE;
 	}
@@ -301,47 +308,78 @@ static enum others weigh_claim(uint64_t byte, struct procfs_query *query)
 	return queued ? OTHERS_PRESENT : OTHERS_NONE;
 }
 
-static enum others weigh_claims(struct holders *holders, int fd)
+/* From the lowest claim on. */
+static enum others weigh_claims(struct holders *holders, int fd, uint64_t byte)
 {
 	enum others others = OTHERS_NONE;
 
 	holders->query.since = UINT64_MAX;
 	holders->query.only_heirs = true;
-	for (uint64_t byte = PENDING_CLAIMS; !others && (byte = socket_find_lock(fd, byte, 0));) {
-		holders->foreign |= byte >= PROGRAM_CLAIMS;
+	/* A peer under Shunt locks what a program sends it. One that left a claim did not. */
+	holders->query.shows_itself = byte >= PROGRAM_CLAIMS ? session_is_with : NULL;
+	while (byte) {
+		holders->foreign |= byte >= MESSAGE_CLAIMS;
 		/* An earlier search may have been made while the message was on its way. */
-		if (byte >= MESSAGE_CLAIMS && holders->query.first_search == 1)
+		if (byte >= MESSAGE_CLAIMS && byte < PROGRAM_CLAIMS &&
+		    holders->query.first_search == 1)
 			holders->query.first_search = 0;
 		others = weigh_claim(byte, &holders->query);
-		byte = byte >= PROGRAM_CLAIMS && byte < MESSAGE_CLAIMS ? MESSAGE_CLAIMS : byte + 1;
+		byte = others || byte >= PROGRAM_CLAIMS ? 0 : socket_find_lock(fd, byte + 1, 0);
 	}
+	return others;
+}
+
+/* In one call, so that a claim cannot turn into a lock unseen. */
+static uint64_t find_first(struct holders *holders, int fd)
+{
+	uint64_t first = socket_find_lock(fd, SOCKET_LOCK_OPTION, 0);
+
+	if (first != SOCKET_LOCK_OPTION)
+		return first;
+	first = socket_find_lock(fd, SOCKET_LOCK_HOLDER, 0);
+	holders->set_option = first != SOCKET_LOCK_HOLDER;
+	return first;
+}
+
+static bool has_lock_below(const struct holders *holders, int fd, uint64_t byte)
+{
+	const uint64_t start = holders->set_option ? SOCKET_LOCK_HOLDER : SOCKET_LOCK_OPTION;
+
+	return socket_find_lock(fd, start, byte - start);
+}
+
+static enum others expect_new_search(struct holders *holders, enum others others)
+{
+	holders->query.first_search = 0;
 	return others;
 }
 
 enum others holders_find_others(struct holders *holders, int fd)
 {
+	const uint64_t first = holders->lost ? 0 : find_first(holders, fd);
 	enum procfs_verdict verdict;
 	enum others others;
 
-	if (holders->lost)
-		return OTHERS_POSSIBLE;
-	/* In one call, so that a claim cannot turn into a lock unseen. */
-	if (!holders_have_lock(fd))
-		return OTHERS_NONE;
-	others = open_hand_offs || socket_find_lock(fd, SOCKET_LOCK_HOLDER, PENDING_CLAIMS / 2)
+	if (!first)
+		return holders->lost ? OTHERS_POSSIBLE : OTHERS_NONE;
+	/* Only a search is worth a look for the locks that a claim may hide. */
+	others = open_hand_offs || first < PENDING_CLAIMS ||
+				 ((first < PROGRAM_CLAIMS || procfs_is_outdated()) &&
+				  has_lock_below(holders, fd, first))
 			 ? OTHERS_PRESENT
-			 : weigh_claims(holders, fd);
-	if (others) {
-		holders->query.first_search = 0;
-		return others;
-	}
-	holders->query.inode = socket_inode(fd);
+			 : weigh_claims(holders, fd, first);
+	if (others)
+		return expect_new_search(holders, others);
+	if (!holders->query.inode)
+		holders->query.inode = socket_inode(fd);
 	verdict = procfs_find_holder(&holders->query);
-	if (verdict != PROCFS_NONE)
-		return verdict == PROCFS_UNKNOWN ? OTHERS_POSSIBLE : OTHERS_PRESENT;
-	/* A holder that the search could not look into may have taken its lock meanwhile. */
-	if (socket_find_lock(fd, SOCKET_LOCK_HOLDER, PENDING_CLAIMS / 2))
+	if (verdict != PROCFS_NONE && verdict != PROCFS_UNKNOWN)
 		return OTHERS_PRESENT;
+	/* A holder that the search did not look into may have taken its lock meanwhile. */
+	if (has_lock_below(holders, fd, first))
+		return expect_new_search(holders, OTHERS_PRESENT);
+	if (verdict == PROCFS_UNKNOWN)
+		return OTHERS_POSSIBLE;
 	claim_release(fd, (struct claim){ PENDING_CLAIMS, 0 });
 	return OTHERS_NONE;
 }

@@ -19,8 +19,9 @@ enum socket_lock {
 	SOCKET_LOCK_FLUSH_WANTED = 0x53485400,
 	SOCKET_LOCK_FLUSHING = SOCKET_LOCK_FLUSH_WANTED + RELAY_SLOTS,
 	SOCKET_LOCK_FIN_WANTED = SOCKET_LOCK_FLUSHING + RELAY_SLOTS,
-	SOCKET_LOCK_KEPT, /* see tcp/keeper.h */
-	SOCKET_LOCK_HOLDER = 0x5348554e,
+	SOCKET_LOCK_KEPT,		 /* see tcp/keeper.h */
+	SOCKET_LOCK_OPTION = 0x5348554d, /* a holder has set one that needs the kernel */
+	SOCKET_LOCK_HOLDER,
 	SOCKET_LOCK_TURN,
 	SOCKET_LOCK_HAND_OFF,
 	SOCKET_LOCK_RELAY
@@ -34,6 +35,7 @@ struct holders {
 	_Atomic bool shared; /* as far as is known */
 	bool foreign;	     /* with a program that may not run Shunt, or its relay */
 	bool lost;	     /* a lock or claim was refused, so they prove nothing */
+	bool set_option;     /* one of the others has left SOCKET_LOCK_OPTION */
 	struct procfs_query query;
 	uint64_t next_check, check_interval;
 };
@@ -57,6 +59,8 @@ void claim_release(int fd, struct claim claim);
 void holders_lock(struct holders *holders, int fd);
 /* In a forked child, and after any descriptor of the socket was closed: both lose the lock. */
 int holders_relock(const struct holders *holders, int fd);
+/* Another socket has taken its place. */
+void holders_replace(struct holders *holders, int fd);
 /* Another process holds it, or is about to: a Shunt process with a lock, or one that is claimed. */
 void holders_add(struct holders *holders, int fd);
 void holders_add_claimed(struct holders *holders, int fd, struct claim claim);

@@ -121,7 +121,7 @@ void stream_disconnect(struct stream *stream)
 		struct stream_side *side = &stream->side[direction];
 
 		stream->eligibility.kept[direction] &= BLOCKER_SOCKET_OPTION | BLOCKER_NO_MEMORY;
-		side->recount = true;
+		stream_restart_count(side);
 		side->earlier_bytes = side->position = side->last_active = 0;
 		side->stall = (struct stall){ 0 };
 	}

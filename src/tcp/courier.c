@@ -164,7 +164,8 @@ static bool start(struct stream *stream)
 	if (!courier)
 		return false;
 	holders_lock(&stream->eligibility.holders, fd);
-	if (detached_start("shunt-courier", run, &(struct courier_setup){ stream, courier }, &fd, 1)) {
+	if (detached_start("shunt-courier", run, &(struct courier_setup){ stream, courier }, &fd,
+			   1)) {
 		sys_unmap(courier, sizeof(*courier));
 		return false;
 	}

@@ -91,6 +91,13 @@ static inline bool rx_refresh(struct stream *stream)
 	return false;
 }
 
+/* For another connection, of which no byte is known to have been moved. */
+static inline void stream_restart_count(struct stream_side *side)
+{
+	side->other_bytes = -side->kernel_bytes;
+	side->recount = true;
+}
+
 /* status.c */
 void stream_set_open(struct stream *stream, enum direction direction, bool open);
 void stream_set_reason(struct stream *stream, enum reason reason);

@@ -53,9 +53,12 @@ static const struct switchable {
 	/* The value that is off, or with `is_text` none at all. */
 	int off;
 	bool is_text;
+	/* One call on a ring could already send plain text, repeat bytes or leave a caller waiting.
+	 */
+	bool is_vital;
 } switchables[] = {
 	/* They transform the bytes, or choose their way. */
-	{ IPPROTO_TCP, TCP_ULP, .is_text = true },
+	{ IPPROTO_TCP, TCP_ULP, .is_text = true, .is_vital = true },
 	{ IPPROTO_TCP, TCP_REPAIR, .off = 0 },
 	{ IPPROTO_IP, IP_OPTIONS, .is_text = true },
 	{ SOL_SOCKET, SO_BINDTODEVICE, .is_text = true },
@@ -65,11 +68,11 @@ static const struct switchable {
 	{ IPPROTO_TCP, TCP_TX_DELAY, .off = 0 },
 	/* They change what the calls report. */
 	{ IPPROTO_TCP, TCP_INQ, .off = 0 },
-	{ SOL_SOCKET, SO_PEEK_OFF, .off = -1 },
-	{ SOL_SOCKET, SO_ZEROCOPY, .off = 0 },
+	{ SOL_SOCKET, SO_PEEK_OFF, .off = -1, .is_vital = true },
+	{ SOL_SOCKET, SO_ZEROCOPY, .is_vital = true },
 	{ SOL_SOCKET, SO_TIMESTAMP_OLD, .off = 0 },
 	{ SOL_SOCKET, SO_TIMESTAMPNS_OLD, .off = 0 },
-	{ SOL_SOCKET, SO_TIMESTAMPING_OLD, .off = 0 },
+	{ SOL_SOCKET, SO_TIMESTAMPING_OLD, .is_vital = true },
 	{ SOL_SOCKET, SO_TIMESTAMP_NEW, .off = 0 },
 	{ SOL_SOCKET, SO_TIMESTAMPNS_NEW, .off = 0 },
 	{ SOL_SOCKET, SO_TIMESTAMPING_NEW, .off = 0 },
@@ -115,12 +118,12 @@ static bool has_filter(int fd)
 	       length;
 }
 
-bool options_any_need_kernel(int fd)
+bool options_any_need_kernel(int fd, bool only_vital)
 {
 	for (size_t i = 0; i < ARRAY_SIZE(switchables); i++)
-		if (is_on(fd, &switchables[i]))
+		if ((!only_vital || switchables[i].is_vital) && is_on(fd, &switchables[i]))
 			return true;
-	return has_filter(fd) || sys_fcntl(fd, F_GETFL, 0) & O_ASYNC;
+	return (!only_vital && has_filter(fd)) || sys_fcntl(fd, F_GETFL, 0) & O_ASYNC;
 }
 
 unsigned int options_backlog_limit(int fd, bool chose_send_buffer)

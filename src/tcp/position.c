@@ -26,6 +26,8 @@ static int read_queue(int fd, unsigned long request, struct tcp_info *info)
 {
 	int error = read_info(fd, info);
 
+	if (!error && request == SIOCOUTQ && !info->tcpi_unacked && !info->tcpi_notsent_bytes)
+		return 0;
 	for (int attempt = 0; !error && attempt < ATTEMPTS; attempt++) {
 		const uint64_t before =
 			request == SIOCINQ ? info->tcpi_bytes_received : info->tcpi_bytes_acked;
@@ -58,7 +60,7 @@ int position_written(int fd, enum role role, uint64_t *position)
 	if (role == ROLE_UNKNOWN && by_acked < by_sent)
 		return -ENOTCONN;
 	*position = min_u64(by_sent, by_acked);
-	return 0;
+	return info.tcpi_notsent_bytes != 0;
 }
 
 int position_read(int fd, uint64_t *position)
@@ -73,6 +75,14 @@ int position_read(int fd, uint64_t *position)
 		return -ENOTCONN;
 	*position = info.tcpi_bytes_received - (uint32_t)queued;
 	return 0;
+}
+
+bool position_is_settled(int fd, uint64_t read)
+{
+	struct tcp_info info;
+
+	return !read_info(fd, &info) && info.tcpi_state == STATE_ESTABLISHED &&
+	       info.tcpi_bytes_received == read;
 }
 
 uint64_t position_arrived(int fd)

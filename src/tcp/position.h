@@ -7,8 +7,11 @@
 
 #include "config/config.h"
 
+/* Returns 1 if some of them are still to be sent, and otherwise 0. */
 int position_written(int fd, enum role role, uint64_t *position);
 int position_read(int fd, uint64_t *position);
+/* Given a count that have been read: whether no more have come, and neither end has shut down. */
+bool position_is_settled(int fd, uint64_t read);
 
 /* How many bytes have arrived, read or not, counting a FIN as one. 0 if that cannot be told. */
 uint64_t position_arrived(int fd);

@@ -271,14 +271,29 @@ static int read_while_welcome(struct stream *stream, struct transfer *transfer,
 	return NEXT_STEP;
 }
 
+/* False if the kernel's count of bytes read cannot be had, or is no use. */
+static bool find_position(struct stream *stream, uint64_t *position)
+{
+	const int error = position_read(stream_fd(stream), position);
+	uint32_t events;
+
+	if (error == -EAGAIN)
+		return false;
+	/* Urgent data skews the count, and after SHUT_RD the ring would be sealed at once. */
+	events = sys_poll_one(stream_fd(stream), POLLPRI | POLLRDHUP);
+	if (error || events)
+		stream->eligibility.kept[RX] |=
+			events & POLLPRI ? BLOCKER_URGENT_DATA : BLOCKER_SHUTDOWN;
+	return !error && !events;
+}
+
 static bool welcome(struct stream *stream)
 {
 	const int fd = stream_fd(stream);
 	struct link *link = stream->link;
 	const struct rx_view view = rx_look(link);
-	uint64_t position;
-	uint32_t events;
-	int error;
+	uint64_t position = stream->side[RX].kernel_bytes + stream->side[RX].other_bytes;
+	bool is_settled;
 
 	if (!stream_may_switch(stream, RX))
 		return false;
@@ -288,22 +303,15 @@ static bool welcome(struct stream *stream)
 	}
 	if (stream->reason == REASON_UNKNOWN_WAIT)
 		stream_set_reason(stream, REASON_SWITCHING);
-	error = position_read(fd, &position);
-	if (error == -EAGAIN)
-		return false;
-	/* Urgent data skews the count, and after SHUT_RD the ring would be sealed at once. */
-	events = sys_poll_one(fd, POLLPRI | POLLRDHUP);
-	if (error || events) {
-		stream->eligibility.kept[RX] |=
-			events & POLLPRI ? BLOCKER_URGENT_DATA : BLOCKER_SHUTDOWN;
-		return false;
-	}
-	if (!stream_saw_every_byte(stream, RX, position))
+	is_settled = !socket_watch_suspects(&stream->watch, POLLRDHUP) &&
+		     position_is_settled(fd, position);
+	if ((!is_settled && !find_position(stream, &position)) ||
+	    !stream_saw_every_byte(stream, RX, position))
 		return false;
 	stream_set_open(stream, RX, false);
 	store_relaxed(&link->rx.control->kernel_read, position);
 	atomic_fetch_and(&link->rx.control->reader_state, RING_READER_HALF_CLOSED);
-	if (tcp_state(fd) != STATE_ESTABLISHED)
+	if (!is_settled && tcp_state(fd) != STATE_ESTABLISHED)
 		atomic_fetch_or(&link->rx.control->reader_state, RING_READER_HALF_CLOSED);
 	link->ops->welcome(link);
 	/* A link that is about to end declines, and the kernel's bytes must not wait for that. */

@@ -1,5 +1,6 @@
 /* The way back to the kernel: sealing the rings, and letting go of a link. */
 #include <errno.h>
+#include <fcntl.h>
 
 #include "base/thread.h"
 #include "tcp/courier.h"
@@ -104,6 +105,8 @@ void stream_hold_locked(struct stream *stream, uint32_t directions, enum blocker
 			uint64_t duration)
 {
 	eligibility_hold(&stream->eligibility, directions, blocker, duration);
+	if (blocker == BLOCKER_SOCKET_OPTION && stream->eligibility.holders.shared)
+		socket_lock(stream_fd(stream), F_OFD_SETLK, F_RDLCK, SOCKET_LOCK_OPTION);
 	if (blocker == BLOCKER_SHUTDOWN && directions & POLLOUT && stream->link &&
 	    stream->link->ops->shut_down)
 		stream->link->ops->shut_down(stream->link);

@@ -1,6 +1,5 @@
 /* Writes a stream: into the ring while that is open, and otherwise to the kernel. */
 #include <errno.h>
-#include <linux/sockios.h>
 #include <linux/tcp.h>
 
 #include "base/scratch.h"
@@ -23,12 +22,8 @@
 /* MSG_MORE, a cork or Nagle's algorithm may hold bytes back for more, which will now never come. */
 static void push_kernel(int fd)
 {
-	const int on = 1;
-	int was;
+	const int on = 1, was = sys_socket_option(fd, IPPROTO_TCP, TCP_NODELAY);
 
-	if (sys_ioctl_count(fd, SIOCOUTQNSD) <= 0)
-		return;
-	was = sys_socket_option(fd, IPPROTO_TCP, TCP_NODELAY);
 	if (was >= 0 && !sys_setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on)) && !was)
 		sys_setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &was, sizeof(was));
 }
@@ -64,17 +59,18 @@ bool stream_open_tx(struct stream *stream)
 	struct stream_side *side = &stream->side[TX];
 	struct link *link = stream->link;
 	uint64_t start, tail;
-	int error;
+	int has_unsent;
 
 	if (!link || side->window.lent || !stream_may_switch(stream, TX))
 		return false;
 	link_progress(link);
 	if (!(load_acquire(&link->tx.control->tail) & RING_WELCOME))
 		return false;
-	error = position_written(stream_fd(stream), stream->role, &start);
-	if (error && error != -EAGAIN)
+	has_unsent = position_written(stream_fd(stream), stream->role, &start);
+	if (has_unsent < 0 && has_unsent != -EAGAIN)
 		stream->eligibility.kept[TX] |= BLOCKER_SHUTDOWN;
-	if (error || !stream_saw_every_byte(stream, TX, start) || !link->ops->open(link, start))
+	if (has_unsent < 0 || !stream_saw_every_byte(stream, TX, start) ||
+	    !link->ops->open(link, start))
 		return false;
 	tail = ring_position(load_acquire(&link->tx.control->tail));
 	/* A new link counts from 0 again. */
@@ -89,7 +85,8 @@ bool stream_open_tx(struct stream *stream)
 	side->stall.since = 0;
 	stall_end_run_if_caught_up(stream);
 	side->bypassed = false;
-	push_kernel(stream_fd(stream));
+	if (has_unsent)
+		push_kernel(stream_fd(stream));
 	stream_set_open(stream, TX, true);
 	side->direct = !side->unfinished;
 	wait_queue_wake(&stream->pollable.waiters);

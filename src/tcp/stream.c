@@ -1,4 +1,5 @@
 /* A stream's start, and what it keeps when its process or its descriptor changes. */
+#include "tcp/courier.h"
 #include "tcp/internal.h"
 #include "tcp/position.h"
 
@@ -58,6 +59,28 @@ void stream_start(struct stream *stream, enum role role)
 	stream_unlock(stream);
 }
 
+void stream_share(struct stream *stream)
+{
+	courier_cancel_close(stream);
+	if (stream->link || stream->offer)
+		stream_bar(stream, BLOCKER_SHARED);
+	stream->spent_tail =
+		stream->link && stream_link_is_spent(stream) ? rx_look(stream->link).tail : 0;
+}
+
+/* A look at the ring would cost the child a page table, so the parent has looked. */
+static void inherit_link(struct stream *stream)
+{
+	struct ring_control copy = { .tail = stream->spent_tail,
+				     .head = ring_position(stream->spent_tail) };
+
+	remnant_inherit(stream);
+	if (stream->spent_tail && !process_is_sandboxed && !stream->link->rx_unsettled)
+		stream->link->rx.control = &copy;
+	if (stream->link->rx.control == &copy || stream_link_is_spent(stream))
+		stream_drop_link(stream);
+}
+
 void stream_inherit(struct stream *stream)
 {
 	for (enum direction direction = RX; direction <= TX; direction++) {
@@ -74,9 +97,7 @@ void stream_inherit(struct stream *stream)
 	stream->watch.active = false;
 	stream->next_offer = stream->failed_offers = 0;
 	if (stream->link) {
-		remnant_inherit(stream);
-		if (stream_link_is_spent(stream))
-			stream_drop_link(stream);
+		inherit_link(stream);
 	} else {
 		stream_advance(stream, EVENT_LAPSE);
 		stream_advance(stream, EVENT_RECONSIDER);

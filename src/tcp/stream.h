@@ -104,7 +104,9 @@ struct stream {
 	uint32_t young_calls;
 	_Atomic bool failed; /* on_fallback = "fail" took effect */
 	_Atomic int low_water;
-	bool options_known; /* the kernel was asked, since another process last could set one */
+	bool options_known;   /* the kernel was asked about them all */
+	bool options_doubted; /* another process could set one since the vital ones were read */
+	uint8_t upkeeps_to_options; /* after which the rest are read again, or 0 */
 	bool chose_send_buffer;
 	_Atomic bool reset_owed; /* an earlier link was abandoned, and no call has said so yet */
 	struct socket_watch watch;
@@ -124,6 +126,8 @@ struct stream {
 
 	/* Stands in for a link that is gone while bytes are left in its ring. */
 	struct link remnant;
+	/* During a fork: the receive ring's tail word, if the child needs nothing of it; else 0. */
+	uint64_t spent_tail;
 
 	/* The application's SO_LINGER, while a zero one stands in for it. */
 	struct linger linger;
@@ -222,6 +226,8 @@ void stream_end_transplant(struct stream *stream);
 /* Lets go of the link and the watch, before a relay's stand-in takes the socket's place for good.
  */
 void stream_leave_to_relay(struct stream *stream);
+/* Before a fork. */
+void stream_share(struct stream *stream);
 /* In a forked child: keeps only the right to read what is left in the ring. */
 void stream_inherit(struct stream *stream);
 

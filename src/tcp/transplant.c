@@ -39,7 +39,8 @@ void stream_end_transplant(struct stream *stream)
 	stream->linger_replaced = false;
 	if (stream_ring_unread(stream))
 		stream_replace_linger(stream);
-	holders_relock(&stream->eligibility.holders, stream_fd(stream));
+	stream_restart_count(&stream->side[RX]);
+	holders_replace(&stream->eligibility.holders, stream_fd(stream));
 	socket_watch_start(&stream->watch);
 	stream->peer_is_remote = false;
 	stream->failed_offers = 0;

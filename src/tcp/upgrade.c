@@ -18,6 +18,8 @@
 /* Shorter than an offer lives, so that a peer that turns up late is found. */
 #define RETRY_INTERVAL (250 * MILLISECOND)
 #define FULL_OFFERS 2
+/* To read every option costs as much as several calls on the kernel, so traffic has to repay it. */
+#define UPKEEPS_TO_ALL_OPTIONS 16
 
 static void attend(struct wait_queue *waiters)
 {
@@ -46,15 +48,24 @@ static uint32_t find_blockers(struct stream *stream, uint64_t now)
 /* Options may come from a listener, from another holder, or from before an exec. */
 static enum blocker read_options(struct stream *stream)
 {
-	if (stream->options_known)
+	const bool reads_all =
+		!stream->options_known ||
+		(stream->upkeeps_to_options && (!stream->link || !--stream->upkeeps_to_options));
+
+	if (!reads_all && !stream->options_doubted)
 		return BLOCKER_NONE;
-	if (options_any_need_kernel(stream_fd(stream))) {
+	if (stream->eligibility.holders.set_option ||
+	    options_any_need_kernel(stream_fd(stream), !reads_all)) {
 		eligibility_hold(&stream->eligibility, BOTH_DIRECTIONS, BLOCKER_SOCKET_OPTION,
 				 FOREVER);
 		return BLOCKER_SOCKET_OPTION;
 	}
-	stream->options_known = true;
-	stream_read_backlog_limit(stream);
+	stream->options_doubted = false;
+	if (reads_all) {
+		stream->options_known = true;
+		stream->upkeeps_to_options = 0;
+		stream_read_backlog_limit(stream);
+	}
 	return BLOCKER_NONE;
 }
 
@@ -62,7 +73,9 @@ static enum blocker read_options(struct stream *stream)
 static void doubt_kernel_socket(struct stream *stream)
 {
 	stream->side[RX].recount = stream->side[TX].recount = true;
-	stream->options_known = false;
+	stream->options_doubted = true;
+	if (!stream->upkeeps_to_options)
+		stream->upkeeps_to_options = UPKEEPS_TO_ALL_OPTIONS;
 }
 
 static enum reason ask_transport(struct stream *stream, const struct offer_request *request)

@@ -75,6 +75,59 @@ TEST_F(Holders, ProgramThatCannotBeLookedIntoCounts)
 	ends_make_fast(&client, &server);
 }
 
+/* Above enough others that a search could take a short cut before it comes to this one. */
+int move_up(int fd)
+{
+	for (int count = 0; count < 20; count++)
+		MUST(open("/dev/null", O_RDONLY));
+
+	const int copy = MUST(dup(fd));
+
+	MUST(close(fd));
+	return copy;
+}
+
+TEST_F(Holders, PeerThatHasInheritedTheSocketCounts)
+{
+	const int listener = net_listen(NET_IPV4);
+
+	server.fd = move_up(server.fd);
+
+	const pid_t peer = peer_start(PEER_SHUNT, "connect %d echo", net_port(listener));
+	const int other = MUST(accept4(listener, nullptr, nullptr, SOCK_CLOEXEC));
+
+	for (char byte = 0; status_of(other).send_path != test_path(); usleep(1000)) {
+		ASSERT_EQ(write(other, &byte, 1), 1);
+		ASSERT_EQ(read(other, &byte, 1), 1);
+	}
+	expect_kernel_for(SHORT_MS);
+	end_child(peer);
+	ends_make_fast(&client, &server);
+}
+
+TEST_F(Holders, OlderProcessThatAProgramHasSentTheSocketCounts)
+{
+	server.fd = move_up(server.fd);
+
+	const pid_t older = in_plain_child([&] {
+		KERNEL_CALL(SYS_close, server.fd);
+		KERNEL_CALL(SYS_write, channel[1], "", 1);
+		pass_unseen(SYS_recvmsg, channel[1], -1);
+		KERNEL_CALL(SYS_write, channel[1], "", 1);
+	});
+	char byte;
+
+	ASSERT_EQ(read(channel[0], &byte, 1), 1);
+	/* This stands for the program's message. Start times count in steps of 10 ms. */
+	pass_unseen(SYS_sendmsg, channel[0], server.fd);
+	ASSERT_EQ(read(channel[0], &byte, 1), 1);
+	usleep(20000);
+	ASSERT_EQ(system("true"), 0);
+	expect_kernel_for(SHORT_MS);
+	end_child(older);
+	ends_make_fast(&client, &server);
+}
+
 using ShmHolders = Holders;
 
 TEST_F(ShmHolders, ReceiverUnderShuntNeedsNoSearch)

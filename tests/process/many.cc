@@ -17,7 +17,8 @@ protected:
 		}
 	}
 
-	static constexpr size_t COUNT = 40;
+	/* More than one relay takes. */
+	static constexpr size_t COUNT = 140;
 	end clients[COUNT]{}, servers[COUNT]{};
 };
 

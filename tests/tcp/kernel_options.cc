@@ -74,6 +74,38 @@ TEST_F(KernelOptions, ThatIsNotKnownKeepsTheSocketOnTheKernel)
 	ends_settle_on_kernel(&client, &server, "socket_option");
 }
 
+TEST_F(KernelOptions, ThatIsNotKnownDoesSoFromAnotherHolderToo)
+{
+	ASSERT_EQ(child_wait(in_child([&] { set_int(client.fd, SOL_SOCKET, SO_WIFI_STATUS, 1); })),
+		  0);
+	ends_settle_on_kernel(&client, &server, "socket_option");
+}
+
+void set_unseen_in_child(int fd, int name, int value)
+{
+	const auto set = [&] {
+		CHECK_EQ(KERNEL_CALL(SYS_setsockopt, fd, SOL_SOCKET, name, &value, sizeof(value)),
+			 0);
+	};
+
+	ASSERT_EQ(child_wait(in_child(set)), 0);
+}
+
+TEST_F(KernelOptions, ThatAnotherHolderSetUnseenIsFoundByAskingTheKernel)
+{
+	set_unseen_in_child(client.fd, SO_MAX_PACING_RATE, 100000000);
+	ends_settle_on_kernel(&client, &server, "socket_option");
+}
+
+TEST_F(KernelOptions, VitalOneThatAnotherHolderSetUnseenHoldsFromTheFirstCall)
+{
+	const uint64_t fast_sent = traffic_of(client.fd).fast_sent;
+
+	set_unseen_in_child(client.fd, SO_ZEROCOPY, 1);
+	ends_settle_on_kernel(&client, &server, "socket_option");
+	EXPECT_EQ(traffic_of(client.fd).fast_sent, fast_sent);
+}
+
 TEST_F(KernelOptions, ThatIsRefusedOrOffChangesNothing)
 {
 	const int wrong = 7;

@@ -137,4 +137,6 @@ void relay_recall(struct relay *relay);
 void relay_review_mode(struct relay *relay, uint64_t now);
 void relay_begin_sharing(struct relay *relay);
 void relay_share(struct relay *relay);
+/* Whether a holder wants the turn or a flush. */
+bool relay_is_asked(const struct relay *relay);
 void relay_serve_holders(struct relay *relay, uint64_t now);

@@ -315,7 +315,7 @@ static void serve_flush(struct relay *relay, uint64_t now)
 		socket_lock(relay->real, F_OFD_SETLK, F_UNLCK, wanted);
 		relay->flushing = true;
 		if (relay->mode != LENDING ||
-		    position_written(relay->stand_in, ROLE_CLIENT, &relay->flush_to))
+		    position_written(relay->stand_in, ROLE_CLIENT, &relay->flush_to) < 0)
 			relay->flush_to = UINT64_MAX;
 	}
 	is_empty = relay_forward_output(relay);
@@ -331,6 +331,12 @@ static void serve_flush(struct relay *relay, uint64_t now)
 		relay_send_deferred_fin(relay);
 		relay->flushing = false;
 	}
+}
+
+bool relay_is_asked(const struct relay *relay)
+{
+	return atomic_load(recall_word(relay)) / LOAN_WANTED != relay->reads_seen ||
+	       socket_lock(relay->real, F_GETLK, F_WRLCK, SOCKET_LOCK_FLUSH_WANTED + relay->slot);
 }
 
 void relay_serve_holders(struct relay *relay, uint64_t now)

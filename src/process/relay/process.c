@@ -81,6 +81,7 @@ static bool take_over(struct relay *relay, const struct relay_setup *setup)
 	relay_begin_sharing(relay);
 	set_linger(relay->near, LINGER_RESET);
 	wait_queue_init(&stream->pollable.waiters);
+	stream->spent_tail = 0;
 	stream_inherit(stream);
 	/* The relay takes its turns itself. */
 	stream->eligibility.holders.shared = false;

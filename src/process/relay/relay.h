@@ -15,7 +15,7 @@
 #include "tcp/stream.h"
 
 /* The most sockets that one relay serves. Each request of a holder has it look at them all. */
-#define RELAY_SOCKETS 32
+#define RELAY_SOCKETS 128
 
 struct relay_setup {
 	struct stream *stream;
@@ -25,7 +25,7 @@ struct relay_setup {
 /* The sockets for one relay. It starts as zeros. */
 struct relay_batch {
 	struct relay_setup setups[RELAY_SOCKETS];
-	size_t count;
+	size_t count, room;
 	int listener; /* for their stand-ins: open while address_size is not 0 */
 	struct sockaddr_in6 address;
 	socklen_t address_size;
@@ -43,7 +43,7 @@ int relay_get_stand_in(struct stream *stream, struct claim claim);
  */
 bool relay_prepare(struct relay_batch *batch, struct stream *stream, struct claim claim);
 void relay_start(struct relay_batch *batch);
-bool relay_is_full(const struct relay_batch *batch);
+bool relay_is_full(struct relay_batch *batch);
 
 /* Whether a relay was started for this socket as its stand-in. */
 bool relay_is_stand_in(int fd);

@@ -191,7 +191,9 @@ void relay_serve(struct relay *relays, size_t count)
 		for (size_t i = 0; i < count; i++) {
 			const struct pollfd *own = &fds[i * WATCHED_COUNT];
 			struct relay *relay = &relays[i];
-			bool is_due = signal.ssi_signo || now >= relay->next_look;
+			bool is_due =
+				signal.ssi_signo == SIGTERM || now >= relay->next_look ||
+				(signal.ssi_signo && relay->is_served && relay_is_asked(relay));
 
 			for (size_t k = 0; k < WATCHED_COUNT; k++)
 				is_due |= own[k].revents != 0;

@@ -17,7 +17,7 @@ static int new_socket(sa_family_t family)
 	return (int)sys_call(SYS_socket, family, SOCK_STREAM | SOCK_CLOEXEC, 0);
 }
 
-static long retry(long number, int fd, const void *address, socklen_t size)
+static long retry(long number, int fd, void *address, uintptr_t size)
 {
 	long result;
 
@@ -30,13 +30,13 @@ static long retry(long number, int fd, const void *address, socklen_t size)
 /* Anyone could connect in the moment that the port is open. */
 static int accept_own(int listener, int stand_in)
 {
-	struct flow expected, actual;
-	int near = flow_of_socket(&expected, stand_in);
+	struct sockaddr_in6 expected = { 0 }, actual = { 0 };
+	socklen_t size = sizeof(expected);
+	int near = (int)sys_call(SYS_getsockname, stand_in, &expected, &size);
 
 	for (int attempt = 0; near >= 0 && attempt < ACCEPT_ATTEMPTS; attempt++) {
-		near = (int)retry(SYS_accept4, listener, NULL, 0);
-		if (near < 0 || (!flow_of_socket(&actual, near) &&
-				 !endpoint_compare(&actual.remote, &expected.local)))
+		near = (int)retry(SYS_accept4, listener, &actual, (uintptr_t)&size);
+		if (near < 0 || !memcmp(&actual, &expected, size))
 			return near;
 		sys_close(near);
 	}
@@ -177,12 +177,13 @@ static int add_to_batch(struct relay_batch *batch, struct stream *stream, struct
 	return error;
 }
 
-bool relay_is_full(const struct relay_batch *batch)
+bool relay_is_full(struct relay_batch *batch)
 {
 	struct rlimit limit = { 0 };
 
-	sys_call(SYS_prlimit64, 0, RLIMIT_NOFILE, NULL, &limit);
-	return batch->count >= min_u64(limit.rlim_cur / DESCRIPTORS_EACH, RELAY_SOCKETS);
+	if (!batch->room && !sys_call(SYS_prlimit64, 0, RLIMIT_NOFILE, NULL, &limit))
+		batch->room = min_u64(limit.rlim_cur / DESCRIPTORS_EACH, RELAY_SOCKETS);
+	return batch->count >= batch->room;
 }
 
 bool relay_prepare(struct relay_batch *batch, struct stream *stream, struct claim claim)
@@ -212,7 +213,8 @@ static int launch(const struct relay_setup *setups, size_t count, bool served[RE
 		fds[3 * i + 2] = setups[i].stand_in;
 	}
 	fds[3 * count] = report[1];
-	error = detached_start("shunt-relay", relay_run, &(struct relay_launch){ setups, count, report[1] }, fds,
+	error = detached_start("shunt-relay", relay_run,
+			       &(struct relay_launch){ setups, count, report[1] }, fds,
 			       3 * count + 1);
 	sys_close(report[1]);
 	while (!error && sys_call(SYS_read, report[0], served, count) == -EINTR)

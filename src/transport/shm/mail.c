@@ -32,7 +32,7 @@ struct early_mail {
 static struct pool early_pool = POOL_INIT(struct early_mail);
 static struct flow_entry *offers[BUCKETS], *early[BUCKETS];
 static struct list early_by_age = LIST_INIT(early_by_age);
-static size_t early_count;
+static size_t offer_count, early_count;
 static bool has_entries;
 
 static struct flow_entry **bucket_of(struct flow_entry **table, const struct flow *flow)
@@ -124,7 +124,7 @@ static int add_block(struct session *session, struct ring_slot *slot, uint8_t *s
 	struct ring_pool *pool = &session->rings;
 	int fd;
 
-	*spares = (uint8_t)min_size(*spares, ring_pool_spares(pool, slot->ring_size));
+	*spares = (uint8_t)min_size(*spares, ring_pool_spares(pool, slot->ring_size, 0));
 	/* A limit on the size of files may allow one slot. */
 	while ((fd = sys_memfd("shunt-link", (1 + (size_t)*spares) *
 						     ring_slot_size(slot->ring_size))) == -EFBIG &&
@@ -241,7 +241,8 @@ static void ask(struct shm_offer *offer, struct session *session)
 	struct shm_mail mail = mail_of(offer, MAIL_OFFER);
 
 	mail.spares = ring_pool_spares(&session->rings,
-				       mail.ring_size ? mail.ring_size : SHM_DEFAULT_RING);
+				       mail.ring_size ? mail.ring_size : SHM_DEFAULT_RING,
+				       offer_count - 1);
 	mail.block = session->rings.lacked;
 	if (session_send(session, &mail, -1))
 		return;
@@ -274,6 +275,7 @@ void mail_start(struct shm_offer *offer, bool asks)
 	struct flow_entry *entry = find(early, &offer->key.flow);
 
 	enter(offers, &offer->key);
+	offer_count++;
 	if (entry) {
 		struct early_mail *kept = container_of(entry, struct early_mail, key);
 		const struct mail mail = { kept->content, session_find(&kept->from), kept->uid,
@@ -290,6 +292,7 @@ void mail_start(struct shm_offer *offer, bool asks)
 void mail_end(struct shm_offer *offer)
 {
 	leave(offers, &offer->key);
+	offer_count--;
 }
 
 static void reset_in_child(void)
@@ -299,7 +302,7 @@ static void reset_in_child(void)
 	memset(offers, 0, sizeof(offers));
 	memset(early, 0, sizeof(early));
 	list_init(&early_by_age);
-	early_count = 0;
+	offer_count = early_count = 0;
 	has_entries = false;
 }
 AT_FORK(reset_in_child);
