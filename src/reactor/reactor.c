@@ -2,11 +2,13 @@
 
 #include <errno.h>
 #include <sys/epoll.h>
+#include <sys/timerfd.h>
 
 #include "base/at_fork.h"
 #include "base/fdmap.h"
 #include "base/ownfd.h"
 #include "base/sys.h"
+#include "reactor/timer.h"
 
 /* Further sources stay armed, so that a turn of a spin costs the same with any number of peers. */
 #define HOT_SOURCES 16
@@ -16,7 +18,8 @@
 
 struct lock reactor_lock;
 
-static int epoll_fd = -1;
+static int epoll_fd = -1, alarm_fd = -1;
+static _Atomic uint64_t alarm_time = FOREVER;
 static struct fdmap entries;
 static unsigned int sleepers;
 
@@ -31,9 +34,44 @@ struct source_list {
 static struct source_list hot, listed;
 static _Atomic unsigned int unlisted;
 
+/* It has no entry, and stays ready until it is set again, so that a sleeper cannot miss it. */
+static void open_alarm(void)
+{
+	struct epoll_event event = { .events = EPOLLIN, .data.fd = -1 };
+
+	alarm_time = FOREVER;
+	if (!ownfd_open(&alarm_fd, sys_call(SYS_timerfd_create, CLOCK_MONOTONIC, TFD_CLOEXEC)) &&
+	    sys_call(SYS_epoll_ctl, epoll_fd, EPOLL_CTL_ADD, alarm_fd, &event))
+		ownfd_close(&alarm_fd);
+}
+
 static int open_epoll(void)
 {
-	return epoll_fd >= 0 ? 0 : ownfd_open(&epoll_fd, sys_call(SYS_epoll_create1, O_CLOEXEC));
+	int error;
+
+	if (epoll_fd >= 0)
+		return 0;
+	error = ownfd_open(&epoll_fd, sys_call(SYS_epoll_create1, O_CLOEXEC));
+	if (!error)
+		open_alarm();
+	return error;
+}
+
+bool reactor_set_alarm(void)
+{
+	struct itimerspec setting = { 0 };
+
+	if (load_relaxed(&alarm_time) != timers_next()) {
+		lock_take(&reactor_lock);
+		alarm_time = timers_next();
+		if (alarm_time != FOREVER)
+			setting.it_value = clock_to_timespec(alarm_time);
+		if (alarm_fd >= 0 &&
+		    sys_call(SYS_timerfd_settime, alarm_fd, TFD_TIMER_ABSTIME, &setting, NULL))
+			ownfd_close(&alarm_fd);
+		lock_drop(&reactor_lock);
+	}
+	return ownfd_number(&alarm_fd) >= 0;
 }
 
 void reactor_prepare(void)
@@ -227,8 +265,10 @@ void reactor_sleep_end(void)
 void reactor_close_if_unused(void)
 {
 	lock_take(&reactor_lock);
-	if (fdmap_next(&entries, 0) < 0)
+	if (fdmap_next(&entries, 0) < 0) {
+		ownfd_close(&alarm_fd);
 		ownfd_close(&epoll_fd);
+	}
 	lock_drop(&reactor_lock);
 }
 

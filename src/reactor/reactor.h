@@ -55,6 +55,11 @@ void reactor_try_poll(void);
 int reactor_sleep_begin(void);
 void reactor_sleep_end(void);
 
+/*
+ * Has that descriptor turn ready when the next timer is due, which is cheaper than a timeout on
+ * every sleep. False if it cannot.
+ */
+bool reactor_set_alarm(void);
 /* Sleepers have to be woken afterwards. */
 void reactor_close_if_unused(void);
 /* Moves one of Shunt's own descriptors to another number. Returns 0 or a negative errno. */

@@ -36,8 +36,6 @@ static struct lock sleepers_lock;
 /* The first one leads. */
 static struct list sleepers = LIST_INIT(sleepers);
 static _Atomic(struct sleeper *) leader;
-/* The leader sleeps with no timer to wake for. */
-static _Atomic bool leader_is_untimed;
 static struct waker *spare_wakers;
 static unsigned int spare_count;
 
@@ -226,12 +224,8 @@ int sleeper_sleep(struct sleeper *sleeper, struct pollfd *fds, size_t count, uin
 	int result;
 
 	/* A faked clock scales only the program's own timeout. */
-	if (leads && !sleeper->faked) {
-		leader_is_untimed = true;
-		atomic_thread_fence(memory_order_seq_cst);
-		leader_is_untimed = timers_next() == FOREVER;
+	if (leads && !reactor_set_alarm() && !sleeper->faked)
 		deadline = min_u64(deadline, timers_next());
-	}
 	sleeper->in_reactor = true;
 	all[count + 1] = (struct pollfd){ .fd = leads ? reactor_fd : -1, .events = POLLIN };
 	if (reactor_fd < 0 || process_is_sandboxed)
@@ -254,12 +248,8 @@ void sleepers_tend_timers(void)
 	if (likely(timers_next() == FOREVER))
 		return;
 	timers_run(clock_coarse());
-	if (!leader_is_untimed || !atomic_exchange(&leader_is_untimed, false))
-		return;
-	lock_take(&sleepers_lock);
 	if (leader)
-		sleeper_wake(leader);
-	lock_drop(&sleepers_lock);
+		reactor_set_alarm();
 }
 
 void sleepers_close_spares(void)
