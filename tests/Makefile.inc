@@ -16,6 +16,7 @@ tests_libharness_a_SOURCES = \
 	tests/harness/filter.c tests/harness/filter.h \
 	tests/harness/harness.h \
 	tests/harness/main.cc \
+	tests/harness/measure.c tests/harness/measure.h \
 	tests/harness/net.c tests/harness/net.h \
 	tests/harness/numbers.c tests/harness/numbers.h \
 	tests/harness/pattern.c tests/harness/pattern.h \

@@ -130,13 +130,9 @@ int tcp_unread(int fd)
 bool tcp_has_ring_bytes(int fd)
 {
 	struct tcp *tcp = tcp_enter(fd);
-	bool has_bytes;
+	const bool has_bytes = tcp && tcp_needs_wrappers(tcp);
 
-	if (!tcp)
-		return false;
-	stream_lock(&tcp->stream);
-	has_bytes = stream_needs_wrappers(&tcp->stream);
-	stream_unlock(&tcp->stream);
-	tcp_leave(tcp);
+	if (tcp)
+		tcp_leave(tcp);
 	return has_bytes;
 }

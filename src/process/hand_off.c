@@ -182,15 +182,18 @@ static void lend_inherited(struct hand_off *hand_off)
 static void give_inherited(struct hand_off *hand_off)
 {
 	const bool in_child = hand_off->in_vfork_child;
+	bool may_batch = !in_child;
 
 	hand_off->loan_room = (size_t)vfork_table_end(in_child);
-	if (!in_child)
-		lend_inherited(hand_off);
 	for (int fd = 0; fd < vfork_table_end(in_child); fd++) {
 		struct file *listed = vfork_file_at(false, fd);
 
 		if ((!in_child && !listed) || !is_inherited(hand_off, fd))
 			continue;
+		if (may_batch && tcp_of(listed) && tcp_needs_wrappers(tcp_of(listed))) {
+			lend_inherited(hand_off);
+			may_batch = false;
+		}
 		give(hand_off, vfork_file_at(in_child, fd), fd);
 		epoll_hand_off(listed, in_child);
 	}

@@ -145,6 +145,16 @@ struct blocking tcp_blocking(struct tcp *tcp)
 			     &stream->eligibility.holders);
 }
 
+bool tcp_needs_wrappers(struct tcp *tcp)
+{
+	bool needs;
+
+	stream_lock(&tcp->stream);
+	needs = stream_needs_wrappers(&tcp->stream);
+	stream_unlock(&tcp->stream);
+	return needs;
+}
+
 void tcp_for_each(void (*visit)(struct tcp *tcp, void *context), void *context)
 {
 	list_for_each(node, &files) {

@@ -34,6 +34,8 @@ void tcp_adopt(int fd, bool inherited);
 /* Sees to the stream's upkeep, and to its epoll sets if it turns managed. */
 void tcp_upkeep(struct tcp *tcp);
 struct blocking tcp_blocking(struct tcp *tcp);
+/* As stream_needs_wrappers(), with no lock held. */
+bool tcp_needs_wrappers(struct tcp *tcp);
 /* Calls visit() for every connection, with files_lock and no other lock held. */
 void tcp_for_each(void (*visit)(struct tcp *tcp, void *context), void *context);
 

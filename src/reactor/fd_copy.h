@@ -31,7 +31,7 @@ static inline void fd_copy_settle(void)
  * base/ownfd.h. */
 
 /*
- * Mirrors the descriptor in *slot, unless that is done. Until it succeeds, the number means nothing
+ * Copies the descriptor in *slot, unless that is done. Until it succeeds, the number means nothing
  * outside the descriptor thread.
  */
 int fd_copy_adopt(int *slot);

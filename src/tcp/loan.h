@@ -1,7 +1,7 @@
 /*
  * How processes that share a socket with unread ring bytes take turns at reading it.
  *
- * One of them may be a relay (socket/relay/), which lends the bytes to a program that cannot read
+ * One of them may be a relay (process/relay/), which lends the bytes to a program that cannot read
  * the ring. It keeps the turn while it does; a holder that wants to read or write asks it to
  * settle.
  */

@@ -1,4 +1,5 @@
 /* Later connections between two processes use their session, and its rings. */
+#include <sys/resource.h>
 #include <sys/socket.h>
 
 #include <atomic>
@@ -130,6 +131,29 @@ TEST(ShmSessionEnd, ComesWhenItHasLainIdle)
 	end_close(&client);
 	end_close(&server);
 	AWAIT(!poll(&kept, 1, 100) && folder_size("/proc/self/fd") <= descriptors);
+}
+
+/* Both ends are in one thread, so none takes mail while the other sends it. */
+TEST_F(ShmSession, MoreOffersThanItsSocketHoldsAllSucceedSoon)
+{
+	std::vector<end> clients(700), servers(clients.size());
+	char byte = 0;
+
+	process_limit(RLIMIT_NOFILE, 2048);
+	for (size_t i = 0; i < clients.size(); i++)
+		ends_connect(&clients[i], &servers[i]);
+	for (int round = 0; round < 10; round++) {
+		for (const auto *side : { &clients, &servers })
+			for (const end &each : *side)
+				ASSERT_EQ(write(each.fd, &byte, 1), 1);
+		for (const auto *side : { &clients, &servers })
+			for (const end &each : *side)
+				ASSERT_EQ(read(each.fd, &byte, 1), 1);
+		/* Upkeep is once a tick. */
+		usleep(10000);
+	}
+	for (const end &each : clients)
+		ASSERT_TRUE(status_is_fast(each.fd)) << status_of(each.fd).reason;
 }
 
 /* Returns whether it left the kernel, or tried to. */

@@ -1,31 +1,22 @@
 /*
  * What many connections cost a Redis server. tools/scale runs this with and without Shunt.
- * Prints: fast connections, KiB each, idle CPU in percent, and a request's microseconds beside 10
- * and beside all the idle connections.
+ * Each line is a title and a figure.
  */
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 #include <unistd.h>
 
 #include "harness/harness.h"
+#include "harness/measure.h"
 
 #define LIGHT_ROUNDS 12
 #define IDLE_SECONDS 5
 #define TIMED_REQUESTS 20001
 
 static pid_t server;
-
-static double seconds_of(clockid_t clock)
-{
-	struct timespec time;
-
-	MUST(clock_gettime(clock, &time));
-	return (double)time.tv_sec + (double)time.tv_nsec / 1e9;
-}
 
 static double server_kibibytes(void)
 {
@@ -97,35 +88,25 @@ static void add_connections(int *fds, size_t count, uint16_t port)
 		ping_all(fds, count);
 }
 
-static int compare(const void *a, const void *b)
-{
-	return (*(const double *)a > *(const double *)b) -
-	       (*(const double *)a < *(const double *)b);
-}
-
 static double median_request(const int *fd)
 {
 	static double times[TIMED_REQUESTS];
 
 	for (size_t i = 0; i < TIMED_REQUESTS; i++) {
-		const double start = seconds_of(CLOCK_MONOTONIC);
+		const double start = measure_now();
 
 		ping_all(fd, 1);
-		times[i] = seconds_of(CLOCK_MONOTONIC) - start;
+		times[i] = measure_now() - start;
 	}
-	qsort(times, TIMED_REQUESTS, sizeof(times[0]), compare);
-	return times[TIMED_REQUESTS / 2] * 1e6;
+	return measure_median(times, TIMED_REQUESTS) * 1e6;
 }
 
 static double idle_percent(void)
 {
-	clockid_t clock;
-	double start;
+	const double start = measure_cpu(server);
 
-	CHECK_EQ(clock_getcpuclockid(server, &clock), 0);
-	start = seconds_of(clock);
 	sleep(IDLE_SECONDS);
-	return (seconds_of(clock) - start) / IDLE_SECONDS * 100;
+	return (measure_cpu(server) - start) / IDLE_SECONDS * 100;
 }
 
 int main(void)
@@ -149,8 +130,11 @@ int main(void)
 
 		fast += !shunt_query(fds[i], &status) && status.receive_path && status.send_path;
 	}
-	printf("%zu %.1f %.2f ", fast, each, idle_percent());
-	printf("%.2f %.2f\n", with_few, median_request(fds));
+	printf("Redis: connections on a fast path\t%zu\n", fast);
+	printf("Redis: resident memory of each, KiB\t%.1f\n", each);
+	printf("Redis: CPU when idle, %% of a core\t%.2f\n", idle_percent());
+	printf("Redis: a request beside 10 idle ones, us\t%.2f\n", with_few);
+	printf("Redis: a request beside 10,000 idle ones, us\t%.2f\n", median_request(fds));
 	MUST(kill(server, SIGKILL));
 	return child_wait(server) != -SIGKILL;
 }

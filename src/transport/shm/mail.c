@@ -17,7 +17,9 @@
 #define SESSIONS_ASKED 32
 /* With more than this, only those are asked that have served the same server before. */
 #define FEW_SESSIONS 8
-#define MAX_EARLY 4096
+#define MAX_EARLY 16384
+/* A round over thousands of connections can take seconds while they all upgrade. */
+#define EARLY_LIFETIME (5 * OFFER_LIFETIME)
 
 /* An offer that came before this end made its own, or that is for another process. */
 struct early_mail {
@@ -32,7 +34,8 @@ struct early_mail {
 static struct pool early_pool = POOL_INIT(struct early_mail);
 static struct flow_entry *offers[BUCKETS], *early[BUCKETS];
 static struct list early_by_age = LIST_INIT(early_by_age);
-static size_t offer_count, early_count;
+static _Atomic size_t offer_count;
+static size_t early_count;
 static bool has_entries;
 
 static struct flow_entry **bucket_of(struct flow_entry **table, const struct flow *flow)
@@ -96,7 +99,7 @@ static void keep(const struct mail *mail, const struct flow *flow)
 				     .content = mail->content,
 				     .from = mail->session->identity,
 				     .uid = mail->uid,
-				     .expires = now + OFFER_LIFETIME };
+				     .expires = now + EARLY_LIFETIME };
 	enter(early, &kept->key);
 	list_append(&early_by_age, &kept->node);
 	early_count++;
@@ -157,7 +160,7 @@ static enum reason answer(struct shm_offer *offer, const struct mail *mail)
 	reply.ring_size = slot.ring_size;
 	if (mail_attach(offer, session, &slot, SHM_HOST))
 		reason = session_send(session, &reply, fd) ? REASON_TOO_MANY_OFFERS : REASON_NONE;
-	if (reason)
+	if (reason && fd >= 0)
 		ring_pool_retire(&session->rings, slot.block_id);
 	if (fd >= 0)
 		sys_close(fd);
@@ -171,8 +174,12 @@ static void take_offer(struct shm_offer *offer, const struct mail *mail)
 	     endpoint_compare(&offer->key.flow.local, &offer->key.flow.remote) > 0) ||
 	    offer->state > LISTENING || mail->session->client_count == READY_SLOTS)
 		return;
-	if (is_from_other_end(offer, mail))
-		offer_conclude(offer, answer(offer, mail));
+	if (!is_from_other_end(offer, mail))
+		return;
+	offer_conclude(offer, answer(offer, mail));
+	/* The peer had no room for the answer, so this end's next offer tries again. */
+	if (offer->outcome == REASON_TOO_MANY_OFFERS)
+		keep(mail, &offer->key.flow);
 }
 
 static bool is_as_asked(const struct shm_offer *offer, const struct mail *mail)
@@ -239,23 +246,27 @@ bool mail_attach(struct shm_offer *offer, struct session *session, const struct 
 static void ask(struct shm_offer *offer, struct session *session)
 {
 	struct shm_mail mail = mail_of(offer, MAIL_OFFER);
+	int error;
 
 	mail.spares = ring_pool_spares(&session->rings,
 				       mail.ring_size ? mail.ring_size : SHM_DEFAULT_RING,
 				       offer_count - 1);
 	mail.block = session->rings.lacked;
-	if (session_send(session, &mail, -1))
+	error = session_send(session, &mail, -1);
+	offer->is_held_up |= error == -EAGAIN;
+	if (error)
 		return;
 	session->rings.lacked = 0;
 	offer->spares = (uint8_t)max_u64(offer->spares, mail.spares);
 	offer->has_mailed = true;
 }
 
-static void ask_sessions(struct shm_offer *offer)
+void mail_ask(struct shm_offer *offer)
 {
 	struct session *sessions[SESSIONS_ASKED];
 	size_t count = 0;
 
+	offer->is_held_up = false;
 	for (struct session *next = session_older(NULL); next && count < SESSIONS_ASKED;
 	     next = session_older(next))
 		if (next->deliver)
@@ -263,7 +274,7 @@ static void ask_sessions(struct shm_offer *offer)
 	for (size_t i = 0; i < count; i++)
 		if (endpoint_equal(&sessions[i]->last_remote, &offer->key.flow.remote))
 			ask(offer, sessions[i]);
-	if (offer->has_mailed || offer->only_look ||
+	if (offer->has_mailed || offer->is_held_up || offer->only_look ||
 	    (count > FEW_SESSIONS && !rendezvous_is_crowded()))
 		return;
 	for (size_t i = 0; i < count; i++)
@@ -286,7 +297,12 @@ void mail_start(struct shm_offer *offer, bool asks)
 			take_offer(offer, &mail);
 	}
 	if (asks && offer->outcome == REASON_OFFERED)
-		ask_sessions(offer);
+		mail_ask(offer);
+}
+
+bool mail_is_awaited(void)
+{
+	return offer_count;
 }
 
 void mail_end(struct shm_offer *offer)

@@ -83,7 +83,8 @@ static enum reason shm_offer(const struct offer_request *request, struct offer *
 
 	if (!offer)
 		return REASON_NO_MEMORY;
-	if (rendezvous_is_crowded() || (request->only_look && session_older(NULL)))
+	/* In a burst of offers, answers that nobody took would stop further ones. */
+	if (mail_is_awaited() || (request->only_look && session_older(NULL)))
 		reactor_poll();
 	lock_take(&reactor_lock);
 	start(offer, request);
@@ -100,9 +101,12 @@ static enum reason shm_offer(const struct offer_request *request, struct offer *
 /* It holds nothing scarce, so it lasts for as long as its socket lies idle. */
 static void await_mail(struct shm_offer *offer, uint64_t now)
 {
+	if (offer->is_held_up)
+		mail_ask(offer);
 	if (++offer->looks % LOOKS_FOR_MAIL == 0 || now >= offer->expires)
 		go_to_name(offer);
-	if (offer->state == AWAITING_MAIL && now >= offer->expires)
+	if (offer->state == AWAITING_MAIL && now >= offer->expires &&
+	    offer->looks >= LOOKS_FOR_MAIL)
 		offer_conclude(offer, REASON_NO_ANSWER);
 }
 

@@ -31,7 +31,8 @@ struct shm_offer {
 	enum offer_state state;
 	uint32_t looks;
 	bool only_look, has_mailed;
-	uint8_t spares; /* the most that its mail allowed */
+	bool is_held_up; /* a session had no room for its mail */
+	uint8_t spares;	 /* the most that its mail allowed */
 	uint64_t expires;
 	enum reason outcome;
 	struct wait_queue *waiters;
@@ -57,6 +58,9 @@ void rendezvous_expire(uint64_t now);
 /* mail.c */
 /* Takes up the peer's offer if that has come, and otherwise sends this one if it `asks`. */
 void mail_start(struct shm_offer *offer, bool asks);
+void mail_ask(struct shm_offer *offer);
+/* Whether any offer is pending. This one needs no lock. */
+bool mail_is_awaited(void);
 void mail_end(struct shm_offer *offer);
 /* Gives the offer its link, and has the session's mail come here. False if memory is short. */
 bool mail_attach(struct shm_offer *offer, struct session *session, const struct ring_slot *slot,

@@ -16,3 +16,8 @@ check_PROGRAMS += tests/scale
 tests_scale_CPPFLAGS = $(TEST_CPPFLAGS)
 tests_scale_LDADD = tests/libharness.a
 tests_scale_SOURCES = tests/tcp/scale.c
+
+check_PROGRAMS += tests/costs
+tests_costs_CPPFLAGS = $(TEST_CPPFLAGS)
+tests_costs_LDADD = tests/libharness.a
+tests_costs_SOURCES = tests/process/costs.c

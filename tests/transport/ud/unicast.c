@@ -285,7 +285,7 @@ TEST_IN_C(Ud, TheLeaseLapsesWhileTheReceiverIsStoppedOrDead)
 	CHECK_EQ(tx_channel_await_end(tx), REASON_NO_ANSWER);
 }
 
-TEST_IN_C(Ud, AFailedQueuePairEndsItsOutletsAndIsReplaced)
+TEST_IN_C(Ud, AFailedQueuePairEndsItsTxChannelsAndIsReplaced)
 {
 	struct mailbox *mailbox = mailbox_listen(endpoint_here(NET_IPV4));
 	struct tx_channel *tx = tx_channel_open(endpoint_here(NET_IPV4));
