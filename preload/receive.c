@@ -177,6 +177,8 @@ EXPORT ssize_t recvmsg(int fd, struct msghdr *message, int flags)
 			KEEPING_ERRNO(adopt_received(fd, message, flags));
 		return result;
 	}
+	if (unlikely(message->msg_controllen) && !load_relaxed(&tcp->stream.takes_control))
+		store_relaxed(&tcp->stream.takes_control, true);
 	result = start_recv(tcp, &call, fd, message->msg_iov, message->msg_iovlen, flags);
 	if (result >= 0) {
 		if (unlikely(!user_can_write(message, sizeof(*message))))

@@ -13,12 +13,16 @@
 #define ROOM_BELOW_LIMIT 64
 /* A call may give out two numbers, and Shunt needs as many for a moment to let go of its own. */
 #define MARGIN 4
+/* Having given way, Shunt comes back once so many of the highest numbers are free. */
+#define ROOM_LOOKED_AT 24
+#define ROOM_TO_RETURN 12
+#define ROOM_LOOK_INTERVAL (100 * MILLISECOND)
 
 struct lock ownfd_lock;
 _Atomic int ownfd_crowded_from = INT_MAX;
 static struct fdmap slots;
 static int count;
-static uint64_t abstains_until;
+static _Atomic uint64_t next_room_look; /* 0 unless Shunt has given way */
 
 static void clear_slot(int fd)
 {
@@ -50,9 +54,35 @@ bool ownfd_give_way(int fd)
 	ownfd_review_limit();
 	is_crowded = fd >= ownfd_crowded_from;
 	if (is_crowded)
-		abstains_until = clock_coarse() + SECOND;
+		next_room_look = clock_coarse() + ROOM_LOOK_INTERVAL;
 	lock_drop(&ownfd_lock);
 	return is_crowded;
+}
+
+static bool has_room(void)
+{
+	struct pollfd highest[ROOM_LOOKED_AT] = { 0 };
+	struct rlimit limit = { 0 };
+	size_t looked_at = 0, room = 0;
+
+	sys_call(SYS_prlimit64, 0, RLIMIT_NOFILE, NULL, &limit);
+	for (int fd = (int)min_u64(limit.rlim_cur, INT_MAX); fd && looked_at < ROOM_LOOKED_AT;)
+		highest[looked_at++].fd = --fd;
+	sys_poll_now(highest, looked_at);
+	for (size_t i = 0; i < looked_at; i++)
+		room += highest[i].revents == POLLNVAL;
+	return room >= ROOM_TO_RETURN;
+}
+
+bool ownfd_is_short(void)
+{
+	uint64_t due = next_room_look;
+
+	if (due && clock_coarse() >= due)
+		atomic_compare_exchange_strong(&next_room_look, &due,
+					       has_room() ? 0
+							  : clock_coarse() + ROOM_LOOK_INTERVAL);
+	return next_room_look;
 }
 
 static int duplicate_from(int fd, rlim_t lowest)
@@ -129,7 +159,7 @@ static int adopt(int *slot, bool is_vital)
 	int error;
 
 	lock_take(&ownfd_lock);
-	error = !is_vital && clock_coarse() < abstains_until ? -EMFILE : renumber(slot);
+	error = !is_vital && ownfd_is_short() ? -EMFILE : renumber(slot);
 	if (!error)
 		sys_close(original);
 	lock_drop(&ownfd_lock);
@@ -211,7 +241,7 @@ int *ownfd_move(int fd)
 
 void ownfd_close_all(void)
 {
-	abstains_until = 0;
+	next_room_look = 0;
 	for (int fd = ownfd_next(0); fd >= 0; fd = ownfd_next(fd + 1))
 		ownfd_close(fdmap_get(&slots, fd));
 }

@@ -57,5 +57,7 @@ extern struct lock ownfd_lock;
 extern _Atomic int ownfd_crowded_from;
 /* With ownfd_lock, after the limit or the number of descriptors may have changed. */
 void ownfd_review_limit(void);
-/* Whether that holds for this number. If so, Shunt takes no new descriptor for a while. */
+/* Whether that holds for this number. If so, Shunt is short until the program has closed some. */
 bool ownfd_give_way(int fd);
+/* Then nothing should be opened, even for a moment: another thread may need that number. */
+bool ownfd_is_short(void);

@@ -232,10 +232,15 @@ static bool is_no_heir(int pid)
 	return start && start < search.since;
 }
 
-/* No process can join group 0, which has the kernel's threads, so none there descends from ours. */
-static bool is_outsider(int pid)
+/* They are many. They have no program, and lie in a group that no process can join. */
+static bool is_kernel_thread(int pid)
 {
-	return search.has_group && !sys_call(SYS_getpgid, pid);
+	char path[32], target;
+
+	if (!search.has_group || sys_call(SYS_getpgid, pid))
+		return false;
+	snprintf(path, sizeof(path), "/proc/%d/exe", pid);
+	return sys_call(SYS_readlinkat, AT_FDCWD, path, &target, 1) < 0;
 }
 
 static void search_process(int pid, bool again)
@@ -265,7 +270,7 @@ static void search_process(int pid, bool again)
 		note_hidden(pid, true);
 	else if (!search.budget || (result < 0 && result != -ENOENT && result != -ESRCH))
 		search.complete = false;
-	else if (search.budget == budget && !again && !is_outsider(pid))
+	else if (search.budget == budget && !again && !is_kernel_thread(pid))
 		note_hidden(pid, false);
 }
 
@@ -281,7 +286,7 @@ static void search_processes(int self, bool again)
 
 			/* With hidepid, other users' processes are not even listed. */
 			lists_all |= pid == 1;
-			if (pid != self && !(again && is_outsider(pid)))
+			if (pid != self && !(again && is_kernel_thread(pid)))
 				search_process(pid, again);
 		}
 		sys_close(folder.fd);

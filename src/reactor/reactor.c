@@ -51,7 +51,8 @@ static int open_epoll(void)
 
 	if (epoll_fd >= 0)
 		return 0;
-	error = ownfd_open(&epoll_fd, sys_call(SYS_epoll_create1, O_CLOEXEC));
+	error = ownfd_is_short() ? -EMFILE
+				 : ownfd_open(&epoll_fd, sys_call(SYS_epoll_create1, O_CLOEXEC));
 	if (!error)
 		open_alarm();
 	return error;

@@ -186,7 +186,9 @@ bool dgram_ring_trim(struct dgram_ring *ring)
 	ring->reviewed_at = end;
 	if (moved > RESIDENT_SIZE || !is_unused_up_to(ring, end))
 		return !moved;
-	if (end - ring->trimmed_at <= RESIDENT_SIZE || tail & DGRAM_RING_TRIMMED)
+	/* A reader that has closed it may yet put back a record that it could not requeue. */
+	if (end - ring->trimmed_at <= RESIDENT_SIZE || tail & DGRAM_RING_TRIMMED ||
+	    !(tail & RING_OPEN))
 		return true;
 	ring->trimmed_at = end;
 	if (!memory_has_surplus(ring->data, ring->size))

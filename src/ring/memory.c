@@ -49,6 +49,14 @@ void *memory_map(size_t size, int fd)
 	return memory;
 }
 
+void *memory_map_again(void *memory, size_t size)
+{
+	void *again = sys_map_again(memory, size);
+
+	mapped_size += again ? size : 0;
+	return again;
+}
+
 void memory_unmap(void *memory, size_t size)
 {
 	sys_unmap(memory, size);

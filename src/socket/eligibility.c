@@ -1,5 +1,6 @@
 #include "socket/eligibility.h"
 
+#include "base/ownfd.h"
 #include "stats/stats.h"
 #include "transport/table.h"
 
@@ -28,7 +29,8 @@ void eligibility_count_stdio(struct eligibility *eligibility, uint32_t direction
 uint32_t eligibility_review(struct eligibility *eligibility, int fd, uint64_t now)
 {
 	const uint32_t blockers = process_blockers() | (config.valid ? 0 : BLOCKER_BAD_CONFIG) |
-				  (stats_is_disabled() ? BLOCKER_DISABLED : 0);
+				  (stats_is_disabled() ? BLOCKER_DISABLED : 0) |
+				  (ownfd_is_short() ? BLOCKER_NO_DESCRIPTORS : 0);
 
 	/* Asking about holders takes system calls, which a sandbox may forbid. */
 	return blockers ? blockers : holders_check(&eligibility->holders, fd, now);

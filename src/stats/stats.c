@@ -43,7 +43,7 @@ static bool create_header(void)
 {
 	struct stats_header *header;
 
-	if (ownfd_open(&table.fd, create_file()))
+	if (ownfd_is_short() || ownfd_open(&table.fd, create_file()))
 		return false;
 	header = sys_map(STATS_HEADER_SIZE, table.fd);
 	if (!header) {
@@ -90,7 +90,7 @@ static void publish_again(void)
 
 	if (now < table.retry_time)
 		return;
-	if (ownfd_open(&table.fd, create_file())) {
+	if (ownfd_is_short() || ownfd_open(&table.fd, create_file())) {
 		table.retry_time = now + SECOND;
 		return;
 	}

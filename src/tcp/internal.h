@@ -171,7 +171,8 @@ void youth_note_end(const struct stream *stream);
 /* info.c, with the receive lock: the bytes that have come by any ring. */
 uint64_t stream_ring_arrivals(const struct stream *stream);
 
-/* upgrade.c, with no lock held. */
+/* upgrade.c: the first with the receive lock, the second with none. */
+void stream_update_low_water(struct stream *stream);
 void stream_collect_answer(struct stream *stream);
 
 /* window.c, with that direction's lock. */

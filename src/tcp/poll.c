@@ -141,9 +141,12 @@ static void describe_input(struct stream *stream, uint32_t events, struct poll_q
 	query->arrival = events ? load_relaxed(&stream->watch.input_report) : 0;
 }
 
-/* A relay keeps the turn while bytes are lent, and the borrower may have read them by now. */
-static NOINLINE void follow_borrower(const struct stream *stream)
+static NOINLINE void follow_other_holders(struct stream *stream)
 {
+	if (stream->eligibility.holders.shared)
+		stream_update_low_water(stream);
+	/* A relay keeps the turn while bytes are lent, and the borrower may have read them by now.
+	 */
 	if (loan_is_shared(stream) &&
 	    socket_lock(stream_fd(stream), F_GETLK, F_WRLCK, SOCKET_LOCK_TURN) > 0)
 		loan_refresh(stream_fd(stream));
@@ -159,7 +162,7 @@ static uint32_t poll_rx(struct stream *stream, struct poll_query *query)
 	if (for_input)
 		rx_skip_lent(stream);
 	if (unlikely(stream->eligibility.barred) && for_input)
-		follow_borrower(stream);
+		follow_other_holders(stream);
 	/*
 	 * Each count is taken before its look: bytes that the look misses must make another edge.
 	 */

@@ -1,5 +1,5 @@
 /* A link's receive ring without its transport, kept until the bytes in it have been read. */
-#include "base/sys.h"
+#include "ring/memory.h"
 #include "session/ring_pool.h"
 #include "tcp/internal.h"
 
@@ -27,7 +27,7 @@ static void unmap(struct link *link)
 	if (link->block)
 		ring_block_put(link->block);
 	else
-		sys_unmap(link->mapping, link->mapping_size);
+		memory_unmap(link->mapping, link->mapping_size);
 }
 
 static const struct link_ops remnant_ops = {
@@ -67,7 +67,7 @@ bool remnant_replace(struct stream *stream, enum reason reason)
 	if (link == &stream->remnant)
 		return true;
 	/* The same pages, not a copy: forked children may share the read cursor. */
-	mapping = link->block ? link->mapping : sys_map_again(link->mapping, link->mapping_size);
+	mapping = link->block ? link->mapping : memory_map_again(link->mapping, link->mapping_size);
 	if (!mapping)
 		return false;
 	if (link->block)

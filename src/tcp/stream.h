@@ -107,6 +107,7 @@ struct stream {
 	bool options_known;   /* the kernel was asked about them all */
 	bool options_doubted; /* another process could set one since the vital ones were read */
 	uint8_t upkeeps_to_options; /* after which the rest are read again, or 0 */
+	_Atomic bool takes_control; /* the program has given a receive room for control messages */
 	bool chose_send_buffer;
 	_Atomic bool reset_owed; /* an earlier link was abandoned, and no call has said so yet */
 	struct socket_watch watch;

@@ -1,6 +1,6 @@
 /* Puts another connection behind a stream's descriptors: a relay's stand-in, or the real one again.
  */
-#include "base/sys.h"
+#include "ring/memory.h"
 #include "tcp/internal.h"
 
 /*
@@ -19,7 +19,7 @@ bool stream_is_idle(struct stream *stream)
 struct ring *stream_begin_transplant(struct stream *stream)
 {
 	const size_t size = sizeof(struct ring_control) + TRANSPLANT_RING_SIZE;
-	struct ring_control *control = sys_map_shared(size);
+	struct ring_control *control = memory_map(size, -1);
 
 	if (!control)
 		return NULL;

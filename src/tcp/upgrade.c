@@ -50,7 +50,8 @@ static enum blocker read_options(struct stream *stream)
 {
 	const bool reads_all =
 		!stream->options_known ||
-		(stream->upkeeps_to_options && (!stream->link || !--stream->upkeeps_to_options));
+		(stream->upkeeps_to_options &&
+		 (!stream->link || stream->takes_control || !--stream->upkeeps_to_options));
 
 	if (!reads_all && !stream->options_doubted)
 		return BLOCKER_NONE;
@@ -74,6 +75,8 @@ static void doubt_kernel_socket(struct stream *stream)
 {
 	stream->side[RX].recount = stream->side[TX].recount = true;
 	stream->options_doubted = true;
+	if (load_relaxed(&stream->pollable.managed))
+		stream_update_low_water(stream);
 	if (!stream->upkeeps_to_options)
 		stream->upkeeps_to_options = UPKEEPS_TO_ALL_OPTIONS;
 }
@@ -167,19 +170,20 @@ static void note_failure(struct stream *stream, enum reason reason, uint64_t now
 	stream_set_reason(stream, reason);
 }
 
-static void read_low_water(struct stream *stream)
+void stream_update_low_water(struct stream *stream)
 {
-	const int low_water = sys_socket_option(stream_fd(stream), SOL_SOCKET, SO_RCVLOWAT);
+	const int option = sys_socket_option(stream_fd(stream), SOL_SOCKET, SO_RCVLOWAT);
+	const int low_water = option > 0 ? option : 1;
 
-	stream->low_water = low_water > 0 ? low_water : 1;
+	/* What the kernel said of its input was by the old mark. */
+	if (atomic_exchange(&stream->low_water, low_water) != low_water)
+		socket_watch_doubt(&stream->watch, POLLIN);
 }
 
 void stream_read_low_water(struct stream *stream)
 {
 	lock_take(&stream->side[RX].lock);
-	read_low_water(stream);
-	/* What the kernel said of its input was by the old mark. */
-	socket_watch_doubt(&stream->watch, POLLIN);
+	stream_update_low_water(stream);
 	lock_drop(&stream->side[RX].lock);
 	wait_queue_wake(&stream->pollable.waiters);
 }
@@ -190,7 +194,7 @@ static enum reason manage(struct stream *stream)
 
 	if (error)
 		return reason_of_shortage(error);
-	read_low_water(stream);
+	stream_update_low_water(stream);
 	/* A vfork child that hands the socket on could not take the lock for this process. */
 	holders_lock(&stream->eligibility.holders, stream_fd(stream));
 	atomic_store(&stream->pollable.managed, true);

@@ -108,7 +108,8 @@ static void trim(struct timer *timer)
 	struct dgram *dgram = container_of(timer, struct dgram, idle_timer);
 
 	dgram_lock(dgram);
-	if (dgram->state == DGRAM_MATURE) {
+	/* Another holder may be the one that writes the socket's own ring. */
+	if (dgram->state == DGRAM_MATURE && !dgram->eligibility.holders.shared) {
 		bool idle = routes_trim(dgram);
 
 		lock_take(&dgram->sink_lock);

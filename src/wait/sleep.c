@@ -92,7 +92,7 @@ void sleeper_leave(struct sleeper *sleeper)
 		if (leader)
 			sleeper_wake(leader);
 	}
-	if (waker && spare_count < MAX_SPARE_WAKERS) {
+	if (waker && spare_count < MAX_SPARE_WAKERS && !ownfd_is_short()) {
 		waker->next = spare_wakers;
 		spare_wakers = waker;
 		spare_count++;
@@ -116,7 +116,7 @@ static struct waker *take_waker(void)
 		spare_count--;
 	}
 	lock_drop(&sleepers_lock);
-	if (waker)
+	if (waker || ownfd_is_short())
 		return waker;
 	waker = pool_alloc(&waker_pool);
 	if (!waker ||
@@ -248,8 +248,12 @@ void sleepers_tend_timers(void)
 	if (likely(timers_next() == FOREVER))
 		return;
 	timers_run(clock_coarse());
+	if (!leader || reactor_set_alarm())
+		return;
+	lock_take(&sleepers_lock);
 	if (leader)
-		reactor_set_alarm();
+		sleeper_wake(leader);
+	lock_drop(&sleepers_lock);
 }
 
 void sleepers_close_spares(void)

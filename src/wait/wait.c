@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/clock.h"
+#include "base/ownfd.h"
 #include "base/sys.h"
 #include "base/thread.h"
 #include "config/config.h"
@@ -179,6 +180,18 @@ static void stop_sleeping(struct waiter *waiter)
 	sleeper_leave(&waiter->sleeper);
 }
 
+/* Its descriptor can close only while nobody could be writing to it. */
+static void give_up_waker_if_short(struct waiter *waiter)
+{
+	const bool faked = waiter->sleeper.faked;
+
+	if (likely(!waiter->sleeper.waker) || !ownfd_is_short())
+		return;
+	stop_sleeping(waiter);
+	sleeper_join(&waiter->sleeper);
+	waiter->sleeper.faked = faked;
+}
+
 /* A faked clock that runs at another rate does so for the timeouts of poll and its kin too. */
 static NOINLINE int sleep_by_faked_clock(struct waiter *waiter, uint64_t start, uint64_t shown)
 {
@@ -215,9 +228,11 @@ static int sleep_until_done(struct waiter *waiter, uint64_t start)
 	if (unlikely(shown) && !waiter->is_transfer)
 		result = sleep_by_faked_clock(waiter, start, shown);
 	else
-		do
+		do {
+			give_up_waker_if_short(waiter);
 			result = sleep_once(waiter);
-		while (!result && (waiter->deadline == FOREVER || clock_now() < waiter->deadline));
+		} while (!result &&
+			 (waiter->deadline == FOREVER || clock_now() < waiter->deadline));
 	stop_sleeping(waiter);
 	return result;
 }

@@ -225,4 +225,38 @@ TEST(ShmDescriptors, ReadOutlivesACloseRightAfterAShortage)
 	end_send(&first.client, 1);
 	reader.join();
 }
+
+TEST(ShmDescriptors, LastNumberIsNotTakenEvenForAMoment)
+{
+	end client, server, busy_client, busy_server;
+	const int last = 63;
+
+	process_limit(RLIMIT_NOFILE, last + 1);
+	ends_connect(&client, &server);
+	ends_make_fast(&client, &server);
+	ends_connect(&busy_client, &busy_server);
+
+	Thread reader([&] { end_receive(&server, 1); });
+	std::atomic<bool> stops{ false };
+
+	reader.await_blocked();
+	/* The reader has to run to let go of the descriptor that wakes it. */
+	for (int number = 0; number <= last; number++)
+		AWAIT((open("/dev/null", O_RDONLY), fcntl(number, F_GETFD) >= 0));
+
+	Thread talker([&] {
+		while (!stops)
+			ends_exchange(&busy_client, &busy_server);
+	});
+	int refusals = 0;
+
+	for (const uint64_t stop = time_now_ms() + 400; time_now_ms() < stop;) {
+		close(last);
+		usleep(10);
+		refusals += open("/dev/null", O_RDONLY) != last;
+	}
+	stops = true;
+	end_send(&client, 1);
+	EXPECT_EQ(refusals, 0);
+}
 } // namespace

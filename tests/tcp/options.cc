@@ -115,6 +115,21 @@ TEST_F(Options, LowWaterMarkCountsBytesOnBothSidesOfASeal)
 	end_send(&client, 60);
 }
 
+TEST_F(Options, LowWaterMarkThatAChildSetsCounts)
+{
+	for (const int mark : { 100, 1 }) {
+		ASSERT_EQ(child_wait(in_child([&] {
+				  net_set_option(server.fd, SOL_SOCKET, SO_RCVLOWAT, mark);
+			  })),
+			  0);
+		ends_make_fast(&client, &server);
+		end_deliver(&client, &server, 1);
+		EXPECT_EQ(net_readiness(server.fd) & POLLIN, mark == 1 ? POLLIN : 0);
+		end_send(&client, 99);
+		end_receive(&server, end_unread(&server));
+	}
+}
+
 TEST_F(Options, LowWaterMarkMayExceedARing)
 {
 	net_set_option(server.fd, SOL_SOCKET, SO_RCVLOWAT, (int)MiB);
@@ -274,6 +289,23 @@ TEST_F(Options, InqControlMessageCountsWhatIsLeft)
 		AWAIT(net_count(server.fd, FIONREAD) == 100);
 		ASSERT_EQ(receive_control(server, IPPROTO_TCP, TCP_CM_INQ), 90);
 		end_receive(&server, 90);
+	}
+}
+
+TEST_F(Options, InqThatAChildSetsUnseenCountsAtOnce)
+{
+	const int on = 1;
+
+	end_deliver(&client, &server, 10);
+	ASSERT_EQ(receive_control(server, IPPROTO_TCP, TCP_CM_INQ), -1);
+	ASSERT_EQ(child_wait(in_child([&] {
+			  KERNEL_CALL(SYS_setsockopt, server.fd, IPPROTO_TCP, TCP_INQ, &on,
+				      sizeof(on));
+		  })),
+		  0);
+	for (int round = 0; round < 5; round++) {
+		end_send(&client, 10);
+		ASSERT_EQ(receive_control(server, IPPROTO_TCP, TCP_CM_INQ), 0);
 	}
 }
 

@@ -140,7 +140,7 @@ enum reason rc_add_memory(struct rc *rc, uint8_t ring_shift, struct wire_region 
 				  IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE |
 					  IBV_ACCESS_REMOTE_READ);
 	if (!queues->mr) {
-		sys_unmap(memory, size);
+		memory_unmap(memory, size);
 		return REASON_NO_LOCKED_MEMORY;
 	}
 	rc->link.mapping = memory;
