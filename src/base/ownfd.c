@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <limits.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 #include "base/fdmap.h"
@@ -137,10 +138,13 @@ int ownfd_duplicate_at(int fd, int number)
 }
 
 /* Needs ownfd_lock. */
-static int renumber(int *slot)
+static int renumber(int *slot, bool is_vital)
 {
-	const int copy = duplicate_high(*slot);
+	int copy = duplicate_high(*slot);
 
+	for (rlim_t lowest = HIGHEST_BASE; is_vital && copy < 0 && lowest > STDERR_FILENO + 1;
+	     lowest /= 2)
+		copy = duplicate_from(*slot, lowest / 4 * 3);
 	if (copy < 0)
 		return copy == -EINVAL ? -EMFILE : copy;
 	if (!fdmap_set(&slots, copy, slot)) {
@@ -159,7 +163,7 @@ static int adopt(int *slot, bool is_vital)
 	int error;
 
 	lock_take(&ownfd_lock);
-	error = !is_vital && ownfd_is_short() ? -EMFILE : renumber(slot);
+	error = !is_vital && ownfd_is_short() ? -EMFILE : renumber(slot, is_vital);
 	if (!error)
 		sys_close(original);
 	lock_drop(&ownfd_lock);
@@ -231,7 +235,7 @@ int *ownfd_move(int fd)
 
 	lock_take(&ownfd_lock);
 	slot = fdmap_get(&slots, fd);
-	if (slot && renumber(slot))
+	if (slot && renumber(slot, false))
 		slot = NULL;
 	if (slot)
 		clear_slot(fd);

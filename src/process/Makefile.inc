@@ -15,6 +15,7 @@ libshunt_so_SOURCES += \
 	src/process/relay/process.c \
 	src/process/relay/relay.h \
 	src/process/relay/serve.c \
+	src/process/relay/settings.c \
 	src/process/relay/start.c \
 	src/process/sandbox.c src/process/sandbox.h \
 	src/process/spawn_actions.c src/process/spawn_actions.h \

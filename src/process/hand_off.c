@@ -380,6 +380,8 @@ static void leave_to_relay(struct tcp *tcp, void *context)
 		stand_in = relay_get_stand_in(stream,
 					      claim_for_programs(procfs_start_time(process_id)));
 	if (stand_in >= 0) {
+		relay_move_settings(stream->pollable.fd, stand_in,
+				    stream->eligibility.holders.shared);
 		stream_leave_to_relay(stream);
 		descriptor_put_behind(&tcp->file, stand_in, false);
 		sys_close(stand_in);

@@ -208,6 +208,7 @@ void stream_drop_link(struct stream *stream)
 	/* A link that fails resends through the kernel. */
 	stream->side[RX].recount = stream->side[TX].recount = true;
 	link->is_outlived |= stream->eligibility.holders.shared || stream->side[TX].courier ||
+			     load_relaxed(&link->rx.control->recall) & LOAN_LENT ||
 			     stream->side[RX].window.lent || stream->side[TX].window.lent;
 	courier_forget(stream);
 	timer_stop(&stream->idle_timer);

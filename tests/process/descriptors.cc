@@ -353,6 +353,84 @@ TEST_F(DescriptorsLateCall, ReadGetsWhatWasUnread)
 	ends_exchange(&client, &server);
 }
 
+/* Such a dup2 with bytes unread leaves the program a stand-in for good. */
+class DescriptorsStandIn : public Fast
+{
+protected:
+	void replace()
+	{
+		const int number = MUST(open("/dev/null", O_WRONLY));
+		stage *const steps = stage_new();
+		const Thread other([&] { stage_await(steps, 1); });
+
+		ASSERT_EQ(write(number, "", 1), 1);
+		end_deliver(&client, &server, 100);
+		MUST(dup2(server.fd, number));
+		MUST(close(server.fd));
+		server.fd = number;
+		stage_reach(steps, 1);
+		end_receive(&server, 100);
+	}
+
+	void set_linger(int on) const
+	{
+		const linger value = { on, 0 };
+
+		MUST(setsockopt(server.fd, SOL_SOCKET, SO_LINGER, &value, sizeof(value)));
+	}
+};
+
+TEST_F(DescriptorsStandIn, LaterConnectionDoesNotGetTheRelaysRing)
+{
+	end kept[2], later[2];
+
+	/* That keeps the session, and has the next one's ring come from its pool. */
+	ends_connect(&kept[0], &kept[1]);
+	ends_make_fast(&kept[0], &kept[1]);
+	replace();
+	for (int round = 0; round < 10; round++, usleep(5000))
+		ends_exchange(&client, &server);
+	ends_connect(&later[0], &later[1]);
+	ends_make_fast(&later[0], &later[1]);
+	for (end *const pair : { &later[0], &later[1] })
+		end_deliver(pair, pair == later ? &later[1] : &later[0], 100);
+	ends_exchange(&client, &server);
+	end_receive(&later[0], 100);
+	end_receive(&later[1], 100);
+	ends_check_fast(&later[0], &later[1]);
+}
+
+TEST_F(DescriptorsStandIn, ZeroLingerStillResets)
+{
+	set_linger(1);
+	replace();
+	end_close(&server);
+	EXPECT_EQ(outcome(end_try_receive(&client, 1, 0)), -ECONNRESET);
+}
+
+TEST_F(DescriptorsStandIn, ZeroLingerCanBeTakenBack)
+{
+	set_linger(1);
+	replace();
+	set_linger(0);
+	MUST(shutdown(client.fd, SHUT_WR));
+	net_await(server.fd, POLLRDHUP);
+	end_send(&server, 300 * KiB);
+	end_close(&server);
+	usleep(100000);
+	end_receive(&client, 300 * KiB);
+	EXPECT_EQ(outcome(end_try_receive(&client, 1, 0)), 0);
+}
+
+TEST_F(DescriptorsStandIn, EarlierShutdownAndOptionsHold)
+{
+	net_set_option(server.fd, SOL_SOCKET, SO_KEEPALIVE, 1);
+	MUST(shutdown(server.fd, SHUT_WR));
+	replace();
+	EXPECT_EQ(outcome(send(server.fd, "", 1, MSG_NOSIGNAL)), -EPIPE);
+	EXPECT_EQ(net_option(server.fd, SOL_SOCKET, SO_KEEPALIVE), 1);
+}
+
 using Descriptors = Fast;
 
 TEST_F(Descriptors, CallsThatFailOrOnlyMarkCloseNothing)

@@ -1,4 +1,6 @@
 /* Spawning beside many connections. */
+#include <sys/resource.h>
+
 #include <set>
 
 #include "harness/cases.h"
@@ -66,6 +68,17 @@ TEST_F(ShmMany, SocketsWithUnreadBytesShareRelays)
 		end_receive(&servers[i], end_unread(&servers[i]));
 		ends_make_fast(&clients[i], &servers[i]);
 	}
+}
+
+TEST_F(ShmMany, ExecFindsNumbersForAllThatHaveUnreadBytes)
+{
+	for (size_t i = 0; i < COUNT; i++)
+		end_deliver(&clients[i], &servers[i], 100);
+	EXPECT_EQ(child_wait(in_child([] {
+			  process_limit(RLIMIT_NOFILE, 1024);
+			  MUST(execl("/bin/true", "true", nullptr));
+		  })),
+		  0);
 }
 
 TEST_F(ShmMany, ChildsWriteKeepsItsPlaceAndTheRingsOpenAgain)

@@ -106,6 +106,9 @@ static inline void keep_urgent_inline(int fd)
 /* address.c */
 void relay_note_addresses(int stand_in, int real);
 
+/* settings.c */
+void relay_copy_settings(const struct relay_setup *setup, int real);
+
 /* process.c */
 /* Takes a struct relay_launch. */
 void relay_run(void *context);

@@ -1,6 +1,5 @@
 /* Turns a copy of the application into a relay. */
 #include <linux/sockios.h>
-#include <linux/tcp.h>
 
 #include "base/log.h"
 #include "base/pool.h"
@@ -10,25 +9,6 @@
 
 #define SPARE_ROOM ((size_t)256 << 10)
 #define MOST_ROOM ((size_t)32 << 20)
-
-static void copy_settings(const struct relay_setup *setup, int fd)
-{
-	static const int options[] = { SO_RCVTIMEO, SO_SNDTIMEO, SO_OOBINLINE };
-	const int on = 1;
-
-	for (size_t i = 0; i < ARRAY_SIZE(options); i++) {
-		struct timeval value = { 0 };
-
-		if (!sys_getsockopt(fd, SOL_SOCKET, options[i], &value, sizeof(value)))
-			sys_setsockopt(setup->stand_in, SOL_SOCKET, options[i], &value,
-				       sizeof(value));
-	}
-	keep_urgent_inline(setup->near);
-	sys_fcntl(setup->stand_in, F_SETFL, sys_fcntl(fd, F_GETFL, 0) & O_NONBLOCK);
-	/* Nagle's algorithm is the real socket's business. */
-	sys_setsockopt(setup->stand_in, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
-	sys_setsockopt(setup->near, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
-}
 
 /* A low-water mark grows the receive buffer to fit it, and unlike SO_RCVBUF does not fix its size.
  */
@@ -74,7 +54,7 @@ static bool take_over(struct relay *relay, const struct relay_setup *setup)
 	relay->near = setup->near;
 	relay->stand_in = setup->stand_in;
 	relay->stand_in_inode = socket_inode(setup->stand_in);
-	copy_settings(setup, relay->real);
+	relay_copy_settings(setup, relay->real);
 	make_room(relay->stand_in, stream);
 	relay_note_addresses(relay->stand_in, relay->real);
 	relay->listener = reclaim_listen(relay->stand_in_inode);

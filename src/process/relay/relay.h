@@ -45,6 +45,9 @@ bool relay_prepare(struct relay_batch *batch, struct stream *stream, struct clai
 void relay_start(struct relay_batch *batch);
 bool relay_is_full(struct relay_batch *batch);
 
+/* For a stand-in that takes the real socket's place in this process for good. */
+void relay_move_settings(int real, int stand_in, bool is_shared);
+
 /* Whether a relay was started for this socket as its stand-in. */
 bool relay_is_stand_in(int fd);
 /* One of the addresses of the socket that it stands in for. Returns its size, or 0. */
