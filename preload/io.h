@@ -62,6 +62,12 @@ static ALWAYS_INLINE struct tcp *tcp_for_message(int fd, const struct msghdr *me
 		       : NULL;
 }
 
+static ALWAYS_INLINE void expect_reports_if(bool asks, const struct tcp *tcp, int fd)
+{
+	if (unlikely(asks) && !load_relaxed(&tcp->stream.asks_for_reports))
+		KEEPING_ERRNO(tcp_expect_reports(fd));
+}
+
 /* Sets msg_len, or errno. */
 static inline bool io_report_size(struct mmsghdr *message, ssize_t size)
 {

@@ -46,6 +46,7 @@ static ALWAYS_INLINE ssize_t start_read(struct tcp *tcp, struct io_call *call, i
 static ALWAYS_INLINE ssize_t start_recv(struct tcp *tcp, struct io_call *call, int fd,
 					const struct iovec *parts, size_t count, int flags)
 {
+	expect_reports_if(flags & MSG_PEEK, tcp, fd);
 	if (unlikely(flags & MSG_OOB) && sys_poll_one(fd, POLLPRI) & POLLPRI)
 		tcp_hold(fd, POLLIN, BLOCKER_URGENT_DATA, FOREVER);
 	if (!io_call_init(call, fd, RX, parts, count, flags) || flags & SIDE_QUEUES)
@@ -177,8 +178,7 @@ EXPORT ssize_t recvmsg(int fd, struct msghdr *message, int flags)
 			KEEPING_ERRNO(adopt_received(fd, message, flags));
 		return result;
 	}
-	if (unlikely(message->msg_controllen) && !load_relaxed(&tcp->stream.takes_control))
-		store_relaxed(&tcp->stream.takes_control, true);
+	expect_reports_if(message->msg_controllen, tcp, fd);
 	result = start_recv(tcp, &call, fd, message->msg_iov, message->msg_iovlen, flags);
 	if (result >= 0) {
 		if (unlikely(!user_can_write(message, sizeof(*message))))

@@ -12,6 +12,7 @@ static ALWAYS_INLINE ssize_t start_send(struct tcp *tcp, struct io_call *call, i
 {
 	if (!io_call_init(call, fd, TX, parts, count, flags))
 		return IO_KERNEL;
+	expect_reports_if(flags & MSG_ZEROCOPY, tcp, fd);
 	if (unlikely(flags & (MSG_OOB | MSG_FASTOPEN) || has_control))
 		call->kernel_only = true;
 	else if (unlikely(!call->transfer.size))

@@ -240,7 +240,7 @@ static bool is_kernel_thread(int pid)
 	if (!search.has_group || sys_call(SYS_getpgid, pid))
 		return false;
 	snprintf(path, sizeof(path), "/proc/%d/exe", pid);
-	return sys_call(SYS_readlinkat, AT_FDCWD, path, &target, 1) < 0;
+	return sys_call(SYS_readlinkat, AT_FDCWD, path, &target, 1) == -ENOENT;
 }
 
 static void search_process(int pid, bool again)
@@ -270,7 +270,7 @@ static void search_process(int pid, bool again)
 		note_hidden(pid, true);
 	else if (!search.budget || (result < 0 && result != -ENOENT && result != -ESRCH))
 		search.complete = false;
-	else if (search.budget == budget && !again && !is_kernel_thread(pid))
+	else if (search.budget == budget && !again)
 		note_hidden(pid, false);
 }
 
@@ -286,7 +286,7 @@ static void search_processes(int self, bool again)
 
 			/* With hidepid, other users' processes are not even listed. */
 			lists_all |= pid == 1;
-			if (pid != self && !(again && is_kernel_thread(pid)))
+			if (pid != self && !is_kernel_thread(pid))
 				search_process(pid, again);
 		}
 		sys_close(folder.fd);

@@ -87,6 +87,17 @@ bool tcp_hold(int fd, uint32_t directions, enum blocker blocker, uint64_t durati
 	return true;
 }
 
+void tcp_expect_reports(int fd)
+{
+	struct tcp *tcp = tcp_enter(fd);
+
+	if (!tcp)
+		return;
+	if (stream_expect_reports(&tcp->stream))
+		tcp_upkeep(tcp);
+	tcp_leave(tcp);
+}
+
 bool tcp_shutting_down(int fd, int how)
 {
 	static const uint32_t directions[] = {

@@ -192,6 +192,12 @@ void holders_lock(struct holders *holders, int fd)
 	holders->lost |= holders_relock(holders, fd) != 0;
 }
 
+void holders_identify(struct holders *holders, int fd)
+{
+	if (!holders->query.inode)
+		holders->query.inode = socket_inode(fd);
+}
+
 void holders_replace(struct holders *holders, int fd)
 {
 	holders->query.inode = 0;
@@ -370,8 +376,7 @@ enum others holders_find_others(struct holders *holders, int fd)
 			 : weigh_claims(holders, fd, first);
 	if (others)
 		return expect_new_search(holders, others);
-	if (!holders->query.inode)
-		holders->query.inode = socket_inode(fd);
+	holders_identify(holders, fd);
 	verdict = procfs_find_holder(&holders->query);
 	if (verdict != PROCFS_NONE && verdict != PROCFS_UNKNOWN)
 		return OTHERS_PRESENT;

@@ -59,6 +59,8 @@ void claim_release(int fd, struct claim claim);
 void holders_lock(struct holders *holders, int fd);
 /* In a forked child, and after any descriptor of the socket was closed: both lose the lock. */
 int holders_relock(const struct holders *holders, int fd);
+/* Notes what a search will look for, once for all of them. */
+void holders_identify(struct holders *holders, int fd);
 /* Another socket has taken its place. */
 void holders_replace(struct holders *holders, int fd);
 /* Another process holds it, or is about to: a Shunt process with a lock, or one that is claimed. */

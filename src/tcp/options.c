@@ -53,8 +53,7 @@ static const struct switchable {
 	/* The value that is off, or with `is_text` none at all. */
 	int off;
 	bool is_text;
-	/* One call on a ring could already send plain text, repeat bytes or leave a caller waiting.
-	 */
+	/* One plain call on a ring could already send plain text, or leave its caller waiting. */
 	bool is_vital;
 } switchables[] = {
 	/* They transform the bytes, or choose their way. */
@@ -68,8 +67,8 @@ static const struct switchable {
 	{ IPPROTO_TCP, TCP_TX_DELAY, .off = 0 },
 	/* They change what the calls report. */
 	{ IPPROTO_TCP, TCP_INQ, .off = 0 },
-	{ SOL_SOCKET, SO_PEEK_OFF, .off = -1, .is_vital = true },
-	{ SOL_SOCKET, SO_ZEROCOPY, .is_vital = true },
+	{ SOL_SOCKET, SO_PEEK_OFF, .off = -1 },
+	{ SOL_SOCKET, SO_ZEROCOPY, .off = 0 },
 	{ SOL_SOCKET, SO_TIMESTAMP_OLD, .off = 0 },
 	{ SOL_SOCKET, SO_TIMESTAMPNS_OLD, .off = 0 },
 	{ SOL_SOCKET, SO_TIMESTAMPING_OLD, .is_vital = true },

@@ -106,8 +106,8 @@ struct stream {
 	_Atomic int low_water;
 	bool options_known;   /* the kernel was asked about them all */
 	bool options_doubted; /* another process could set one since the vital ones were read */
-	uint8_t upkeeps_to_options; /* after which the rest are read again, or 0 */
-	_Atomic bool takes_control; /* the program has given a receive room for control messages */
+	uint8_t upkeeps_to_options;    /* after which the rest are read again, or 0 */
+	_Atomic bool asks_for_reports; /* see stream_expect_reports() */
 	bool chose_send_buffer;
 	_Atomic bool reset_owed; /* an earlier link was abandoned, and no call has said so yet */
 	struct socket_watch watch;
@@ -160,6 +160,11 @@ void stream_close(struct stream *stream);
 void stream_disconnect(struct stream *stream);
 /* After SO_RCVLOWAT may have changed. */
 void stream_read_low_water(struct stream *stream);
+/*
+ * Before the first peek, control buffer or MSG_ZEROCOPY, each of which shows options that plain
+ * calls do not. From then on none is left to be read later. True if an upkeep should come first.
+ */
+bool stream_expect_reports(struct stream *stream);
 /* After the application has set SO_SNDBUF, or else TCP_USER_TIMEOUT. */
 void stream_limit_backlog(struct stream *stream, bool chose_send_buffer);
 /* Adds the rings' traffic to the kernel's TCP_INFO. */

@@ -51,7 +51,7 @@ static enum blocker read_options(struct stream *stream)
 	const bool reads_all =
 		!stream->options_known ||
 		(stream->upkeeps_to_options &&
-		 (!stream->link || stream->takes_control || !--stream->upkeeps_to_options));
+		 (!stream->link || stream->asks_for_reports || !--stream->upkeeps_to_options));
 
 	if (!reads_all && !stream->options_doubted)
 		return BLOCKER_NONE;
@@ -68,6 +68,17 @@ static enum blocker read_options(struct stream *stream)
 		stream_read_backlog_limit(stream);
 	}
 	return BLOCKER_NONE;
+}
+
+bool stream_expect_reports(struct stream *stream)
+{
+	bool has_unread_options;
+
+	stream_lock(stream);
+	stream->asks_for_reports = true;
+	has_unread_options = stream->link && stream->upkeeps_to_options;
+	stream_unlock(stream);
+	return has_unread_options;
 }
 
 /* Another holder may move bytes and set options. */
@@ -197,6 +208,7 @@ static enum reason manage(struct stream *stream)
 	stream_update_low_water(stream);
 	/* A vfork child that hands the socket on could not take the lock for this process. */
 	holders_lock(&stream->eligibility.holders, stream_fd(stream));
+	holders_identify(&stream->eligibility.holders, stream_fd(stream));
 	atomic_store(&stream->pollable.managed, true);
 	return REASON_NONE;
 }

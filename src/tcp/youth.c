@@ -5,7 +5,7 @@
 #include "tcp/internal.h"
 
 /* An upgrade costs about as much processor time as this many calls through the kernel. */
-#define UPGRADE_CALLS 24
+#define UPGRADE_CALLS 32
 #define PATIENT_CALLS (8 * UPGRADE_CALLS)
 #define MAX_DOUBT 8
 

@@ -101,9 +101,17 @@ TEST_F(KernelOptions, VitalOneThatAnotherHolderSetUnseenHoldsFromTheFirstCall)
 {
 	const uint64_t fast_sent = traffic_of(client.fd).fast_sent;
 
-	set_unseen_in_child(client.fd, SO_ZEROCOPY, 1);
+	set_unseen_in_child(client.fd, SO_TIMESTAMPING, SOF_TIMESTAMPING_TX_ACK);
 	ends_settle_on_kernel(&client, &server, "socket_option");
 	EXPECT_EQ(traffic_of(client.fd).fast_sent, fast_sent);
+}
+
+TEST_F(KernelOptions, ZerocopyThatAnotherHolderSetUnseenHoldsFromItsFirstUse)
+{
+	set_unseen_in_child(client.fd, SO_ZEROCOPY, 1);
+	ends_exchange(&client, &server);
+	ASSERT_EQ(send(client.fd, "", 1, MSG_ZEROCOPY), 1);
+	EXPECT_EQ(net_await(client.fd, 0), POLLERR);
 }
 
 TEST_F(KernelOptions, ThatIsRefusedOrOffChangesNothing)
