@@ -36,12 +36,17 @@ static bool take_slot(struct relay *relay)
 	return true;
 }
 
-/* ThreadSanitizer did not see the clone, and would report races with threads that are not here. */
+/*
+ * ThreadSanitizer did not see the clone. It would report races with threads that are not here, and
+ * wait for a lock of its own that one of them had taken for an atomic operation.
+ */
 static void tell_sanitizer_of_clone(void)
 {
 #ifdef __SANITIZE_THREAD__
 	extern void AnnotateIgnoreWritesBegin(const char *file, int line);
+	extern void AnnotateIgnoreSyncBegin(const char *file, int line);
 
+	AnnotateIgnoreSyncBegin(__FILE__, __LINE__);
 	AnnotateIgnoreWritesBegin(__FILE__, __LINE__);
 #endif
 }
