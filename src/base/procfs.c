@@ -51,7 +51,6 @@ static struct {
 	bool complete, has_group;
 	/* Processes that started before this had one pass, and not two. */
 	uint64_t since;
-	bool (*shows_itself)(int pid);
 	/* One more than the start time of the youngest process that could not be looked into. */
 	uint64_t hidden_until;
 	/* The same, for the latest time at which one of them could have branched off from ours. */
@@ -255,8 +254,7 @@ static void search_process(int pid, bool again)
 	result = folder_open(&folder, path);
 	while ((result >= 0 || result == -ENOENT) && folder.fd >= 0 && search.budget &&
 	       (name = next_number(&folder))) {
-		if (budget - search.budget == FEW_DESCRIPTORS &&
-		    (again || (search.shows_itself && search.shows_itself(pid))) && is_no_heir(pid))
+		if (again && budget - search.budget == FEW_DESCRIPTORS && is_no_heir(pid))
 			break;
 		search.budget--;
 		result = linked_socket(folder.fd, name);
@@ -294,7 +292,7 @@ static void search_processes(int self, bool again)
 	search.complete &= lists_all && folder.size >= 0;
 }
 
-static void search_again(const struct procfs_query *query)
+static void search_again(uint64_t since)
 {
 	const uint64_t now = clock_now() + SEARCH_CREDIT;
 	uint64_t start;
@@ -309,8 +307,7 @@ static void search_again(const struct procfs_query *query)
 	else
 		search.found = sys_map(sizeof(*search.found), -1);
 	search.number++;
-	search.since = query->since;
-	search.shows_itself = query->shows_itself;
+	search.since = since;
 	search.has_group = sys_call(SYS_getpgid, 0) > 0;
 	search.count = search.hidden_until = search.heirs_until = 0;
 	search.budget = SEARCH_BUDGET;
@@ -353,8 +350,7 @@ static enum procfs_verdict judge(struct procfs_query *query)
 
 	if (sighted > 0)
 		return PROCFS_FOUND;
-	if (!query->first_search || sighted || query->since < search.since ||
-	    (search.shows_itself && !query->shows_itself))
+	if (!query->first_search || sighted || query->since < search.since)
 		query->first_search = search.number + 1;
 	if (search.number < max_u64(query->first_search, search.first_valid))
 		return PROCFS_LATER;
@@ -380,7 +376,7 @@ enum procfs_verdict procfs_find_holder(struct procfs_query *query)
 	verdict = judge(query);
 	/* Other sockets may be about to ask too, and then one search serves them all. */
 	if (verdict == PROCFS_LATER && !(is_new && clock_now() - search.ended < GATHERING_TIME)) {
-		search_again(query);
+		search_again(query->since);
 		search.ended = clock_now();
 		verdict = judge(query);
 	}

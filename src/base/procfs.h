@@ -16,8 +16,6 @@ struct procfs_query {
 	uint64_t since;
 	/* And, with this, unless it cannot descend from the processes that had the socket then. */
 	bool only_heirs;
-	/* May be NULL. Such a process is passed over, unless it may have inherited the socket. */
-	bool (*shows_itself)(int pid);
 	/* The earliest search that may answer, from 1 on. Set it to 0 to rule out all so far. */
 	uint64_t first_search;
 	/* An answer of PROCFS_UNKNOWN stands for longer each time. */

@@ -253,23 +253,6 @@ struct session *session_find(const struct session_identity *identity)
 	return NULL;
 }
 
-bool session_is_with(int pid)
-{
-	bool is_with = false;
-
-	/* A relay has only a copy of the list. */
-	if (process_is_vfork_child())
-		return false;
-	lock_take(&reactor_lock);
-	list_for_each(node, &sessions) {
-		const struct session *session = container_of(node, struct session, node);
-
-		is_with |= session->pid == pid && !sys_poll_one(session->wake_socket, POLLRDHUP);
-	}
-	lock_drop(&reactor_lock);
-	return is_with;
-}
-
 struct session *session_older(const struct session *session)
 {
 	for (struct list *node = session ? session->node.previous : sessions.previous;
@@ -281,11 +264,8 @@ struct session *session_older(const struct session *session)
 
 static int set_up(struct session *session, int wake_socket, int shared_fd)
 {
-	struct ucred peer = { 0 };
 	int error;
 
-	sys_getsockopt(wake_socket, SOL_SOCKET, SO_PEERCRED, &peer, sizeof(peer));
-	session->pid = peer.pid;
 	if (!session->clients)
 		session->clients = sys_map(READY_SLOTS * sizeof(struct session_client *), -1);
 	if (!session->shared)

@@ -43,7 +43,7 @@ struct session {
 
 	struct list node;
 	struct session_identity identity;
-	int pid, wake_socket;
+	int wake_socket;
 	struct reactor_fd wake_entry;
 	struct reactor_source source;
 	uint32_t client_count, next_slot, slot_end;
@@ -80,7 +80,5 @@ int session_send(struct session *session, const struct shm_mail *mail, int fd);
 
 /* Before a fork: the child has the present rings mapped, and must not see later connections. */
 void sessions_retire_rings(void);
-/* Whether that process is a peer, and so still runs Shunt. This one takes reactor_lock itself. */
-bool session_is_with(int pid);
 /* Ends those that have no client. This one takes reactor_lock itself. */
 void sessions_close_idle(void);

@@ -11,7 +11,6 @@
 #include "base/netlink.h"
 #include "base/sys.h"
 #include "base/thread.h"
-#include "session/session.h"
 
 #define FIRST_CHECK_INTERVAL MILLISECOND
 #define LAST_CHECK_INTERVAL (200 * MILLISECOND)
@@ -321,8 +320,6 @@ static enum others weigh_claims(struct holders *holders, int fd, uint64_t byte)
 
 	holders->query.since = UINT64_MAX;
 	holders->query.only_heirs = true;
-	/* A peer under Shunt locks what a program sends it. One that left a claim did not. */
-	holders->query.shows_itself = byte >= PROGRAM_CLAIMS ? session_is_with : NULL;
 	while (byte) {
 		holders->foreign |= byte >= MESSAGE_CLAIMS;
 		/* An earlier search may have been made while the message was on its way. */

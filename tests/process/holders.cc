@@ -128,6 +128,43 @@ TEST_F(Holders, OlderProcessThatAProgramHasSentTheSocketCounts)
 	ends_make_fast(&client, &server);
 }
 
+TEST_F(Holders, OlderPeerThatTakesTheSocketUnseenCounts)
+{
+	const int listener = net_listen(NET_IPV4);
+	const uint16_t port = net_port(listener);
+	char byte = 0;
+	const pid_t peer = in_child([&] {
+		const int fd = net_connect(NET_IPV4, port);
+
+		close(server.fd);
+		close(client.fd);
+		for (int count = 0; count < 30; count++)
+			MUST(open("/dev/null", O_RDONLY));
+		while (read(fd, &byte, 1) == 1 && !byte)
+			ASSERT_EQ(write(fd, &byte, 1), 1);
+		pass_unseen(SYS_recvmsg, channel[1], -1);
+		ASSERT_EQ(write(fd, &byte, 1), 1);
+		pause();
+	});
+	const int other = MUST(accept4(listener, nullptr, nullptr, SOCK_CLOEXEC));
+	const auto ask = [&] {
+		CHECK_EQ(write(other, &byte, 1), 1);
+		CHECK_EQ(read(other, &byte, 1), 1);
+	};
+
+	AWAIT((ask(), status_of(other).send_path == test_path()));
+	ends_make_fast(&client, &server);
+	/* This stands for the program's message. */
+	pass_unseen(SYS_sendmsg, channel[0], server.fd);
+	byte = 1;
+	ask();
+	usleep(20000);
+	ASSERT_EQ(system("true"), 0);
+	expect_kernel_for(SHORT_MS);
+	end_child(peer);
+	ends_make_fast(&client, &server);
+}
+
 using ShmHolders = Holders;
 
 TEST_F(ShmHolders, ReceiverUnderShuntNeedsNoSearch)
