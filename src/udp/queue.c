@@ -113,7 +113,7 @@ static ALWAYS_INLINE bool find_oldest(const struct queue *queue, struct queued *
 		/* Its writer may have started it from the first page again. */
 		if (unvetted && (int64_t)(head - ring->vetted) > 0)
 			ring->vetted = head;
-		if (ring->stuck || !read_record(&first, ring, head, unvetted ? ring->vetted : head))
+		if (ring->stuck || dgram_ring_end(ring) == head || !read_record(&first, ring, head, unvetted ? ring->vetted : head))
 			continue;
 		if (!found || first.record.time < oldest->record.time)
 			*oldest = first;
@@ -144,12 +144,13 @@ static NOINLINE void vet_one_by_one(const struct queue *queue, uint32_t capacity
 
 /*
  * Each writer keeps its own ring within the capacity. What came since the last look is held against
- * it here for all rings together, as if that had been done on arrival.
+ * it here for all rings together, as if that had been done on arrival. False if all are empty.
  */
-static void vet(const struct queue *queue, uint32_t capacity)
+static bool vet(const struct queue *queue, uint32_t capacity)
 {
 	uint64_t ends[QUEUE_MAX_RINGS], charged = 0, fresh = 0;
 	const uint32_t count = load_acquire(&queue->count);
+	bool holds_any = false;
 
 	for (uint32_t i = 0; i < count; i++) {
 		struct dgram_ring *ring = queue->rings[i];
@@ -157,6 +158,7 @@ static void vet(const struct queue *queue, uint32_t capacity)
 
 		ends[i] = dgram_ring_end(ring);
 		head = load_acquire(&ring->control->head);
+		holds_any |= ends[i] != head;
 		if (ring->broken || ends[i] - head > ring->size)
 			ends[i] = head;
 		if (ring->vetted - head - 1 >= ends[i] - head) {
@@ -166,12 +168,12 @@ static void vet(const struct queue *queue, uint32_t capacity)
 		charged += ring->vetted - head - min_u64(ring->refused_bytes, ring->vetted - head);
 		fresh += ends[i] - ring->vetted;
 	}
-	if (unlikely(fresh && charged + fresh > capacity)) {
+	if (unlikely(fresh && charged + fresh > capacity))
 		vet_one_by_one(queue, capacity, charged);
-		return;
-	}
-	for (uint32_t i = 0; i < count; i++)
-		queue->rings[i]->vetted = ends[i];
+	else if (fresh)
+		for (uint32_t i = 0; i < count; i++)
+			queue->rings[i]->vetted = ends[i];
+	return holds_any;
 }
 
 bool queued_pop(const struct queued *queued)
@@ -208,8 +210,8 @@ bool queue_peek(struct queue *queue, uint32_t capacity, struct queued *next)
 	const bool paces = ring && !ring->prefix_size && capacity >= PACED_CAPACITY;
 	bool found;
 
-	if (count > 1)
-		vet(queue, capacity);
+	if (count > 1 && !vet(queue, capacity))
+		return false;
 	if (paces && ring->known_end == load_relaxed(&ring->control->head))
 		pace_wait(&ring->pace);
 	found = find_next(queue, next);
@@ -302,7 +304,8 @@ uint64_t queue_edges(const struct queue *queue)
 	uint64_t edges = queue->retired_edges;
 
 	queue_for_each(ring, queue) {
-		dgram_ring_prefetch(ring, load_relaxed(&ring->control->head));
+		if (load_relaxed(&queue->count) == 1)
+			dgram_ring_prefetch(ring, load_relaxed(&ring->control->head));
 		ring->known_end = dgram_ring_end(ring);
 		edges += ring->known_end;
 	}

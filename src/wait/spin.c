@@ -3,8 +3,6 @@
 #include "base/clock.h"
 #include "base/thread.h"
 
-/* Catches the answer of a peer that is spinning, and costs less than going to sleep. */
-#define SHORTEST_SPIN (2 * MICROSECOND)
 /* Two ends that both sleep see each other's answers at most this late, with time to wake each. */
 #define WAKING_TIME (200 * MICROSECOND)
 #define MAX_PROBE_GAP 256

@@ -1,7 +1,10 @@
 /* How long this thread should spin, learnt from how its recent waits ended. */
 #pragma once
 
-#include "base/compiler.h"
+#include "base/clock.h"
+
+/* Catches the answer of a peer that is spinning, and costs less than going to sleep. */
+#define SHORTEST_SPIN (2 * MICROSECOND)
 
 struct spin_history {
 	uint16_t halvings;
