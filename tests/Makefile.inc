@@ -66,6 +66,7 @@ tests_cases_SOURCES = \
 	tests/preload/start_up.cc \
 	tests/preload/syscall.cc \
 	tests/preload/unseen.cc \
+	tests/process/descriptor_races.cc \
 	tests/process/descriptors.cc \
 	tests/process/fork.cc \
 	tests/process/handoff.cc \
