@@ -42,6 +42,13 @@ static bool has_enough(struct stream *stream, const struct rx_view *view, struct
 	return false;
 }
 
+/* As after a spawn: the next bytes may open it again, since none has gone by the kernel. */
+static bool is_paused(const struct ring_control *control, uint64_t tail)
+{
+	return tail & RING_WELCOME && ring_position(tail) &&
+	       load_relaxed(&control->kernel_read) == load_relaxed(&control->kernel_start);
+}
+
 static bool is_readable(struct stream *stream, struct poll_query *query, uint32_t kernel)
 {
 	const size_t needed = query->low_water ? query->low_water : (size_t)stream->low_water;
@@ -52,7 +59,7 @@ static bool is_readable(struct stream *stream, struct poll_query *query, uint32_
 		int changed = 0;
 
 		view = rx_look(link);
-		if (view.tail & RING_OPEN && !view.before)
+		if (view.tail & RING_OPEN ? !view.before : is_paused(link->rx.control, view.tail))
 			stream_suggest_spin(stream, query);
 		if (view.corrupt || (!view.before && view.unread >= needed))
 			return true;
