@@ -372,6 +372,9 @@ enum procfs_verdict procfs_find_holder(struct procfs_query *query)
 		return PROCFS_UNKNOWN;
 	if (!lock_try(&search.lock))
 		return verdict;
+	/* A holder that hid from the last search may have handed the socket on since. */
+	if (query->first_search == 1 && search.heirs_until > query->shared_since)
+		query->first_search = 0;
 	is_new = !query->first_search;
 	verdict = judge(query);
 	/* Other sockets may be about to ask too, and then one search serves them all. */

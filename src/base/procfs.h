@@ -16,6 +16,8 @@ struct procfs_query {
 	uint64_t since;
 	/* And, with this, unless it cannot descend from the processes that had the socket then. */
 	bool only_heirs;
+	/* All that were given the socket started at or after this. */
+	uint64_t shared_since;
 	/* The earliest search that may answer, from 1 on. Set it to 0 to rule out all so far. */
 	uint64_t first_search;
 	/* An answer of PROCFS_UNKNOWN stands for longer each time. */

@@ -469,6 +469,16 @@ void file_alias(struct file *file, int fd)
 	}
 }
 
+static void inherit_lock(struct file *file, struct claim claim)
+{
+	struct holders *holders = file->ops->holders(file);
+
+	/* The parent is a holder now, and of any age. */
+	holders->query.shared_since = 0;
+	if (holders->locked && !process_is_sandboxed && !relock(file) && claim.length)
+		claim_release(file->pollable->fd, claim);
+}
+
 void files_inherit(struct claim claim)
 {
 	lock_reset(&adopt_lock);
@@ -489,9 +499,8 @@ void files_inherit(struct claim claim)
 	list_for_each(node, &files) {
 		struct file *file = container_of(node, struct file, node);
 
-		if (file_is_socket(file) && file->ops->holders(file)->locked &&
-		    !process_is_sandboxed && !relock(file) && claim.length)
-			claim_release(file->pollable->fd, claim);
+		if (file_is_socket(file))
+			inherit_lock(file, claim);
 		file->ops->inherit(file);
 	}
 	list_for_each_safe(node, &files) {

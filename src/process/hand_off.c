@@ -80,11 +80,11 @@ static int lend(struct hand_off *hand_off, struct tcp *tcp, int stand_in)
 }
 
 /* With its locks. */
-static void seal(struct tcp *tcp)
+static void seal(struct tcp *tcp, struct claim claim)
 {
 	struct stream *stream = &tcp->stream;
 
-	holders_add(&stream->eligibility.holders, stream->pollable.fd);
+	holders_add(&stream->eligibility.holders, stream->pollable.fd, claim_since(claim.start));
 	stream->eligibility.holders.foreign = true;
 	blocking_forget(&tcp->blocking);
 	if (stream->link || stream->offer)
@@ -107,7 +107,7 @@ static void give_tcp(struct hand_off *hand_off, struct tcp *tcp, int fd)
 	own_fd = stream->pollable.fd;
 	if (hand_off->in_vfork_child)
 		stream->pollable.fd = fd;
-	seal(tcp);
+	seal(tcp, hand_off->claim);
 	hand_off->error = lend(hand_off, tcp, relay_get_stand_in(stream, hand_off->claim));
 	stream->pollable.fd = own_fd;
 	stream_unlock(stream);
@@ -166,7 +166,7 @@ static void lend_inherited(struct hand_off *hand_off)
 		stream_lock(&tcp->stream);
 		if (stream_needs_wrappers(&tcp->stream) && is_inherited(hand_off, fd)) {
 			begin(hand_off);
-			seal(tcp);
+			seal(tcp, hand_off->claim);
 			is_prepared = relay_prepare(&batch, &tcp->stream, hand_off->claim);
 		}
 		if (!is_prepared)

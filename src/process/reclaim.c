@@ -170,7 +170,7 @@ static void trade(struct tcp *tcp, int connection)
 		return;
 	/* While it was lending, the relay may have given the stand-in to others. */
 	if (holders_have_lock(fd))
-		holders_add(&stream->eligibility.holders, fd);
+		holders_add(&stream->eligibility.holders, fd, 0);
 	else
 		ring = stream_begin_transplant(stream);
 	if (ring && send_token(connection, -1)) {

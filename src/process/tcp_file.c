@@ -128,7 +128,7 @@ void tcp_adopt(int fd, bool inherited)
 	state = tcp_state(fd);
 	tcp->listening = state == STATE_LISTEN;
 	stream_lock(stream);
-	holders_add(&stream->eligibility.holders, fd);
+	holders_add(&stream->eligibility.holders, fd, 0);
 	stream->eligibility.holders.foreign = inherited;
 	stream_unlock(stream);
 	if (state != STATE_LISTEN && state != STATE_CLOSE)

@@ -109,7 +109,7 @@ void udp_adopt(int fd, bool inherited)
 
 	if (!udp)
 		return;
-	holders_add(&udp->dgram.eligibility.holders, fd);
+	holders_add(&udp->dgram.eligibility.holders, fd, 0);
 	udp->dgram.eligibility.holders.foreign = inherited;
 	dgram_lock(&udp->dgram);
 	dgram_adopted(&udp->dgram);

@@ -159,6 +159,13 @@ struct claim claim_for_message(int carrier)
 			       1 };
 }
 
+uint64_t claim_since(uint64_t start)
+{
+	if (start < MESSAGE_CLAIMS)
+		return start % RANGE_SIZE >> PENDING_SERIAL_BITS;
+	return start >= PROGRAM_CLAIMS ? start - PROGRAM_CLAIMS : 0;
+}
+
 static bool is_for_message(struct claim claim)
 {
 	return claim.start >= MESSAGE_CLAIMS && claim.start < OUTSIDER_CLAIM;
@@ -203,19 +210,23 @@ void holders_replace(struct holders *holders, int fd)
 	holders_relock(holders, fd);
 }
 
-void holders_add(struct holders *holders, int fd)
+void holders_add(struct holders *holders, int fd, uint64_t since)
 {
+	if (holders->shared)
+		since = min_u64(since, holders->query.shared_since);
 	holders_lock(holders, fd);
 	holders->shared = true;
 	procfs_outdate();
-	holders->query = (struct procfs_query){ .inode = holders->query.inode, .first_search = 1 };
+	holders->query = (struct procfs_query){ .inode = holders->query.inode,
+						.shared_since = since,
+						.first_search = 1 };
 	holders->check_interval = FIRST_CHECK_INTERVAL;
 	holders->next_check = 0;
 }
 
 void holders_add_claimed(struct holders *holders, int fd, struct claim claim)
 {
-	holders_add(holders, fd);
+	holders_add(holders, fd, claim_since(claim.start));
 	holders->foreign |= claim.start >= MESSAGE_CLAIMS;
 	holders->lost |= claim_place(fd, claim) != 0;
 }
@@ -293,13 +304,13 @@ static enum others weigh_claim(uint64_t byte, struct procfs_query *query)
 	int error;
 
 	if (byte < MESSAGE_CLAIMS) {
-		*since = min_u64(*since, fields >> PENDING_SERIAL_BITS);
+		*since = min_u64(*since, claim_since(byte));
 		/* A child that lives releases it in a moment, so a search would be wasted. */
 		return procfs_now() - *since < PROCFS_TICKS_PER_SECOND ? OTHERS_PRESENT
 								       : OTHERS_NONE;
 	}
 	if (byte >= PROGRAM_CLAIMS) {
-		*since = min_u64(*since, fields);
+		*since = min_u64(*since, claim_since(byte));
 		return OTHERS_NONE;
 	}
 	if (byte >= OUTSIDER_CLAIM || !(fields >> INODE_SHIFT))

@@ -52,6 +52,8 @@ struct claim claim_for_self(void);
 struct claim claim_for_programs(uint64_t since);
 /* Whoever receives a message that is sent through that Unix socket. */
 struct claim claim_for_message(int carrier);
+/* The earliest start of the holders that a claim stands for, or 0. */
+uint64_t claim_since(uint64_t start);
 int claim_place(int fd, struct claim claim);
 void claim_release(int fd, struct claim claim);
 
@@ -63,8 +65,11 @@ int holders_relock(const struct holders *holders, int fd);
 void holders_identify(struct holders *holders, int fd);
 /* Another socket has taken its place. */
 void holders_replace(struct holders *holders, int fd);
-/* Another process holds it, or is about to: a Shunt process with a lock, or one that is claimed. */
-void holders_add(struct holders *holders, int fd);
+/*
+ * Another process holds it, or is about to: a Shunt process with a lock, or one that is claimed.
+ * It started at or after `since`.
+ */
+void holders_add(struct holders *holders, int fd, uint64_t since);
 void holders_add_claimed(struct holders *holders, int fd, struct claim claim);
 
 /*

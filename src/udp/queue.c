@@ -113,7 +113,8 @@ static ALWAYS_INLINE bool find_oldest(const struct queue *queue, struct queued *
 		/* Its writer may have started it from the first page again. */
 		if (unvetted && (int64_t)(head - ring->vetted) > 0)
 			ring->vetted = head;
-		if (ring->stuck || dgram_ring_end(ring) == head || !read_record(&first, ring, head, unvetted ? ring->vetted : head))
+		if (ring->stuck || dgram_ring_end(ring) == head ||
+		    !read_record(&first, ring, head, unvetted ? ring->vetted : head))
 			continue;
 		if (!found || first.record.time < oldest->record.time)
 			*oldest = first;

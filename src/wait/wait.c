@@ -123,7 +123,8 @@ static int spin(struct waiter *waiter, uint64_t start, uint64_t budget)
 		waiter->is_transfer && !waiter->expects_kernel
 			? TRANSFER_KERNEL_INTERVAL
 			: min_u64(SPIN_KERNEL_INTERVAL, config.wait.kernel_interval);
-	/* A look at many rings is slow, and a run of them would take a short spin far past its end. */
+	/* A look at many rings is slow, and a run of them would take a short spin far past its end.
+	 */
 	const unsigned int clock_mask = budget > SHORTEST_SPIN ? TURNS_PER_CLOCK_READ - 1 : 0;
 	uint64_t next_kernel_look = start + interval;
 	int result = 0;

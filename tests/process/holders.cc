@@ -75,6 +75,45 @@ TEST_F(Holders, ProgramThatCannotBeLookedIntoCounts)
 	ends_make_fast(&client, &server);
 }
 
+/* The search for another socket sees neither this one in the child nor the program to come. */
+TEST_F(Holders, ProgramThatAHiddenChildStartsAfterASearchCounts)
+{
+	process_require_root();
+	MUST(fcntl(channel[1], F_SETFD, 0));
+
+	stage *const steps = stage_new();
+	const pid_t child = in_child([&] {
+		MUST(close(client.fd));
+		MUST(close(channel[0]));
+		stage_reach(steps, 1);
+		stage_await(steps, 2);
+
+		const pid_t program = peer_start(PEER_PLAIN, "await %d", channel[1]);
+
+		MUST(close(server.fd));
+		stage_reach(steps, 3);
+		EXPECT_EQ(child_wait(program), 0);
+	});
+	end other[2];
+
+	stage_await(steps, 1);
+	ends_connect(&other[0], &other[1]);
+	/* Start times count in steps of 10 ms. */
+	usleep(20000);
+	ASSERT_EQ(system("true"), 0);
+	ends_make_fast(&other[0], &other[1]);
+	ASSERT_EQ(system("true"), 0);
+	MUST(setresuid(1, 1, 0));
+	ends_make_fast(&other[0], &other[1]);
+	stage_reach(steps, 2);
+	stage_await(steps, 3);
+	expect_kernel_for(SHORT_MS);
+	MUST(setresuid(0, 0, 0));
+	close(channel[0]);
+	EXPECT_EQ(child_wait(child), 0);
+	ends_make_fast(&client, &server);
+}
+
 /* Above enough others that a search could take a short cut before it comes to this one. */
 int move_up(int fd)
 {
