@@ -98,13 +98,14 @@ TEST_F(Holders, ProgramThatAHiddenChildStartsAfterASearchCounts)
 
 	stage_await(steps, 1);
 	ends_connect(&other[0], &other[1]);
+	ends_make_fast(&other[0], &other[1]);
 	/* Start times count in steps of 10 ms. */
 	usleep(20000);
 	ASSERT_EQ(system("true"), 0);
-	ends_make_fast(&other[0], &other[1]);
-	ASSERT_EQ(system("true"), 0);
 	MUST(setresuid(1, 1, 0));
-	ends_make_fast(&other[0], &other[1]);
+	/* They may stay on the kernel, since other cases' processes are hidden too. */
+	for (int round = 0; round < 30; round++, usleep(1000))
+		ends_exchange(&other[0], &other[1]);
 	stage_reach(steps, 2);
 	stage_await(steps, 3);
 	expect_kernel_for(SHORT_MS);
