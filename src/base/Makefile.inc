@@ -8,6 +8,7 @@ libcommon_a_SOURCES += \
 	src/base/elf.c src/base/elf.h \
 	src/base/endpoint.c src/base/endpoint.h \
 	src/base/fatal_signals.c src/base/fatal_signals.h \
+	src/base/envelope.c src/base/envelope.h \
 	src/base/fd_thread.c src/base/fd_thread.h \
 	src/base/fdmap.c src/base/fdmap.h \
 	src/base/folder.c src/base/folder.h \

@@ -5,7 +5,12 @@
 #include <string.h>
 
 #include "base/fd_thread.h"
+#include "base/ownfd.h"
+#include "base/scratch.h"
 #include "base/sys.h"
+
+/* The kernel fills no more than this, unless it has seen a larger buffer. */
+#define DUMP_SIZE 8192
 
 struct route_message {
 	struct nlmsghdr header;
@@ -53,6 +58,39 @@ long netlink_ask(int protocol, const void *request, size_t size, void *reply, si
 
 	fd_thread_run(ask, &question);
 	return question.result;
+}
+
+/* Returns 1 if there is more to come. */
+static int visit_replies(const struct nlmsghdr *reply, long left,
+			 void (*visit)(const void *, size_t, void *), void *context)
+{
+	if (left < 0)
+		return (int)left;
+	for (; NLMSG_OK(reply, left); reply = NLMSG_NEXT(reply, left)) {
+		if (reply->nlmsg_type < NLMSG_MIN_TYPE)
+			return reply->nlmsg_type == NLMSG_DONE ? 0 : -ENOENT;
+		visit(NLMSG_DATA(reply), NLMSG_PAYLOAD(reply, 0), context);
+	}
+	return 1;
+}
+
+int netlink_dump(int protocol, const void *request, size_t size,
+		 void (*visit)(const void *payload, size_t size, void *context), void *context)
+{
+	struct scratch scratch;
+	void *replies = scratch_take(&scratch, DUMP_SIZE);
+	int fd = -1, result = replies ? ownfd_open(&fd, netlink_open(protocol)) : -ENOMEM;
+
+	if (!result)
+		result = (int)sys_call(SYS_sendto, ownfd_number(&fd), request, size, 0, NULL, 0);
+	while (result > 0)
+		result = visit_replies(replies,
+				       sys_call(SYS_recvfrom, ownfd_number(&fd), replies, DUMP_SIZE,
+						MSG_DONTWAIT, NULL, NULL),
+				       visit, context);
+	ownfd_close(&fd);
+	scratch_drop(&scratch);
+	return result;
 }
 
 static void add_attribute(struct route_message *message, uint16_t type, const void *value,

@@ -8,6 +8,9 @@ long netlink_ask(int protocol, const void *request, size_t size, void *reply, si
 /* Its two halves, for a socket that is kept. */
 int netlink_open(int protocol);
 long netlink_exchange(int fd, const void *request, size_t size, void *reply, size_t room);
+/* Sends a request for a dump, and visits each reply. Only for a thread of the program's. */
+int netlink_dump(int protocol, const void *request, size_t size,
+		 void (*visit)(const void *payload, size_t size, void *context), void *context);
 
 enum hop_kind {
 	HOP_LOCAL,

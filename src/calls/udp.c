@@ -1,5 +1,6 @@
 #include "calls/udp.h"
 
+#include "base/sys.h"
 #include "process/process.h"
 
 /* Enters Shunt and takes both locks, if the descriptor is a UDP socket. */
@@ -41,17 +42,37 @@ void udp_created(int fd)
 	thread_leave();
 }
 
+static void attend(struct udp *udp, void *context)
+{
+	(void)context;
+	dgram_attend(&udp->dgram);
+}
+
+static void attend_to_all(void)
+{
+	lock_take(&files_lock);
+	udp_for_each(attend, NULL);
+	lock_drop(&files_lock);
+}
+
 void udp_addressed(int fd, const struct sockaddr *remote, socklen_t size)
 {
 	struct udp *udp = enter(fd);
-	struct endpoint peer = { 0 };
+	struct endpoint peer = { 0 }, local = { 0 };
 
 	if (!udp)
 		return;
 	if (remote)
 		endpoint_from_sockaddr(&peer, remote, size);
 	dgram_addresses_changed(&udp->dgram, remote ? &peer : NULL);
+	if (udp->dgram.options.may_reuse && !endpoint_is_multicast(&peer) && !process_blockers())
+		endpoint_of_socket(&local, fd, SYS_getsockname);
 	leave(udp);
+	if (!local.port || endpoint_is_multicast(&local))
+		return;
+	thread_enter();
+	shared_port_announce(local.port, attend_to_all);
+	thread_leave();
 }
 
 void udp_option_set(int fd, int level, int name, const void *value, socklen_t size)

@@ -136,14 +136,13 @@ void dgram_ring_put(struct dgram_ring *ring, const void *prefix, const struct da
 	record = (void *)(ring->data + dgram_ring_offset(ring, ring->position));
 	position = ring->position + sizeof(*record);
 	record->size = (uint16_t)datagram->size;
-	record->flags = (uint16_t)(datagram->flags & DATAGRAM_ALL_FLAGS);
+	record->flags = datagram->flags;
+	record->traffic_class = datagram->traffic_class;
 	record->drops = ring->drops;
 	record->time = time;
 	if (ring->prefix_size)
 		position = write_bytes(ring, position, prefix, ring->prefix_size);
-	for (size_t i = 0; i < datagram->part_count; i++)
-		position = write_bytes(ring, position, datagram->parts[i].iov_base,
-				       datagram->parts[i].iov_len);
+	datagram_write(datagram, ring->data, ring->size, position);
 	ring->position += size;
 }
 
@@ -198,30 +197,4 @@ bool dgram_ring_trim(struct dgram_ring *ring)
 		memory_discard(ring->data + RESIDENT_SIZE, ring->size - RESIDENT_SIZE);
 	control->trimmers--;
 	return true;
-}
-
-long datagram_send_as(int fd, const struct endpoint *source, const struct endpoint *destination,
-		      struct iovec *parts, size_t count)
-{
-	alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(struct in6_pktinfo))] = { 0 };
-	const bool ipv4 = endpoint_is_ipv4(source);
-	const struct cmsghdr header = {
-		CMSG_LEN(ipv4 ? sizeof(struct in_pktinfo) : sizeof(struct in6_pktinfo)),
-		ipv4 ? SOL_IP : SOL_IPV6, ipv4 ? IP_PKTINFO : IPV6_PKTINFO
-	};
-	struct sockaddr_storage name;
-	const struct msghdr message = { .msg_name = &name,
-					.msg_namelen = endpoint_to_sockaddr(destination, &name),
-					.msg_iov = parts,
-					.msg_iovlen = count,
-					.msg_control = control,
-					.msg_controllen = header.cmsg_len };
-
-	memcpy(control, &header, sizeof(header));
-	if (ipv4)
-		memcpy(control + CMSG_LEN(offsetof(struct in_pktinfo, ipi_spec_dst)),
-		       source->address + 12, sizeof(struct in_addr));
-	else
-		memcpy(control + CMSG_LEN(0), source->address, sizeof(source->address));
-	return sys_call(SYS_sendmsg, fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
 }

@@ -37,24 +37,28 @@ struct dgram_ring_control {
 	_Atomic int32_t source_fd; /* the sending socket, in the writer's process */
 	/* The writer has gone on through the kernel, so what is queued here comes first. */
 	_Atomic uint32_t bypassed;
+	/* Counts the times that the kernel may have given the flow to another socket. */
+	_Atomic uint32_t doubts;
 	_Atomic uint32_t trimmers; /* those that are giving pages back just now */
 };
 
 /* Comes before each datagram. Records are aligned to its size, so that it never wraps. */
 struct dgram_ring_record {
 	uint16_t size;
-	uint16_t flags; /* enum datagram_flag, and DGRAM_RING_REFUSED */
+	uint8_t flags; /* enum datagram_flag, and those below */
+	uint8_t traffic_class;
 	uint32_t drops; /* the ring's, when it was queued */
 	uint64_t time;
 };
 
 /* Set by the reader: the socket's rings together were over its capacity when this one came. */
-#define DGRAM_RING_REFUSED 0x8000
+#define DGRAM_RING_REFUSED 0x80
 
 /* How a datagram came. */
 struct dgram_ring_prefix {
 	struct arrival arrival;
 	struct endpoint answerer; /* the address that a reply to it would come from */
+	uint16_t gap;		  /* as in struct datagram */
 };
 
 #define DGRAM_RING_MAX_RECORD (DATAGRAM_MAX_SIZE + 128)
@@ -119,10 +123,6 @@ void dgram_ring_put(struct dgram_ring *ring, const void *prefix, const struct da
 int dgram_ring_publish(struct dgram_ring *ring);
 /* For either end, now and then: gives back an idle ring's pages. False if it is not idle yet. */
 bool dgram_ring_trim(struct dgram_ring *ring);
-
-/* Sends through a kernel socket, from that address. Returns the size or a negative errno. */
-long datagram_send_as(int fd, const struct endpoint *source, const struct endpoint *destination,
-		      struct iovec *parts, size_t count);
 
 /* Returns what the tail word held. */
 static inline uint64_t dgram_ring_close(const struct dgram_ring *ring)

@@ -2,7 +2,7 @@
 
 #include <errno.h>
 #include <linux/inet_diag.h>
-#include <linux/netlink.h>
+#include <linux/rtnetlink.h>
 #include <linux/sock_diag.h>
 #include <stdlib.h>
 #include <string.h>
@@ -28,7 +28,7 @@ static int kept_fd = -1;
 
 /* For TCP `source` is the socket's own end, and for UDP where a datagram for it comes from. */
 static int ask(int fd, struct inet_diag_msg *found, uint8_t protocol, const struct endpoint *source,
-	       const struct endpoint *destination)
+	       const struct endpoint *destination, int interface)
 {
 	const bool ipv4 = endpoint_is_ipv4(source);
 	const size_t size = ipv4 ? 4 : 16;
@@ -40,6 +40,7 @@ static int ask(int fd, struct inet_diag_msg *found, uint8_t protocol, const stru
 			   .sdiag_protocol = protocol,
 			   .id = { .idiag_sport = source->port,
 				   .idiag_dport = destination->port,
+				   .idiag_if = (uint32_t)interface,
 				   .idiag_cookie = { INET_DIAG_NOCOOKIE, INET_DIAG_NOCOOKIE } } },
 	};
 	struct diag_reply reply = { 0 };
@@ -68,7 +69,7 @@ static struct owner owner_of(const struct inet_diag_msg *found)
 static int find(int fd, struct owner *owner, const struct flow *flow)
 {
 	struct inet_diag_msg found = { 0 };
-	const int error = ask(fd, &found, IPPROTO_TCP, &flow->remote, &flow->local);
+	const int error = ask(fd, &found, IPPROTO_TCP, &flow->remote, &flow->local, 0);
 
 	if (error)
 		return error;
@@ -96,14 +97,79 @@ void owner_close(void)
 }
 
 int owner_find_receiver(struct owner *owner, const struct endpoint *source,
-			const struct endpoint *destination)
+			const struct endpoint *destination, int interface)
 {
 	struct inet_diag_msg found = { 0 };
-	const int error = ask(-1, &found, IPPROTO_UDP, source, destination);
+	const int error = ask(-1, &found, IPPROTO_UDP, source, destination, interface);
 
 	if (!error)
 		*owner = owner_of(&found);
 	return error;
+}
+
+struct port_visit {
+	void (*visit)(const struct port_user *user, void *context);
+	void *context;
+};
+
+static void visit_socket(const void *payload, size_t size, void *context)
+{
+	const struct port_visit *visit = context;
+	const struct inet_diag_msg *found = payload;
+	const size_t address_size = found->idiag_family == AF_INET ? 4 : 16;
+	struct port_user user = { .owner = owner_of(found),
+				  .flow = { .local.port = found->id.idiag_sport,
+					    .remote.port = found->id.idiag_dport },
+				  .interface = (int)found->id.idiag_if };
+	long left = (long)(size - sizeof(*found));
+
+	endpoint_set_address(&user.flow.local, found->id.idiag_src, address_size);
+	endpoint_set_address(&user.flow.remote, found->id.idiag_dst, address_size);
+	for (const struct rtattr *attribute = (const void *)(found + 1); RTA_OK(attribute, left);
+	     attribute = RTA_NEXT(attribute, left))
+		if (attribute->rta_type == INET_DIAG_SKV6ONLY)
+			user.ipv6_only = *(const uint8_t *)RTA_DATA(attribute);
+	visit->visit(&user, visit->context);
+}
+
+int owner_visit_port(uint16_t port, void (*visit)(const struct port_user *user, void *context),
+		     void *context)
+{
+	struct diag_request request = {
+		.header = { .nlmsg_len = sizeof(request),
+			    .nlmsg_type = SOCK_DIAG_BY_FAMILY,
+			    .nlmsg_flags = NLM_F_REQUEST | NLM_F_DUMP },
+		.query = { .sdiag_protocol = IPPROTO_UDP,
+			   .idiag_states = UINT32_MAX,
+			   .id.idiag_sport = port },
+	};
+	int error = 0;
+
+	for (int turn = 0; turn < 2 && !error; turn++) {
+		request.query.sdiag_family = turn ? AF_INET6 : AF_INET;
+		error = netlink_dump(NETLINK_SOCK_DIAG, &request, sizeof(request), visit_socket,
+				     &(struct port_visit){ visit, context });
+	}
+	return error;
+}
+
+static void keep_if_wanted(const struct port_user *user, void *context)
+{
+	struct port_user *wanted = context;
+
+	if (user->owner.cookie == wanted->owner.cookie)
+		*wanted = *user;
+}
+
+int owner_find_port_user(struct port_user *user, uint16_t port, uint64_t cookie)
+{
+	int error;
+
+	*user = (struct port_user){ .owner.cookie = cookie };
+	error = port ? owner_visit_port(port, keep_if_wanted, user) : 0;
+	if (user->flow.local.port)
+		return 0;
+	return error ? error : -ENOENT;
 }
 
 /* As of the last time that /proc could be asked. */

@@ -17,11 +17,25 @@ void owner_close(void);
 int owner_find_local(const struct flow *flow);
 
 /*
- * Finds the UDP socket to which the kernel would give such a datagram, if it came to this host:
- * whether the destination is one of this host's addresses is not looked at.
+ * Finds the UDP socket to which the kernel would give such a datagram, if it came to this host by
+ * that interface: whether the destination is one of this host's addresses is not looked at.
  */
 int owner_find_receiver(struct owner *owner, const struct endpoint *source,
-			const struct endpoint *destination);
+			const struct endpoint *destination, int interface);
+
+/* A UDP socket, as anybody may see it. */
+struct port_user {
+	struct owner owner;
+	struct flow flow; /* the remote port is 0 unless it is connected */
+	int interface;	  /* that it is bound to, or 0 */
+	bool ipv6_only;
+};
+
+/* Visits every UDP socket of both families that has the port. */
+int owner_visit_port(uint16_t port, void (*visit)(const struct port_user *user, void *context),
+		     void *context);
+/* Finds one of them by its cookie. */
+int owner_find_port_user(struct port_user *user, uint16_t port, uint64_t cookie);
 
 /* Whether the process at the other end of a Unix socket runs as that owner. */
 bool owner_is_behind(const struct owner *owner, int unix_fd);

@@ -153,7 +153,7 @@ struct tx_channel_request {
 	struct flow flow;
 	int fd;
 	uint64_t cookie;       /* SO_COOKIE */
-	int interface;	       /* multicast: the interface to send by, which has flow.local */
-	uint8_t hop_limit;     /* the socket's; for a group, never 0 */
+	int interface;	       /* to send by, or 0; for a group, never 0 */
+	uint8_t hop_limit;     /* the socket's; on a fabric, never 0 */
 	uint8_t traffic_class; /* IP_TOS or IPV6_TCLASS */
 };

@@ -9,6 +9,7 @@ libshunt_so_SOURCES += \
 	src/udp/life.c \
 	src/udp/lookup.c \
 	src/udp/options.c src/udp/options.h \
+	src/udp/outgoing.c src/udp/outgoing.h \
 	src/udp/poll.c \
 	src/udp/queue.c src/udp/queue.h \
 	src/udp/receive.c \
@@ -16,5 +17,6 @@ libshunt_so_SOURCES += \
 	src/udp/route.c src/udp/route.h \
 	src/udp/rx_channels.c \
 	src/udp/send.c \
+	src/udp/shared_port.c \
 	src/udp/sink.c \
 	src/udp/status.c

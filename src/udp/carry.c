@@ -15,7 +15,8 @@
 #include "udp/internal.h"
 
 #define FOLDER "/dev/shm/"
-#define PREFIX "shunt-queue-%" PRIx64 "-"
+/* The number is the format's. */
+#define PREFIX "shunt-queue2-%" PRIx64 "-"
 #define OPEN_SAFELY (O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC)
 
 #ifndef SO_NETNS_COOKIE
@@ -117,7 +118,10 @@ static bool append(struct dgram_ring *ring, int fd, const struct queued *queued)
 		return false;
 	dgram_ring_locate(queued->ring, queued_payload(queued), queued->record.size, parts);
 	dgram_ring_put(ring, queued_prefix(queued, &storage),
-		       &(struct datagram){ parts, 2, queued->record.size, queued->record.flags },
+		       &(struct datagram){ .parts = parts,
+					   .size = queued->record.size,
+					   .flags = queued->record.flags,
+					   .traffic_class = queued->record.traffic_class },
 		       queued->record.time);
 	if (!queued_pop(queued))
 		ring->position = start;
@@ -154,7 +158,7 @@ static int is_orphaned(int fd, uint64_t cookie)
 	    sys_call(SYS_pread64, fd, &first, sizeof(first),
 		     DGRAM_RING_HEADER_SIZE + sizeof(struct dgram_ring_record)) != sizeof(first))
 		return -EINVAL;
-	error = owner_find_receiver(&owner, &flow->remote, &flow->local);
+	error = owner_find_receiver(&owner, &flow->remote, &flow->local, first.arrival.interface);
 	if (error)
 		return error == -ENOENT ? 1 : error;
 	/* A group's port is shared. */

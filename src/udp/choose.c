@@ -107,7 +107,8 @@ static bool kernel_goes_first(struct dgram *dgram)
  */
 static bool gap_is_closed(struct dgram *dgram, const struct queued *queued)
 {
-	const uint32_t gap = (queued->record.flags & DATAGRAM_ALL_FLAGS) / DATAGRAM_GAP_UNIT;
+	struct dgram_ring_prefix storage;
+	const uint32_t gap = queued_prefix(queued, &storage)->gap;
 
 	if (!gap || sink_heard_since_move(dgram, queued, false) < gap)
 		return false;

@@ -2,21 +2,6 @@
 #include "base/user_memory.h"
 #include "udp/internal.h"
 
-struct control {
-	struct msghdr *message;
-	size_t used, room;
-};
-
-bool message_set_name(struct msghdr *message, const void *name, socklen_t size)
-{
-	if (!message->msg_name)
-		return true;
-	if (unlikely(!user_copy(message->msg_name, name, min_size(size, message->msg_namelen))))
-		return false;
-	message->msg_namelen = size;
-	return true;
-}
-
 static NOINLINE bool describe_any_source(const struct dgram *dgram, struct msghdr *message,
 					 const struct arrival *arrival)
 {
@@ -54,69 +39,54 @@ bool describe_source(const struct dgram *dgram, struct msghdr *message,
 	return true;
 }
 
-/* One that does not fit is cut short, as long as its header does. */
-static void put(struct control *control, int level, int type, const void *value, size_t size)
+static void put_number(struct control *control, int level, int type, int value)
 {
-	struct msghdr *message = control->message;
-	const size_t left = message->msg_control ? control->room - control->used : 0;
-	const struct cmsghdr header = { min_size(CMSG_LEN(size), left), level, type };
-	char *start;
-
-	if (left < CMSG_LEN(size))
-		message->msg_flags |= MSG_CTRUNC;
-	if (left < sizeof(header))
-		return;
-	start = (char *)message->msg_control + control->used;
-	/* The kernel leaves it out too, with no error. */
-	if (!user_copy(start, &header, sizeof(header)) ||
-	    !user_copy(start + CMSG_LEN(0), value, header.cmsg_len - CMSG_LEN(0)))
-		return;
-	control->used += min_size(CMSG_SPACE(size), left);
+	control_put(control, level, type, &value, sizeof(value));
 }
 
-static void put_times(struct control *control, const int *option, uint64_t time,
-		      uint64_t device_time)
+static void put_ipv4(struct control *control, const int *option,
+		     const struct dgram_ring_prefix *prefix, uint8_t traffic_class)
 {
-	const int stamping = option[DGRAM_TIMESTAMPING];
-	const struct timespec precise = clock_to_timespec(time);
-	const struct timeval rough = { precise.tv_sec, precise.tv_nsec / 1000 };
-	struct timespec stamps[3] = { 0 };
+	const struct arrival *arrival = &prefix->arrival;
+	struct in_pktinfo info = { .ipi_ifindex = arrival->interface };
 
-	if (option[DGRAM_TIMESTAMPNS])
-		put(control, SOL_SOCKET, SO_TIMESTAMPNS_OLD, &precise, sizeof(precise));
-	else if (option[DGRAM_TIMESTAMP])
-		put(control, SOL_SOCKET, SO_TIMESTAMP_OLD, &rough, sizeof(rough));
-	if (stamping & SOF_TIMESTAMPING_SOFTWARE &&
-	    (stamping & SOF_TIMESTAMPING_RX_SOFTWARE || option[DGRAM_TIMESTAMP] ||
-	     option[DGRAM_TIMESTAMPNS]))
-		stamps[0] = precise;
-	if (stamping & SOF_TIMESTAMPING_RAW_HARDWARE)
-		stamps[2] = clock_to_timespec(device_time);
-	if (stamps[0].tv_sec || stamps[2].tv_sec || stamps[2].tv_nsec)
-		put(control, SOL_SOCKET, SO_TIMESTAMPING_OLD, stamps, sizeof(stamps));
+	memcpy(&info.ipi_spec_dst, prefix->answerer.address + 12, sizeof(info.ipi_spec_dst));
+	memcpy(&info.ipi_addr, arrival->flow.local.address + 12, sizeof(info.ipi_addr));
+	if (option[DGRAM_PKTINFO])
+		control_put(control, SOL_IP, IP_PKTINFO, &info, sizeof(info));
+	if (option[DGRAM_RECVTTL])
+		put_number(control, SOL_IP, IP_TTL, arrival->hop_limit);
+	if (option[DGRAM_RECVTOS])
+		control_put(control, SOL_IP, IP_TOS, &traffic_class, sizeof(traffic_class));
 }
 
 void describe_arrival(const struct dgram *dgram, struct msghdr *message,
-		      const struct dgram_ring_prefix *prefix, uint64_t time, uint32_t drops)
+		      const struct dgram_ring_prefix *prefix,
+		      const struct dgram_ring_record *record, uint32_t drops, bool is_batch)
 {
 	const int *option = dgram->options.value;
 	const struct arrival *arrival = &prefix->arrival;
+	const bool ipv4 = endpoint_is_ipv4(&arrival->flow.local);
 	struct control control = { message, 0, message->msg_controllen };
-	struct in6_pktinfo v6 = { .ipi6_ifindex = (unsigned int)arrival->interface };
-	struct in_pktinfo v4 = { .ipi_ifindex = arrival->interface };
+	struct in6_pktinfo info = { .ipi6_ifindex = (unsigned int)arrival->interface };
 
-	put_times(&control, option, time, arrival->device_time);
+	if (dgram->options.wants_times)
+		stamping_put(&dgram->options.stamping, &control, record->time,
+			     arrival->device_time);
 	if (option[DGRAM_RXQ_OVFL] && drops)
-		put(&control, SOL_SOCKET, SO_RXQ_OVFL, &drops, sizeof(drops));
+		control_put(&control, SOL_SOCKET, SO_RXQ_OVFL, &drops, sizeof(drops));
+	if (is_batch)
+		put_number(&control, SOL_UDP, UDP_GRO, record->size);
 	if (option[DGRAM_PKTINFO6]) {
-		memcpy(&v6.ipi6_addr, arrival->flow.local.address, sizeof(v6.ipi6_addr));
-		put(&control, SOL_IPV6, IPV6_PKTINFO, &v6, sizeof(v6));
+		memcpy(&info.ipi6_addr, arrival->flow.local.address, sizeof(info.ipi6_addr));
+		control_put(&control, SOL_IPV6, IPV6_PKTINFO, &info, sizeof(info));
 	}
-	if (option[DGRAM_PKTINFO] && endpoint_is_ipv4(&arrival->flow.local)) {
-		memcpy(&v4.ipi_spec_dst, prefix->answerer.address + 12, sizeof(v4.ipi_spec_dst));
-		memcpy(&v4.ipi_addr, arrival->flow.local.address + 12, sizeof(v4.ipi_addr));
-		put(&control, SOL_IP, IP_PKTINFO, &v4, sizeof(v4));
-	}
+	if (ipv4)
+		put_ipv4(&control, option, prefix, record->traffic_class);
+	if (!ipv4 && option[DGRAM_RECVHOPLIMIT])
+		put_number(&control, SOL_IPV6, IPV6_HOPLIMIT, arrival->hop_limit);
+	if (!ipv4 && option[DGRAM_RECVTCLASS])
+		put_number(&control, SOL_IPV6, IPV6_TCLASS, record->traffic_class);
 	message->msg_controllen = control.used;
 }
 
@@ -138,7 +108,7 @@ void describe_drops(struct dgram *dgram, struct msghdr *message, size_t room)
 		return;
 	}
 	if (drops && !(message->msg_flags & MSG_CTRUNC)) {
-		put(&control, SOL_SOCKET, SO_RXQ_OVFL, &drops, sizeof(drops));
+		control_put(&control, SOL_SOCKET, SO_RXQ_OVFL, &drops, sizeof(drops));
 		message->msg_controllen = control.used;
 	}
 }

@@ -44,6 +44,16 @@ enum choice {
 	CHOICE_KERNEL
 };
 
+/* See shared_port.c. */
+struct shared_port {
+	int listener;
+	bool listens;
+	struct reactor_fd entry;
+	/* For sink.admits: a later bind would go unnoticed, and when a sender last minded that. */
+	_Atomic bool is_exposed;
+	uint64_t wanted_until;
+};
+
 struct dgram_receiver {
 	/* Where the next datagram is. A peek or a poll settles it for the read that follows. */
 	enum choice choice;
@@ -71,9 +81,12 @@ struct dgram_receiver {
 	_Atomic bool groups_are_missing;
 	uint64_t rejoin_pause;
 	struct groups *groups; /* changed under the sink lock too */
+	struct shared_port port;
+	_Atomic bool needs_attention; /* see dgram_attend() */
 
 	/* The rest needs the sink lock. */
 	struct flow flow;
+	int device;
 	uint64_t cookie;
 	enum reason refusal; /* of unicast senders */
 	bool ignores_mirrored, kernel_came_first;
@@ -130,6 +143,10 @@ void dgram_close(struct dgram *dgram);
 void dgram_move(struct dgram *dgram, int fd);
 /* Sees to what is due. Returns true if the socket turned managed or back. */
 bool dgram_upkeep(struct dgram *dgram);
+/* The part of that which peers wait for. It leaves the socket managed. */
+void dgram_attend(struct dgram *dgram);
+/* After a bind or connect: returns once that port's fast senders will notice. */
+void shared_port_announce(uint16_t port, void (*attend)(void));
 /* Has the next upkeep bring the statistics and the paths up to date. */
 void dgram_refresh(struct dgram *dgram);
 void dgram_lock(struct dgram *dgram);

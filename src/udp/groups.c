@@ -87,10 +87,11 @@ static bool parse(struct membership *named, int level, int name, const void *val
 static bool find_flow(const struct dgram *dgram, const struct group *group, struct flow *flow)
 {
 	const struct endpoint *bound = &dgram->options.flow.local;
+	const int device = dgram->options.value[DGRAM_DEVICE];
 
 	*flow = (struct flow){ group->membership.group, dgram->options.flow.remote };
 	flow->local.port = bound->port;
-	return bound->port &&
+	return bound->port && (!device || device == group->membership.interface) &&
 	       (endpoint_is_wildcard(bound) || endpoint_same_address(bound, &flow->local));
 }
 

@@ -19,6 +19,14 @@ static inline void dgram_want_upkeep(struct dgram *dgram)
 	store_relaxed(&dgram->next_upkeep, 0);
 }
 
+/* For a handler, which cannot take the socket's locks. Even a reader that only waits will come. */
+static inline void dgram_want_attention(struct dgram *dgram)
+{
+	dgram->receiver.needs_attention = true;
+	dgram_want_upkeep(dgram);
+	wait_queue_wake(&dgram->pollable.waiters);
+}
+
 static inline void dgram_progress(const struct dgram *dgram)
 {
 	for (enum rx_channel_kind kind = CHANNEL_FABRIC; kind < CHANNEL_KINDS; kind++) {
@@ -69,6 +77,11 @@ void rx_channels_revoke(struct dgram *dgram, enum reason reason);
 void rx_channels_review(struct dgram *dgram, uint64_t now);
 void rx_channels_free_rings(struct dgram *dgram, bool all);
 
+/* shared_port.c, with both locks. The review returns false if fast senders have to go. */
+bool shared_port_review(struct dgram *dgram, uint64_t now);
+void shared_port_attend(struct dgram *dgram);
+void shared_port_close(struct dgram *dgram);
+
 /* choose.c, with the receive lock. */
 /* An entry of the kernel socket's SO_MEMINFO, or `unknown`. */
 uint32_t dgram_kernel_memory(int fd, int entry, uint32_t unknown);
@@ -99,10 +112,10 @@ uint32_t dgram_poll(struct pollable *pollable, struct poll_query *query);
 bool describe_source(const struct dgram *dgram, struct msghdr *message,
 		     const struct arrival *arrival);
 void describe_arrival(const struct dgram *dgram, struct msghdr *message,
-		      const struct dgram_ring_prefix *prefix, uint64_t time, uint32_t drops);
+		      const struct dgram_ring_prefix *prefix,
+		      const struct dgram_ring_record *record, uint32_t drops, bool is_batch);
 /* Adds the fast paths' drops to the count in a message that the kernel has filled. */
 void describe_drops(struct dgram *dgram, struct msghdr *message, size_t room);
-bool message_set_name(struct msghdr *message, const void *name, socklen_t size);
 
 /* groups.c, with both locks. */
 bool option_is_membership(int level, int name);

@@ -122,6 +122,22 @@ static void trim(struct timer *timer)
 	dgram_unlock(dgram);
 }
 
+static void attend(struct dgram *dgram)
+{
+	if (atomic_exchange(&dgram->receiver.needs_attention, false))
+		shared_port_attend(dgram);
+}
+
+void dgram_attend(struct dgram *dgram)
+{
+	if (!load_relaxed(&dgram->receiver.needs_attention))
+		return;
+	dgram_lock(dgram);
+	if (dgram->state == DGRAM_MATURE)
+		attend(dgram);
+	dgram_unlock(dgram);
+}
+
 static void review(struct dgram *dgram)
 {
 	const uint64_t now = clock_coarse();
@@ -142,7 +158,10 @@ static void review(struct dgram *dgram)
 	apply_blockers(dgram, barred);
 	store_relaxed(&dgram->next_upkeep,
 		      now + (dgram->pollable.managed ? UPKEEP_INTERVAL : IDLE_UPKEEP_INTERVAL));
-	rx_channels_revoke(dgram, blockers_reason(dgram->side[RX].blockers));
+	rx_channels_revoke(dgram, shared_port_review(dgram, now)
+					  ? blockers_reason(dgram->side[RX].blockers)
+					  : REASON_PORT_SHARED);
+	attend(dgram);
 	groups_review(dgram, now);
 	rx_channels_review(dgram, now);
 	routes_review(dgram, now);
@@ -195,6 +214,7 @@ void dgram_addresses_changed(struct dgram *dgram, const struct endpoint *remote)
 void dgram_adopted(struct dgram *dgram)
 {
 	dgram->sender.group_interface = INTERFACE_UNKNOWN;
+	dgram->options.may_reuse = true;
 	carry_collect(dgram);
 	/* It may be in groups already, and a reader that blocked in the kernel would miss them. */
 	dgram_addresses_changed(dgram, NULL);
@@ -211,6 +231,7 @@ void dgram_option_set(struct dgram *dgram, int level, int name, const void *valu
 	struct ip_mreqn request = { 0 };
 	bool changed;
 
+	options_note(&dgram->options, dgram_fd(dgram), level, name);
 	if (option_is_membership(level, name))
 		groups_note_option(dgram, level, name, value, size);
 	else if (!option_matters(level, name))
@@ -297,6 +318,8 @@ void dgram_retire(struct dgram *dgram, uint32_t blockers, bool only_devices)
 	for (enum rx_channel_kind kind = only_devices ? CHANNEL_FABRIC : CHANNEL_LOCAL;
 	     kind < CHANNEL_KINDS; kind++)
 		rx_channel_close(dgram, kind);
+	if (!only_devices)
+		shared_port_close(dgram);
 	dgram_want_upkeep(dgram);
 }
 
@@ -319,6 +342,7 @@ void dgram_close(struct dgram *dgram)
 			dgram->receiver.rx_channels[CHANNEL_FABRIC]);
 	for (enum rx_channel_kind kind = CHANNEL_LOCAL; kind < CHANNEL_KINDS; kind++)
 		rx_channel_close(dgram, kind);
+	shared_port_close(dgram);
 	groups_free(dgram);
 	rx_channels_free_rings(dgram, true);
 	dup_filter_free(dgram->receiver.dup_filter);
@@ -351,6 +375,7 @@ void dgram_inherit(struct dgram *dgram)
 	routes_forget(dgram);
 	memset(receiver->rx_channels, 0, sizeof(receiver->rx_channels));
 	groups_forget_joins(dgram);
+	receiver->port = (struct shared_port){ .is_exposed = true };
 	receiver->own_ring = NULL;
 	receiver->managed_until = receiver->fabric_until = 0;
 	queue_for_each(ring, &dgram->queue) {

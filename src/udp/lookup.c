@@ -42,90 +42,143 @@ static uint32_t find_max_size(const struct dgram *dgram, const struct route *rou
 	return limit;
 }
 
+bool route_takes_segments(const struct dgram *dgram, struct route *route, size_t size,
+			  size_t segment)
+{
+	if (!route->max_segment)
+		route->max_segment = unfragmented_size(route, route->interface);
+	/* Later kernels take more than DATAGRAM_MAX_BATCH. */
+	return min_size(size, segment) <= route->max_segment &&
+	       size <= segment * DATAGRAM_MAX_BATCH &&
+	       size <= (endpoint_is_ipv4(&route->flow.remote) ? MAX_SIZE_IPV4
+							      : DATAGRAM_MAX_SIZE) &&
+	       !dgram->options.value[DGRAM_NO_CHECKSUM];
+}
+
+/* The interface and source that the socket's options give a group, unless the send names its own.
+ */
+static enum reason apply_group_options(const struct dgram *dgram, struct flow *flow, int *interface)
+{
+	const int *option = dgram->options.value;
+	const bool ipv4 = endpoint_is_ipv4(&flow->remote);
+	const int named = ipv4 ? dgram->sender.group_interface : option[DGRAM_GROUP_INTERFACE6];
+	struct endpoint source = flow->local;
+
+	if (ipv4)
+		endpoint_set_address(&source, &option[DGRAM_GROUP_SOURCE], sizeof(struct in_addr));
+	if (ipv4 && endpoint_is_wildcard(&flow->local))
+		flow->local = source;
+	if (*interface)
+		return REASON_NONE;
+	if (named == INTERFACE_UNKNOWN && !option[DGRAM_GROUP_SOURCE])
+		return REASON_SOCKET_OPTION;
+	*interface = named > 0 || !ipv4 ? named : interface_of_address(&source);
+	return REASON_NONE;
+}
+
+static enum reason find_hop(const struct dgram *dgram, const struct route *route,
+			    const struct origin *origin, struct hop *hop)
+{
+	const int device = dgram->options.value[DGRAM_DEVICE];
+	const bool is_group = endpoint_is_multicast(&route->flow.remote);
+	const bool ipv4 = endpoint_is_ipv4(&route->flow.remote);
+	struct flow flow = { dgram->options.flow.local, route->flow.remote };
+	struct endpoint named = flow.local;
+	int interface = origin->interface ? origin->interface : device;
+	enum reason reason;
+
+	memcpy(named.address, origin->address, sizeof(named.address));
+	if (endpoint_is_multicast(&flow.local) || !endpoint_is_wildcard(&named))
+		flow.local = named;
+	if ((ipv4 && dgram->options.value[DGRAM_V6ONLY]) || (device && interface != device) ||
+	    (!endpoint_is_wildcard(&flow.local) && ipv4 != endpoint_is_ipv4(&flow.local)) ||
+	    (!endpoint_is_wildcard(&named) && !interface_of_address(&named)) ||
+	    endpoint_is_wildcard(&flow.remote))
+		return REASON_NO_ROUTE;
+	reason = is_group ? apply_group_options(dgram, &flow, &interface) : REASON_NONE;
+	if (reason)
+		return reason;
+	if (hop_find(hop, &flow, interface))
+		return REASON_NO_ROUTE;
+	/* The route names loopback, where a receiver is told of the address's own interface. */
+	if (hop->kind == HOP_LOCAL && !is_group)
+		hop->interface = interface_of_address(&flow.remote);
+	return interface && interface != hop->interface ? REASON_NO_ROUTE : REASON_NONE;
+}
+
 static enum reason plan_group(const struct dgram *dgram, struct route *route,
 			      struct tx_channel_request *request)
 {
 	const int *option = dgram->options.value;
 	const bool ipv4 = endpoint_is_ipv4(&route->flow.remote);
-	struct hop hop;
-	int interface = ipv4 ? dgram->sender.group_interface : option[DGRAM_GROUP_INTERFACE6];
 
-	if (interface == INTERFACE_UNKNOWN) {
-		if (!option[DGRAM_GROUP_SOURCE])
-			return config.rule_count ? REASON_SOCKET_OPTION : REASON_MULTICAST;
-		interface = 0;
-	}
-	if (ipv4 && option[DGRAM_GROUP_SOURCE]) {
-		struct endpoint named = route->flow.local;
-
-		endpoint_set_address(&named, &option[DGRAM_GROUP_SOURCE], sizeof(struct in_addr));
-		if (!interface)
-			interface = interface_of_address(&named);
-		if (endpoint_is_wildcard(&route->flow.local))
-			route->flow.local = named;
-	}
-	if (!config.rule_count || hop_find(&hop, &route->flow, interface))
-		return REASON_MULTICAST;
-	route->flow.local = hop.source;
-	request->interface = hop.interface;
 	request->hop_limit = (uint8_t)option[ipv4 ? DGRAM_GROUP_HOPS : DGRAM_GROUP_HOPS6];
 	if (!config_group_policy(ROLE_CLIENT, &route->flow, &route->policy) || !request->hop_limit)
 		return REASON_MULTICAST;
 	route->flags = (route->policy.mirror ? DATAGRAM_MIRRORED : 0) |
 		       (option[ipv4 ? DGRAM_GROUP_LOOP : DGRAM_GROUP_LOOP6] ? 0 : DATAGRAM_NO_LOOP);
+	route->transport = transport_find(true);
 	return eligibility_of_devices();
 }
 
-static enum reason plan_unicast(struct route *route, const struct transport **transport)
+static enum reason plan_unicast(struct route *route, const struct hop *hop)
 {
-	struct hop hop;
-
-	if (endpoint_is_link_local(&route->flow.remote))
-		return REASON_LINK_LOCAL;
-	if (endpoint_is_wildcard(&route->flow.remote) || hop_find(&hop, &route->flow, 0))
-		return REASON_NO_ROUTE;
-	if (hop.kind == HOP_MANY)
+	if (hop->kind == HOP_MANY)
 		return REASON_MULTICAST;
-	route->flow.local = hop.source;
 	route->policy = config_policy(IPPROTO_UDP, ROLE_CLIENT, &route->flow);
-	return dgram_choose_transport(&route->policy, &route->flow.remote, hop.kind == HOP_LOCAL,
-				      transport);
+	return dgram_choose_transport(&route->policy, &route->flow.remote, hop->kind == HOP_LOCAL,
+				      &route->transport);
+}
+
+static bool is_usual(const struct dgram *dgram, const struct route *route)
+{
+	static const struct origin any;
+	struct hop usual;
+
+	return !memcmp(&route->model.origin, &any, sizeof(any)) ||
+	       (!find_hop(dgram, route, &any, &usual) && usual.interface == route->interface &&
+		endpoint_equal(&usual.source, &route->flow.local));
 }
 
 enum reason route_look_up(struct dgram *dgram, struct route *route)
 {
 	const struct dgram_options *options = &dgram->options;
 	const bool ipv4 = endpoint_is_ipv4(&route->flow.remote);
+	const bool is_group = endpoint_is_multicast(&route->flow.remote);
 	struct tx_channel_request request = {
 		.fd = dgram_fd(dgram),
 		.cookie = options->cookie,
 		.hop_limit = (uint8_t)options->value[ipv4 ? DGRAM_HOPS : DGRAM_HOPS6],
-		.traffic_class = (uint8_t)options->value[ipv4 ? DGRAM_TOS : DGRAM_TCLASS],
+		.traffic_class = route->model.traffic_class,
 	};
-	const struct transport *transport = transport_find(true);
+	struct hop hop;
 	enum reason reason;
 
-	route->policy = config.policy;
 	route->flow.local = options->flow.local;
+	route->policy = config_policy(IPPROTO_UDP, ROLE_CLIENT, &route->flow);
 	/* Its first send binds it. */
 	if (!route->flow.local.port) {
 		dgram_want_upkeep(dgram);
 		return REASON_YOUNG;
 	}
-	if (endpoint_is_multicast(&route->flow.local))
-		memset(route->flow.local.address, 0, sizeof(route->flow.local.address));
-	if ((ipv4 && options->value[DGRAM_V6ONLY]) ||
-	    (!endpoint_is_wildcard(&route->flow.local) &&
-	     ipv4 != endpoint_is_ipv4(&route->flow.local)))
-		return REASON_NO_ROUTE;
-	reason = endpoint_is_multicast(&route->flow.remote) ? plan_group(dgram, route, &request)
-							    : plan_unicast(route, &transport);
+	reason = endpoint_is_link_local(&route->flow.remote)
+			 ? REASON_LINK_LOCAL
+			 : find_hop(dgram, route, &route->model.origin, &hop);
+	if (reason)
+		return reason;
+	route->flow.local = hop.source;
+	route->interface = hop.interface;
+	reason = is_group ? plan_group(dgram, route, &request) : plan_unicast(route, &hop);
 	if (!reason)
 		reason = eligibility_vet(&dgram->eligibility, NULL);
 	if (reason)
 		return reason;
 	request.flow = route->flow;
+	request.interface =
+		is_group || route->model.origin.interface || options->value[DGRAM_DEVICE] ? hop.interface : 0;
+	route->is_usual = is_usual(dgram, route);
+	route->traffic_class = outgoing_by_options(options, ipv4).traffic_class;
 	route->max_size = find_max_size(dgram, route, request.interface);
-	route->transport = transport;
-	return transport->look_up(&request, &route->tx);
+	route->max_segment = 0;
+	return route->transport->look_up(&request, &route->tx);
 }

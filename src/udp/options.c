@@ -4,10 +4,8 @@
 
 #include "base/sys.h"
 
-#define TX_STAMPS \
-	(SOF_TIMESTAMPING_TX_HARDWARE | SOF_TIMESTAMPING_TX_SOFTWARE | SOF_TIMESTAMPING_TX_SCHED)
-/* Flags from SOF_TIMESTAMPING_OPT_RX_FILTER on. */
-#define LATER_STAMPS (~0U << 17)
+/* Some socket of this process has told the kernel how to choose within a SO_REUSEPORT group. */
+static _Atomic bool ports_are_steered;
 
 static const struct option_row {
 	int level, name, neutral;
@@ -46,19 +44,20 @@ static bool read_row(struct dgram_options *options, int fd, size_t index)
 static void conclude(struct dgram_options *options)
 {
 	const int *value = options->value;
-	unsigned int effects = value[DGRAM_TIMESTAMPING] & TX_STAMPS ? KEEPS_TX : 0;
+	const uint32_t stamps = options->stamping.flags;
+	unsigned int effects = stamps & (STAMPING_TX_KERNEL | STAMPING_TX_SOFTWARE) ? KEEPS_TX : 0;
 
-	if ((unsigned int)value[DGRAM_TIMESTAMPING] & LATER_STAMPS)
-		effects = KEEPS_RX | KEEPS_TX;
 	for (size_t i = 0; i < ARRAY_SIZE(rows); i++)
 		if (value[i] != rows[i].neutral)
 			effects |= rows[i].effects;
 	options->keeps[RX] = effects & KEEPS_RX ? BLOCKER_SOCKET_OPTION : BLOCKER_NONE;
 	options->keeps[TX] = effects & KEEPS_TX ? BLOCKER_SOCKET_OPTION : BLOCKER_NONE;
-	options->wants_times =
-		value[DGRAM_TIMESTAMP] || value[DGRAM_TIMESTAMPNS] || value[DGRAM_TIMESTAMPING];
+	options->wants_times = stamping_is_on(&options->stamping);
 	options->wants_control = options->wants_times || value[DGRAM_RXQ_OVFL] ||
-				 value[DGRAM_PKTINFO] || value[DGRAM_PKTINFO6];
+				 value[DGRAM_PKTINFO] || value[DGRAM_PKTINFO6] ||
+				 value[DGRAM_GRO] || value[DGRAM_RECVTTL] || value[DGRAM_RECVTOS] ||
+				 value[DGRAM_RECVHOPLIMIT] || value[DGRAM_RECVTCLASS];
+	options->has_plain_sends = !value[DGRAM_SEGMENT] && !(stamps & STAMPING_TX_SOFTWARE);
 }
 
 bool options_read_addresses(struct dgram_options *options, int fd)
@@ -79,22 +78,32 @@ bool options_read(struct dgram_options *options, int fd)
 	sys_getsockopt(fd, SOL_SOCKET, SO_COOKIE, &options->cookie, sizeof(options->cookie));
 	for (size_t i = 0; i < ARRAY_SIZE(rows); i++)
 		changed |= read_row(options, fd, i);
+	stamping_read(&options->stamping, fd, 0);
 	conclude(options);
 	return changed;
 }
 
-/* These change a row that has another name, or several rows. */
+/* These change a row that has another name. */
 static bool has_side_effects(int level, int name)
 {
-	static const int names[] = { SO_RCVBUFFORCE,	 SO_BINDTODEVICE,    SO_ATTACH_BPF,
-				     SO_DETACH_FILTER,	 SO_TIMESTAMP_OLD,   SO_TIMESTAMPNS_OLD,
-				     SO_TIMESTAMP_NEW,	 SO_TIMESTAMPNS_NEW, SO_TIMESTAMPING_OLD,
-				     SO_TIMESTAMPING_NEW };
+	return level == SOL_SOCKET && (name == SO_RCVBUFFORCE || name == SO_BINDTODEVICE ||
+				       name == SO_ATTACH_BPF || name == SO_DETACH_FILTER);
+}
 
-	for (size_t i = 0; level == SOL_SOCKET && i < ARRAY_SIZE(names); i++)
-		if (names[i] == name)
-			return true;
-	return false;
+static bool steers(int level, int name)
+{
+	return level == SOL_SOCKET &&
+	       (name == SO_INCOMING_CPU || name == SO_ATTACH_REUSEPORT_CBPF ||
+		name == SO_ATTACH_REUSEPORT_EBPF);
+}
+
+void options_note(struct dgram_options *options, int fd, int level, int name)
+{
+	if (steers(level, name))
+		ports_are_steered = true;
+	if (stamping_is_option(level, name))
+		stamping_read(&options->stamping, fd, name);
+	options->may_reuse |= level == SOL_SOCKET && (name == SO_REUSEADDR || name == SO_REUSEPORT);
 }
 
 static size_t find_row(int level, int name)
@@ -108,7 +117,8 @@ static size_t find_row(int level, int name)
 
 bool option_matters(int level, int name)
 {
-	return has_side_effects(level, name) || find_row(level, name) < ARRAY_SIZE(rows);
+	return has_side_effects(level, name) || steers(level, name) ||
+	       stamping_is_option(level, name) || find_row(level, name) < ARRAY_SIZE(rows);
 }
 
 bool options_update(struct dgram_options *options, int fd, int level, int name)
@@ -139,12 +149,11 @@ bool option_is_harmless(int level, int name)
 		/* Honoured where a call waits. */
 		SO_RCVTIMEO_OLD, SO_RCVTIMEO_NEW, SO_SNDTIMEO_OLD, SO_SNDTIMEO_NEW,
 		/* They tune the kernel's own path. */
-		SO_SNDBUF, SO_SNDBUFFORCE, SO_NO_CHECK, SO_PRIORITY, SO_BUSY_POLL, SO_CNX_ADVICE,
+		SO_SNDBUF, SO_SNDBUFFORCE, SO_PRIORITY, SO_BUSY_POLL, SO_CNX_ADVICE,
 		69 /* SO_PREFER_BUSY_POLL */, 70 /* SO_BUSY_POLL_BUDGET */, 72 /* SO_BUF_LOCK */,
 		73 /* SO_RESERVE_MEM */,
 		/* For sends and ports that stay on the kernel anyway. */
-		SO_BROADCAST, SO_ZEROCOPY, SO_TXTIME, SO_INCOMING_CPU, SO_ATTACH_REUSEPORT_CBPF,
-		SO_ATTACH_REUSEPORT_EBPF, SO_DETACH_REUSEPORT_BPF
+		SO_BROADCAST, SO_ZEROCOPY, SO_TXTIME, SO_DETACH_REUSEPORT_BPF
 	};
 	static const uint8_t of_ip[] = {
 		/* A fast datagram has no header options, and causes no ICMP error. */
@@ -186,12 +195,18 @@ bool option_is_harmless(int level, int name)
 }
 
 /* No later bind outranks a connected socket, but any may outrank one that is not. */
-enum reason options_share_port(const struct dgram_options *options)
+bool options_share_port(const struct dgram_options *options)
+{
+	return !options->flow.remote.port &&
+	       (options->value[DGRAM_REUSEADDR] || options->value[DGRAM_REUSEPORT]);
+}
+
+enum reason options_refuse_unicast(const struct dgram_options *options)
 {
 	if (endpoint_is_multicast(&options->flow.local))
 		return REASON_MULTICAST;
-	return !options->flow.remote.port &&
-			       (options->value[DGRAM_REUSEADDR] || options->value[DGRAM_REUSEPORT])
+	/* sock_diag answers by the flow's hash, whatever a program or the CPU would say. */
+	return options_share_port(options) && options->value[DGRAM_REUSEPORT] && ports_are_steered
 		       ? REASON_PORT_SHARED
 		       : REASON_NONE;
 }

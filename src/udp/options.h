@@ -3,12 +3,12 @@
  */
 #pragma once
 
-#include <linux/net_tstamp.h>
 #include <netinet/udp.h>
 
 #include "base/direction.h"
 #include "base/endpoint.h"
 #include "socket/blocker.h"
+#include "socket/stamping.h"
 
 /* Newer than some libc's headers. */
 #define OPTION_SO_RCVMARK 75
@@ -30,9 +30,6 @@ enum option_effect {
 	X(RCVBUF, SOL_SOCKET, SO_RCVBUF, 0, 0)                                            \
 	X(REUSEADDR, SOL_SOCKET, SO_REUSEADDR, 0, 0)                                      \
 	X(REUSEPORT, SOL_SOCKET, SO_REUSEPORT, 0, 0)                                      \
-	X(TIMESTAMP, SOL_SOCKET, SO_TIMESTAMP_OLD, 0, 0)                                  \
-	X(TIMESTAMPNS, SOL_SOCKET, SO_TIMESTAMPNS_OLD, 0, 0)                              \
-	X(TIMESTAMPING, SOL_SOCKET, SO_TIMESTAMPING_OLD, 0, SHAPES_TX)                    \
 	X(RXQ_OVFL, SOL_SOCKET, SO_RXQ_OVFL, 0, 0)                                        \
 	X(PKTINFO, SOL_IP, IP_PKTINFO, 0, 0)                                              \
 	X(PKTINFO6, SOL_IPV6, IPV6_RECVPKTINFO, 0, 0)                                     \
@@ -50,32 +47,30 @@ enum option_effect {
 	X(GROUP_LOOP6, SOL_IPV6, IPV6_MULTICAST_LOOP, 0, SHAPES_TX)                       \
 	X(GROUP_HOPS, SOL_IP, IP_MULTICAST_TTL, 0, SHAPES_TX)                             \
 	X(GROUP_HOPS6, SOL_IPV6, IPV6_MULTICAST_HOPS, 0, SHAPES_TX)                       \
-	X(DEVICE, SOL_SOCKET, SO_BINDTOIFINDEX, 0, KEEPS_RX | KEEPS_TX)                   \
+	X(DEVICE, SOL_SOCKET, SO_BINDTOIFINDEX, 0, SHAPES_TX)                             \
 	X(FILTER, SOL_SOCKET, SO_GET_FILTER, 0, KEEPS_RX | BY_SIZE)                       \
 	X(PEEK_OFF, SOL_SOCKET, SO_PEEK_OFF, -1, KEEPS_RX)                                \
 	X(RCVMARK, SOL_SOCKET, OPTION_SO_RCVMARK, 0, KEEPS_RX)                            \
 	X(RCVPRIORITY, SOL_SOCKET, OPTION_SO_RCVPRIORITY, 0, KEEPS_RX)                    \
-	X(TIMESTAMP_NEW, SOL_SOCKET, SO_TIMESTAMP_NEW, 0, KEEPS_RX)                       \
-	X(TIMESTAMPNS_NEW, SOL_SOCKET, SO_TIMESTAMPNS_NEW, 0, KEEPS_RX)                   \
-	X(TIMESTAMPING_NEW, SOL_SOCKET, SO_TIMESTAMPING_NEW, 0, KEEPS_RX)                 \
-	X(GRO, SOL_UDP, UDP_GRO, 0, KEEPS_RX)                                             \
+	X(GRO, SOL_UDP, UDP_GRO, 0, 0)                                                    \
 	X(ENCAP, SOL_UDP, UDP_ENCAP, 0, KEEPS_RX)                                         \
-	X(RECVTTL, SOL_IP, IP_RECVTTL, 0, KEEPS_RX)                                       \
-	X(RECVTOS, SOL_IP, IP_RECVTOS, 0, KEEPS_RX)                                       \
+	X(RECVTTL, SOL_IP, IP_RECVTTL, 0, 0)                                              \
+	X(RECVTOS, SOL_IP, IP_RECVTOS, 0, 0)                                              \
 	X(RECVORIGDSTADDR, SOL_IP, IP_RECVORIGDSTADDR, 0, KEEPS_RX)                       \
 	X(RECVFRAGSIZE, SOL_IP, IP_RECVFRAGSIZE, 0, KEEPS_RX)                             \
 	X(CHECKSUM, SOL_IP, IP_CHECKSUM, 0, KEEPS_RX)                                     \
 	X(PASSSEC, SOL_IP, IP_PASSSEC, 0, KEEPS_RX)                                       \
-	X(RECVHOPLIMIT, SOL_IPV6, IPV6_RECVHOPLIMIT, 0, KEEPS_RX)                         \
+	X(RECVHOPLIMIT, SOL_IPV6, IPV6_RECVHOPLIMIT, 0, 0)                                \
 	X(OLD_HOPLIMIT, SOL_IPV6, IPV6_2292HOPLIMIT, 0, KEEPS_RX)                         \
 	X(OLD_PKTINFO, SOL_IPV6, IPV6_2292PKTINFO, 0, KEEPS_RX)                           \
-	X(RECVTCLASS, SOL_IPV6, IPV6_RECVTCLASS, 0, KEEPS_RX)                             \
+	X(RECVTCLASS, SOL_IPV6, IPV6_RECVTCLASS, 0, 0)                                    \
 	X(FLOWINFO, SOL_IPV6, OPTION_IPV6_FLOWINFO, 0, KEEPS_RX)                          \
 	X(RECVORIGDSTADDR6, SOL_IPV6, IPV6_RECVORIGDSTADDR, 0, KEEPS_RX)                  \
 	X(RECVFRAGSIZE6, SOL_IPV6, IPV6_RECVFRAGSIZE, 0, KEEPS_RX)                        \
 	X(RECVPATHMTU, SOL_IPV6, IPV6_RECVPATHMTU, 0, KEEPS_RX)                           \
 	X(CORK, SOL_UDP, UDP_CORK, 0, KEEPS_TX)                                           \
-	X(SEGMENT, SOL_UDP, UDP_SEGMENT, 0, KEEPS_TX)                                     \
+	X(SEGMENT, SOL_UDP, UDP_SEGMENT, 0, 0)                                            \
+	X(NO_CHECKSUM, SOL_SOCKET, SO_NO_CHECK, 0, SHAPES_TX)                             \
 	X(NO_CHECKSUM6, SOL_UDP, UDP_NO_CHECK6_TX, 0, KEEPS_TX)                           \
 	X(WIFI_STATUS, SOL_SOCKET, SO_WIFI_STATUS, 0, KEEPS_TX)                           \
 	X(MARK, SOL_SOCKET, SO_MARK, 0, KEEPS_TX)                                         \
@@ -99,8 +94,11 @@ enum dgram_option {
 };
 
 struct dgram_options {
-	bool ipv6; /* the socket's family */
+	bool ipv6;	/* the socket's family */
+	bool may_reuse; /* SO_REUSEADDR or SO_REUSEPORT has been set, or may have been */
 	bool wants_times, wants_control;
+	bool has_plain_sends; /* each makes one datagram, and no timestamp */
+	struct stamping stamping;
 	/* The remote port is 0 unless it is connected, and the local one until it is bound. */
 	struct flow flow;
 	enum blocker keeps[2]; /* each direction on the kernel */
@@ -123,5 +121,9 @@ bool option_matters(int level, int name);
  */
 bool option_is_harmless(int level, int name);
 
-/* Why the socket cannot be sure of its unicast datagrams, or REASON_NONE. */
-enum reason options_share_port(const struct dgram_options *options);
+/* Whether a later bind could take its unicast datagrams. */
+bool options_share_port(const struct dgram_options *options);
+/* Why it cannot take fast unicast datagrams, or REASON_NONE. */
+enum reason options_refuse_unicast(const struct dgram_options *options);
+/* For any option that was set, even on a socket whose options have not been read. */
+void options_note(struct dgram_options *options, int fd, int level, int name);

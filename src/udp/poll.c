@@ -145,6 +145,8 @@ uint32_t dgram_poll(struct pollable *pollable, struct poll_query *query)
 	if (unlikely(dgram->receiver.dup_filter) &&
 	    (query->arm || dgram->receiver.groups_are_missing))
 		attend_to_groups(dgram, query);
+	if (unlikely(load_relaxed(&dgram->receiver.needs_attention)))
+		dgram_attend(dgram);
 	events = poll_rx(dgram, query);
 	if (query->events & OUTPUT_EVENTS)
 		events |= poll_tx(dgram, query);

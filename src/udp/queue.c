@@ -88,8 +88,9 @@ static ALWAYS_INLINE bool read_record(struct queued *queued, struct dgram_ring *
 		       sizeof(queued->record));
 		/* What is checked must be the copy. */
 		atomic_signal_fence(memory_order_seq_cst);
+		queued->end = position + dgram_ring_record_size(ring, queued->record.size);
 		if (likely(queued->record.size <= DATAGRAM_MAX_SIZE &&
-			   dgram_ring_record_size(ring, queued->record.size) <= left))
+			   queued->end - position <= left))
 			return true;
 	}
 	break_ring(ring, head);
@@ -177,14 +178,23 @@ static bool vet(const struct queue *queue, uint32_t capacity)
 	return holds_any;
 }
 
+bool queued_find_joined(const struct queued *first, struct queued *next)
+{
+	struct dgram_ring_prefix storage[2];
+
+	return read_record(next, first->ring, first->position, first->end) &&
+	       (next->record.flags & ~DATAGRAM_NO_LOOP) == DATAGRAM_JOINED && next->record.size &&
+	       next->record.size <= first->record.size &&
+	       next->record.traffic_class == first->record.traffic_class &&
+	       !memcmp(&queued_prefix(first, &storage[0])->arrival.flow,
+		       &queued_prefix(next, &storage[1])->arrival.flow, sizeof(struct flow));
+}
+
 bool queued_pop(const struct queued *queued)
 {
-	struct dgram_ring *ring = queued->ring;
 	uint64_t head = queued->position;
 
-	return atomic_compare_exchange_strong(
-		&ring->control->head, &head,
-		head + dgram_ring_record_size(ring, queued->record.size));
+	return atomic_compare_exchange_strong(&queued->ring->control->head, &head, queued->end);
 }
 
 static ALWAYS_INLINE bool find_next(struct queue *queue, struct queued *next)

@@ -24,7 +24,7 @@ struct queue {
 /* A datagram where it lies, with a checked copy of its header. */
 struct queued {
 	struct dgram_ring *ring;
-	uint64_t position;
+	uint64_t position, end; /* of its record, and of the last that is taken with it */
 	struct dgram_ring_record record;
 };
 
@@ -40,6 +40,8 @@ struct dgram_ring *queue_remove_spent(struct queue *queue, bool all);
 
 /* Finds the next datagram, dropping those that the capacity had no room for. */
 bool queue_peek(struct queue *queue, uint32_t capacity, struct queued *next);
+/* Finds the record that follows, if it is a further segment of the same send. */
+bool queued_find_joined(const struct queued *first, struct queued *next);
 /* False if another process took it first, in which case what was copied from it is void. */
 bool queued_pop(const struct queued *queued);
 

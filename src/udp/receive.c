@@ -21,33 +21,59 @@ static ALWAYS_INLINE bool copy_part(const struct dgram_ring *ring, uint64_t posi
 	       (likely(first == size) || user_copy_any(to + first, ring->data, size - first));
 }
 
-/* Returns how much the buffers took, or -EFAULT. */
-static ALWAYS_INLINE ssize_t copy_out(const struct queued *queued, const struct msghdr *message)
+/* Returns how much the buffers took from that offset on, or -EFAULT. */
+static ALWAYS_INLINE ssize_t copy_out(const struct queued *queued, const struct msghdr *message,
+				      size_t offset)
 {
 	const size_t size = queued->record.size;
 	size_t done = 0;
 
 	for (size_t i = 0; i < message->msg_iovlen && done < size; i++) {
 		const struct iovec *part = &message->msg_iov[i];
-		const size_t run = min_size(part->iov_len, size - done);
+		const size_t skip = min_size(offset, part->iov_len);
+		const size_t run = min_size(part->iov_len - skip, size - done);
 
+		offset -= skip;
 		if (unlikely(!run))
 			continue;
-		if (unlikely(!copy_part(queued->ring, queued_payload(queued) + done, part->iov_base,
-					run)))
+		if (unlikely(!copy_part(queued->ring, queued_payload(queued) + done,
+					(char *)part->iov_base + skip, run)))
 			return -EFAULT;
 		done += run;
 	}
 	return (ssize_t)done;
 }
 
-static ALWAYS_INLINE void note_taken(struct dgram *dgram, const struct queued *queued)
+/*
+ * For UDP_GRO: copies the segments that follow the first too, and has it end where they do. Returns
+ * the size of them all.
+ */
+static NOINLINE size_t copy_batch(struct queued *first, const struct msghdr *message,
+				  ssize_t *copied)
+{
+	size_t size = first->record.size;
+	struct queued next = *first;
+
+	for (int count = 1;
+	     count < DATAGRAM_MAX_BATCH && next.record.size == first->record.size &&
+	     queued_find_joined(first, &next) && size + next.record.size <= DATAGRAM_MAX_SIZE;
+	     count++) {
+		const ssize_t more = *copied < 0 ? 0 : copy_out(&next, message, size);
+
+		*copied = more < 0 ? more : *copied + more;
+		size += next.record.size;
+		first->end = next.end;
+	}
+	return size;
+}
+
+static ALWAYS_INLINE void note_taken(struct dgram *dgram, const struct queued *queued, size_t size)
 {
 	struct dgram_receiver *receiver = &dgram->receiver;
 	struct direction_stats *stats = &dgram->stats->direction[RX];
 
 	stats_add(&stats->fast_calls, 1);
-	stats_add(&stats->fast_bytes, queued->record.size);
+	stats_add(&stats->fast_bytes, size);
 	this_thread.has_sent = false;
 	receiver->kernel_turn = true;
 	receiver->since_kernel++;
@@ -68,11 +94,14 @@ static ALWAYS_INLINE ssize_t read_queue(struct dgram *dgram, struct msghdr *mess
 					bool will_retry)
 {
 	struct dgram_receiver *receiver = &dgram->receiver;
-	const struct queued *queued = &receiver->next;
+	struct queued taken = receiver->next, *queued = &taken;
 	struct dgram_ring_prefix storage;
 	const struct dgram_ring_prefix *prefix = queued_prefix(queued, &storage);
 	const socklen_t name_room = message->msg_namelen;
-	ssize_t copied = copy_out(queued, message);
+	ssize_t copied = copy_out(queued, message, 0);
+	const size_t size = unlikely(dgram->options.value[DGRAM_GRO])
+				    ? copy_batch(queued, message, &copied)
+				    : queued->record.size;
 
 	if (likely(copied >= 0) && message->msg_name &&
 	    unlikely(!describe_source(dgram, message, &prefix->arrival)))
@@ -85,20 +114,19 @@ static ALWAYS_INLINE ssize_t read_queue(struct dgram *dgram, struct msghdr *mess
 	}
 	if (likely(!(flags & MSG_PEEK))) {
 		receiver->choice = CHOICE_NONE;
-		note_taken(dgram, queued);
+		note_taken(dgram, queued, size);
 	}
 	if (unlikely(copied < 0))
 		return copied;
 	receiver->last_time = queued->record.time;
-	message->msg_flags =
-		(flags & MSG_CMSG_CLOEXEC) | (copied < queued->record.size ? MSG_TRUNC : 0);
+	message->msg_flags = (flags & MSG_CMSG_CLOEXEC) | ((size_t)copied < size ? MSG_TRUNC : 0);
 	if (unlikely(dgram->options.wants_control))
-		describe_arrival(dgram, message, prefix, queued->record.time,
-				 queue_drops_before(&dgram->queue, queued) +
-					 receiver->kernel_drops);
+		describe_arrival(dgram, message, prefix, &queued->record,
+				 queue_drops_before(&dgram->queue, queued) + receiver->kernel_drops,
+				 size > queued->record.size);
 	else
 		message->msg_controllen = 0;
-	return flags & MSG_TRUNC ? queued->record.size : copied;
+	return flags & MSG_TRUNC ? (ssize_t)size : copied;
 }
 
 bool kernel_read_finish(const struct kernel_read *read, struct msghdr *message)
@@ -256,12 +284,17 @@ uint64_t dgram_last_arrival(struct dgram *dgram)
 
 int dgram_next_size(struct dgram *dgram)
 {
+	struct queued next;
+
 	if (!dgram->pollable.managed)
 		return -1;
 	socket_watch_doubt(&dgram->watch, POLLIN);
 	switch (dgram_choose(dgram)) {
 	case CHOICE_QUEUE:
-		return dgram->receiver.next.record.size;
+		next = dgram->receiver.next;
+		return dgram->options.value[DGRAM_GRO]
+			       ? (int)copy_batch(&next, &(struct msghdr){ 0 }, &(ssize_t){ 0 })
+			       : next.record.size;
 	case CHOICE_KERNEL:
 		return -1;
 	default:

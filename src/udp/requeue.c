@@ -5,6 +5,7 @@
  */
 #include <linux/sock_diag.h>
 
+#include "base/envelope.h"
 #include "base/sys.h"
 #include "session/owner.h"
 #include "udp/internal.h"
@@ -13,6 +14,7 @@
 struct resender {
 	struct flow flow;
 	int fd;
+	uint8_t hop_limit;
 	bool raw, owned;
 };
 
@@ -23,8 +25,7 @@ static bool sends_as_it_did(int fd, const struct dgram_ring *ring)
 	/* A sender that has gone on through the kernel may have left a datagram unfinished. */
 	return !sys_getsockopt(fd, SOL_SOCKET, SO_COOKIE, &cookie, sizeof(cookie)) &&
 	       cookie == ring->source_cookie && !atomic_load(&ring->control->bypassed) &&
-	       sys_socket_option(fd, SOL_UDP, UDP_CORK) <= 0 &&
-	       sys_socket_option(fd, SOL_UDP, UDP_SEGMENT) <= 0;
+	       sys_socket_option(fd, SOL_UDP, UDP_CORK) <= 0;
 }
 
 static int keep_if(int fd, bool works)
@@ -87,16 +88,18 @@ static void resender_close(struct resender *resender)
 }
 
 static void resender_open(struct resender *resender, const struct dgram *dgram,
-			  const struct dgram_ring *ring, const struct flow *flow)
+			  const struct dgram_ring *ring, const struct arrival *arrival)
 {
+	const struct flow *flow = &arrival->flow;
 	const int named = load_relaxed(&ring->control->source_fd);
 	struct owner owner;
 
 	resender_close(resender);
 	resender->flow = *flow;
+	resender->hop_limit = arrival->hop_limit;
 	/* Other sockets would get a group's datagram too, or a flow that has moved to them. */
 	if (endpoint_is_multicast(&flow->local) ||
-	    owner_find_receiver(&owner, &flow->remote, &flow->local) ||
+	    owner_find_receiver(&owner, &flow->remote, &flow->local, arrival->interface) ||
 	    owner.cookie != dgram->options.cookie)
 		return;
 	resender->owned = !sends_as_it_did(named, ring);
@@ -115,19 +118,20 @@ static bool resend(const struct resender *resender, const struct queued *queued)
 				 .dest = flow->local.port,
 				 .len = htons((uint16_t)(sizeof(header) + queued->record.size)) };
 	struct iovec parts[3] = { { &header, resender->raw ? sizeof(header) : 0 } };
-	struct endpoint destination = flow->local;
+	struct envelope envelope = { .flow = { flow->remote, flow->local },
+				     .traffic_class = queued->record.traffic_class,
+				     .hop_limit = resender->hop_limit };
 
 	if (resender->raw)
-		destination.port = 0;
+		envelope.flow.remote.port = 0;
 	dgram_ring_locate(queued->ring, queued_payload(queued), queued->record.size, parts + 1);
-	return datagram_send_as(resender->fd, &flow->remote, &destination, parts, 3) >= 0;
+	return envelope_send(&envelope, resender->fd, parts, 3) >= 0;
 }
 
 /* False if it stays where it is. Needs the sink lock, which keeps its bytes from being reused. */
 static bool move(const struct resender *resender, const struct queued *queued, int fd)
 {
-	uint64_t head =
-		queued->position + dgram_ring_record_size(queued->ring, queued->record.size);
+	uint64_t head = queued->end;
 	uint32_t drops;
 
 	if (resender->fd < 0)
@@ -167,11 +171,11 @@ static void move_all(struct dgram *dgram, int fd, bool from_other_hosts)
 	while (moved < DGRAM_RING_MAX_SIZE && queue_peek(&dgram->queue, capacity, &next) &&
 	       !next.ring->stuck) {
 		struct dgram_ring_prefix storage;
-		const struct flow *flow = &queued_prefix(&next, &storage)->arrival.flow;
+		const struct arrival *arrival = &queued_prefix(&next, &storage)->arrival;
 		const bool may_move = from_other_hosts || !next.ring->prefix_size;
 
-		if (may_move && memcmp(flow, &resender.flow, sizeof(*flow)) != 0)
-			resender_open(&resender, dgram, next.ring, flow);
+		if (may_move && memcmp(&arrival->flow, &resender.flow, sizeof(resender.flow)) != 0)
+			resender_open(&resender, dgram, next.ring, arrival);
 		if (may_move && move(&resender, &next, fd))
 			moved += next.record.size + KERNEL_OVERHEAD;
 		else

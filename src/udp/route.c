@@ -136,6 +136,29 @@ static void check_tx(struct dgram *dgram, struct route *route, uint64_t now)
 	}
 }
 
+static bool has_origin(const struct route *route, const struct origin *origin)
+{
+	static const struct origin any;
+
+	if (!memcmp(origin, &route->model.origin, sizeof(*origin)))
+		return true;
+	return route->is_usual && (!origin->interface || origin->interface == route->interface) &&
+	       (!memcmp(origin->address, any.address, sizeof(any.address)) ||
+		!memcmp(origin->address, route->flow.local.address, sizeof(any.address)));
+}
+
+void route_aim(struct dgram *dgram, struct route *route, const struct outgoing *outgoing)
+{
+	if (route->tx && has_origin(route, &outgoing->origin))
+		return;
+	if (route->tx) {
+		route_give_way(dgram, route);
+		route_bypass(dgram, route);
+		close_tx(dgram, route);
+	}
+	route->model = *outgoing;
+}
+
 bool route_advance(struct dgram *dgram, struct route *route)
 {
 	enum reason reason;

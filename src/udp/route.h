@@ -2,8 +2,9 @@
 #pragma once
 
 #include "udp/internal.h"
+#include "udp/outgoing.h"
 
-#define GAP_UNKNOWN (DATAGRAM_ALL_FLAGS / DATAGRAM_GAP_UNIT + 1)
+#define GAP_UNKNOWN UINT16_MAX
 
 enum route_state {
 	ROUTE_KERNEL,  /* it has no channel */
@@ -14,15 +15,21 @@ enum route_state {
 struct route {
 	struct tx_channel *tx;
 	enum route_state state;
-	bool after_kernel; /* the last one went through the kernel */
-	bool failed;	   /* on_fallback = "fail" took effect */
-	uint32_t flags;	   /* of enum datagram_flag, for every datagram */
+	bool after_kernel;     /* the last one went through the kernel */
+	bool failed;	       /* on_fallback = "fail" took effect */
+	bool is_usual;	       /* a send that names no origin goes this way too */
+	uint8_t flags;	       /* of enum datagram_flag, for every datagram */
+	uint8_t traffic_class; /* of a send that names none */
 	uint32_t gap; /* datagrams through the kernel since the tx channel took one, or GAP_UNKNOWN
 		       */
 	uint32_t max_size;
 	uint32_t sent, swept; /* datagrams, and how many of them at the last sweep */
 	struct flow flow;     /* the remote port is 0 in a free entry */
 
+	/* The send that it was looked up for, and the interface that another may name for it. */
+	struct outgoing model;
+	int interface;
+	uint32_t max_segment;		   /* 0 until it is needed */
 	const struct transport *transport; /* of the channel */
 	uint32_t failures;
 	enum reason reason;
@@ -32,6 +39,8 @@ struct route {
 
 /* Finds or adds the destination's route. NULL if there is no room. */
 struct route *route_find(struct dgram *dgram, const struct endpoint *destination);
+/* Makes it the route for such a send, which takes a new lookup if its origin is another. */
+void route_aim(struct dgram *dgram, struct route *route, const struct outgoing *outgoing);
 /* For a route that is not ready: takes the next step that is due, and returns whether it now is. */
 bool route_advance(struct dgram *dgram, struct route *route);
 /* The tx channel did not take a datagram. */
@@ -56,3 +65,6 @@ void routes_forget(struct dgram *dgram);
 
 /* lookup.c: finds the source and the policy, and starts the transport's lookup. */
 enum reason route_look_up(struct dgram *dgram, struct route *route);
+/* Whether the kernel would cut that much into such segments. */
+bool route_takes_segments(const struct dgram *dgram, struct route *route, size_t size,
+			  size_t segment);

@@ -50,7 +50,7 @@ void rx_channel_close(struct dgram *dgram, enum rx_channel_kind kind)
 void rx_channels_revoke(struct dgram *dgram, enum reason reason)
 {
 	struct dgram_receiver *receiver = &dgram->receiver;
-	const enum reason refusal = reason ? reason : options_share_port(&dgram->options);
+	const enum reason refusal = reason ? reason : options_refuse_unicast(&dgram->options);
 	const bool revoked = receiver->revoked;
 	const bool moved = sink_set_refusal(dgram, refusal);
 

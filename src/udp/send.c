@@ -2,6 +2,8 @@
 #include <errno.h>
 #include <limits.h>
 
+#include "base/envelope.h"
+#include "base/scratch.h"
 #include "base/sys.h"
 #include "base/user_memory.h"
 #include "udp/route.h"
@@ -47,67 +49,78 @@ static ALWAYS_INLINE struct route *route_of(struct dgram *dgram, const struct ms
 	return sender->last;
 }
 
-/* False if only the kernel can send it, or say what is wrong with it. */
-static ALWAYS_INLINE bool describe(struct datagram *datagram, const struct msghdr *message,
-				   const struct route *route)
+/* A message on its way to a tx channel. With segments, the datagram has the bytes of them all. */
+struct plan {
+	struct datagram datagram;
+	struct outgoing outgoing;
+};
+
+static ALWAYS_INLINE bool read_outgoing(const struct dgram *dgram, const struct route *route,
+					const struct msghdr *message, struct outgoing *outgoing)
 {
-	*datagram = (struct datagram){ message->msg_iov, message->msg_iovlen, 0, route->flags };
-	if (unlikely(message->msg_controllen || datagram->part_count > IOV_MAX ||
-		     !user_can_read(datagram->parts, datagram->part_count * sizeof(struct iovec))))
+	const bool ipv4 = endpoint_is_ipv4(&route->flow.remote);
+
+	*outgoing = outgoing_by_options(&dgram->options, ipv4);
+	return likely(!message->msg_controllen) ||
+	       outgoing_overlay(outgoing, &dgram->options, message, ipv4);
+}
+
+/* False if only the kernel can send it, or say what is wrong with it. */
+static ALWAYS_INLINE bool describe(const struct dgram *dgram, struct route *route,
+				   const struct msghdr *message, struct plan *plan)
+{
+	size_t size = 0;
+
+	if (unlikely(message->msg_iovlen > IOV_MAX ||
+		     !user_can_read(message->msg_iov, message->msg_iovlen * sizeof(struct iovec))))
 		return false;
-	for (size_t i = 0; i < datagram->part_count; i++) {
-		const struct iovec *part = &datagram->parts[i];
+	for (size_t i = 0; i < message->msg_iovlen; i++) {
+		const struct iovec *part = &message->msg_iov[i];
 
 		if (unlikely(part->iov_len > DATAGRAM_MAX_SIZE ||
 			     !user_can_read(part->iov_base, part->iov_len)))
 			return false;
-		datagram->size += part->iov_len;
+		size += part->iov_len;
 	}
-	return datagram->size <= route->max_size;
-}
-
-/* Such a call sends nothing, so it leaves the route as it is. */
-static bool will_be_refused(const struct msghdr *message, const struct route *route)
-{
-	size_t size = 0;
-
-	if (message->msg_iovlen > IOV_MAX ||
-	    !user_can_read(message->msg_iov, message->msg_iovlen * sizeof(struct iovec)))
-		return true;
-	for (size_t i = 0; i < message->msg_iovlen; i++) {
-		const struct iovec *part = &message->msg_iov[i];
-
-		if (part->iov_len <= DATAGRAM_MAX_SIZE &&
-		    !user_can_read(part->iov_base, part->iov_len))
-			return true;
-		size += min_size(part->iov_len, INT_MAX);
-	}
-	return size > route->max_size && !message->msg_controllen;
+	plan->datagram = (struct datagram){ .parts = message->msg_iov,
+					    .size = size,
+					    .flags = route->flags,
+					    .traffic_class = plan->outgoing.traffic_class };
+	return unlikely(plan->outgoing.segment)
+		       ? route_takes_segments(dgram, route, size, plan->outgoing.segment)
+		       : size <= route->max_size;
 }
 
 /* Returns the route if its tx channel is to have the message. Otherwise the kernel is. */
-static ALWAYS_INLINE struct route *plan(struct dgram *dgram, const struct msghdr *message,
-					int flags, struct datagram *datagram)
+static ALWAYS_INLINE struct route *make_plan(struct dgram *dgram, const struct msghdr *message,
+					     int flags, struct plan *plan)
 {
 	struct route *route = route_of(dgram, message);
-	const bool is_plain = !(flags & ~PLAIN_FLAGS) && !dgram->sender.corked;
+	bool is_plain;
 
 	if (unlikely(!route))
 		return NULL;
-	if (likely(is_plain && !message->msg_controllen &&
-		   (likely(route->state == ROUTE_READY) || route_advance(dgram, route)) &&
-		   describe(datagram, message, route)))
-		return route;
-	if (route->state == ROUTE_READY && is_plain && will_be_refused(message, route))
-		return NULL;
-	if (!is_plain || message->msg_controllen) {
+	is_plain = !(flags & ~PLAIN_FLAGS) && !dgram->sender.corked &&
+		   read_outgoing(dgram, route, message, &plan->outgoing);
+	if (is_plain &&
+	    unlikely(route->state != ROUTE_READY || !route->is_usual || message->msg_controllen))
+		route_aim(dgram, route, &plan->outgoing);
+	if (likely(is_plain &&
+		   (likely(route->state == ROUTE_READY) || route_advance(dgram, route)))) {
+		if (likely(describe(dgram, route, message, plan)))
+			return route;
+		/* The kernel will refuse it, which leaves the route as it is. */
+		if (!plan->outgoing.segment)
+			return NULL;
+	}
+	if (!is_plain) {
 		route_bypass(dgram, route);
 		dgram_set_reason(dgram, REASON_KERNEL_CALL, &route->flow, &route->policy);
 	}
 	route->sent++;
 	route_give_way(dgram, route);
-	/* Such a call may make any number of datagrams. */
-	route->gap = is_plain && !message->msg_controllen && route->gap < GAP_UNKNOWN
+	/* Other calls may make any number of datagrams. */
+	route->gap = is_plain && !plan->outgoing.segment && route->gap < GAP_UNKNOWN
 			     ? route->gap + 1
 			     : GAP_UNKNOWN;
 	return NULL;
@@ -135,27 +148,25 @@ static NOINLINE void mirror(struct dgram *dgram, struct mmsghdr *messages, size_
 }
 
 /* The count is no use where datagrams may have been recalled, or come as two copies. */
-static uint32_t mark_return(const struct route *route)
+static void mark_return(const struct route *route, struct datagram *datagram)
 {
-	const bool counts = route->gap < GAP_UNKNOWN && !route->tx->ops->recall &&
-			    !endpoint_is_multicast(&route->flow.remote);
-
-	return DATAGRAM_AFTER_KERNEL | (counts ? route->gap * DATAGRAM_GAP_UNIT : 0);
+	datagram->flags |= DATAGRAM_AFTER_KERNEL;
+	if (route->gap < GAP_UNKNOWN && !route->tx->ops->recall &&
+	    !endpoint_is_multicast(&route->flow.remote))
+		datagram->gap = (uint16_t)route->gap;
 }
 
 static ALWAYS_INLINE size_t transmit(struct dgram *dgram, struct route *route,
-				     struct mmsghdr *messages, struct datagram *batch, size_t count)
+				     struct datagram *batch, size_t count)
 {
 	struct direction_stats *stats = &dgram->stats->direction[TX];
 	size_t taken, bytes = 0;
 
 	if (unlikely(route->after_kernel))
-		batch[0].flags |= mark_return(route);
+		mark_return(route, batch);
 	taken = route->tx->ops->send(route->tx, batch, count);
-	for (size_t i = 0; i < taken; i++) {
-		messages[i].msg_len = (unsigned int)batch[i].size;
+	for (size_t i = 0; i < taken; i++)
 		bytes += batch[i].size;
-	}
 	if (unlikely(route->after_kernel) && taken) {
 		route->after_kernel = false;
 		route->gap = 0;
@@ -163,24 +174,74 @@ static ALWAYS_INLINE size_t transmit(struct dgram *dgram, struct route *route,
 	route->sent += (uint32_t)taken;
 	stats_add(&stats->fast_calls, taken);
 	stats_add(&stats->fast_bytes, bytes);
-	if (unlikely(route->flags & DATAGRAM_MIRRORED))
-		mirror(dgram, messages, taken);
 	return taken;
 }
 
+/* The tx channel stopped within one send, which has succeeded by now. */
+static NOINLINE void finish_segments(struct dgram *dgram, struct route *route,
+				     const struct plan *plan, struct datagram rest)
+{
+	const struct envelope envelope = { .flow = route->flow,
+					   .segment = plan->outgoing.segment,
+					   .traffic_class = rest.traffic_class };
+	struct scratch scratch;
+	struct iovec whole = { scratch_take(&scratch, rest.size), rest.size };
+
+	route_fell_short(dgram, route);
+	route_give_way(dgram, route);
+	route->gap = GAP_UNKNOWN;
+	if (whole.iov_base && !(route->flags & DATAGRAM_MIRRORED)) {
+		datagram_take(&rest, whole.iov_base, rest.size);
+		envelope_send(&envelope, dgram_fd(dgram), &whole, 1);
+	}
+	scratch_drop(&scratch);
+}
+
+/* Returns 1 if the message is sent, and otherwise 0. */
+static NOINLINE size_t transmit_segments(struct dgram *dgram, struct route *route,
+					 const struct plan *plan)
+{
+	const size_t segment = plan->outgoing.segment;
+	struct datagram batch[DATAGRAM_MAX_BATCH], rest = plan->datagram;
+	size_t count = 0, taken;
+
+	do {
+		batch[count] = rest;
+		batch[count].size = min_size(rest.size, segment);
+		datagram_take(&rest, NULL, batch[count++].size);
+		rest.flags |= DATAGRAM_JOINED;
+	} while (rest.size);
+	taken = transmit(dgram, route, batch, count);
+	if (taken && taken < count) {
+		batch[taken].size = plan->datagram.size - taken * segment;
+		finish_segments(dgram, route, plan, batch[taken]);
+	}
+	return taken != 0;
+}
+
+/* Takes along the next messages that go the same way. */
 static NOINLINE size_t transmit_batch(struct dgram *dgram, struct route *route,
-				      struct mmsghdr *messages, size_t count)
+				      const struct plan *first, struct mmsghdr *messages,
+				      size_t count)
 {
 	struct datagram batch[DATAGRAM_MAX_BATCH];
 	struct endpoint destination;
-	size_t size = 0;
+	struct plan plan;
+	size_t size = 1;
 
+	batch[0] = first->datagram;
 	while (size < min_size(count, DATAGRAM_MAX_BATCH) &&
 	       find_destination(dgram, &messages[size].msg_hdr, &destination) &&
 	       endpoint_equal(&destination, &route->flow.remote) &&
-	       describe(&batch[size], &messages[size].msg_hdr, route))
-		size++;
-	return size ? transmit(dgram, route, messages, batch, size) : 0;
+	       read_outgoing(dgram, route, &messages[size].msg_hdr, &plan.outgoing) &&
+	       !plan.outgoing.segment &&
+	       !memcmp(&plan.outgoing.origin, &first->outgoing.origin, sizeof(struct origin)) &&
+	       describe(dgram, route, &messages[size].msg_hdr, &plan))
+		batch[size++] = plan.datagram;
+	size = transmit(dgram, route, batch, size);
+	for (size_t i = 1; i < size; i++)
+		messages[i].msg_len = (unsigned int)batch[i].size;
+	return size;
 }
 
 static bool is_for_group(const struct msghdr *message)
@@ -199,7 +260,7 @@ static NOINLINE int send_plain(struct dgram *dgram, const struct mmsghdr *messag
 {
 	const bool has_routes = dgram->state != DGRAM_YOUNG && !dgram->side[TX].blockers;
 	const struct route *last = dgram->sender.last;
-	struct datagram unused;
+	struct plan unused;
 	struct endpoint destination;
 
 	if (has_routes && last && last->failed &&
@@ -209,7 +270,7 @@ static NOINLINE int send_plain(struct dgram *dgram, const struct mmsghdr *messag
 	if (dgram->state == DGRAM_YOUNG && config.rule_count && is_for_group(&messages->msg_hdr))
 		dgram_want_upkeep(dgram);
 	*plain = has_routes ? 1 : count;
-	while (*plain < count && !plan(dgram, &messages[*plain].msg_hdr, flags, &unused))
+	while (*plain < count && !make_plan(dgram, &messages[*plain].msg_hdr, flags, &unused))
 		++*plain;
 	if (flags & MSG_MORE)
 		dgram->sender.corked = true;
@@ -219,21 +280,30 @@ static NOINLINE int send_plain(struct dgram *dgram, const struct mmsghdr *messag
 int dgram_send(struct dgram *dgram, struct mmsghdr *messages, unsigned int count, int flags,
 	       unsigned int *plain)
 {
-	struct datagram first;
+	struct plan first;
 	struct route *route = likely(dgram->state != DGRAM_YOUNG && !dgram->side[TX].blockers)
-				      ? plan(dgram, &messages->msg_hdr, flags, &first)
+				      ? make_plan(dgram, &messages->msg_hdr, flags, &first)
 				      : NULL;
 
 	if (likely(route)) {
-		const size_t taken = likely(count == 1)
-					     ? transmit(dgram, route, messages, &first, 1)
-					     : transmit_batch(dgram, route, messages, count);
+		size_t taken;
 
-		if (likely(taken))
+		if (unlikely(first.outgoing.segment))
+			taken = transmit_segments(dgram, route, &first);
+		else if (likely(count == 1))
+			taken = transmit(dgram, route, &first.datagram, 1);
+		else
+			taken = transmit_batch(dgram, route, &first, messages, count);
+		if (likely(taken)) {
+			messages->msg_len = (unsigned int)first.datagram.size;
+			if (unlikely(route->flags & DATAGRAM_MIRRORED))
+				mirror(dgram, messages, taken);
 			return (int)taken;
+		}
 		route_fell_short(dgram, route);
 		route_give_way(dgram, route);
-		route->gap += route->gap < GAP_UNKNOWN;
+		route->gap = first.outgoing.segment ? GAP_UNKNOWN
+						    : route->gap + (route->gap < GAP_UNKNOWN);
 	}
 	return send_plain(dgram, messages, count, flags, plain);
 }
@@ -266,12 +336,18 @@ bool dgram_send_quickly(struct dgram *dgram, const struct iovec *part, int flags
 
 	if (unlikely(!route || dgram->state == DGRAM_YOUNG || dgram->side[TX].blockers ||
 		     dgram->sender.corked || flags & ~PLAIN_FLAGS || route->state != ROUTE_READY ||
-		     route->after_kernel || route->flags & DATAGRAM_MIRRORED ||
-		     part->iov_len > route->max_size || !leads_to(dgram, route, name, name_size) ||
+		     route->after_kernel || route->flags & DATAGRAM_MIRRORED || !route->is_usual ||
+		     !dgram->options.has_plain_sends || part->iov_len > route->max_size ||
+		     !leads_to(dgram, route, name, name_size) ||
 		     !user_can_read(part->iov_base, part->iov_len)))
 		return false;
 	if (unlikely(!route->tx->ops->send(
-		    route->tx, &(struct datagram){ part, 1, part->iov_len, route->flags }, 1))) {
+		    route->tx,
+		    &(struct datagram){ .parts = part,
+					.size = part->iov_len,
+					.flags = route->flags,
+					.traffic_class = route->traffic_class },
+		    1))) {
 		route_fell_short(dgram, route);
 		route_give_way(dgram, route);
 		return false;

@@ -94,10 +94,13 @@ void sink_reconsider(struct dgram *dgram)
 bool sink_set_refusal(struct dgram *dgram, enum reason refusal)
 {
 	struct dgram_receiver *receiver = &dgram->receiver;
-	const bool moved = memcmp(&receiver->flow, &dgram->options.flow, sizeof(receiver->flow));
+	const int device = dgram->options.value[DGRAM_DEVICE];
+	const bool moved = receiver->device != device ||
+			   memcmp(&receiver->flow, &dgram->options.flow, sizeof(receiver->flow));
 
 	lock_take(&dgram->sink_lock);
 	receiver->flow = dgram->options.flow;
+	receiver->device = device;
 	receiver->cookie = dgram->options.cookie;
 	receiver->refusal = refusal;
 	/* Whichever holder reads the kernel's copy would repeat one that was read here. */
@@ -134,8 +137,11 @@ static enum reason check_state(struct dgram *dgram, const struct flow *flow, uin
 		return REASON_YOUNG;
 	*heard |= HEARD_COUNT;
 	receiver->managed_until = clock_coarse() + MANAGED_GRACE;
-	if (!dgram->pollable.managed)
+	receiver->port.wanted_until = receiver->managed_until;
+	if (!dgram->pollable.managed || receiver->port.is_exposed)
 		dgram_want_upkeep(dgram);
+	if (receiver->port.is_exposed)
+		return REASON_YOUNG;
 	/* A call that relies on the kernel alone would not hear the fast path. */
 	return dgram->pollable.managed && !pollable_is_pinned(&dgram->pollable, RX) ? REASON_NONE
 										    : REASON_YOUNG;
@@ -147,7 +153,9 @@ static enum reason admits(struct sink *sink, const struct flow *flow)
 	struct owner owner = { 0 };
 	bool over_fabric;
 	enum reason reason = check_policy(flow, &over_fabric);
-	const int error = reason ? 0 : owner_find_receiver(&owner, &flow->remote, &flow->local);
+	const int error = reason ? 0
+				 : owner_find_receiver(&owner, &flow->remote, &flow->local,
+						       interface_of_address(&flow->local));
 
 	if (reason)
 		return reason;
@@ -236,7 +244,7 @@ static void deliver(struct sink *sink, const struct arrival *arrival,
 						      : NULL;
 	ring = answerer ? sink_own_ring(dgram) : NULL;
 	if (ring) {
-		const struct dgram_ring_prefix prefix = { *arrival, *answerer };
+		const struct dgram_ring_prefix prefix = { *arrival, *answerer, datagram.gap };
 
 		if (receiver->kernel_came_first)
 			datagram.flags |= DATAGRAM_AFTER_KERNEL;

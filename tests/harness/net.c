@@ -205,3 +205,17 @@ void net_enter_namespace(void)
 	unsetenv("SHUNT_TEST_ADDRESS");
 	unsetenv("SHUNT_TEST_ADDRESS6");
 }
+
+void net_add_interface(void)
+{
+	CHECK_EQ(system("export LD_PRELOAD= PATH=$PATH:/usr/sbin:/sbin; exec ip -batch - <<END\n"
+			"link add name " NET_INTERFACE " type veth peer name side1\n"
+			"link set side1 addrgenmode none up\n"
+			"link set " NET_INTERFACE " up\n"
+			"address add " NET_INTERFACE_IPV4 "/24 dev " NET_INTERFACE "\n"
+			"address add " NET_INTERFACE_IPV6 "/64 dev " NET_INTERFACE " nodad\n"
+			"route add 224.0.0.0/4 dev " NET_INTERFACE "\n"
+			"route add multicast ff00::/8 dev " NET_INTERFACE " table local metric 1\n"
+			"END"),
+		 0);
+}

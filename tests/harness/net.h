@@ -49,3 +49,8 @@ int net_receive_descriptor(int channel);
 
 /* Moves the process to a new network namespace with loopback up, or skips the case. */
 void net_enter_namespace(void);
+/* There, adds an Ethernet interface that leads nowhere, and takes all multicast. */
+void net_add_interface(void);
+#define NET_INTERFACE "side0"
+#define NET_INTERFACE_IPV4 "198.51.100.1"
+#define NET_INTERFACE_IPV6 "2001:db8:1::1"

@@ -11,7 +11,8 @@ static void put(struct dgram_ring *ring, uint8_t fill)
 	static uint8_t bytes[SIZE];
 
 	memset(bytes, fill, sizeof(bytes));
-	dgram_ring_put(ring, NULL, &(struct datagram){ &(struct iovec){ bytes, SIZE }, 1, SIZE, 0 },
+	dgram_ring_put(ring, NULL,
+		       &(struct datagram){ .parts = &(struct iovec){ bytes, SIZE }, .size = SIZE },
 		       0);
 }
 

@@ -6,6 +6,7 @@ nodist_EXTRA_tests_datagrams_SOURCES = tests/link-as-c++.cc
 tests_datagrams_SOURCES = \
 	tests/udp/bad_peer.c \
 	tests/udp/calls.c \
+	tests/udp/control.c \
 	tests/udp/delivery.c \
 	tests/udp/fallback.c \
 	tests/udp/memory.c \
@@ -13,6 +14,8 @@ tests_datagrams_SOURCES = \
 	tests/udp/numbers.c \
 	tests/udp/options.c \
 	tests/udp/pair.c tests/udp/pair.h \
+	tests/udp/segments.c \
+	tests/udp/shared_port.c \
 	tests/udp/sharing.c \
 	tests/udp/shortage.c \
 	tests/udp/succession.c \

@@ -25,7 +25,7 @@ static struct endpoint endpoint_at(uint8_t first_byte, uint16_t port)
 static uint32_t claim(struct pair *pair, struct endpoint source, uid_t user)
 {
 	const struct name name = name_of_rx(cookie_of(pair->receiver));
-	const struct shm_claim message = { source, endpoint_at(127, net_port(pair->receiver)) };
+	const struct shm_claim message = { source, endpoint_at(127, net_port(pair->receiver)), 64 };
 	const int fd = MUST(socket(AF_UNIX, SOCK_STREAM, 0));
 	const uid_t own = geteuid();
 	uint32_t verdict;

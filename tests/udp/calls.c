@@ -320,20 +320,6 @@ TEST_IN_C(Datagram, PiecesSentWithMoreMakeOneDatagramInItsPlace)
 	status_check_reason(pair.sender, "kernel_call");
 }
 
-TEST_IN_C(Datagram, SegmentationStaysOnTheKernelWhileItIsSet)
-{
-	struct pair pair = pair_fast(NET_IPV4);
-	char bytes[300] = "";
-
-	net_set_option(pair.sender, SOL_UDP, UDP_SEGMENT, 100);
-	CHECK_EQ(sendto(pair.sender, bytes, sizeof(bytes), 0, &pair.to.any, pair.to.size), 300);
-	for (int i = 0; i < 3; i++)
-		CHECK_EQ(recv(pair.receiver, bytes, sizeof(bytes), 0), 100);
-	status_check_reason(pair.sender, "socket_option");
-	net_set_option(pair.sender, SOL_UDP, UDP_SEGMENT, 0);
-	pair_make_fast(&pair);
-}
-
 TEST_IN_C(Datagram, ASocketFilterSeesEveryLaterDatagram)
 {
 	struct sock_filter drop_all = BPF_STMT(BPF_RET | BPF_K, 0);
@@ -357,10 +343,10 @@ TEST_IN_C(Datagram, ControlMessagesThatOnlyTheKernelHasKeepItThere)
 	struct pair pair = pair_fast(NET_IPV4);
 	struct inbox inbox;
 
-	net_set_option(pair.receiver, SOL_IP, IP_RECVTTL, 1);
+	net_set_option(pair.receiver, SOL_IP, IP_RECVORIGDSTADDR, 1);
 	pair_send(&pair, SMALL);
 	receive_message(pair.receiver, &inbox);
-	CHECK(control_find(&inbox.message, SOL_IP, IP_TTL));
+	CHECK(control_find(&inbox.message, SOL_IP, IP_ORIGDSTADDR));
 	status_check_reason(pair.receiver, "socket_option");
 }
 

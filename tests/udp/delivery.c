@@ -455,27 +455,6 @@ TEST_IN_C(Delivery, ASenderThatConnectsElsewhereFollows)
 	check_source(&first, NET_IPV4);
 }
 
-TEST_IN_C(Delivery, ALaterAndMoreSpecificBindTakesTheNextDatagram)
-{
-	struct pair pair = pair_to_wildcard(NET_IPV4, NET_IPV4, 0);
-	const int wildcard = pair.receiver;
-
-	pair_make_fast(&pair);
-	net_set_option(wildcard, SOL_SOCKET, SO_REUSEADDR, 1);
-	pair_await_reason(&pair, wildcard, "port_shared");
-	pair.receiver = bind_reusing(&pair.to, SO_REUSEADDR);
-	pair_exchange_slow(&pair);
-	check_is_empty(wildcard);
-}
-
-TEST_IN_C(Delivery, AReusePortGroupStaysOnTheKernel)
-{
-	struct pair pair = pair_to_wildcard(NET_IPV4, NET_IPV4, SO_REUSEPORT);
-
-	pair_exchange_slow(&pair);
-	status_check_reason(pair.receiver, "port_shared");
-}
-
 /* As iperf3's server does. */
 TEST_IN_C(Delivery, ConnectedSocketsOnOnePortEachGetTheirOwnPeer)
 {

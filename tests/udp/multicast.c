@@ -383,8 +383,8 @@ TEST_IN_C(Multicast, WithoutAMirrorAMemberThatCannotHearSaysSoOnce)
 		const int fd = member_of(group_of(kind, 1), 0);
 
 		MUST(dup2(MUST(memfd_create("log", 0)), STDERR_FILENO));
-		net_set_option(fd, SOL_IP, IP_RECVTTL, 1);
-		net_set_option(fd, SOL_IP, IP_RECVTOS, 1);
+		net_set_option(fd, SOL_IP, IP_RECVORIGDSTADDR, 1);
+		net_set_option(fd, SOL_IP, IP_RECVFRAGSIZE, 1);
 		counts[kind == MIRRORED] = count_complaints("socket_option");
 		MUST(dup2(saved, STDERR_FILENO));
 	}

@@ -168,3 +168,64 @@ const void *control_find(struct msghdr *message, int level, int type)
 			return CMSG_DATA(header);
 	return NULL;
 }
+
+void parcel_init(struct parcel *parcel, struct pair *pair, size_t size)
+{
+	pattern_fill(parcel->bytes, size, pair->sent++, 0);
+	memset(parcel->control, 0, sizeof(parcel->control));
+	parcel->part = (struct iovec){ parcel->bytes, size };
+	parcel->message = (struct msghdr){
+		&pair->to.any, pair->to.size, &parcel->part, 1, parcel->control, 0, 0
+	};
+}
+
+void parcel_add(struct parcel *parcel, int level, int type, const void *value, size_t size)
+{
+	char *end = parcel->control + parcel->message.msg_controllen;
+
+	memcpy(end, &(struct cmsghdr){ CMSG_LEN(size), level, type }, sizeof(struct cmsghdr));
+	memcpy(end + CMSG_LEN(0), value, size);
+	parcel->message.msg_controllen += CMSG_SPACE(size);
+}
+
+void parcel_send(struct parcel *parcel, const struct pair *pair)
+{
+	const uint64_t before = status_of(pair->sender).fast_bytes_sent;
+	const size_t size = parcel->part.iov_len;
+
+	CHECK_EQ(MUST(sendmsg(pair->sender, &parcel->message, 0)), size);
+	if (test_path() == SHUNT_PATH_SHM) {
+		CHECK_EQ(status_of(pair->sender).fast_bytes_sent - before, size);
+		CHECK(!kernel_has_input(pair->receiver));
+	}
+	/* See lease_lapsed(). */
+	status_check_reason_is_not(pair->sender, "kernel_call");
+	status_check_reason_is_not(pair->sender, "socket_option");
+	status_check_reason_is_not(pair->receiver, "socket_option");
+}
+
+ssize_t parcel_receive(struct parcel *parcel, int fd, int flags)
+{
+	parcel->part = (struct iovec){ parcel->bytes, sizeof(parcel->bytes) };
+	parcel->message = (struct msghdr){ &parcel->name,
+					   sizeof(parcel->name),
+					   &parcel->part,
+					   1,
+					   parcel->control,
+					   sizeof(parcel->control),
+					   0 };
+	return recvmsg(fd, &parcel->message, flags);
+}
+
+int parcel_number(struct parcel *parcel, int level, int type)
+{
+	const uint8_t *value = control_find(&parcel->message, level, type);
+	struct cmsghdr header;
+	int number = 0;
+
+	CHECK(value);
+	memcpy(&header, value - CMSG_LEN(0), sizeof(header));
+	CHECK(header.cmsg_len == CMSG_LEN(1) || header.cmsg_len == CMSG_LEN(sizeof(number)));
+	memcpy(&number, value, header.cmsg_len - CMSG_LEN(0));
+	return number;
+}

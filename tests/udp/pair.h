@@ -64,3 +64,21 @@ void pair_await_reason(struct pair *pair, int fd, const char *reason);
 struct net_address address_any(enum net_family family, uint16_t port);
 /* The first control message of that level and type, or NULL. */
 const void *control_find(struct msghdr *message, int level, int type);
+
+/* A message with room for any datagram and its control data. */
+struct parcel {
+	struct msghdr message;
+	struct iovec part;
+	struct sockaddr_storage name;
+	_Alignas(struct cmsghdr) char control[512];
+	uint8_t bytes[LARGEST + 32];
+};
+
+/* The pair's next datagram, for parcel_send(). */
+void parcel_init(struct parcel *parcel, struct pair *pair, size_t size);
+void parcel_add(struct parcel *parcel, int level, int type, const void *value, size_t size);
+/* Sends it, and on one host proves the path. */
+void parcel_send(struct parcel *parcel, const struct pair *pair);
+ssize_t parcel_receive(struct parcel *parcel, int fd, int flags);
+/* The value of a control message that must be there, and have one byte or four. */
+int parcel_number(struct parcel *parcel, int level, int type);

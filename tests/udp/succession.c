@@ -138,7 +138,7 @@ static bool has_file(uint64_t cookie)
 	glob_t found;
 	bool exists;
 
-	snprintf(pattern, sizeof(pattern), "/dev/shm/shunt-queue-*-%" PRIx64, cookie);
+	snprintf(pattern, sizeof(pattern), "/dev/shm/shunt-queue2-*-%" PRIx64, cookie);
 	exists = !glob(pattern, 0, NULL, &found);
 	globfree(&found);
 	return exists;

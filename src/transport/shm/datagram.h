@@ -16,6 +16,7 @@
  */
 struct shm_claim {
 	struct endpoint source, destination;
+	uint32_t hop_limit;
 };
 
 enum shm_verdict {

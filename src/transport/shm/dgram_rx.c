@@ -35,6 +35,7 @@ struct sender {
 	struct handshake handshake;
 	struct reactor_fd entry;
 	struct flow flow;
+	uint8_t hop_limit;
 	bool admitted;
 	uint64_t verified;
 	struct dgram_ring *ring;
@@ -116,6 +117,7 @@ static int attach(struct handshake *handshake, struct session *session, enum shm
 	ring->prefix.answerer = sender->flow.local;
 	ring->prefix.arrival.flow = sender->flow;
 	ring->prefix.arrival.interface = interface_of_address(&sender->flow.local);
+	ring->prefix.arrival.hop_limit = sender->hop_limit;
 	sys_getsockopt(handshake->connection, SOL_SOCKET, SO_PEERCRED, &writer, sizeof(writer));
 	ring->source_pid = writer.pid;
 	ring->source_cookie = handshake->owner.cookie;
@@ -143,9 +145,11 @@ static const struct handshake_kind handshake_for_rx = { dgram_ring_memory_size, 
 /* The socket that has the flow's source is the one that a reply would reach. */
 static bool find_source(struct owner *owner, const struct flow *flow)
 {
-	return endpoint_is_ipv4(&flow->local) == endpoint_is_ipv4(&flow->remote) &&
-	       interface_of_address(&flow->local) && interface_of_address(&flow->remote) &&
-	       !owner_find_receiver(owner, &flow->local, &flow->remote);
+	const int interface = interface_of_address(&flow->remote);
+
+	return endpoint_is_ipv4(&flow->local) == endpoint_is_ipv4(&flow->remote) && interface &&
+	       interface_of_address(&flow->local) &&
+	       !owner_find_receiver(owner, &flow->local, &flow->remote, interface);
 }
 
 static enum shm_verdict judge(struct sender *sender)
@@ -180,6 +184,7 @@ static enum reason hear_claim(struct sender *sender)
 	if (size != sizeof(claim))
 		return size == -EAGAIN ? REASON_OFFERED : REASON_PROTOCOL;
 	sender->flow = (struct flow){ claim.destination, claim.source };
+	sender->hop_limit = (uint8_t)claim.hop_limit;
 	verdict = judge(sender);
 	liveness = verdict == SHM_ADMITTED ? liveness_hold() : -EOPNOTSUPP;
 	if (liveness < 0 && liveness != -EOPNOTSUPP)

@@ -4,6 +4,8 @@
 #include <sys/epoll.h>
 
 #include "base/at_fork.h"
+#include "base/envelope.h"
+#include "base/netlink.h"
 #include "base/ownfd.h"
 #include "base/pool.h"
 #include "base/sys.h"
@@ -23,6 +25,8 @@
 #define FLOOD_LOOK_INTERVAL (8 * MICROSECOND)
 /* After giving the reader this CPU did not let it catch up. */
 #define YIELD_PAUSE (10 * MILLISECOND)
+/* The coarse clock may lag by a tick or two. */
+#define RENEW_INTERVAL (DATAGRAM_LEASE - 20 * MILLISECOND)
 #define REQUEUE_NAP (50 * MICROSECOND)
 /* However a reader moves the head, it holds up no send for longer. */
 #define REQUEUE_LIMIT SECOND
@@ -32,7 +36,7 @@ struct shm_tx {
 	struct dgram_ring *ring;
 	uint64_t renewed; /* by the wall clock, which each datagram needs anyway */
 	const _Atomic uint32_t *liveness;
-	uint32_t told_epoch;
+	uint32_t told_epoch, known_doubts;
 	struct session *session;
 	struct session_client client;
 	struct throttle throttle;
@@ -43,6 +47,8 @@ struct shm_tx {
 
 	struct list node;
 	struct flow flow;
+	int interface; /* that has the destination */
+	uint8_t hop_limit;
 	struct handshake handshake;
 	struct reactor_fd entry;
 	bool admitted;
@@ -140,7 +146,7 @@ static bool reaches_receiver(const struct shm_tx *tx)
 {
 	struct owner owner;
 
-	return !owner_find_receiver(&owner, &tx->flow.local, &tx->flow.remote) &&
+	return !owner_find_receiver(&owner, &tx->flow.local, &tx->flow.remote, tx->interface) &&
 	       owner.cookie == tx->handshake.owner.cookie;
 }
 
@@ -148,6 +154,7 @@ static bool reaches_receiver(const struct shm_tx *tx)
 static NOINLINE void renew(struct shm_tx *tx)
 {
 	tx->renewed = clock_read(CLOCK_REALTIME_COARSE);
+	tx->known_doubts = load_acquire(&tx->ring->control->doubts);
 	if (liveness_is_lost(tx->liveness) || !reaches_receiver(tx) ||
 	    sys_poll_one(tx->session->wake_socket, POLLRDHUP))
 		dgram_ring_close(tx->ring);
@@ -196,13 +203,13 @@ static enum reason state(struct tx_channel *base)
 	return REASON_NONE;
 }
 
-/* Going by the last look. One datagram may always be queued, so that the two ends copy at once. */
+/* Going by the last look. One send may always be queued, so that the two ends copy at once. */
 static ALWAYS_INLINE bool reader_lags(const struct dgram_ring *ring, size_t size)
 {
 	const uint64_t queued = ring->position - ring->known_head;
 
 	return unlikely(queued > load_relaxed(&ring->control->lag)) &&
-	       queued > dgram_ring_record_size(ring, size);
+	       queued > dgram_ring_record_size(ring, size + size / 8);
 }
 
 static bool reader_still_lags(struct shm_tx *tx, size_t size)
@@ -276,18 +283,21 @@ static size_t send_datagrams(struct tx_channel *base, const struct datagram *dat
 
 	/* Publishing needs this line; fetching it now overlaps that with the copy. */
 	prefetch_for_write(&ring->control->tail);
-	if (unlikely(now - tx->renewed >= DATAGRAM_LEASE || liveness_is_lost(tx->liveness)))
+	if (unlikely(now - tx->renewed >= RENEW_INTERVAL || liveness_is_lost(tx->liveness) ||
+		     load_relaxed(&ring->control->doubts) != tx->known_doubts))
 		renew(tx);
 	if (unlikely(load_relaxed(&ring->control->writer_cpu) != cpu))
 		store_relaxed(&ring->control->writer_cpu, cpu);
-	for (size_t put = 0, taken = 0; put < count;) {
-		const size_t size = datagrams[put].size;
+	for (size_t put = 0, taken = 0, size = 0; put < count;) {
 		int must_wake;
 
+		/* Segments are published together, and held back as the one send that they were. */
+		size = datagrams[put].size + (datagrams[put].flags & DATAGRAM_JOINED ? size : 0);
 		dgram_ring_put(ring, NULL, &datagrams[put++], now);
 		if (unlikely(datagrams->flags & DATAGRAM_AFTER_KERNEL) && put == 1)
 			tx->run_start = ring->published;
-		if (put < count && !reader_lags(ring, size))
+		if (put < count &&
+		    (datagrams[put].flags & DATAGRAM_JOINED || !reader_lags(ring, size)))
 			continue;
 		ring_tell_epoch(&ring->control->writer_epoch, &tx->told_epoch);
 		must_wake = dgram_ring_publish(ring);
@@ -346,7 +356,10 @@ static void recall(struct tx_channel *base, int fd)
 
 		dgram_ring_read(ring, position, &record, sizeof(record));
 		dgram_ring_locate(ring, position + sizeof(record), record.size, parts);
-		datagram_send_as(fd, &tx->flow.local, &tx->flow.remote, parts, 2);
+		envelope_send(&(struct envelope){ .flow = tx->flow,
+						  .traffic_class = record.traffic_class,
+						  .hop_limit = tx->hop_limit },
+			      fd, parts, 2);
 		position += dgram_ring_record_size(ring, record.size);
 	}
 }
@@ -392,7 +405,7 @@ static const struct tx_channel_ops shm_tx_ops = {
 
 static enum reason call(struct shm_tx *tx)
 {
-	const struct shm_claim claim = { tx->flow.local, tx->flow.remote };
+	const struct shm_claim claim = { tx->flow.local, tx->flow.remote, tx->hop_limit };
 	struct handshake *handshake = &tx->handshake;
 	const struct name name = name_of_rx(handshake->owner.cookie);
 	const int fd = unix_socket();
@@ -414,7 +427,7 @@ static enum reason call(struct shm_tx *tx)
 }
 
 static enum reason add_tx(const struct tx_channel_request *request, const struct owner *receiver,
-			  struct tx_channel **result)
+			  int interface, struct tx_channel **result)
 {
 	struct shm_tx *tx;
 	enum reason reason;
@@ -428,6 +441,8 @@ static enum reason add_tx(const struct tx_channel_request *request, const struct
 		.tx = { &shm_tx_ops },
 		.source_fd = request->fd,
 		.flow = request->flow,
+		.interface = interface,
+		.hop_limit = request->hop_limit,
 		.handshake = { .kind = &handshake_for_tx,
 			       .connection = -1,
 			       .owner = *receiver,
@@ -450,15 +465,16 @@ static enum reason add_tx(const struct tx_channel_request *request, const struct
 
 enum reason shm_look_up(const struct tx_channel_request *request, struct tx_channel **result)
 {
+	const struct flow *flow = &request->flow;
+	const int interface = interface_of_address(&flow->remote);
 	struct owner receiver;
-	const int error =
-		owner_find_receiver(&receiver, &request->flow.local, &request->flow.remote);
+	const int error = owner_find_receiver(&receiver, &flow->local, &flow->remote, interface);
 	enum reason reason;
 
 	if (error)
 		return error == -ENOENT ? REASON_NO_ANSWER : reason_of_shortage(error);
 	lock_take(&reactor_lock);
-	reason = add_tx(request, &receiver, result);
+	reason = add_tx(request, &receiver, interface, result);
 	lock_drop(&reactor_lock);
 	return reason;
 }

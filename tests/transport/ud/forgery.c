@@ -259,9 +259,11 @@ TEST_IN_C(UdGroup, PacketsCarryTheSocketsClassAndHopLimit)
 	request.traffic_class = 46 << 2;
 	request.hop_limit = 9;
 	stranger_join(member, request.flow.remote);
-	tx_channel_send(tx_channel_start(request), 0, 1316, 0);
+	tx_channel_send(tx_channel_start(request), 0, 1472, 0);
 	grh = stranger_receive(member, UD_GROUP_DATA, &header);
 	CHECK_EQ(tos_of(grh), 46 << 2);
 	CHECK_EQ(grh[GRH_SIZE - sizeof(struct iphdr) + offsetof(struct iphdr, ttl)], 9);
-	CHECK_EQ(member->completion.byte_len, GRH_SIZE + UD_GROUP_MTU);
+	/* In one packet. */
+	CHECK_EQ(member->completion.byte_len,
+		 GRH_SIZE + sizeof(header) + sizeof(struct ud_group) + 1472);
 }

@@ -70,7 +70,7 @@ static void deliver(struct sink *sink, const struct arrival *arrival,
 	struct mailbox *mailbox = mailbox_of(sink);
 	uint8_t *bytes = malloc(datagram->size + 1);
 
-	CHECK(bytes && mailbox->count < MAILBOX_SIZE && datagram->part_count == 1);
+	CHECK(bytes && mailbox->count < MAILBOX_SIZE);
 	memcpy(bytes, datagram->parts->iov_base, datagram->size);
 	mailbox->letters[mailbox->count] =
 		(struct letter){ *arrival, datagram->size, datagram->flags, bytes };
@@ -210,7 +210,7 @@ bool tx_channel_try_send(struct tx_channel *tx, uint64_t number, size_t size, ui
 	const struct iovec parts[] = {
 		{ NULL, 0 }, { bytes, cut }, { NULL, 0 }, { bytes + cut, size - cut }
 	};
-	const struct datagram datagram = { parts, ARRAY_SIZE(parts), size, flags };
+	const struct datagram datagram = { .parts = parts, .size = size, .flags = (uint8_t)flags };
 
 	pattern_fill(bytes, size, MAILBOX_SEED + number, 0);
 	return tx->ops->send(tx, &datagram, 1);

@@ -85,7 +85,7 @@ enum reason stranger_ask(struct stranger *stranger, struct endpoint destination,
 				      .question = ud_greeting_for(UD_QUESTION_MAGIC, &source,
 								  &destination) };
 	lookup->question.qp_num = stranger->id->qp->qp_num;
-	lookup->question.mtu = UD_GROUP_MTU;
+	lookup->question.mtu = 1024;
 	if (spoil)
 		spoil(&lookup->question, false);
 	ud_sign_question(lookup);

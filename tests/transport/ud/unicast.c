@@ -61,7 +61,7 @@ TEST_IN_C(Ud, ABatchLongerThanTheSendQueueKeepsItsOrder)
 	for (size_t i = 0; i < DATAGRAM_MAX_BATCH; i++) {
 		pattern_fill(bytes[i], sizeof(bytes[i]), MAILBOX_SEED + i, 0);
 		parts[i] = (struct iovec){ bytes[i], sizeof(bytes[i]) - i };
-		batch[i] = (struct datagram){ &parts[i], 1, parts[i].iov_len, 0 };
+		batch[i] = (struct datagram){ .parts = &parts[i], .size = parts[i].iov_len };
 	}
 	for (size_t done = 0; done < DATAGRAM_MAX_BATCH;) {
 		CHECK_EQ(tx_channel_settle(tx), REASON_NONE);

@@ -15,7 +15,7 @@ static struct ud_lookup look_up(void)
 				    ud_greeting_for(UD_ANSWER_MAGIC, &source, &destination) };
 
 	lookup.question.qp_num = lookup.answer.qp_num = QP_NUM;
-	lookup.question.mtu = lookup.answer.mtu = UD_GROUP_MTU;
+	lookup.question.mtu = lookup.answer.mtu = 1024;
 	ud_sign_question(&lookup);
 	ud_sign_answer(&lookup);
 	CHECK_EQ(ud_check_question(&lookup), UD_ACCEPTED);
@@ -73,10 +73,11 @@ TEST_IN_C(UdWire, NoLookupPortNeedsPrivileges)
 }
 
 /* Hosts that run different releases depend on these bytes. */
-TEST_IN_C(UdWire, VersionTwoKeepsItsLayout)
+TEST_IN_C(UdWire, VersionThreeKeepsItsLayout)
 {
-	static const uint8_t bytes[] = { 'S', 'U', 2, UD_DATA, 9, 0, 0, 0, 1, 2, 3, 4,	 5,
-					 6,   7,   8, 12,      0, 5, 0, 2, 0, 1, 0, 'h', 'i' };
+	static const uint8_t bytes[] = { 'S', 'U', 3,  UD_DATA, 9,  0, 0, 0, 1,	  2,  3, 4,
+					 5,   6,   7,  8,	12, 0, 5, 0, 2,	  0,  7, 0,
+					 1,   184, 64, 0,	0,  0, 0, 0, 'h', 'i' };
 	struct ud_packet packet;
 
 	CHECK(ud_parse(&packet, bytes, sizeof(bytes)));
@@ -84,6 +85,8 @@ TEST_IN_C(UdWire, VersionTwoKeepsItsLayout)
 	CHECK_EQ(packet.header.token, 0x0807060504030201);
 	CHECK_EQ(ud_fragment_count(&packet.header), 3);
 	CHECK_EQ(packet.header.flags, DATAGRAM_AFTER_KERNEL);
+	CHECK(packet.header.gap == 7 && packet.header.traffic_class == 184 &&
+	      packet.header.hop_limit == 64);
 	CHECK(packet.size == 2 && !memcmp(packet.bytes, "hi", 2));
 	for (size_t size = 0; size < sizeof(bytes); size++)
 		CHECK(!ud_parse(&packet, bytes, size));

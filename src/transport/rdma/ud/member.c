@@ -48,8 +48,7 @@ void members_deliver(const struct receipt *receipt, const struct flow *flow, con
 	token_for_each(entry, &members, key_of(&flow->local)) {
 		const struct member *member = container_of(entry, struct member, entry);
 		const struct membership *membership = &member->membership;
-		const struct arrival arrival = { *flow, membership->interface, 0,
-						 receipt->device_time };
+		struct arrival arrival = { .flow = *flow, .interface = membership->interface };
 
 		if (!member->rx || member->user.ud_port != receipt->ud_port ||
 		    membership->group.port != flow->local.port)
@@ -57,7 +56,7 @@ void members_deliver(const struct receipt *receipt, const struct flow *flow, con
 		if (!(header->flags & DATAGRAM_NO_LOOP) ||
 		    memcmp(membership->local.address, flow->remote.address,
 			   sizeof(flow->remote.address)))
-			rx_channel_deliver(member->rx, &arrival, header, bytes, lost);
+			rx_channel_deliver(member->rx, &arrival, receipt, bytes, lost);
 	}
 }
 

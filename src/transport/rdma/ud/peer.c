@@ -218,8 +218,7 @@ static void take_data(struct peer *peer, const struct receipt *receipt)
 
 	if (!bytes)
 		return;
-	peer->arrival.device_time = receipt->device_time;
-	rx_channel_deliver(peer->rx, &peer->arrival, header, bytes,
+	rx_channel_deliver(peer->rx, &peer->arrival, receipt, bytes,
 			   numbering_take(&peer->numbering, header->sequence));
 	if ((int32_t)(header->sequence - peer->next_credit) >= 0)
 		give_credit(peer, header);

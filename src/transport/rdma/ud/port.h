@@ -120,5 +120,7 @@ void ud_ports_drain(void);
 void ud_ports_try_drain(void);
 /* Whether the packet's network header names the group that it claims to be for. */
 bool receipt_is_to_group(const struct receipt *receipt);
+/* What the kernel's copy of the datagram would have left. */
+uint8_t receipt_hop_limit(const struct receipt *receipt);
 /* Where the fabric shows a packet's source address, whether it is this one. */
 bool receipt_is_from(const struct receipt *receipt, const struct endpoint *source);

@@ -8,27 +8,6 @@
 #define SPIN_TIME (20 * MICROSECOND)
 #define NAP (20 * MICROSECOND)
 
-/* A place in a datagram's parts. */
-struct cursor {
-	const struct iovec *part;
-	size_t offset;
-};
-
-static void gather(uint8_t *to, struct cursor *cursor, size_t size)
-{
-	while (size) {
-		const size_t count = min_size(size, cursor->part->iov_len - cursor->offset);
-
-		if (count)
-			memcpy(to, (const uint8_t *)cursor->part->iov_base + cursor->offset, count);
-		to += count;
-		size -= count;
-		cursor->offset += count;
-		if (cursor->offset == cursor->part->iov_len)
-			*cursor = (struct cursor){ cursor->part + 1, 0 };
-	}
-}
-
 static void reap(struct ud_port *ud_port)
 {
 	struct ibv_wc entries[REAP_BATCH];
@@ -123,15 +102,16 @@ bool ud_port_queue(struct ud_port *ud_port, const struct target *target, struct 
 		   const struct ud_group *group, const struct datagram *datagram)
 {
 	const size_t start = sizeof(header) + (group ? sizeof(*group) : 0);
-	struct cursor cursor = { datagram->parts, 0 };
-	size_t left = datagram->size;
+	struct datagram rest = *datagram;
 
 	header.size = (uint16_t)datagram->size;
-	header.flags = (uint16_t)datagram->flags;
+	header.flags = datagram->flags;
+	header.traffic_class = datagram->traffic_class;
+	header.gap = datagram->gap;
 	header.stride = (uint16_t)(target->mtu - start);
 	header.index = 0;
 	do {
-		const size_t size = min_size(left, header.stride);
+		const size_t size = min_size(rest.size, header.stride);
 		uint8_t *slot = chain(ud_port, target, start + size);
 
 		if (!slot)
@@ -139,10 +119,9 @@ bool ud_port_queue(struct ud_port *ud_port, const struct target *target, struct 
 		memcpy(slot, &header, sizeof(header));
 		if (group)
 			memcpy(slot + sizeof(header), group, sizeof(*group));
-		gather(slot + start, &cursor, size);
+		datagram_take(&rest, slot + start, size);
 		header.index++;
-		left -= size;
-	} while (left);
+	} while (rest.size);
 	return true;
 }
 

@@ -15,6 +15,7 @@
 #define RETIRED_TOKENS 256
 /* RoCE v2 puts an IPv4 header in the second half of the space for a GRH. */
 #define IPV4_HEADER_OFFSET 20
+#define IPV4_TTL_OFFSET 28
 #define IPV4_SOURCE_OFFSET 32
 #define IPV4_FIRST_BYTE 0x45
 /* The bits of an IPv4 group that its InfiniBand GID keeps. */
@@ -48,6 +49,16 @@ bool receipt_is_from(const struct receipt *receipt, const struct endpoint *sourc
 	    !memcmp(grh + IPV4_SOURCE_OFFSET, source->address + 12, 4))
 		return true;
 	return !memcmp(grh + offsetof(struct ibv_grh, sgid), source->address, 16);
+}
+
+uint8_t receipt_hop_limit(const struct receipt *receipt)
+{
+	const uint8_t *grh = receipt->grh, sent = receipt->packet.header.hop_limit;
+	const bool is_ipv4 = grh[IPV4_HEADER_OFFSET] == IPV4_FIRST_BYTE &&
+			     grh[IPV4_TTL_OFFSET + 1] == IPPROTO_UDP;
+	const uint8_t left = grh[is_ipv4 ? IPV4_TTL_OFFSET : offsetof(struct ibv_grh, hop_limit)];
+
+	return receipt->ud_port->ethernet && left && left < sent ? left : sent;
 }
 
 /* Every kind of header ends with the destination, and a group's GID with its IPv4 address. */

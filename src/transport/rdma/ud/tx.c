@@ -79,6 +79,7 @@ static size_t post(struct ud_tx *tx, const struct datagram *datagrams, size_t co
 	uint64_t ends[DATAGRAM_MAX_BATCH];
 	size_t taken = 0;
 
+	header.hop_limit = tx->request.hop_limit;
 	for (; taken < count; taken++) {
 		header.sequence = tx->sequence + (uint32_t)taken;
 		if (!ud_port_queue(ud_port, &tx->target, header, tx->multicast ? &tx->group : NULL,
@@ -249,7 +250,8 @@ enum reason tx_channel_connect(struct ud_tx *tx, const struct fabric_event *even
 	struct ibv_ah *ah;
 
 	fabric_mark(&address, traffic_class);
-	if (tx->multicast)
+	/* On Ethernet it is the IP header's, which routers count down as they do the kernel's. */
+	if (tx->multicast || (tx->user.ud_port->ethernet && tx->request.hop_limit))
 		address.grh.hop_limit = tx->request.hop_limit;
 	else if (tx->request.hop_limit && tx->request.hop_limit < address.grh.hop_limit)
 		address.grh.hop_limit = tx->request.hop_limit;

@@ -71,8 +71,8 @@ bool ud_token_is_retired(uint64_t token);
 /* rx.c */
 enum reason ud_listen(const struct rx_channel_request *request, struct rx_channel **rx);
 /* Needs ud_receive_lock. Hands over a whole datagram, after counting those lost before it. */
-void rx_channel_deliver(const struct ud_rx *rx, const struct arrival *arrival,
-			const struct ud_header *header, const uint8_t *bytes, uint32_t lost);
+void rx_channel_deliver(const struct ud_rx *rx, struct arrival *arrival,
+			const struct receipt *receipt, const uint8_t *bytes, uint32_t lost);
 /* The rest are for the worker. */
 enum reason rx_channel_admits(struct ud_rx *rx, const struct flow *flow);
 /* The rx channel that the kernel would give a flow to. REASON_NO_ANSWER if none has that port. */

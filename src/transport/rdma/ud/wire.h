@@ -7,7 +7,7 @@
 #include "session/proof.h"
 #include "transport/datagram.h"
 
-#define UD_VERSION 2
+#define UD_VERSION 3
 #define UD_QUESTION_MAGIC UINT32_C(0x4c746853) /* "ShtL" */
 #define UD_ANSWER_MAGIC UINT32_C(0x41746853)   /* "ShtA" */
 #define UD_PACKET_MAGIC UINT16_C(0x5553)       /* "SU" */
@@ -17,8 +17,8 @@
 #define UD_MAX_IPV4_DATAGRAM 65507
 #define UD_MIN_MTU 256
 #define UD_MAX_MTU 4096
-/* A group's sender cannot ask its members, and every 1500-byte link carries this much. */
-#define UD_GROUP_MTU 1024
+/* A group's sender cannot ask its members, so each has room for this: any Ethernet datagram. */
+#define UD_GROUP_MTU 1536
 #define UD_MAX_FRAGMENTS 384
 
 enum ud_refusal {
@@ -75,11 +75,14 @@ struct ud_header {
 		/* The packet has up to `stride` of the datagram's bytes, from index * stride on. */
 		struct {
 			uint16_t size, stride, index;
-			uint16_t flags; /* enum datagram_flag */
+			uint16_t gap; /* this and the fields below as in struct datagram */
 		};
 		/* RENEW and GRANT: when the sender asked, by its own clock. */
 		uint64_t stamp;
 	};
+	uint8_t flags, traffic_class;
+	uint8_t hop_limit; /* the sending socket's */
+	uint8_t unused[5];
 };
 
 struct ud_group {
