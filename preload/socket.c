@@ -137,6 +137,7 @@ EXPORT int setsockopt(int fd, int level, int name, const void *value, socklen_t 
 {
 	int result;
 
+	KEEPING_ERRNO(udp_expect_option(fd, level, name, true));
 	KEEPING_ERRNO(result = tcp_option_check(fd, level, name));
 	result = result ? (int)with_errno(result) : REAL(setsockopt)(fd, level, name, value, size);
 	if (!result)
@@ -154,6 +155,7 @@ EXPORT int getsockopt(int fd, int level, int name, void *value, socklen_t *size)
 {
 	int result;
 
+	KEEPING_ERRNO(udp_expect_option(fd, level, name, false));
 	KEEPING_ERRNO(result = tcp_option_answer(fd, level, name, value, size));
 	if (result)
 		return 0;

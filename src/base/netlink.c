@@ -11,6 +11,8 @@
 
 /* The kernel fills no more than this, unless it has seen a larger buffer. */
 #define DUMP_SIZE 8192
+/* In every network namespace. */
+#define LOOPBACK_INDEX 1
 
 struct route_message {
 	struct nlmsghdr header;
@@ -155,11 +157,17 @@ static int ask_route(struct hop *hop, const struct flow *flow, int interface, ui
 int hop_find(struct hop *hop, const struct flow *flow, int interface)
 {
 	const int error = ask_route(hop, flow, interface, 0);
+	const bool ipv4 = endpoint_is_ipv4(&flow->remote);
 
 	if (error)
 		return error;
-	return endpoint_is_wildcard(&hop->source) ||
-			       endpoint_is_ipv4(&hop->source) != endpoint_is_ipv4(&flow->remote)
+	/* IPv4 sends to a group from no address at all, as by a route through loopback. */
+	if (endpoint_is_wildcard(&hop->source) && ipv4 && endpoint_is_multicast(&flow->remote)) {
+		endpoint_set_address(&hop->source, &(struct in_addr){ INADDR_ANY },
+				     sizeof(struct in_addr));
+		return 0;
+	}
+	return endpoint_is_wildcard(&hop->source) || endpoint_is_ipv4(&hop->source) != ipv4
 		       ? -ENETUNREACH
 		       : 0;
 }
@@ -173,4 +181,15 @@ int interface_of_address(const struct endpoint *endpoint)
 	if (endpoint_is_wildcard(endpoint) || ask_route(&hop, &flow, 0, RTM_F_FIB_MATCH))
 		return 0;
 	return hop.kind == HOP_LOCAL ? hop.interface : 0;
+}
+
+bool address_is_local(const struct endpoint *source, int interface)
+{
+	struct hop hop;
+
+	if (endpoint_is_wildcard(source))
+		return interface <= LOOPBACK_INDEX;
+	return !ask_route(&hop, &(struct flow){ .remote = *source },
+			  endpoint_is_link_local(source) ? interface : 0, 0) &&
+	       hop.kind == HOP_LOCAL;
 }

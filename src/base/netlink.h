@@ -30,3 +30,6 @@ int hop_find(struct hop *hop, const struct flow *flow, int interface);
 
 /* The interface that has the address, or 0 if it is not one of this host's. */
 int interface_of_address(const struct endpoint *endpoint);
+/* Whether a datagram that came by that interface, if known, from that source was sent on this host.
+ */
+bool address_is_local(const struct endpoint *source, int interface);

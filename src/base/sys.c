@@ -92,34 +92,43 @@ static void *map_unseen_file(void *address, size_t size, int protection, int fla
 }
 
 /* The kernel does not fill what cannot be touched. */
-static void *map_unlocked(size_t size, int flags, int fd)
+static void *map_unlocked(size_t size, int protection, int flags, int fd)
 {
 	void *memory = map_unseen_file(NULL, size, PROT_NONE, flags, fd);
 
 	if (memory == MAP_FAILED)
 		return memory;
 	sys_call(SYS_munlock, memory, size);
-	if (!sys_call(SYS_mprotect, memory, size, PROT_READ | PROT_WRITE))
+	if (!sys_call(SYS_mprotect, memory, size, protection))
 		return memory;
 	sys_unmap(memory, size);
 	return MAP_FAILED;
 }
 
 /* Through libc, so that sanitizers see the mapping. */
-static void *map(void *address, size_t size, int flags, int fd)
+static void *map_as(void *address, size_t size, int protection, int flags, int fd)
 {
 	const int saved_errno = errno;
 
 	if (fd < 0)
 		flags |= MAP_ANONYMOUS | MAP_NORESERVE;
 	if (seccomp_copies &&
-	    !seccomp_is_harmless(SYS_mmap, (const long[]){ (long)address, (long)size,
-							   PROT_READ | PROT_WRITE, flags, fd, 0 }))
+	    !seccomp_is_harmless(SYS_mmap, (const long[]){ (long)address, (long)size, protection,
+							   flags, fd, 0 }))
 		return NULL;
 	if (sys_maps_unlocked && !address && !seccomp_copies)
-		return mapped(map_unlocked(size, flags, fd), saved_errno);
-	return mapped(map_unseen_file(address, size, PROT_READ | PROT_WRITE, flags, fd),
-		      saved_errno);
+		return mapped(map_unlocked(size, protection, flags, fd), saved_errno);
+	return mapped(map_unseen_file(address, size, protection, flags, fd), saved_errno);
+}
+
+static void *map(void *address, size_t size, int flags, int fd)
+{
+	return map_as(address, size, PROT_READ | PROT_WRITE, flags, fd);
+}
+
+void *sys_map_to_read(size_t size, int fd)
+{
+	return map_as(NULL, size, PROT_READ, MAP_SHARED, fd);
 }
 
 void *sys_map(size_t size, int fd)
@@ -164,7 +173,7 @@ void sys_unmap(void *memory, size_t size)
 		munmap(memory, size);
 }
 
-int sys_memfd(const char *name, size_t size)
+static int make_memfd(const char *name, size_t size, int seals)
 {
 	struct rlimit limit = { 0 };
 	int fd, error;
@@ -176,11 +185,21 @@ int sys_memfd(const char *name, size_t size)
 		return fd;
 	error = (int)sys_call(SYS_ftruncate, fd, size);
 	if (!error)
-		error = sys_fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL);
+		error = sys_fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | seals);
 	if (!error)
 		return fd;
 	sys_close(fd);
 	return error;
+}
+
+int sys_memfd(const char *name, size_t size)
+{
+	return make_memfd(name, size, F_SEAL_SEAL);
+}
+
+int sys_memfd_unsealed(const char *name, size_t size)
+{
+	return make_memfd(name, size, 0);
 }
 
 int sys_read_text(const char *path, char *text, size_t size)

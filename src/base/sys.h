@@ -142,6 +142,7 @@ uint32_t sys_poll_one(int fd, uint32_t events);
 
 /* Maps read-write memory: private and zeroed if fd is negative, else shared. NULL on failure. */
 void *sys_map(size_t size, int fd);
+void *sys_map_to_read(size_t size, int fd);
 /* Zeroed memory that forked children share. */
 void *sys_map_shared(size_t size);
 /* A second mapping of the same shared pages. */
@@ -158,6 +159,8 @@ extern _Atomic bool sys_has_lacked_memory;
 
 /* A close-on-exec memfd whose size is sealed. Respects RLIMIT_FSIZE instead of raising SIGXFSZ. */
 int sys_memfd(const char *name, size_t size);
+/* The same, to which further seals can be added. */
+int sys_memfd_unsealed(const char *name, size_t size);
 
 /* Reads the start of a small file as a string. Returns its length. */
 int sys_read_text(const char *path, char *text, size_t size);

@@ -75,6 +75,16 @@ void udp_addressed(int fd, const struct sockaddr *remote, socklen_t size)
 	thread_leave();
 }
 
+void udp_expect_option(int fd, int level, int name, bool sets)
+{
+	struct udp *udp = dgram_minds_option(level, name, sets) ? enter(fd) : NULL;
+
+	if (!udp)
+		return;
+	dgram_expect_option(&udp->dgram);
+	leave(udp);
+}
+
 void udp_option_set(int fd, int level, int name, const void *value, socklen_t size)
 {
 	struct udp *udp =

@@ -22,6 +22,8 @@ static ALWAYS_INLINE void udp_leave(struct udp *udp, enum direction direction, b
 void udp_created(int fd);
 /* After bind, for which `remote` is NULL, or connect. */
 void udp_addressed(int fd, const struct sockaddr *remote, socklen_t size);
+/* Before setsockopt, or else getsockopt. */
+void udp_expect_option(int fd, int level, int name, bool sets);
 void udp_option_set(int fd, int level, int name, const void *value, socklen_t size);
 /* After a call that may have changed O_NONBLOCK or a timeout. */
 void udp_settings_changed(int fd);

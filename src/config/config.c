@@ -151,13 +151,14 @@ static bool has_group(const struct value_list *subnets)
 	return false;
 }
 
-bool config_has_groups_at(const struct endpoint *local)
+bool config_has_groups_at(const struct endpoint *local, bool only_rdma)
 {
 	for (size_t i = 0; i < config.rule_count; i++) {
 		const struct rule *rule = &config.rules[i];
 
-		if (rule->is_for_this_program && rule_asks_for_rdma(rule) &&
-		    has_group(&rule->when.address) &&
+		if (rule->is_for_this_program &&
+		    ((rule_asks_for_rdma(rule) && has_group(&rule->when.address)) ||
+		     (!only_rdma && !rule->policy.mirror)) &&
 		    (!rule->when.port.count || ports_contain(&rule->when.port, local)))
 			return true;
 	}

@@ -75,8 +75,11 @@ struct policy config_policy(int protocol, enum role role, const struct flow *flo
  * local end for a server.
  */
 bool config_group_policy(enum role role, const struct flow *flow, struct policy *policy);
-/* Whether such a rule could apply to a group that a socket on this port joins. */
-bool config_has_groups_at(const struct endpoint *local);
+/*
+ * Whether such a rule could apply to a group that a socket on this port joins; or unless
+ * `only_rdma`, one with mirror = false.
+ */
+bool config_has_groups_at(const struct endpoint *local, bool only_rdma);
 
 /* Whether the operator asked for RDMA at all. */
 static inline bool config_enables_rdma(const struct config *values)

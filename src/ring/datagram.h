@@ -18,7 +18,10 @@ enum datagram_flag {
 	DATAGRAM_NO_LOOP = 1 << 2,
 	/* It and the one before it were one send with UDP_SEGMENT. */
 	DATAGRAM_JOINED = 1 << 3,
-	DATAGRAM_ALL_FLAGS = (1 << 4) - 1
+	DATAGRAM_ALL_FLAGS = (1 << 4) - 1,
+	/* Set by a receiver: it was sent on this host, at a time to hold against the kernel's
+	 * stamps. */
+	DATAGRAM_TIMED = 1 << 4
 };
 
 struct datagram {

@@ -49,6 +49,14 @@ void *memory_map(size_t size, int fd)
 	return memory;
 }
 
+void *memory_map_to_read(size_t size, int fd)
+{
+	void *memory = sys_map_to_read(size, fd);
+
+	mapped_size += memory ? size : 0;
+	return memory;
+}
+
 void *memory_map_again(void *memory, size_t size)
 {
 	void *again = sys_map_again(memory, size);

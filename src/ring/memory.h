@@ -12,6 +12,7 @@
  * fd is negative. NULL on failure; undo it with memory_unmap().
  */
 void *memory_map(size_t size, int fd);
+void *memory_map_to_read(size_t size, int fd);
 void *memory_map_again(void *memory, size_t size);
 void memory_unmap(void *memory, size_t size);
 /* How much more rings may map, so that the program does not run into `ulimit -v` for their sake. */

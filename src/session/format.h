@@ -27,7 +27,9 @@ struct shm_message {
 enum mail_kind {
 	MAIL_NONE, /* a byte of this alone is a wake-up */
 	MAIL_OFFER,
-	MAIL_ANSWER
+	MAIL_ANSWER,
+	/* For the client in `slot`: a group's ring, with its id as cookie and its mark as block. */
+	MAIL_GENERATION
 };
 
 /* What takes the place of those two once there is a session. It comes with SCM_CREDENTIALS. */

@@ -87,10 +87,8 @@ const _Atomic uint32_t *liveness_map(int fd)
 
 	if (fd < 0)
 		return &never_marked;
-	if (!is_safe_memory(fd, page_size(), false) || !sys_may_call(SYS_mmap))
-		return NULL;
-	page = mmap(NULL, page_size(), PROT_READ, MAP_SHARED, fd, 0);
-	return page == MAP_FAILED ? NULL : (void *)(page + page_size() - SHARED_PART);
+	page = is_safe_memory(fd, page_size(), false) ? sys_map_to_read(page_size(), fd) : NULL;
+	return page ? (void *)(page + page_size() - SHARED_PART) : NULL;
 }
 
 void liveness_unmap(const _Atomic uint32_t *word)

@@ -179,6 +179,19 @@ static bool expects_mail(const struct session *session)
 	return load_relaxed(&own_ready_set(session)->mail_count) != session->mail_count;
 }
 
+static void deliver(const struct session *session, const struct mail *mail)
+{
+	const uint32_t slot = mail->content.slot;
+	struct session_client *client = slot < session->slot_end ? session->clients[slot] : NULL;
+
+	if (mail->content.kind != MAIL_GENERATION) {
+		if (mail->content.kind && session->deliver)
+			session->deliver(mail);
+	} else if (client && client->mailed) {
+		client->mailed(client, mail);
+	}
+}
+
 static void drain(struct session *session)
 {
 	long size = 1;
@@ -189,8 +202,7 @@ static void drain(struct session *session)
 		struct mail mail = { .session = session, .fd = -1 };
 
 		size = read_mail(session, &mail);
-		if (mail.content.kind && session->deliver)
-			session->deliver(&mail);
+		deliver(session, &mail);
 		if (mail.fd >= 0)
 			sys_close(mail.fd);
 		if (!expects_mail(session) &&

@@ -10,11 +10,14 @@
 #include "reactor/timer.h"
 #include "session/ring_pool.h"
 
+struct mail;
+
 /* What the peer wakes: a link, or a datagram ring. */
 struct session_client {
 	void (*woken)(struct session_client *client);
 	/* The peer process died, exec'd or ended the session. */
 	void (*orphaned)(struct session_client *client);
+	void (*mailed)(struct session_client *client, const struct mail *mail); /* may be NULL */
 	uint32_t slot;
 };
 

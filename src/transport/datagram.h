@@ -26,6 +26,13 @@
 
 struct dgram_ring;
 
+/* For bytes that a writer on this host may overwrite: a copy is good if `oldest` has not passed. */
+struct overwrite_check {
+	const _Atomic uint64_t *oldest;
+	uint64_t position;
+	uint32_t writer_cpu;
+};
+
 /*
  * The socket, as its rx channels see it. Any thread may call these, with any transport lock held,
  * until the rx channel's close returns. They take only the sink's own lock and the wait queue's.
@@ -39,10 +46,11 @@ struct sink {
 	enum reason (*admits)(struct sink *sink, const struct flow *flow);
 	/*
 	 * Copies a whole datagram into the socket's queue and wakes its readers, or drops it if the
-	 * queue is full or the socket's port, peer or source filters rule it out.
+	 * queue is full or the socket's port, peer or source filters rule it out. False only if it
+	 * failed the check, which may be NULL.
 	 */
-	void (*deliver)(struct sink *sink, const struct arrival *arrival,
-			const struct datagram *datagram);
+	bool (*deliver)(struct sink *sink, const struct arrival *arrival,
+			const struct datagram *datagram, const struct overwrite_check *check);
 	/* How many more of that size deliver may be given before their reader counts as lagging. */
 	uint32_t (*room)(struct sink *sink, size_t size);
 	/* Counts datagrams that the transport had no room for. */
@@ -56,6 +64,10 @@ struct sink {
 	 * False if there are too many. With NULL it only asks.
 	 */
 	bool (*attach)(struct sink *sink, struct dgram_ring *ring);
+	/* Only within a subscriber's tend: whether it has joined that group on that interface. */
+	bool (*is_member)(struct sink *sink, const struct arrival *arrival);
+	/* Has a subscriber's tend called soon. */
+	void (*needs_attention)(struct sink *sink);
 	struct wait_queue *waiters;
 	/* SO_RCVBUF as the kernel reports it. It may change. */
 	_Atomic uint32_t capacity;
@@ -114,6 +126,43 @@ struct rx_channel_request {
 	bool unicast;
 };
 
+/* A socket's hearing of the senders to its groups on this host. It needs the receive lock. */
+struct subscriber {
+	const struct subscriber_ops *ops;
+	uint32_t count;	 /* of senders, including those that are coming or going */
+	bool is_flowing; /* as of the last tend */
+	bool has_filter; /* the socket's filter is the subscriber's */
+};
+
+struct subscriber_ops {
+	/* Delivers what has been sent. Nothing else does. */
+	void (*progress)(struct subscriber *subscriber);
+	/* Has the sink's waiters woken for the next datagram. False if that is not certain. */
+	bool (*arm)(struct subscriber *subscriber);
+	/*
+	 * Calls the sender of a datagram that the kernel has brought, whose interface may be 0.
+	 * Returns REASON_OFFERED, or why not.
+	 */
+	enum reason (*follow)(struct subscriber *subscriber, const struct arrival *arrival);
+	/*
+	 * Lets senders begin, if it `may_accept`, and forgets those that have gone. Returns whether
+	 * one has, which may come back.
+	 */
+	bool (*tend)(struct subscriber *subscriber, int fd, bool may_accept);
+	/*
+	 * Delivers what has been sent to that group, or with NULL to any, and has the kernel bring
+	 * all that follows. It closes no descriptor, so a vfork child may call it.
+	 */
+	void (*release)(struct subscriber *subscriber, int fd, const struct membership *membership);
+	/* No fewer than the filter has dropped. */
+	uint32_t (*count_copies)(struct subscriber *subscriber);
+	/* For a socket that is closing. */
+	void (*close)(struct subscriber *subscriber);
+};
+
+/* Makes a member known to senders on this host that omit the kernel's copy. */
+struct presence;
+
 struct tx_channel;
 
 struct tx_channel_ops {
@@ -151,9 +200,10 @@ struct tx_channel {
 struct tx_channel_request {
 	/* local is the source that the kernel gives these datagrams. remote may be a group. */
 	struct flow flow;
-	int fd;
+	const int *fd;	       /* where the socket's number is kept */
 	uint64_t cookie;       /* SO_COOKIE */
 	int interface;	       /* to send by, or 0; for a group, never 0 */
 	uint8_t hop_limit;     /* the socket's; on a fabric, never 0 */
 	uint8_t traffic_class; /* IP_TOS or IPV6_TCLASS */
+	bool may_omit_copy;    /* for a group on this host: mirror = false */
 };

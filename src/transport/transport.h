@@ -160,7 +160,7 @@ struct offer;
  */
 struct transport {
 	enum path path;
-	/* It works through a device, and so reaches other hosts and multicast groups. */
+	/* It works through a device, and so reaches other hosts. */
 	bool uses_device;
 
 	/* Returns REASON_OFFERED and sets *offer, or returns why not. */
@@ -177,6 +177,10 @@ struct transport {
 	enum reason (*listen)(const struct rx_channel_request *request, struct rx_channel **rx);
 	/* The socket tries again after a failure, at growing intervals. */
 	enum reason (*look_up)(const struct tx_channel_request *request, struct tx_channel **tx);
+	/* For groups, where there is no device. The first two give NULL in a shortage. */
+	struct subscriber *(*subscribe)(struct sink *sink, uint64_t cookie);
+	struct presence *(*show_presence)(const struct endpoint *group, uint64_t cookie);
+	void (*end_presence)(struct presence *presence);
 
 	/*
 	 * Brackets a change of credentials, after which open handles may be useless. Before the

@@ -7,6 +7,7 @@ libshunt_so_SOURCES += \
 	src/udp/groups.c \
 	src/udp/internal.h \
 	src/udp/life.c \
+	src/udp/local_groups.c \
 	src/udp/lookup.c \
 	src/udp/options.c src/udp/options.h \
 	src/udp/outgoing.c src/udp/outgoing.h \

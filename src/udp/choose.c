@@ -91,6 +91,43 @@ uint32_t dgram_kernel_memory(int fd, int entry, uint32_t unknown)
 										  : memory[entry];
 }
 
+void dgram_note_drops(struct dgram *dgram, uint32_t count)
+{
+	count -= local_groups_copies(dgram);
+	if ((int32_t)(count - dgram->receiver.kernel_drops) > 0)
+		dgram->receiver.kernel_drops = count;
+}
+
+void dgram_ask_for_drops(struct dgram *dgram)
+{
+	dgram_note_drops(dgram, dgram_kernel_memory(dgram_fd(dgram), SK_MEMINFO_DROPS, 0));
+}
+
+/*
+ * A group's sender cannot wait for each member to catch up between two moves, so its datagrams are
+ * held against the kernel's by their times. CHOICE_NONE leaves the choice to the usual rules.
+ */
+static enum choice weigh_times(struct dgram *dgram)
+{
+	struct dgram_receiver *receiver = &dgram->receiver;
+	struct queued first;
+	bool is_next;
+
+	if (!queue_peek_timed(&dgram->queue, &first))
+		return CHOICE_NONE;
+	is_next = first.ring == receiver->next.ring;
+	if (first.record.time >= receiver->kernel_time)
+		receiver->kernel_time = dgram_kernel_time(dgram);
+	if (receiver->kernel_time ? first.record.time >= receiver->kernel_time
+				  : receiver->kernel_owed || follows_kernel(&first))
+		return is_next ? CHOICE_KERNEL : CHOICE_NONE;
+	if (is_next)
+		receiver->kernel_owed = 0;
+	first.ring->settled = first.end;
+	receiver->next = first;
+	return CHOICE_QUEUE;
+}
+
 static bool kernel_goes_first(struct dgram *dgram)
 {
 	const struct dgram_receiver *receiver = &dgram->receiver;
@@ -120,6 +157,7 @@ static bool gap_is_closed(struct dgram *dgram, const struct queued *queued)
 static NOINLINE enum choice weigh_kernel(struct dgram *dgram, bool queued)
 {
 	struct dgram_receiver *receiver = &dgram->receiver;
+	enum choice choice;
 	bool waiting;
 
 	if (queued && follows_kernel(&receiver->next)) {
@@ -137,17 +175,19 @@ static NOINLINE enum choice weigh_kernel(struct dgram *dgram, bool queued)
 	receiver->since_kernel = 0;
 	/* No datagram tells of the drops that came after the last one in the queue. */
 	if (!waiting && receiver->drops_are_stale)
-		receiver->kernel_drops = dgram_kernel_memory(dgram_fd(dgram), SK_MEMINFO_DROPS,
-							     receiver->kernel_drops);
+		dgram_ask_for_drops(dgram);
 	receiver->drops_are_stale =
 		waiting && dgram->options.value[DGRAM_RXQ_OVFL] && !receiver->dup_filter;
 	if (!waiting) {
-		receiver->kernel_owed = 0;
+		receiver->kernel_time = receiver->kernel_owed = 0;
 		return queued ? CHOICE_QUEUE : CHOICE_NONE;
 	}
 	dgram_progress(dgram);
 	if (!queued && !peek_queue(dgram))
 		return CHOICE_KERNEL;
+	choice = weigh_times(dgram);
+	if (choice)
+		return choice;
 	/* What the kernel owes to one sender may include what another sent after its ring. */
 	if (receiver->kernel_owed && queue_peek_preceding(&dgram->queue, &receiver->next))
 		return CHOICE_QUEUE;
@@ -164,7 +204,9 @@ static ALWAYS_INLINE bool kernel_matters(struct dgram *dgram, bool queued)
 		return true;
 	if (unlikely(receiver->dup_filter))
 		return receiver->since_kernel >= DUPLICATES_PER_PURGE;
-	return receiver->kernel_turn && socket_watch_suspects(&dgram->watch, POLLIN);
+	return receiver->kernel_turn && socket_watch_suspects(&dgram->watch, POLLIN) &&
+	       !(receiver->next.record.flags & DATAGRAM_TIMED &&
+		 receiver->next.record.time < receiver->kernel_time);
 }
 
 static ALWAYS_INLINE enum choice choose_afresh(struct dgram *dgram)

@@ -90,6 +90,46 @@ void describe_arrival(const struct dgram *dgram, struct msghdr *message,
 	message->msg_controllen = control.used;
 }
 
+static void read_stamp(struct arrival *arrival, const struct control_item *item)
+{
+	const bool is_rough = item->type == SO_TIMESTAMP_OLD || item->type == SO_TIMESTAMP_NEW;
+	struct timespec stamp;
+
+	memcpy(&stamp, &item->v6, sizeof(stamp));
+	stamp.tv_nsec *= is_rough ? 1000 : 1;
+	arrival->time = max_u64(arrival->time, clock_from_timespec(&stamp));
+}
+
+void arrival_read(struct arrival *arrival, struct datagram *datagram, struct msghdr *message)
+{
+	struct control_item item;
+	size_t offset = 0;
+
+	endpoint_from_sockaddr(&arrival->flow.remote, message->msg_name, message->msg_namelen);
+	while (control_next(message, &offset, &item) > 0) {
+		const bool is_ip = item.level == SOL_IP, is_ipv6 = item.level == SOL_IPV6;
+
+		if (stamping_is_option(item.level, item.type)) {
+			read_stamp(arrival, &item);
+		} else if (is_ip && item.type == IP_PKTINFO) {
+			endpoint_set_address(&arrival->flow.local, &item.v4.ipi_addr,
+					     sizeof(item.v4.ipi_addr));
+			arrival->interface = item.v4.ipi_ifindex;
+		} else if (is_ipv6 && item.type == IPV6_PKTINFO) {
+			endpoint_set_address(&arrival->flow.local, &item.v6.ipi6_addr,
+					     sizeof(item.v6.ipi6_addr));
+			arrival->interface = (int)item.v6.ipi6_ifindex;
+		} else if ((is_ip && item.type == IP_TTL) ||
+			   (is_ipv6 && item.type == IPV6_HOPLIMIT)) {
+			arrival->hop_limit = (uint8_t)item.number;
+		} else if (datagram && is_ip && item.type == IP_TOS) {
+			datagram->traffic_class = item.byte;
+		} else if (datagram && is_ipv6 && item.type == IPV6_TCLASS) {
+			datagram->traffic_class = (uint8_t)item.number;
+		}
+	}
+}
+
 void describe_drops(struct dgram *dgram, struct msghdr *message, size_t room)
 {
 	struct control control = { message, message->msg_controllen, room };
@@ -101,8 +141,7 @@ void describe_drops(struct dgram *dgram, struct msghdr *message, size_t room)
 		    header->cmsg_len < CMSG_LEN(sizeof(drops)))
 			continue;
 		memcpy(&told, CMSG_DATA(header), sizeof(told));
-		if ((int32_t)(told - dgram->receiver.kernel_drops) > 0)
-			dgram->receiver.kernel_drops = told;
+		dgram_note_drops(dgram, told);
 		drops += dgram->receiver.kernel_drops;
 		memcpy(CMSG_DATA(header), &drops, sizeof(drops));
 		return;

@@ -54,6 +54,20 @@ struct shared_port {
 	uint64_t wanted_until;
 };
 
+/* See local_groups.c. */
+struct local_groups {
+	struct subscriber *subscriber;
+	bool has_joined, may_have_joined;
+	bool has_heard; /* since the last review, from a source that is worth a sample */
+	bool has_sample;
+	uint32_t samples_left;
+	uint64_t next_look, pause;
+	struct arrival sample;
+	struct flow last_flow;
+	/* Kernel copies that were filtered out: as of the last release, and before a fork. */
+	uint32_t known_copies, inherited_copies;
+};
+
 struct dgram_receiver {
 	/* Where the next datagram is. A peek or a poll settles it for the read that follows. */
 	enum choice choice;
@@ -61,6 +75,7 @@ struct dgram_receiver {
 	/* How much of the kernel's queue must be read before the rings, in its own units. */
 	uint32_t kernel_owed;
 	bool kernel_turn;
+	uint64_t kernel_time;  /* no later than its next datagram came, or 0 */
 	uint32_t since_kernel; /* datagrams from the queue */
 	bool asks_times;       /* by ioctl, or for epoll's order */
 	uint64_t last_time;    /* of the datagram last read, if it came by a fast path */
@@ -81,6 +96,7 @@ struct dgram_receiver {
 	_Atomic bool groups_are_missing;
 	uint64_t rejoin_pause;
 	struct groups *groups; /* changed under the sink lock too */
+	struct local_groups local;
 	struct shared_port port;
 	_Atomic bool needs_attention; /* see dgram_attend() */
 
@@ -158,6 +174,8 @@ void dgram_unlock(struct dgram *dgram);
 void dgram_addresses_changed(struct dgram *dgram, const struct endpoint *remote);
 /* For a socket that comes from another program. */
 void dgram_adopted(struct dgram *dgram);
+/* Before an option for which dgram_minds_option() holds is read or set. */
+void dgram_expect_option(struct dgram *dgram);
 /* After setsockopt succeeded. */
 void dgram_option_set(struct dgram *dgram, int level, int name, const void *value, socklen_t size);
 /* Keeps directions (POLLIN, POLLOUT) on the kernel for good. */
@@ -236,3 +254,4 @@ static inline bool dgram_is_due(const struct dgram *dgram)
 
 /* Whether dgram_option_set() has any use for it. */
 bool dgram_follows_option(int level, int name);
+bool dgram_minds_option(int level, int name, bool sets);

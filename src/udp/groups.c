@@ -1,8 +1,9 @@
 /*
- * The multicast groups that a socket has joined and that a rule sends over RDMA. The kernel keeps
- * its own memberships, and is asked for each one's source filter whenever an option names it.
+ * The multicast groups that a socket has joined and that may have a fast path. The kernel keeps its
+ * own memberships, and is asked for each one's source filter whenever an option names it.
  */
 #include <errno.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "base/lines.h"
@@ -20,7 +21,9 @@
 
 struct group {
 	struct membership membership;
-	bool joined, excludes;
+	bool joined, excludes; /* the first says so of RDMA */
+	bool is_shown;	       /* its presence is, if its rule needs that */
+	struct presence *presence;
 	bool foreign;	      /* another holder of the socket joined it, and may be hearing it */
 	enum reason reported; /* why it cannot be heard, as last logged */
 	uint32_t source_count;
@@ -152,20 +155,23 @@ static int read_filter(int fd, struct group *group)
 	return error;
 }
 
+static const struct group *find_group(const struct groups *groups, const struct arrival *arrival)
+{
+	for (size_t i = 0; groups && i < groups->count; i++)
+		if (groups->items[i].membership.interface == arrival->interface &&
+		    endpoint_same_address(&groups->items[i].membership.group, &arrival->flow.local))
+			return &groups->items[i];
+	return NULL;
+}
+
 const struct membership *groups_admit(const struct groups *groups, const struct arrival *arrival)
 {
-	for (size_t i = 0; groups && i < groups->count; i++) {
-		const struct group *group = &groups->items[i];
-		bool listed = false;
+	const struct group *group = find_group(groups, arrival);
+	bool listed = false;
 
-		if (group->membership.interface != arrival->interface ||
-		    !endpoint_same_address(&group->membership.group, &arrival->flow.local))
-			continue;
-		for (uint32_t n = 0; n < group->source_count && !listed; n++)
-			listed = !memcmp(&group->sources[n], arrival->flow.remote.address, 16);
-		return listed != group->excludes ? &group->membership : NULL;
-	}
-	return NULL;
+	for (uint32_t i = 0; group && i < group->source_count && !listed; i++)
+		listed = !memcmp(&group->sources[i], arrival->flow.remote.address, 16);
+	return group && listed != group->excludes ? &group->membership : NULL;
 }
 
 static bool add_group(struct dgram *dgram, const struct group *group)
@@ -203,6 +209,12 @@ static bool refresh_filter(const struct dgram *dgram, struct group *group)
 	return !error;
 }
 
+static void end_presence(const struct group *group)
+{
+	if (group->presence)
+		transport_find(false)->end_presence(group->presence);
+}
+
 /* Brings one entry into line with the kernel. Returns false if it is gone. */
 static bool update_group(struct dgram *dgram, struct group *group)
 {
@@ -215,6 +227,10 @@ static bool update_group(struct dgram *dgram, struct group *group)
 	dgram_progress(dgram);
 	if (!stays && group->joined)
 		rx->ops->leave(rx, &group->membership);
+	if (!stays) {
+		local_groups_release(dgram, dgram_fd(dgram), &group->membership);
+		end_presence(group);
+	}
 	lock_take(&dgram->sink_lock);
 	*group = stays ? fresh : groups->items[--groups->count];
 	lock_drop(&dgram->sink_lock);
@@ -255,11 +271,24 @@ void groups_note_option(struct dgram *dgram, int level, int name, const void *va
 {
 	struct group named = { 0 };
 
-	if (!config.rule_count || !parse(&named.membership, level, name, value, size) ||
+	dgram->receiver.local.has_joined = dgram->receiver.local.may_have_joined = true;
+	/* Without a rule a group is looked into only once a sender on this host is heard in it. */
+	if ((!config.rule_count && !dgram->receiver.groups) ||
+	    !parse(&named.membership, level, name, value, size) ||
 	    !endpoint_is_multicast(&named.membership.group))
 		return;
 	named.membership.group.port = 0;
 	look_into(dgram, &named);
+}
+
+bool groups_include(struct dgram *dgram, const struct arrival *arrival)
+{
+	struct group named = { .membership = {
+				       arrival->flow.local, arrival->interface, { { 0 }, 0 } } };
+
+	if (!find_group(dgram->receiver.groups, arrival) && refresh_filter(dgram, &named))
+		add_group(dgram, &named);
+	return groups_admit(dgram->receiver.groups, arrival);
 }
 
 struct search {
@@ -283,16 +312,32 @@ static void visit_igmp_line(const char *line, void *context)
 		look_into(search->dgram, &named);
 }
 
+/* Each line has an interface's index and name, and then a group. */
+static void visit_igmp6_line(const char *line, void *context)
+{
+	struct group named = { .foreign = true };
+	char digits[33] = "";
+
+	named.membership.interface = (int)strtol(line, NULL, 10);
+	sscanf(line, "%*s %*s %32s", digits);
+	for (size_t i = sizeof(named.membership.group.address); i-- > 0; digits[2 * i] = '\0')
+		named.membership.group.address[i] = (uint8_t)strtoul(digits + 2 * i, NULL, 16);
+	if (read_filter(dgram_fd(context), &named) != -EADDRNOTAVAIL)
+		look_into(context, &named);
+}
+
 /* The kernel lists no socket's groups, so it is asked about each of the host's. */
 void groups_discover(struct dgram *dgram)
 {
 	struct groups *groups = dgram->receiver.groups;
 
-	if (!config_has_groups_at(&dgram->options.flow.local))
-		return;
 	for (size_t i = groups ? groups->count : 0; i-- > 0;)
 		update_group(dgram, &groups->items[i]);
+	if (!config_has_groups_at(&dgram->options.flow.local, false))
+		return;
 	lines_visit("/proc/net/igmp", visit_igmp_line, &(struct search){ .dgram = dgram });
+	if (dgram->options.ipv6)
+		lines_visit("/proc/net/igmp6", visit_igmp6_line, dgram);
 }
 
 static enum reason prepare_to_join(struct dgram *dgram, const struct group *group)
@@ -329,12 +374,8 @@ static bool join(struct dgram *dgram, struct group *group)
 	struct flow flow;
 	enum reason reason;
 
-	if (!find_flow(dgram, group, &flow))
+	if (!find_flow(dgram, group, &flow) || !config_group_policy(ROLE_SERVER, &flow, &policy))
 		return true;
-	if (!config_group_policy(ROLE_SERVER, &flow, &policy)) {
-		dgram_set_reason(dgram, REASON_MULTICAST, &flow, &policy);
-		return true;
-	}
 	reason = prepare_to_join(dgram, group);
 	if (!reason) {
 		struct rx_channel *rx = receiver->rx_channels[CHANNEL_GROUPS];
@@ -390,6 +431,21 @@ uint64_t groups_next_attempt(const struct dgram *dgram)
 		       : FOREVER;
 }
 
+/* Whatever keeps the socket on the kernel, since that is when it needs the kernel's copy most. */
+static void show_presence(const struct dgram *dgram, struct group *group)
+{
+	struct policy policy = config.policy;
+	struct flow flow;
+
+	if (group->is_shown || !find_flow(dgram, group, &flow) || process_is_sandboxed)
+		return;
+	group->is_shown = config_group_policy(ROLE_SERVER, &flow, &policy) || policy.mirror;
+	if (!group->is_shown)
+		group->presence =
+			transport_find(false)->show_presence(&flow.local, dgram->options.cookie);
+	group->is_shown |= group->presence != NULL;
+}
+
 void groups_review(struct dgram *dgram, uint64_t now)
 {
 	struct dgram_receiver *receiver = &dgram->receiver;
@@ -397,6 +453,8 @@ void groups_review(struct dgram *dgram, uint64_t now)
 	const bool follows = follows_parent(dgram);
 	bool complete = true;
 
+	for (size_t i = 0; receiver->groups && i < receiver->groups->count; i++)
+		show_presence(dgram, &receiver->groups->items[i]);
 	if (ended)
 		dgram_set_reason(dgram, ended, NULL, NULL);
 	if (ended || (is_barred(dgram) && !(dgram->side[RX].blockers & BLOCKERS_ENDING)))
@@ -430,6 +488,17 @@ void groups_forget_joins(struct dgram *dgram)
 	}
 }
 
+void groups_forget(struct dgram *dgram)
+{
+	struct groups *groups = dgram->receiver.groups;
+
+	groups_forget_joins(dgram);
+	for (size_t i = 0; groups && i < groups->count; i++) {
+		groups->items[i].presence = NULL;
+		groups->items[i].is_shown = false;
+	}
+}
+
 bool groups_are_joined(const struct dgram *dgram)
 {
 	const struct groups *groups = dgram->receiver.groups;
@@ -444,6 +513,8 @@ void groups_free(struct dgram *dgram)
 {
 	struct groups *groups = dgram->receiver.groups;
 
+	for (size_t i = 0; groups && i < groups->count; i++)
+		end_presence(&groups->items[i]);
 	if (groups)
 		sys_unmap(groups, groups_size(groups->room));
 	dgram->receiver.groups = NULL;

@@ -29,6 +29,10 @@ static inline void dgram_want_attention(struct dgram *dgram)
 
 static inline void dgram_progress(const struct dgram *dgram)
 {
+	struct subscriber *subscriber = dgram->receiver.local.subscriber;
+
+	if (subscriber)
+		subscriber->ops->progress(subscriber);
 	for (enum rx_channel_kind kind = CHANNEL_FABRIC; kind < CHANNEL_KINDS; kind++) {
 		struct rx_channel *rx = dgram->receiver.rx_channels[kind];
 
@@ -65,6 +69,8 @@ void sink_hear(struct dgram *dgram, const struct endpoint *source);
 uint32_t sink_heard_since_move(struct dgram *dgram, const struct queued *queued, bool moves);
 /* With both locks: makes sink->admits give that answer. Returns whether the addresses changed. */
 bool sink_set_refusal(struct dgram *dgram, enum reason refusal);
+/* Has sink_hear() tell local_groups.c of that source from now on. */
+void sink_watch_for(struct dgram *dgram, const struct endpoint *source);
 /* Has the sources heard so far become candidates again. */
 void sink_reconsider(struct dgram *dgram);
 
@@ -73,9 +79,30 @@ enum reason rx_channel_open(struct dgram *dgram, enum rx_channel_kind kind);
 void rx_channel_close(struct dgram *dgram, enum rx_channel_kind kind);
 /* Refuses unicast senders for that reason, or for one that the options give, or no longer. */
 void rx_channels_revoke(struct dgram *dgram, enum reason reason);
+/* The kernel has brought enough unicast from there to be worth an rx channel. */
+void rx_channels_consider(struct dgram *dgram, const struct endpoint *source, uint64_t now);
 /* Opens and closes rx channels, frees spent rings, and decides whether the socket is managed. */
 void rx_channels_review(struct dgram *dgram, uint64_t now);
 void rx_channels_free_rings(struct dgram *dgram, bool all);
+
+/* local_groups.c, with the receive lock. */
+/* Before a read from the kernel, while there are samples left. */
+void local_groups_sample(struct dgram *dgram);
+/* When the kernel's next datagram came, or 0 if that is not known. */
+uint64_t dgram_kernel_time(const struct dgram *dgram);
+/* How many of the kernel's drops were copies of fast datagrams, at most. */
+uint32_t local_groups_copies(const struct dgram *dgram);
+/* The rest need both locks. */
+/* For a new source. Returns whether a sample is to tell if it sends unicast. */
+bool local_groups_consider(struct dgram *dgram, const struct endpoint *source);
+void local_groups_review(struct dgram *dgram, uint64_t now);
+void local_groups_attend(struct dgram *dgram);
+/* As subscriber_ops.release. */
+void local_groups_release(struct dgram *dgram, int fd, const struct membership *membership);
+void local_groups_apply_blockers(struct dgram *dgram);
+void local_groups_close(struct dgram *dgram);
+/* In a forked child. */
+void local_groups_forget(struct dgram *dgram);
 
 /* shared_port.c, with both locks. The review returns false if fast senders have to go. */
 bool shared_port_review(struct dgram *dgram, uint64_t now);
@@ -85,6 +112,9 @@ void shared_port_close(struct dgram *dgram);
 /* choose.c, with the receive lock. */
 /* An entry of the kernel socket's SO_MEMINFO, or `unknown`. */
 uint32_t dgram_kernel_memory(int fd, int entry, uint32_t unknown);
+/* Takes in the kernel's count of drops. */
+void dgram_note_drops(struct dgram *dgram, uint32_t count);
+void dgram_ask_for_drops(struct dgram *dgram);
 /* Throws away the kernel's leading datagrams that RDMA has brought. Returns whether one is left. */
 bool dgram_purge_duplicates(struct dgram *dgram);
 enum choice dgram_choose(struct dgram *dgram);
@@ -114,6 +144,8 @@ bool describe_source(const struct dgram *dgram, struct msghdr *message,
 void describe_arrival(const struct dgram *dgram, struct msghdr *message,
 		      const struct dgram_ring_prefix *prefix,
 		      const struct dgram_ring_record *record, uint32_t drops, bool is_batch);
+/* The reverse: takes what a message that the kernel has filled tells. `datagram` may be NULL. */
+void arrival_read(struct arrival *arrival, struct datagram *datagram, struct msghdr *message);
 /* Adds the fast paths' drops to the count in a message that the kernel has filled. */
 void describe_drops(struct dgram *dgram, struct msghdr *message, size_t room);
 
@@ -125,9 +157,13 @@ void groups_note_option(struct dgram *dgram, int level, int name, const void *va
 void groups_discover(struct dgram *dgram);
 /* Logs that the groups without a mirror cannot be heard, once for each reason. */
 void groups_report_silence(const struct dgram *dgram, enum reason reason);
+/* Whether the socket is a member of the group that such a datagram came to. */
+bool groups_include(struct dgram *dgram, const struct arrival *arrival);
 void groups_review(struct dgram *dgram, uint64_t now);
 /* The rx channel is gone, and with it every group's place in it. */
 void groups_forget_joins(struct dgram *dgram);
+/* In a forked child. */
+void groups_forget(struct dgram *dgram);
 void groups_free(struct dgram *dgram);
 bool groups_are_joined(const struct dgram *dgram);
 /* With the receive lock: when an upkeep has groups to join, or FOREVER. */

@@ -56,6 +56,7 @@ static void apply_options(struct dgram *dgram, bool tx_channels_are_wrong)
 		routes_close(dgram, false);
 	if (capacity == load_relaxed(&dgram->sink.capacity))
 		return;
+	dgram_progress(dgram);
 	dgram_keep_order(dgram);
 	lock_take(&dgram->sink_lock);
 	store_relaxed(&dgram->sink.capacity, capacity);
@@ -94,6 +95,8 @@ static void apply_blockers(struct dgram *dgram, uint32_t barred)
 		if (blockers == dgram->side[direction].blockers)
 			continue;
 		dgram->side[direction].blockers = blockers;
+		if (direction == RX)
+			local_groups_apply_blockers(dgram);
 		if (direction == TX && !(blockers & BLOCKERS_ENDING))
 			routes_recall(dgram);
 		if (direction == TX)
@@ -133,8 +136,10 @@ void dgram_attend(struct dgram *dgram)
 	if (!load_relaxed(&dgram->receiver.needs_attention))
 		return;
 	dgram_lock(dgram);
-	if (dgram->state == DGRAM_MATURE)
+	if (dgram->state == DGRAM_MATURE) {
 		attend(dgram);
+		local_groups_attend(dgram);
+	}
 	dgram_unlock(dgram);
 }
 
@@ -197,6 +202,7 @@ void dgram_addresses_changed(struct dgram *dgram, const struct endpoint *remote)
 	bool has_groups = remote && endpoint_is_multicast(remote);
 	struct endpoint local;
 
+	local_groups_release(dgram, dgram_fd(dgram), NULL);
 	if (dgram->state != DGRAM_YOUNG)
 		apply_options(dgram, options_read_addresses(&dgram->options, dgram_fd(dgram)));
 	if (!config.rule_count)
@@ -204,8 +210,9 @@ void dgram_addresses_changed(struct dgram *dgram, const struct endpoint *remote)
 	/* A thread that is waiting in the kernel when another joins a group would not hear it. */
 	if (!remote && !endpoint_of_socket(&local, dgram_fd(dgram), SYS_getsockname)) {
 		has_groups = (endpoint_is_wildcard(&local) || endpoint_is_multicast(&local)) &&
-			     config_has_groups_at(&local);
-		dgram->receiver.expects_groups = has_groups && config_wants_rdma();
+			     config_has_groups_at(&local, false);
+		dgram->receiver.expects_groups =
+			has_groups && config_wants_rdma() && config_has_groups_at(&local, true);
 	}
 	if (has_groups)
 		dgram_want_upkeep(dgram);
@@ -214,7 +221,7 @@ void dgram_addresses_changed(struct dgram *dgram, const struct endpoint *remote)
 void dgram_adopted(struct dgram *dgram)
 {
 	dgram->sender.group_interface = INTERFACE_UNKNOWN;
-	dgram->options.may_reuse = true;
+	dgram->options.may_reuse = dgram->receiver.local.may_have_joined = true;
 	carry_collect(dgram);
 	/* It may be in groups already, and a reader that blocked in the kernel would miss them. */
 	dgram_addresses_changed(dgram, NULL);
@@ -223,6 +230,21 @@ void dgram_adopted(struct dgram *dgram)
 bool dgram_follows_option(int level, int name)
 {
 	return !option_is_harmless(level, name);
+}
+
+/* A socket has one filter, and a fast member needs it. */
+bool dgram_minds_option(int level, int name, bool sets)
+{
+	return level == SOL_SOCKET &&
+	       (name == SO_ATTACH_FILTER ||
+		(sets &&
+		 (name == SO_ATTACH_BPF || name == SO_DETACH_FILTER || name == SO_LOCK_FILTER ||
+		  name == SO_BINDTODEVICE || name == SO_BINDTOIFINDEX)));
+}
+
+void dgram_expect_option(struct dgram *dgram)
+{
+	local_groups_release(dgram, dgram_fd(dgram), NULL);
 }
 
 void dgram_option_set(struct dgram *dgram, int level, int name, const void *value, socklen_t size)
@@ -269,6 +291,7 @@ void dgram_hand_off(struct dgram *dgram, int fd, bool in_vfork_child)
 {
 	if (dgram->state == DGRAM_YOUNG)
 		return;
+	local_groups_release(dgram, fd, NULL);
 	groups_report_silence(dgram, REASON_HANDED_OFF);
 	/* The next program would read again what this one has had over RDMA. */
 	if (dgram->receiver.dup_filter && !in_vfork_child)
@@ -343,6 +366,7 @@ void dgram_close(struct dgram *dgram)
 	for (enum rx_channel_kind kind = CHANNEL_LOCAL; kind < CHANNEL_KINDS; kind++)
 		rx_channel_close(dgram, kind);
 	shared_port_close(dgram);
+	local_groups_close(dgram);
 	groups_free(dgram);
 	rx_channels_free_rings(dgram, true);
 	dup_filter_free(dgram->receiver.dup_filter);
@@ -374,7 +398,8 @@ void dgram_inherit(struct dgram *dgram)
 	dgram->watch.active = false;
 	routes_forget(dgram);
 	memset(receiver->rx_channels, 0, sizeof(receiver->rx_channels));
-	groups_forget_joins(dgram);
+	local_groups_forget(dgram);
+	groups_forget(dgram);
 	receiver->port = (struct shared_port){ .is_exposed = true };
 	receiver->own_ring = NULL;
 	receiver->managed_until = receiver->fabric_until = 0;

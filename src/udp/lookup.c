@@ -111,14 +111,20 @@ static enum reason plan_group(const struct dgram *dgram, struct route *route,
 {
 	const int *option = dgram->options.value;
 	const bool ipv4 = endpoint_is_ipv4(&route->flow.remote);
+	const bool loops = option[ipv4 ? DGRAM_GROUP_LOOP : DGRAM_GROUP_LOOP6];
+	const bool over_fabric = config_group_policy(ROLE_CLIENT, &route->flow, &route->policy);
 
 	request->hop_limit = (uint8_t)option[ipv4 ? DGRAM_GROUP_HOPS : DGRAM_GROUP_HOPS6];
-	if (!config_group_policy(ROLE_CLIENT, &route->flow, &route->policy) || !request->hop_limit)
-		return REASON_MULTICAST;
-	route->flags = (route->policy.mirror ? DATAGRAM_MIRRORED : 0) |
-		       (option[ipv4 ? DGRAM_GROUP_LOOP : DGRAM_GROUP_LOOP6] ? 0 : DATAGRAM_NO_LOOP);
-	route->transport = transport_find(true);
-	return eligibility_of_devices();
+	request->may_omit_copy = !route->policy.mirror;
+	route->transport = transport_find(over_fabric);
+	route->flags = 0;
+	if (route->policy.path == ALLOW_KERNEL)
+		return REASON_RULE;
+	if (!over_fabric)
+		return loops && route->policy.path != ALLOW_RDMA ? REASON_NONE : REASON_MULTICAST;
+	route->flags =
+		(route->policy.mirror ? DATAGRAM_MIRRORED : 0) | (loops ? 0 : DATAGRAM_NO_LOOP);
+	return request->hop_limit ? eligibility_of_devices() : REASON_MULTICAST;
 }
 
 static enum reason plan_unicast(struct route *route, const struct hop *hop)
@@ -146,7 +152,7 @@ enum reason route_look_up(struct dgram *dgram, struct route *route)
 	const bool ipv4 = endpoint_is_ipv4(&route->flow.remote);
 	const bool is_group = endpoint_is_multicast(&route->flow.remote);
 	struct tx_channel_request request = {
-		.fd = dgram_fd(dgram),
+		.fd = pollable_fd_slot(&dgram->pollable),
 		.cookie = options->cookie,
 		.hop_limit = (uint8_t)options->value[ipv4 ? DGRAM_HOPS : DGRAM_HOPS6],
 		.traffic_class = route->model.traffic_class,
@@ -168,6 +174,7 @@ enum reason route_look_up(struct dgram *dgram, struct route *route)
 		return reason;
 	route->flow.local = hop.source;
 	route->interface = hop.interface;
+	route->policy = config.policy;
 	reason = is_group ? plan_group(dgram, route, &request) : plan_unicast(route, &hop);
 	if (!reason)
 		reason = eligibility_vet(&dgram->eligibility, NULL);

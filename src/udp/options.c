@@ -24,6 +24,8 @@ static int read_value(const struct dgram_options *options, int fd, const struct 
 	int value = 0;
 	long error;
 
+	if (is_filter && options->has_own_filter)
+		return row->neutral;
 	if (!options->ipv6 && (row->level == SOL_IPV6 || row == &rows[DGRAM_NO_CHECKSUM6]))
 		return row->neutral;
 	error = sys_call(SYS_getsockopt, fd, row->level, row->name, &value, &size);
@@ -144,8 +146,8 @@ bool option_is_harmless(int level, int name)
 	static const uint8_t of_socket[] = {
 		/* Nothing that a UDP socket's datagrams depend on. */
 		SO_DEBUG, SO_KEEPALIVE, SO_OOBINLINE, SO_LINGER, SO_BSDCOMPAT, SO_PASSCRED,
-		SO_PASSSEC, SO_RCVLOWAT, SO_NOFCS, SO_LOCK_FILTER, SO_SELECT_ERR_QUEUE,
-		74 /* SO_TXREHASH */, 76 /* SO_PASSPIDFD */,
+		SO_PASSSEC, SO_RCVLOWAT, SO_NOFCS, SO_SELECT_ERR_QUEUE, 74 /* SO_TXREHASH */,
+		76 /* SO_PASSPIDFD */,
 		/* Honoured where a call waits. */
 		SO_RCVTIMEO_OLD, SO_RCVTIMEO_NEW, SO_SNDTIMEO_OLD, SO_SNDTIMEO_NEW,
 		/* They tune the kernel's own path. */

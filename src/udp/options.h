@@ -49,6 +49,7 @@ enum option_effect {
 	X(GROUP_HOPS6, SOL_IPV6, IPV6_MULTICAST_HOPS, 0, SHAPES_TX)                       \
 	X(DEVICE, SOL_SOCKET, SO_BINDTOIFINDEX, 0, SHAPES_TX)                             \
 	X(FILTER, SOL_SOCKET, SO_GET_FILTER, 0, KEEPS_RX | BY_SIZE)                       \
+	X(LOCK_FILTER, SOL_SOCKET, SO_LOCK_FILTER, 0, KEEPS_RX)                           \
 	X(PEEK_OFF, SOL_SOCKET, SO_PEEK_OFF, -1, KEEPS_RX)                                \
 	X(RCVMARK, SOL_SOCKET, OPTION_SO_RCVMARK, 0, KEEPS_RX)                            \
 	X(RCVPRIORITY, SOL_SOCKET, OPTION_SO_RCVPRIORITY, 0, KEEPS_RX)                    \
@@ -97,6 +98,7 @@ struct dgram_options {
 	bool ipv6;	/* the socket's family */
 	bool may_reuse; /* SO_REUSEADDR or SO_REUSEPORT has been set, or may have been */
 	bool wants_times, wants_control;
+	bool has_own_filter;  /* the socket's filter is Shunt's, and so none of the program's */
 	bool has_plain_sends; /* each makes one datagram, and no timestamp */
 	struct stamping stamping;
 	/* The remote port is 0 unless it is connected, and the local one until it is bound. */

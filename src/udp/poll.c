@@ -67,6 +67,12 @@ static void describe_input(const struct dgram *dgram, struct poll_query *query)
 
 static bool is_readable(struct dgram *dgram, struct poll_query *query)
 {
+	struct subscriber *subscriber = dgram->receiver.local.subscriber;
+
+	if (subscriber && query->arm && !subscriber->ops->arm(subscriber))
+		look_again_soon(query);
+	if (subscriber)
+		subscriber->ops->progress(subscriber);
 	if (query->arm)
 		queue_arm(&dgram->queue);
 	/* Taken first: a datagram that comes later must make another edge. */

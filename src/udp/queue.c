@@ -183,8 +183,8 @@ bool queued_find_joined(const struct queued *first, struct queued *next)
 	struct dgram_ring_prefix storage[2];
 
 	return read_record(next, first->ring, first->position, first->end) &&
-	       (next->record.flags & ~DATAGRAM_NO_LOOP) == DATAGRAM_JOINED && next->record.size &&
-	       next->record.size <= first->record.size &&
+	       (next->record.flags & ~(DATAGRAM_NO_LOOP | DATAGRAM_TIMED)) == DATAGRAM_JOINED &&
+	       next->record.size && next->record.size <= first->record.size &&
 	       next->record.traffic_class == first->record.traffic_class &&
 	       !memcmp(&queued_prefix(first, &storage[0])->arrival.flow,
 		       &queued_prefix(next, &storage[1])->arrival.flow, sizeof(struct flow));
@@ -268,6 +268,24 @@ bool queue_peek_preceding(const struct queue *queue, struct queued *next)
 		}
 	}
 	return false;
+}
+
+bool queue_peek_timed(const struct queue *queue, struct queued *oldest)
+{
+	bool found = false;
+
+	queue_for_each(ring, queue) {
+		const uint64_t head = load_acquire(&ring->control->head);
+		struct queued first;
+
+		if (!ring->prefix_size || !read_record(&first, ring, head, head) ||
+		    (first.record.flags & (DATAGRAM_TIMED | DGRAM_RING_REFUSED)) != DATAGRAM_TIMED)
+			continue;
+		if (!found || first.record.time < oldest->record.time)
+			*oldest = first;
+		found = true;
+	}
+	return found;
 }
 
 bool queue_follows_kernel(const struct queue *queue)

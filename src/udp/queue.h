@@ -50,6 +50,8 @@ bool queue_is_empty(const struct queue *queue);
 bool queue_precedes_kernel(const struct queue *queue);
 /* Finds such a datagram that waits for none of the kernel's, or leaves `next` alone. */
 bool queue_peek_preceding(const struct queue *queue, struct queued *next);
+/* Finds the oldest of the rings' next datagrams that has DATAGRAM_TIMED. */
+bool queue_peek_timed(const struct queue *queue, struct queued *oldest);
 /* Whether some sender on this host has come from the kernel, and none of its datagrams is read. */
 bool queue_follows_kernel(const struct queue *queue);
 /* Has each ring's writer wake the socket at its next datagram. */

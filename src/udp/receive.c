@@ -159,6 +159,8 @@ static NOINLINE ssize_t read_kernel(struct dgram *dgram, struct msghdr *message,
 	struct kernel_read read;
 	ssize_t size, result;
 
+	if (unlikely(receiver->local.samples_left))
+		local_groups_sample(dgram);
 	kernel_read_init(&read, message);
 	size = sys_call(SYS_recvmsg, dgram_fd(dgram), &read.message, flags | MSG_DONTWAIT);
 	if (size < 0 || !(flags & MSG_PEEK))

@@ -116,6 +116,16 @@ static void note_failure(struct dgram *dgram, struct route *route, enum reason r
 			!reason_is_passing(reason) && (is_lasting(reason) || !is_early);
 }
 
+/* A publisher goes on listening. With RDMA on, the members may be on other hosts. */
+static void note_no_member(struct dgram *dgram, struct route *route, uint64_t now)
+{
+	const enum reason reason = config_wants_rdma() ? REASON_MULTICAST : REASON_NO_ANSWER;
+	const bool is_early = now - route->first_try < ANSWER_PATIENCE;
+
+	set_reason(dgram, route, is_early ? REASON_OFFERED : reason);
+	route->failed = !is_early && route->policy.on_fallback == FALLBACK_FAIL;
+}
+
 static void check_tx(struct dgram *dgram, struct route *route, uint64_t now)
 {
 	const enum reason reason = route->tx->ops->state(route->tx);
@@ -131,6 +141,8 @@ static void check_tx(struct dgram *dgram, struct route *route, uint64_t now)
 	} else if (reason == REASON_OFFERED) {
 		set_state(dgram, route, ROUTE_PENDING);
 		route->next_try = now + POLL_INTERVAL;
+		if (endpoint_is_multicast(&route->flow.remote) && !route->transport->uses_device)
+			note_no_member(dgram, route, now);
 	} else {
 		note_failure(dgram, route, reason, now);
 	}

@@ -1,10 +1,13 @@
 /* When a socket listens on a fast path, and for how long it needs to be managed. */
-#include <linux/sock_diag.h>
-
 #include "base/netlink.h"
 #include "udp/internal.h"
 
 #define REOPEN_INTERVAL SECOND
+
+static bool has_publishers(const struct dgram *dgram)
+{
+	return dgram->receiver.local.subscriber && dgram->receiver.local.subscriber->count;
+}
 
 enum reason rx_channel_open(struct dgram *dgram, enum rx_channel_kind kind)
 {
@@ -42,7 +45,7 @@ void rx_channel_close(struct dgram *dgram, enum rx_channel_kind kind)
 	if (kind == CHANNEL_FABRIC)
 		receiver->fabric_until = 0;
 	if (receiver->own_ring && !receiver->rx_channels[CHANNEL_FABRIC] &&
-	    !receiver->rx_channels[CHANNEL_GROUPS])
+	    !receiver->rx_channels[CHANNEL_GROUPS] && !has_publishers(dgram))
 		dgram_ring_close(receiver->own_ring);
 	lock_drop(&dgram->sink_lock);
 }
@@ -77,7 +80,7 @@ void rx_channels_revoke(struct dgram *dgram, enum reason reason)
 	lock_drop(&dgram->sink_lock);
 }
 
-static void consider(struct dgram *dgram, const struct endpoint *source, uint64_t now)
+void rx_channels_consider(struct dgram *dgram, const struct endpoint *source, uint64_t now)
 {
 	struct dgram_receiver *receiver = &dgram->receiver;
 	const struct flow flow = { dgram->options.flow.local, *source };
@@ -158,15 +161,19 @@ static bool must_be_managed(const struct dgram *dgram, uint64_t now)
 	queue_for_each(ring, &dgram->queue)
 		if (ring != receiver->own_ring || !dgram_ring_is_empty(ring))
 			return true;
+	if (has_publishers(dgram))
+		return true;
 	if (process_blockers())
 		return false;
-	return now < receiver->managed_until || receiver->dup_filter ||
-	       (receiver->expects_groups && !dgram->eligibility.kept[RX]);
+	return now < receiver->managed_until || receiver->local.samples_left ||
+	       receiver->dup_filter || (receiver->expects_groups && !dgram->eligibility.kept[RX]);
 }
 
 /* Needs the sink lock. */
 static enum path find_path(const struct dgram *dgram, uint64_t now)
 {
+	if (has_publishers(dgram) && dgram->receiver.local.subscriber->is_flowing)
+		return transport_find(false)->path;
 	queue_for_each(ring, &dgram->queue)
 		if (!ring->prefix_size && dgram_ring_is_open(ring) && dgram_ring_end(ring))
 			return transport_find(false)->path;
@@ -211,18 +218,20 @@ void rx_channels_review(struct dgram *dgram, uint64_t now)
 	/* A reader that waits where Shunt cannot see it would sleep through a fast datagram. */
 	if (receiver->candidate.port &&
 	    (receiver->refusal || pollable_wait_is_known(&dgram->pollable))) {
-		consider(dgram, &receiver->candidate, now);
+		if (!local_groups_consider(dgram, &receiver->candidate))
+			rx_channels_consider(dgram, &receiver->candidate, now);
 		receiver->candidate.port = 0;
 	}
+	local_groups_review(dgram, now);
 	rx_channels_free_rings(dgram, false);
 	review_managing(dgram, now);
 	/* No datagram of the kernel's may follow to tell of its drops. Its duplicates are no loss.
 	 */
 	if (dgram->options.value[DGRAM_RXQ_OVFL] && dgram->pollable.managed &&
 	    !receiver->dup_filter && !dgram_choose(dgram))
-		receiver->kernel_drops = dgram_kernel_memory(dgram_fd(dgram), SK_MEMINFO_DROPS,
-							     receiver->kernel_drops);
+		dgram_ask_for_drops(dgram);
 	/* A socket that is never idle waits nowhere, and so would answer no sender. */
-	if (receiver->rx_channels[CHANNEL_LOCAL] || receiver->rx_channels[CHANNEL_FABRIC])
+	if (receiver->rx_channels[CHANNEL_LOCAL] || receiver->rx_channels[CHANNEL_FABRIC] ||
+	    has_publishers(dgram))
 		reactor_poll();
 }

@@ -34,7 +34,8 @@ static ALWAYS_INLINE bool find_destination(const struct dgram *dgram, const stru
 	if (name->sa_family == AF_INET)
 		return destination->port;
 	memcpy(&v6, name, sizeof(v6));
-	return destination->port && dgram->options.ipv6 && !v6.sin6_scope_id;
+	return destination->port && dgram->options.ipv6 &&
+	       (!v6.sin6_scope_id || endpoint_is_multicast(destination));
 }
 
 static ALWAYS_INLINE struct route *route_of(struct dgram *dgram, const struct msghdr *message)
@@ -55,12 +56,27 @@ struct plan {
 	struct outgoing outgoing;
 };
 
+/* An IPv6 group within one interface or link, for which an address's scope id names the way. */
+static ALWAYS_INLINE bool needs_scope(const struct endpoint *group)
+{
+	return group->address[0] == 0xff && (group->address[1] & 0xf) - 1U < 2;
+}
+
 static ALWAYS_INLINE bool read_outgoing(const struct dgram *dgram, const struct route *route,
 					const struct msghdr *message, struct outgoing *outgoing)
 {
 	const bool ipv4 = endpoint_is_ipv4(&route->flow.remote);
 
 	*outgoing = outgoing_by_options(&dgram->options, ipv4);
+	if (unlikely(needs_scope(&route->flow.remote)) && message->msg_name &&
+	    message->msg_namelen) {
+		memcpy(&outgoing->origin.interface,
+		       (const char *)message->msg_name +
+			       offsetof(struct sockaddr_in6, sin6_scope_id),
+		       sizeof(outgoing->origin.interface));
+		if (outgoing->origin.interface)
+			return !message->msg_controllen;
+	}
 	return likely(!message->msg_controllen) ||
 	       outgoing_overlay(outgoing, &dgram->options, message, ipv4);
 }
@@ -102,8 +118,8 @@ static ALWAYS_INLINE struct route *make_plan(struct dgram *dgram, const struct m
 		return NULL;
 	is_plain = !(flags & ~PLAIN_FLAGS) && !dgram->sender.corked &&
 		   read_outgoing(dgram, route, message, &plan->outgoing);
-	if (is_plain &&
-	    unlikely(route->state != ROUTE_READY || !route->is_usual || message->msg_controllen))
+	if (is_plain && unlikely(route->state != ROUTE_READY || !route->is_usual ||
+				 message->msg_controllen || plan->outgoing.origin.interface))
 		route_aim(dgram, route, &plan->outgoing);
 	if (likely(is_plain &&
 		   (likely(route->state == ROUTE_READY) || route_advance(dgram, route)))) {
@@ -318,7 +334,8 @@ static ALWAYS_INLINE bool leads_to(const struct dgram *dgram, const struct route
 	struct sockaddr_in v4;
 
 	if (!name || name_size != sizeof(v4))
-		return (!name || name_size) && find_destination(dgram, &message, &destination) &&
+		return (!name || name_size) && !needs_scope(remote) &&
+		       find_destination(dgram, &message, &destination) &&
 		       endpoint_equal(remote, &destination);
 	if (unlikely(!user_can_read(name, sizeof(v4))))
 		return false;

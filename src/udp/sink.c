@@ -15,7 +15,8 @@
 #define HEARD_COUNT UINT64_C(0x7f)
 /* It has been a candidate for an rx channel. */
 #define HEARD_CONSIDERED UINT64_C(0x80)
-#define HEARD_HASH (~(HEARD_COUNT | HEARD_CONSIDERED))
+#define HEARD_WATCHED UINT64_C(0x100)
+#define HEARD_HASH (~(HEARD_COUNT | HEARD_CONSIDERED | HEARD_WATCHED))
 
 static struct dgram *dgram_of(struct sink *sink)
 {
@@ -50,6 +51,7 @@ void sink_hear(struct dgram *dgram, const struct endpoint *source)
 		*entry = hash & HEARD_HASH;
 		*since_move = 0;
 	}
+	receiver->local.has_heard |= (*entry & HEARD_WATCHED) != 0;
 	if (*since_move < UINT16_MAX)
 		++*since_move;
 	if ((*entry & HEARD_COUNT) < HEARD_COUNT)
@@ -81,6 +83,13 @@ uint32_t sink_heard_since_move(struct dgram *dgram, const struct queued *queued,
 	}
 	lock_drop(&dgram->sink_lock);
 	return count;
+}
+
+void sink_watch_for(struct dgram *dgram, const struct endpoint *source)
+{
+	lock_take(&dgram->sink_lock);
+	*find_heard(&dgram->receiver, hash_endpoint(source)) |= HEARD_WATCHED;
+	lock_drop(&dgram->sink_lock);
 }
 
 void sink_reconsider(struct dgram *dgram)
@@ -226,17 +235,30 @@ static const struct endpoint *let_in(const struct dgram_receiver *receiver,
 	if (flags & DATAGRAM_MIRRORED && receiver->ignores_mirrored)
 		return NULL;
 	membership = groups_admit(receiver->groups, arrival);
-	return membership ? &membership->local : NULL;
+	if (!membership)
+		return NULL;
+	return flags & DATAGRAM_TIMED ? &flow->remote : &membership->local;
 }
 
-static void deliver(struct sink *sink, const struct arrival *arrival,
-		    const struct datagram *original)
+static bool passes(const struct overwrite_check *check, const struct dgram_ring *ring)
+{
+	if (!check)
+		return true;
+	if (unlikely(load_relaxed(&ring->control->writer_cpu) != check->writer_cpu))
+		store_relaxed(&ring->control->writer_cpu, check->writer_cpu);
+	atomic_thread_fence(memory_order_acquire);
+	return load_relaxed(check->oldest) <= check->position;
+}
+
+static bool deliver(struct sink *sink, const struct arrival *arrival,
+		    const struct datagram *original, const struct overwrite_check *check)
 {
 	struct dgram *dgram = dgram_of(sink);
 	struct dgram_receiver *receiver = &dgram->receiver;
 	struct datagram datagram = *original;
 	const struct endpoint *answerer;
 	struct dgram_ring *ring;
+	bool is_intact = true;
 	int wakes = 0;
 
 	lock_take(&dgram->sink_lock);
@@ -252,14 +274,20 @@ static void deliver(struct sink *sink, const struct arrival *arrival,
 		if (load_relaxed(&ring->control->bypassed) && dgram_ring_is_empty(ring))
 			store_relaxed(&ring->control->bypassed, 0);
 		do {
+			const uint32_t drops = ring->drops;
+
 			dgram_ring_put(ring, &prefix, &datagram,
 				       arrival->time ? arrival->time : clock_read(CLOCK_REALTIME));
+			is_intact = drops != ring->drops || passes(check, ring);
+			if (unlikely(!is_intact))
+				ring->position = ring->published;
 			wakes = dgram_ring_publish(ring);
 		} while (unlikely(wakes == -EAGAIN));
 	}
 	lock_drop(&dgram->sink_lock);
 	if (wakes)
 		wait_queue_wake(sink->waiters);
+	return is_intact;
 }
 
 static uint32_t room(struct sink *sink, size_t size)
@@ -306,6 +334,16 @@ static void bypassed(struct sink *sink)
 	lock_drop(&dgram->sink_lock);
 }
 
+static bool is_member(struct sink *sink, const struct arrival *arrival)
+{
+	return groups_include(dgram_of(sink), arrival);
+}
+
+static void needs_attention(struct sink *sink)
+{
+	dgram_want_attention(dgram_of(sink));
+}
+
 void sink_init(struct dgram *dgram)
 {
 	dgram->sink = (struct sink){ .admits = admits,
@@ -314,5 +352,7 @@ void sink_init(struct dgram *dgram)
 				     .overflowed = overflowed,
 				     .bypassed = bypassed,
 				     .attach = attach,
+				     .is_member = is_member,
+				     .needs_attention = needs_attention,
 				     .waiters = &dgram->pollable.waiters };
 }

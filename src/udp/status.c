@@ -34,7 +34,7 @@ bool reason_is_missed_path(enum reason reason, const struct policy *policy)
 {
 	if (reason == REASON_RULE)
 		return policy->path != ALLOW_KERNEL;
-	return reason != REASON_MULTICAST && reason != REASON_IDLE && reason_is_fallback(reason);
+	return reason != REASON_IDLE && reason_is_fallback(reason);
 }
 
 static NOINLINE void log_fallback(const struct dgram *dgram, enum reason reason,

@@ -9,6 +9,9 @@ tests_datagrams_SOURCES = \
 	tests/udp/control.c \
 	tests/udp/delivery.c \
 	tests/udp/fallback.c \
+	tests/udp/group.c tests/udp/group.h \
+	tests/udp/local_groups.c \
+	tests/udp/local_moves.c \
 	tests/udp/memory.c \
 	tests/udp/multicast.c \
 	tests/udp/numbers.c \

@@ -1,4 +1,4 @@
-/* Multicast on this run's interface. Only the RDMA run has a fast path for it. */
+/* Groups that a rule sends over RDMA, which only that run has a fast path for. */
 #include <arpa/inet.h>
 #include <net/if.h>
 #include <stdio.h>
@@ -152,13 +152,17 @@ TEST_IN_C(Multicast, TwoMembersOnOneHostGetOneCopyEachUntilOneCloses)
 	check_silence(first.receiver);
 }
 
-TEST_IN_C(Multicast, AGroupWithNoRuleStaysOnTheKernel)
+TEST_IN_C(Multicast, AGroupWithNoRuleStaysOffRdma)
 {
 	const struct in_addr group = group_of(UNRULED, 1);
 	struct pair pair;
 
 	load_rules();
 	pair = pair_for(group, member_of(group, 0));
+	if (!is_fast_run()) {
+		pair_make_fast(&pair);
+		return;
+	}
 	pair_exchange_slow(&pair);
 	status_check_reason(pair.sender, "multicast");
 }

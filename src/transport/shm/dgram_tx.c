@@ -14,6 +14,7 @@
 #include "ring/throttle.h"
 #include "session/liveness.h"
 #include "transport/shm/datagram.h"
+#include "transport/shm/group.h"
 
 /* The receiver answers during its next calls on the socket. */
 #define LOOKUP_LIFETIME (2 * SECOND)
@@ -439,7 +440,7 @@ static enum reason add_tx(const struct tx_channel_request *request, const struct
 		return REASON_NO_MEMORY;
 	*tx = (struct shm_tx){
 		.tx = { &shm_tx_ops },
-		.source_fd = request->fd,
+		.source_fd = *request->fd,
 		.flow = request->flow,
 		.interface = interface,
 		.hop_limit = request->hop_limit,
@@ -463,7 +464,8 @@ static enum reason add_tx(const struct tx_channel_request *request, const struct
 	return reason;
 }
 
-enum reason shm_look_up(const struct tx_channel_request *request, struct tx_channel **result)
+static enum reason look_up_unicast(const struct tx_channel_request *request,
+				   struct tx_channel **result)
 {
 	const struct flow *flow = &request->flow;
 	const int interface = interface_of_address(&flow->remote);
@@ -477,6 +479,12 @@ enum reason shm_look_up(const struct tx_channel_request *request, struct tx_chan
 	reason = add_tx(request, &receiver, interface, result);
 	lock_drop(&reactor_lock);
 	return reason;
+}
+
+enum reason shm_look_up(const struct tx_channel_request *request, struct tx_channel **result)
+{
+	return endpoint_is_multicast(&request->flow.remote) ? shm_publish(request, result)
+							    : look_up_unicast(request, result);
 }
 
 static void reset_in_child(void)

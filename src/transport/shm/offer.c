@@ -5,6 +5,7 @@
 #include "base/sys.h"
 #include "ring/memory.h"
 #include "transport/shm/datagram.h"
+#include "transport/shm/group.h"
 #include "transport/shm/transport.h"
 
 /* Mail takes a few calls on the connection, each of which looks twice. */
@@ -151,4 +152,7 @@ const struct transport shm_transport = {
 	.withdraw = shm_withdraw,
 	.listen = shm_listen,
 	.look_up = shm_look_up,
+	.subscribe = shm_subscribe,
+	.show_presence = shm_show_presence,
+	.end_presence = shm_end_presence,
 };

@@ -64,17 +64,18 @@ static enum reason admits(struct sink *sink, const struct flow *flow)
 	return mailbox->verdict;
 }
 
-static void deliver(struct sink *sink, const struct arrival *arrival,
-		    const struct datagram *datagram)
+static bool deliver(struct sink *sink, const struct arrival *arrival,
+		    const struct datagram *datagram, const struct overwrite_check *check)
 {
 	struct mailbox *mailbox = mailbox_of(sink);
 	uint8_t *bytes = malloc(datagram->size + 1);
 
-	CHECK(bytes && mailbox->count < MAILBOX_SIZE);
+	CHECK(bytes && !check && mailbox->count < MAILBOX_SIZE);
 	memcpy(bytes, datagram->parts->iov_base, datagram->size);
 	mailbox->letters[mailbox->count] =
 		(struct letter){ *arrival, datagram->size, datagram->flags, bytes };
 	mailbox->count++;
+	return true;
 }
 
 static uint32_t room(struct sink *sink, size_t size)

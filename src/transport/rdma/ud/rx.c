@@ -34,7 +34,7 @@ void rx_channel_deliver(const struct ud_rx *rx, struct arrival *arrival,
 	arrival->hop_limit = receipt_hop_limit(receipt);
 	if (lost)
 		rx->sink->overflowed(rx->sink, lost);
-	rx->sink->deliver(rx->sink, arrival, &datagram);
+	rx->sink->deliver(rx->sink, arrival, &datagram, NULL);
 }
 
 enum reason rx_channel_admits(struct ud_rx *rx, const struct flow *flow)

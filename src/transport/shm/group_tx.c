@@ -1,0 +1,254 @@
+/* Sends a group's datagrams to its members on this host, and then through the kernel. */
+#include <errno.h>
+#include <sched.h>
+#include <sys/epoll.h>
+
+#include "base/at_fork.h"
+#include "base/ownfd.h"
+#include "base/pool.h"
+#include "base/sys.h"
+#include "base/unix.h"
+#include "ring/memory.h"
+#include "transport/shm/publisher.h"
+
+#define BACKLOG 512
+#define REVIEW_INTERVAL SECOND
+/* While it waits to omit the kernel's copy. */
+#define CENSUS_INTERVAL (100 * MILLISECOND)
+
+static struct pool publisher_pool = POOL_INIT(struct publisher);
+static struct list publishers = LIST_INIT(publishers); /* under reactor_lock */
+
+static struct publisher *publisher_of(struct tx_channel *tx)
+{
+	return container_of(tx, struct publisher, tx);
+}
+
+static bool is_reader(uint64_t cookie, void *context)
+{
+	const struct publisher *publisher = context;
+
+	for (uint32_t i = 0; i < publisher->reader_count; i++)
+		if (publisher->readers[i]->handshake.owner.cookie == cookie)
+			return !publisher->readers[i]->is_passed_over;
+	return false;
+}
+
+static NOINLINE void review(struct publisher *publisher)
+{
+	const uint64_t now = clock_coarse();
+	const bool has_news = atomic_exchange(&publisher->has_news, false);
+	const bool is_due = now >= publisher->next_review;
+	bool may_omit;
+
+	if (!has_news && !is_due && !publisher->caller_count &&
+	    !(publisher->next && now >= publisher->offer_expires))
+		return;
+	if (has_news)
+		publisher->omits_copy = false;
+	members_admit(publisher, now);
+	generations_review(publisher, now);
+	if (publisher->outcome)
+		generations_stop(publisher);
+	if (publisher->current && is_due)
+		kernel_copy_follow(&publisher->current->copy, &publisher->request);
+	may_omit = publisher->request.may_omit_copy && publisher->current;
+	if (may_omit && !publisher->omits_copy && !publisher->next && !publisher->caller_count)
+		publisher->omits_copy =
+			presence_is_covered(&publisher->request.flow.remote, is_reader, publisher);
+	publisher->next_review =
+		now + (may_omit && !publisher->omits_copy ? CENSUS_INTERVAL : REVIEW_INTERVAL);
+}
+
+/* Returns whether it was time to. */
+static ALWAYS_INLINE bool look(struct publisher *publisher, uint64_t now)
+{
+	if (likely(now - publisher->last_look < PUBLISHER_LOOK_INTERVAL))
+		return false;
+	publisher->last_look = now;
+	reactor_poll();
+	return true;
+}
+
+static enum reason state(struct tx_channel *tx)
+{
+	struct publisher *publisher = publisher_of(tx);
+
+	if (!publisher->outcome &&
+	    (look(publisher, clock_read(CLOCK_REALTIME)) || publisher->has_news))
+		review(publisher);
+	if (publisher->outcome)
+		return publisher->outcome;
+	return publisher->current ? REASON_NONE : REASON_OFFERED;
+}
+
+static NOINLINE void wake_readers(const struct publisher *publisher)
+{
+	for (uint32_t i = 0; i < publisher->reader_count; i++) {
+		_Atomic uint32_t *flags = &publisher->pages[i]->flags;
+
+		if (load_relaxed(flags) & MEMBER_ARMED) {
+			atomic_fetch_and(flags, ~(uint32_t)MEMBER_ARMED);
+			member_wake(publisher->readers[i]);
+		}
+	}
+}
+
+static NOINLINE void rewind_if_all_read(const struct publisher *publisher)
+{
+	struct group_ring *ring = &publisher->current->ring;
+	const uint64_t end = member_head(publisher->current->id, ring->position);
+
+	for (uint32_t i = 0; i < publisher->reader_count; i++)
+		if (load_acquire(&publisher->pages[i]->head) != end)
+			return;
+	group_ring_rewind(ring);
+}
+
+static ALWAYS_INLINE void publish(const struct publisher *publisher,
+				  const struct datagram *datagrams, size_t count, uint64_t now)
+{
+	struct group_ring *ring = &publisher->current->ring;
+	const uint64_t end = ring->position + group_ring_record_size(datagrams->size);
+	const uint32_t cpu = (uint32_t)sched_getcpu();
+
+	if (unlikely(load_relaxed(&ring->header->writer_cpu) != cpu))
+		store_relaxed(&ring->header->writer_cpu, cpu);
+	if (unlikely((ring->position ^ end) >> RESIDENT_SHIFT))
+		rewind_if_all_read(publisher);
+	for (size_t i = 0; i < count; i++) {
+		group_ring_put(ring, &datagrams[i], now);
+		if (i + 1 == count || !(datagrams[i + 1].flags & DATAGRAM_JOINED))
+			group_ring_publish(ring);
+	}
+}
+
+static size_t send_datagrams(struct tx_channel *tx, const struct datagram *datagrams, size_t count)
+{
+	struct publisher *publisher = publisher_of(tx);
+	struct generation *current = publisher->current;
+	struct group_ring_header *header;
+	uint32_t flags = 0;
+	uint64_t now;
+	bool has_looked;
+
+	if (unlikely(!current))
+		return 0;
+	header = current->ring.header;
+	prefetch_for_write(&header->tail);
+	now = clock_read(CLOCK_REALTIME);
+	/* Sequentially consistent: a member that sets a flag sees this, or this sees the flag. */
+	atomic_store(&header->phase, GROUP_RING_PUBLISHING);
+	for (uint32_t i = 0; i < publisher->reader_count; i++)
+		flags |= atomic_load(&publisher->pages[i]->flags);
+	if (unlikely(flags & MEMBER_LEAVING)) {
+		store_release(&header->phase, GROUP_RING_IDLE);
+		generations_stop(publisher);
+		return 0;
+	}
+	publish(publisher, datagrams, count, now);
+	store_release(&header->phase, GROUP_RING_COPYING);
+	if (unlikely(flags & MEMBER_ARMED))
+		wake_readers(publisher);
+	has_looked = look(publisher, now);
+	if (!publisher->omits_copy || unlikely(load_relaxed(&publisher->has_news))) {
+		store_relaxed(&header->copies, load_relaxed(&header->copies) + (uint32_t)count);
+		/* The program's own socket then gets the error, from the next send on. */
+		if (!kernel_copy_send(&current->copy, &publisher->request, datagrams, count)) {
+			publisher->outcome = REASON_NO_ROUTE;
+			store_release(&header->phase, GROUP_RING_IDLE);
+			generations_stop(publisher);
+			return count;
+		}
+	}
+	store_release(&header->phase, GROUP_RING_IDLE);
+	if (unlikely(has_looked))
+		review(publisher);
+	return count;
+}
+
+/* Nobody can free the pages of a sealed ring, so an idle one is replaced. */
+static bool trim(struct tx_channel *tx)
+{
+	struct publisher *publisher = publisher_of(tx);
+	const struct group_ring *ring = publisher->current ? &publisher->current->ring : NULL;
+	const bool has_moved = ring && ring->position != publisher->reviewed_at;
+
+	if (publisher->outcome)
+		return true;
+	if (ring)
+		publisher->reviewed_at = ring->position;
+	if (ring && !has_moved && !publisher->next && memory_has_surplus(ring->data, ring->size))
+		publisher->is_stale = publisher->has_news = true;
+	state(tx);
+	return !has_moved && !publisher->next;
+}
+
+static void close_tx(struct tx_channel *tx)
+{
+	struct publisher *publisher = publisher_of(tx);
+
+	generations_stop(publisher);
+	list_for_each_safe(node, &publisher->members)
+		member_dismiss(container_of(node, struct member, node));
+	lock_take(&reactor_lock);
+	reactor_remove(&publisher->entry);
+	ownfd_close(&publisher->listener);
+	list_remove(&publisher->node);
+	lock_drop(&reactor_lock);
+	pool_free(&publisher_pool, publisher);
+}
+
+static const struct tx_channel_ops publisher_ops = {
+	.state = state,
+	.send = send_datagrams,
+	.trim = trim,
+	.close = close_tx,
+};
+
+static void note_caller(struct reactor_fd *entry, uint32_t events)
+{
+	(void)events;
+	container_of(entry, struct publisher, entry)->has_news = true;
+}
+
+enum reason shm_publish(const struct tx_channel_request *request, struct tx_channel **tx)
+{
+	const struct name name = name_of_publisher(&request->flow.remote, &request->flow.local);
+	struct publisher *publisher = pool_alloc(&publisher_pool);
+	int error;
+
+	if (!publisher)
+		return REASON_NO_MEMORY;
+	publisher->tx.ops = &publisher_ops;
+	publisher->request = *request;
+	publisher->entry =
+		(struct reactor_fd){ &publisher->listener, EPOLLIN | EPOLLET, note_caller };
+	list_init(&publisher->members);
+	error = ownfd_open(&publisher->listener, unix_listen(&name, BACKLOG));
+	lock_take(&reactor_lock);
+	list_append(&publishers, &publisher->node);
+	if (!error)
+		error = reactor_add(&publisher->entry);
+	lock_drop(&reactor_lock);
+	if (error) {
+		close_tx(&publisher->tx);
+		return error == -EADDRINUSE ? REASON_PORT_SHARED : reason_of_shortage(error);
+	}
+	*tx = &publisher->tx;
+	return REASON_OFFERED;
+}
+
+static void reset_in_child(void)
+{
+	list_for_each_safe(node, &publishers) {
+		struct publisher *publisher = container_of(node, struct publisher, node);
+
+		members_forget(publisher);
+		for (size_t i = 0; i < ARRAY_SIZE(publisher->generations); i++)
+			group_ring_unmap(&publisher->generations[i].ring);
+		pool_free(&publisher_pool, publisher);
+	}
+	list_init(&publishers);
+}
+AT_FORK(reset_in_child);

@@ -1,0 +1,246 @@
+/*
+ * Which senders on this host a member hears through shared memory: those whose datagrams to the
+ * group the kernel itself has brought, so that no firewall is stepped around. A read does not say
+ * where a datagram was sent to, so now and then a few are peeked at first.
+ */
+#include <linux/sockios.h>
+
+#include "base/netlink.h"
+#include "base/sys.h"
+#include "udp/internal.h"
+
+#define SAMPLES 32
+#define FIRST_PAUSE (2 * MILLISECOND)
+#define LAST_PAUSE (4 * SECOND)
+
+/* The start of the kernel's next datagram, with whatever control data the socket asks for. */
+struct glimpse {
+	struct msghdr message;
+	struct sockaddr_in6 source;
+	alignas(struct cmsghdr) char control[320];
+};
+
+static bool glimpse_at(int fd, struct glimpse *glimpse)
+{
+	glimpse->message = (struct msghdr){ .msg_name = &glimpse->source,
+					    .msg_namelen = sizeof(glimpse->source),
+					    .msg_control = glimpse->control,
+					    .msg_controllen = sizeof(glimpse->control) };
+	return sys_call(SYS_recvmsg, fd, &glimpse->message, MSG_PEEK | MSG_DONTWAIT) >= 0;
+}
+
+/* A peek would take a pending error from the program. */
+static bool may_peek(const struct dgram *dgram)
+{
+	return !socket_watch_suspects(&dgram->watch, POLLERR);
+}
+
+uint64_t dgram_kernel_time(const struct dgram *dgram)
+{
+	struct arrival arrival = { 0 };
+	struct timespec stamp = { 0 };
+	struct glimpse glimpse;
+	uint64_t asked;
+
+	if (!may_peek(dgram) || !glimpse_at(dgram_fd(dgram), &glimpse))
+		return 0;
+	asked = clock_read(CLOCK_REALTIME);
+	arrival_read(&arrival, NULL, &glimpse.message);
+	if (!arrival.time && !sys_call(SYS_ioctl, dgram_fd(dgram), SIOCGSTAMPNS_OLD, &stamp))
+		arrival.time = clock_from_timespec(&stamp);
+	/* The kernel gives the present time for one that it has not stamped. */
+	return arrival.time < asked ? arrival.time : 0;
+}
+
+void local_groups_sample(struct dgram *dgram)
+{
+	struct local_groups *local = &dgram->receiver.local;
+	const bool ipv6 = dgram->options.ipv6;
+	const int fd = dgram_fd(dgram), level = ipv6 ? SOL_IPV6 : SOL_IP;
+	const int name = ipv6 ? IPV6_RECVPKTINFO : IP_PKTINFO;
+	const bool is_on = dgram->options.value[ipv6 ? DGRAM_PKTINFO6 : DGRAM_PKTINFO];
+	struct glimpse glimpse;
+
+	/* A thread that reads in the kernel would get a control message that it did not ask for. */
+	if (local->has_sample || !may_peek(dgram) || pollable_is_pinned(&dgram->pollable, RX))
+		return;
+	if (!is_on)
+		sys_setsockopt(fd, level, name, &(int){ 1 }, sizeof(int));
+	local->has_sample = glimpse_at(fd, &glimpse);
+	if (!is_on)
+		sys_setsockopt(fd, level, name, &(int){ 0 }, sizeof(int));
+	local->sample = (struct arrival){ .flow.local = dgram->options.flow.local };
+	if (local->has_sample)
+		arrival_read(&local->sample, NULL, &glimpse.message);
+	local->samples_left--;
+	dgram_want_upkeep(dgram);
+}
+
+/* Its exit needs no care: publishers see the process go. */
+static bool is_barred(const struct dgram *dgram)
+{
+	return dgram->side[RX].blockers & ~(uint32_t)BLOCKER_EXIT;
+}
+
+static enum reason subscribe(struct dgram *dgram, const struct arrival *sample)
+{
+	struct local_groups *local = &dgram->receiver.local;
+	const enum reason reason = local->subscriber && local->subscriber->count
+					   ? REASON_NONE
+					   : eligibility_vet(&dgram->eligibility, &dgram->pollable);
+	struct timespec unused;
+
+	if (reason)
+		return reason;
+	if (!local->subscriber) {
+		/* This has the kernel stamp its datagrams, for dgram_kernel_time(). */
+		sys_call(SYS_ioctl, dgram_fd(dgram), SIOCGSTAMPNS_OLD, &unused);
+		local->subscriber =
+			transport_find(false)->subscribe(&dgram->sink, dgram->options.cookie);
+	}
+	return local->subscriber ? local->subscriber->ops->follow(local->subscriber, sample)
+				 : REASON_NO_MEMORY;
+}
+
+static void weigh_sample(struct dgram *dgram, uint64_t now)
+{
+	struct local_groups *local = &dgram->receiver.local;
+	const struct flow *flow = &local->sample.flow;
+	struct policy policy = config.policy;
+	enum reason reason;
+
+	if (!memcmp(flow, &local->last_flow, sizeof(*flow)))
+		return;
+	local->last_flow = *flow;
+	if (!endpoint_is_multicast(&flow->local)) {
+		rx_channels_consider(dgram, &flow->remote, now);
+		return;
+	}
+	/* That is RDMA's, even from this host. */
+	if (config_group_policy(ROLE_SERVER, flow, &policy))
+		return;
+	if (policy.path == ALLOW_KERNEL)
+		reason = REASON_RULE;
+	else if (policy.path == ALLOW_RDMA ||
+		 !address_is_local(&flow->remote, local->sample.interface))
+		reason = REASON_MULTICAST;
+	else
+		reason = subscribe(dgram, &local->sample);
+	if (reason == REASON_OFFERED)
+		dgram->receiver.spin = policy.spin;
+	dgram_set_reason(dgram, reason, flow, &policy);
+}
+
+static void look_soon(struct local_groups *local)
+{
+	local->pause = local->next_look = 0;
+}
+
+bool local_groups_consider(struct dgram *dgram, const struct endpoint *source)
+{
+	struct local_groups *local = &dgram->receiver.local;
+	const struct endpoint *bound = &dgram->options.flow.local;
+
+	if (!local->may_have_joined ||
+	    (!endpoint_is_wildcard(bound) && !endpoint_is_multicast(bound)) ||
+	    !(endpoint_is_wildcard(source) || endpoint_is_link_local(source) ||
+	      interface_of_address(source) || config_is_rdma_peer(source)))
+		return false;
+	sink_watch_for(dgram, source);
+	look_soon(local);
+	local->has_heard = true;
+	return local->has_joined;
+}
+
+static bool may_accept(struct dgram *dgram)
+{
+	bool has_ring;
+
+	/* A call that relies on the kernel alone would hear nothing more. */
+	if (dgram->side[RX].blockers || !dgram->pollable.managed ||
+	    pollable_is_pinned(&dgram->pollable, RX))
+		return false;
+	lock_take(&dgram->sink_lock);
+	has_ring = sink_own_ring(dgram);
+	lock_drop(&dgram->sink_lock);
+	return has_ring;
+}
+
+void local_groups_attend(struct dgram *dgram)
+{
+	struct local_groups *local = &dgram->receiver.local;
+	struct subscriber *subscriber = local->subscriber;
+
+	if (!subscriber || !subscriber->count)
+		return;
+	if (subscriber->ops->tend(subscriber, dgram_fd(dgram), may_accept(dgram)))
+		look_soon(local);
+	dgram->options.has_own_filter = subscriber->has_filter;
+}
+
+void local_groups_review(struct dgram *dgram, uint64_t now)
+{
+	struct local_groups *local = &dgram->receiver.local;
+
+	if (dgram->side[RX].blockers) {
+		local->samples_left = 0;
+		look_soon(local);
+	} else if (local->has_sample) {
+		weigh_sample(dgram, now);
+	}
+	if (local->has_heard && !dgram->side[RX].blockers && now >= local->next_look &&
+	    pollable_wait_is_known(&dgram->pollable)) {
+		local->samples_left = SAMPLES;
+		local->last_flow = (struct flow){ 0 };
+		local->pause = min_u64(2 * local->pause + FIRST_PAUSE, LAST_PAUSE);
+		local->next_look = now + local->pause;
+	}
+	local->has_sample = local->has_heard = false;
+	local_groups_attend(dgram);
+}
+
+void local_groups_release(struct dgram *dgram, int fd, const struct membership *membership)
+{
+	struct local_groups *local = &dgram->receiver.local;
+	struct subscriber *subscriber = local->subscriber;
+
+	local->samples_left = 0;
+	if (!subscriber || !subscriber->count)
+		return;
+	subscriber->ops->release(subscriber, fd, membership);
+	dgram->options.has_own_filter = subscriber->has_filter;
+	local->known_copies = local_groups_copies(dgram);
+	look_soon(local);
+	dgram_want_upkeep(dgram);
+}
+
+void local_groups_apply_blockers(struct dgram *dgram)
+{
+	if (is_barred(dgram))
+		local_groups_release(dgram, dgram_fd(dgram), NULL);
+}
+
+uint32_t local_groups_copies(const struct dgram *dgram)
+{
+	const struct local_groups *local = &dgram->receiver.local;
+
+	return local->inherited_copies +
+	       (local->subscriber ? local->subscriber->ops->count_copies(local->subscriber) : 0);
+}
+
+void local_groups_close(struct dgram *dgram)
+{
+	struct subscriber *subscriber = dgram->receiver.local.subscriber;
+
+	if (subscriber)
+		subscriber->ops->close(subscriber);
+	dgram->receiver.local.subscriber = NULL;
+}
+
+void local_groups_forget(struct dgram *dgram)
+{
+	struct local_groups *local = &dgram->receiver.local;
+
+	local->subscriber = NULL;
+	local->inherited_copies = local->known_copies;
+}
