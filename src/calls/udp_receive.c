@@ -248,6 +248,8 @@ static ALWAYS_INLINE int serve(struct udp *udp, struct receive_call *call)
 	lock_take(lock);
 	if (unlikely(!file_is_at(&udp->file, call->fd)))
 		result = UDP_RESTART;
+	else if (dgram_receive_fails(dgram) && !dgram_is_due(dgram))
+		result = -ENOLINK;
 	else if (load_relaxed(&dgram->pollable.managed))
 		result = take(dgram, call);
 	else if (!dgram_is_due(dgram))

@@ -54,3 +54,14 @@ static inline uint64_t socket_watch_reports(const struct socket_watch *watch)
 {
 	return load_relaxed(&watch->word) >> WATCH_REPORT_SHIFT;
 }
+
+/* Bracket a call that shows these events not to hold. */
+static inline uint64_t socket_watch_mark(const struct socket_watch *watch)
+{
+	return load_acquire(&watch->word);
+}
+
+static inline void socket_watch_clear(struct socket_watch *watch, uint64_t mark, uint32_t events)
+{
+	atomic_compare_exchange_strong(&watch->word, &mark, mark & ~(uint64_t)events);
+}

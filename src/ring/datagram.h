@@ -21,7 +21,9 @@ enum datagram_flag {
 	DATAGRAM_ALL_FLAGS = (1 << 4) - 1,
 	/* Set by a receiver: it was sent on this host, at a time to hold against the kernel's
 	 * stamps. */
-	DATAGRAM_TIMED = 1 << 4
+	DATAGRAM_TIMED = 1 << 4,
+	/* The same: it was taken from the kernel among copies. */
+	DATAGRAM_FROM_KERNEL = 1 << 5
 };
 
 struct datagram {

@@ -83,10 +83,11 @@ enum path {
 	X(JOIN_FAILED, "join_failed",                                                              \
 	  "the fabric refused the multicast group, or did not answer in time",                     \
 	  "use an IPv4 group, or raise rdma.timeout")                                              \
-	X(MULTICAST, "multicast", "no rule sends this group over RDMA, or it is a broadcast",      \
+	X(MULTICAST, "multicast",                                                                  \
+	  "a broadcast, or a group that reaches beyond this host with no rule for RDMA",           \
 	  "give the group a rule with path = \"rdma\"")                                            \
-	X(PORT_SHARED, "port_shared", "another socket may bind the port and take its datagrams",   \
-	  "do without SO_REUSEADDR and SO_REUSEPORT")                                              \
+	X(PORT_SHARED, "port_shared", "Shunt cannot tell apart the sockets that share this port",  \
+	  "give each sender a port of its own, and a SO_REUSEPORT group no program")               \
 	X(TOO_MANY_PEERS, "too_many_peers",                                                        \
 	  "the UDP socket has too many fast senders or destinations", "")                          \
 	X(LINK_LOCAL, "link_local", "the address is link-local", "use an address of wider scope")  \

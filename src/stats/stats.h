@@ -25,7 +25,8 @@ struct socket_stats {
 	_Atomic uint8_t protocol;  /* IPPROTO_*; 0 in a free record */
 	_Atomic uint8_t reason;	   /* enum reason; NONE while either direction is fast */
 	_Atomic uint8_t fast_path; /* enum path that carried fast_bytes; see stats_set_reason() */
-	_Atomic uint32_t upgrades; /* times a direction turned fast */
+	_Atomic uint8_t has_no_mirror; /* it is in a group that only RDMA brings */
+	_Atomic uint32_t upgrades;     /* times a direction turned fast */
 };
 
 /* Each counter has one writer at a time, so it needs no atomic instruction. */

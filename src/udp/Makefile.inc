@@ -1,6 +1,7 @@
 libshunt_so_SOURCES += \
 	src/udp/carry.c \
 	src/udp/choose.c \
+	src/udp/copies.c \
 	src/udp/describe.c \
 	src/udp/dgram.h \
 	src/udp/dup_filter.c src/udp/dup_filter.h \

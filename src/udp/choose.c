@@ -10,8 +10,6 @@
 #include "udp/dup_filter.h"
 #include "udp/internal.h"
 
-/* With mirrored groups, the kernel's copies are thrown away after this many from the queue. */
-#define DUPLICATES_PER_PURGE 16
 /* So that a flood of duplicates or a ring that keeps changing cannot hold a call for ever. */
 #define MAX_TURNS 4096
 
@@ -23,7 +21,8 @@ static bool follows_kernel(const struct queued *queued)
 
 static bool is_mirrored(const struct dgram *dgram, const struct queued *queued)
 {
-	return queued->record.flags & DATAGRAM_MIRRORED && dgram->receiver.dup_filter;
+	return queued->record.flags & (DATAGRAM_MIRRORED | DATAGRAM_FROM_KERNEL) &&
+	       dgram->receiver.dup_filter;
 }
 
 static bool peek_queue(struct dgram *dgram)
@@ -38,49 +37,18 @@ static void give_up(struct dgram *dgram)
 	wait_queue_wake(&dgram->pollable.waiters);
 }
 
-/* Drops the queue's next datagram if the kernel has brought it already. */
+/* Drops the queue's next datagram if the other path has brought it already. */
 static bool drop_queued_duplicate(struct dgram *dgram)
 {
 	struct dgram_receiver *receiver = &dgram->receiver;
 	const struct queued *next = &receiver->next;
-	struct dgram_ring_prefix storage;
 
-	dgram_ring_read(next->ring, queued_payload(next), receiver->dup_filter->payload,
-			next->record.size);
-	receiver->chosen_hash = dup_filter_hash(receiver->dup_filter,
-						&queued_prefix(next, &storage)->arrival.flow.remote,
-						next->record.size);
-	if (!dup_filter_is_second(receiver->dup_filter, receiver->chosen_hash, false))
+	if (!copies_is_second(dgram, next))
 		return false;
 	if (queued_pop(next))
-		dup_filter_note(receiver->dup_filter, receiver->chosen_hash, false);
+		dup_filter_note(receiver->dup_filter, receiver->chosen_hash,
+				next->record.flags & DATAGRAM_FROM_KERNEL);
 	return true;
-}
-
-bool dgram_purge_duplicates(struct dgram *dgram)
-{
-	struct dgram_receiver *receiver = &dgram->receiver;
-	struct dup_filter *dup_filter = receiver->dup_filter;
-
-	for (int turn = 0; turn < MAX_TURNS; turn++) {
-		struct sockaddr_in6 name;
-		socklen_t name_size = sizeof(name);
-		struct endpoint source = { 0 };
-		const long size = sys_call(SYS_recvfrom, dgram_fd(dgram), dup_filter->payload,
-					   sizeof(dup_filter->payload), MSG_PEEK | MSG_DONTWAIT,
-					   &name, &name_size);
-
-		if (size < 0)
-			return false;
-		endpoint_from_sockaddr(&source, (const struct sockaddr *)&name, name_size);
-		receiver->chosen_hash = dup_filter_hash(dup_filter, &source, (size_t)size);
-		if (!dup_filter_is_second(dup_filter, receiver->chosen_hash, true))
-			return true;
-		sys_call(SYS_recvfrom, dgram_fd(dgram), NULL, 0, MSG_DONTWAIT, NULL, NULL);
-		dup_filter_note(dup_filter, receiver->chosen_hash, true);
-	}
-	give_up(dgram);
-	return false;
 }
 
 uint32_t dgram_kernel_memory(int fd, int entry, uint32_t unknown)
@@ -167,11 +135,13 @@ static NOINLINE enum choice weigh_kernel(struct dgram *dgram, bool queued)
 	}
 	if (receiver->kernel_owed && queued && gap_is_closed(dgram, &receiver->next))
 		receiver->kernel_owed = 0;
+	if (receiver->dup_filter && copies_settle(dgram, queued))
+		return queued || peek_queue(dgram) ? CHOICE_QUEUE : CHOICE_NONE;
 	if (receiver->kernel_owed)
 		socket_watch_doubt(&dgram->watch, POLLIN);
 	waiting = socket_watch_events(&dgram->watch, POLLIN) & POLLIN;
 	if (waiting && receiver->dup_filter)
-		waiting = dgram_purge_duplicates(dgram);
+		waiting = copies_purge(dgram);
 	receiver->since_kernel = 0;
 	/* No datagram tells of the drops that came after the last one in the queue. */
 	if (!waiting && receiver->drops_are_stale)
@@ -203,7 +173,9 @@ static ALWAYS_INLINE bool kernel_matters(struct dgram *dgram, bool queued)
 	if (unlikely(follows_kernel(&receiver->next) || receiver->kernel_owed))
 		return true;
 	if (unlikely(receiver->dup_filter))
-		return receiver->since_kernel >= DUPLICATES_PER_PURGE;
+		return copies_crowd_kernel(dgram) ||
+		       (receiver->since_kernel >= DUP_SLOTS &&
+			receiver->copies.plain_until > receiver->copies.last_fast);
 	return receiver->kernel_turn && socket_watch_suspects(&dgram->watch, POLLIN) &&
 	       !(receiver->next.record.flags & DATAGRAM_TIMED &&
 		 receiver->next.record.time < receiver->kernel_time);
@@ -231,13 +203,24 @@ static ALWAYS_INLINE enum choice choose_afresh(struct dgram *dgram)
 	return CHOICE_NONE;
 }
 
+static bool copies_are_left(struct dgram *dgram)
+{
+	/* This has them read now. */
+	dgram->receiver.copies.waiting_since = 1;
+	socket_watch_doubt(&dgram->watch, POLLIN);
+	copies_settle(dgram, false);
+	return socket_watch_suspects(&dgram->watch, POLLIN) && copies_purge(dgram);
+}
+
 /* Only between two choices, since the chosen datagram has been judged already. */
 static NOINLINE void expire_duplicates(struct dgram *dgram)
 {
 	struct dup_filter *dup_filter = dgram->receiver.dup_filter;
 	const uint64_t now = clock_coarse();
 
-	if (now >= dup_filter_next_expiry(dup_filter, true) && !dgram_purge_duplicates(dgram))
+	/* Not while a datagram waits, which these calls would hold up. */
+	if (now >= dup_filter_next_expiry(dup_filter, true) && queue_is_empty(&dgram->queue) &&
+	    !copies_are_left(dgram))
 		dup_filter_found_empty(dup_filter, true, now);
 	if (now < dup_filter_next_expiry(dup_filter, false))
 		return;

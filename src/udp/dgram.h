@@ -54,6 +54,14 @@ struct shared_port {
 	uint64_t wanted_until;
 };
 
+/* See copies.c. */
+struct copies {
+	uint64_t sources; /* a bit for each that RDMA has brought datagrams from */
+	uint64_t last_fast, plain_until;
+	uint64_t waiting_since; /* 0 unless the kernel's input is being left to wait */
+	uint64_t charge;	/* what they take of its buffer, roughly */
+};
+
 /* See local_groups.c. */
 struct local_groups {
 	struct subscriber *subscriber;
@@ -84,6 +92,7 @@ struct dgram_receiver {
 	uint32_t kernel_drops;
 	bool drops_are_stale; /* the kernel's queue has had datagrams since they were counted */
 	struct dup_filter *dup_filter;
+	struct copies copies;
 	uint64_t chosen_hash; /* of the chosen datagram */
 
 	struct rx_channel *rx_channels[CHANNEL_KINDS];
@@ -92,7 +101,9 @@ struct dgram_receiver {
 	/* A source that has sent enough to be worth an rx channel. */
 	struct endpoint candidate;
 	bool revoked; /* the rx channels have been told of the refusal */
+	bool fails;   /* on_fallback = "fail" took effect */
 	bool expects_groups;
+	bool shuns_mirrored; /* as of the last review: groups with a mirror stay off RDMA */
 	_Atomic bool groups_are_missing;
 	uint64_t rejoin_pause;
 	struct groups *groups; /* changed under the sink lock too */
@@ -142,6 +153,7 @@ struct dgram {
 	enum dgram_state state;
 	bool listed;
 	_Atomic enum reason reason; /* why it last left or missed a fast path */
+	_Atomic enum reason logged; /* the last that on_fallback has had logged */
 	struct socket_watch watch;
 	struct timer idle_timer;
 	struct sink sink;
@@ -246,6 +258,11 @@ int dgram_send(struct dgram *dgram, struct mmsghdr *messages, unsigned int count
 bool dgram_send_quickly(struct dgram *dgram, const struct iovec *part, int flags,
 			const struct sockaddr *name, socklen_t name_size);
 void dgram_sent(struct dgram *dgram, unsigned int count, size_t size, int flags);
+
+static inline bool dgram_receive_fails(const struct dgram *dgram)
+{
+	return unlikely(dgram->receiver.fails) && !dgram->side[RX].path;
+}
 
 static inline bool dgram_is_due(const struct dgram *dgram)
 {

@@ -33,10 +33,9 @@ void dup_filter_free(struct dup_filter *filter)
 		sys_unmap(filter, filter->mapping_size);
 }
 
-uint64_t dup_filter_hash(const struct dup_filter *filter, const struct endpoint *source,
-			 size_t size)
+uint64_t dup_filter_hash(const struct dup_slot *slot, const struct endpoint *source, size_t size)
 {
-	return hash_bytes(hash_endpoint(source), filter->payload, size);
+	return hash_bytes(hash_endpoint(source), slot->payload, size);
 }
 
 /* How many copies are still awaited. */
@@ -89,10 +88,12 @@ void dup_filter_note(struct dup_filter *filter, uint64_t hash, bool from_kernel)
 	entry->age = ++filter->clock;
 	/* The newest is settled first, so that repeats do not keep an old loss alive. */
 	if (entry->kernel_owes == from_kernel) {
+		--*(entry->recent ? &epoch->recent : &epoch->old);
 		--*(entry->recent ? &entry->recent : &entry->old);
 		return;
 	}
 	entry->recent++;
+	epoch->recent++;
 	epoch->last_owed = epoch->number;
 }
 
@@ -110,5 +111,7 @@ void dup_filter_found_empty(struct dup_filter *filter, bool kernel, uint64_t now
 	if (now < epoch->end)
 		return;
 	epoch->number++;
+	epoch->old = epoch->recent;
+	epoch->recent = 0;
 	epoch->end = now + EPOCH_TIME;
 }

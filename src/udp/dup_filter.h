@@ -22,15 +22,26 @@ struct dup_entry {
 
 struct dup_filter_epoch {
 	uint32_t number, last_owed;
-	uint64_t end; /* at the earliest, on the coarse clock */
+	uint32_t recent, old; /* as in an entry, for them all */
+	uint64_t end;	      /* at the earliest, on the coarse clock */
+};
+
+#define DUP_SLOTS 64
+
+/* Room for a datagram that is to be compared. Only what is used of it takes memory. */
+struct dup_slot {
+	struct sockaddr_in6 name;
+	struct iovec part;
+	alignas(struct cmsghdr) char control[320];
+	uint8_t payload[DATAGRAM_MAX_SIZE + 1];
 };
 
 struct dup_filter {
 	size_t mapping_size, mask;
 	uint32_t clock;
 	struct dup_filter_epoch epochs[2]; /* RDMA's, then the kernel's */
-	/* For the caller to put the payload in. */
-	uint8_t payload[DATAGRAM_MAX_SIZE + 1];
+	struct mmsghdr entries[DUP_SLOTS];
+	struct dup_slot slots[DUP_SLOTS];
 	struct dup_entry table[];
 };
 
@@ -38,8 +49,7 @@ struct dup_filter {
 struct dup_filter *dup_filter_create(uint32_t capacity);
 void dup_filter_free(struct dup_filter *filter);
 
-uint64_t dup_filter_hash(const struct dup_filter *filter, const struct endpoint *source,
-			 size_t size);
+uint64_t dup_filter_hash(const struct dup_slot *slot, const struct endpoint *source, size_t size);
 /* Whether the other path has already brought it. */
 bool dup_filter_is_second(struct dup_filter *filter, uint64_t hash, bool from_kernel);
 /* Notes a datagram that was given to the application, or dropped for being the second. */
@@ -48,3 +58,9 @@ void dup_filter_note(struct dup_filter *filter, uint64_t hash, bool from_kernel)
 uint64_t dup_filter_next_expiry(const struct dup_filter *filter, bool kernel);
 /* The path had nothing to read at `now` or later. */
 void dup_filter_found_empty(struct dup_filter *filter, bool kernel, uint64_t now);
+
+/* How many copies that path owes. */
+static inline uint32_t dup_filter_owed(const struct dup_filter *filter, bool kernel)
+{
+	return filter->epochs[kernel].recent + filter->epochs[kernel].old;
+}

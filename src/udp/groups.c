@@ -22,6 +22,7 @@
 struct group {
 	struct membership membership;
 	bool joined, excludes; /* the first says so of RDMA */
+	bool has_mirror;       /* by the rule that it was joined under */
 	bool is_shown;	       /* its presence is, if its rule needs that */
 	struct presence *presence;
 	bool foreign;	      /* another holder of the socket joined it, and may be hearing it */
@@ -376,6 +377,14 @@ static bool join(struct dgram *dgram, struct group *group)
 
 	if (!find_flow(dgram, group, &flow) || !config_group_policy(ROLE_SERVER, &flow, &policy))
 		return true;
+	group->has_mirror = policy.mirror;
+	if (policy.mirror && receiver->shuns_mirrored) {
+		dgram_refuse(dgram,
+			     dgram->options.value[DGRAM_GRO] ? REASON_SOCKET_OPTION
+							     : REASON_DISABLED,
+			     &flow, &policy);
+		return true;
+	}
 	reason = prepare_to_join(dgram, group);
 	if (!reason) {
 		struct rx_channel *rx = receiver->rx_channels[CHANNEL_GROUPS];
@@ -389,7 +398,7 @@ static bool join(struct dgram *dgram, struct group *group)
 	report_silence(dgram, group, reason);
 	receiver->spin = policy.spin;
 	if (reason)
-		dgram_set_reason(dgram, reason, &flow, &policy);
+		dgram_refuse(dgram, reason, &flow, &policy);
 	return !reason || reason == REASON_NOT_RDMA_PEER || reason == REASON_NO_RDMA_LIBRARY;
 }
 
@@ -431,6 +440,32 @@ uint64_t groups_next_attempt(const struct dgram *dgram)
 		       : FOREVER;
 }
 
+/*
+ * Those with a mirror can do without RDMA. They have to under UDP_GRO, where the kernel would merge
+ * its copies. The others are marked for `shunt disable`.
+ */
+static void review_mirrored(struct dgram *dgram)
+{
+	struct dgram_receiver *receiver = &dgram->receiver;
+	struct rx_channel *rx = receiver->rx_channels[CHANNEL_GROUPS];
+	const bool shuns =
+		dgram->side[RX].blockers & BLOCKER_DISABLED || dgram->options.value[DGRAM_GRO];
+	bool needs_rdma = false;
+
+	receiver->groups_are_missing |= shuns != receiver->shuns_mirrored;
+	receiver->shuns_mirrored = shuns;
+	for (size_t i = 0; receiver->groups && i < receiver->groups->count; i++) {
+		struct group *group = &receiver->groups->items[i];
+
+		if (group->joined && group->has_mirror && shuns) {
+			rx->ops->leave(rx, &group->membership);
+			group->joined = false;
+		}
+		needs_rdma |= group->joined && !group->has_mirror;
+	}
+	store_relaxed(&dgram->stats->has_no_mirror, needs_rdma);
+}
+
 /* Whatever keeps the socket on the kernel, since that is when it needs the kernel's copy most. */
 static void show_presence(const struct dgram *dgram, struct group *group)
 {
@@ -455,6 +490,7 @@ void groups_review(struct dgram *dgram, uint64_t now)
 
 	for (size_t i = 0; receiver->groups && i < receiver->groups->count; i++)
 		show_presence(dgram, &receiver->groups->items[i]);
+	review_mirrored(dgram);
 	if (ended)
 		dgram_set_reason(dgram, ended, NULL, NULL);
 	if (ended || (is_barred(dgram) && !(dgram->side[RX].blockers & BLOCKERS_ENDING)))
@@ -470,6 +506,7 @@ void groups_review(struct dgram *dgram, uint64_t now)
 	for (size_t i = 0; receiver->groups && i < receiver->groups->count; i++)
 		if (!receiver->groups->items[i].joined)
 			complete &= join(dgram, &receiver->groups->items[i]);
+	review_mirrored(dgram);
 	receiver->groups_are_missing = !complete;
 	receiver->rejoin_pause =
 		complete || device_blockers()
@@ -496,6 +533,35 @@ void groups_forget(struct dgram *dgram)
 	for (size_t i = 0; groups && i < groups->count; i++) {
 		groups->items[i].presence = NULL;
 		groups->items[i].is_shown = false;
+	}
+}
+
+struct dgram_ring_prefix groups_guess_prefix(const struct dgram *dgram)
+{
+	const struct groups *groups = dgram->receiver.groups;
+	struct dgram_ring_prefix prefix = { .arrival.flow.local = dgram->options.flow.local };
+
+	for (size_t i = groups ? groups->count : 0; i-- > 0;) {
+		if (!groups->items[i].joined)
+			continue;
+		prefix.arrival.flow.local = groups->items[i].membership.group;
+		prefix.arrival.interface = groups->items[i].membership.interface;
+		prefix.answerer = groups->items[i].membership.local;
+	}
+	return prefix;
+}
+
+void groups_refuse(struct dgram *dgram, enum reason reason)
+{
+	const struct groups *groups = dgram->receiver.groups;
+	struct flow flow;
+
+	for (size_t i = 0; groups && i < groups->count; i++) {
+		if (find_flow(dgram, &groups->items[i], &flow)) {
+			const struct policy policy = config_policy(IPPROTO_UDP, ROLE_SERVER, &flow);
+
+			dgram_refuse(dgram, reason, &flow, &policy);
+		}
 	}
 }
 

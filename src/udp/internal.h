@@ -50,6 +50,10 @@ enum reason dgram_choose_transport(const struct policy *policy, const struct end
 void dgram_set_path(struct dgram *dgram, enum direction direction, enum path path);
 void dgram_set_reason(struct dgram *dgram, enum reason reason, const struct flow *flow,
 		      const struct policy *policy);
+/* The same for a cause that lies with the receiving socket itself, and so may fail its reads. */
+void dgram_refuse(struct dgram *dgram, enum reason reason, const struct flow *flow,
+		  const struct policy *policy);
+bool reason_fails(enum reason reason, const struct policy *policy);
 bool reason_is_missed_path(enum reason reason, const struct policy *policy);
 void dgram_count_kernel(struct dgram *dgram, enum direction direction, unsigned int calls,
 			size_t size);
@@ -109,14 +113,24 @@ bool shared_port_review(struct dgram *dgram, uint64_t now);
 void shared_port_attend(struct dgram *dgram);
 void shared_port_close(struct dgram *dgram);
 
+/* copies.c, with the receive lock and a duplicate filter. */
+/* Whether the other path has brought that datagram already. It sets chosen_hash. */
+bool copies_is_second(struct dgram *dgram, const struct queued *next);
+/* Throws away the kernel's leading copies, one by one. Returns whether a datagram is left. */
+bool copies_purge(struct dgram *dgram);
+/* Does so in batches, or not yet. Returns false if the kernel still has to be asked. */
+bool copies_settle(struct dgram *dgram, bool has_backlog);
+/* Whether they cannot be left until the backlog has been read. */
+bool copies_crowd_kernel(const struct dgram *dgram);
+/* When copies_settle() will leave them no longer, on the coarse clock, or FOREVER. */
+uint64_t copies_deadline(const struct dgram *dgram);
+
 /* choose.c, with the receive lock. */
 /* An entry of the kernel socket's SO_MEMINFO, or `unknown`. */
 uint32_t dgram_kernel_memory(int fd, int entry, uint32_t unknown);
 /* Takes in the kernel's count of drops. */
 void dgram_note_drops(struct dgram *dgram, uint32_t count);
 void dgram_ask_for_drops(struct dgram *dgram);
-/* Throws away the kernel's leading datagrams that RDMA has brought. Returns whether one is left. */
-bool dgram_purge_duplicates(struct dgram *dgram);
 enum choice dgram_choose(struct dgram *dgram);
 
 /*
@@ -165,6 +179,10 @@ void groups_forget_joins(struct dgram *dgram);
 /* In a forked child. */
 void groups_forget(struct dgram *dgram);
 void groups_free(struct dgram *dgram);
+/* For a datagram of which the kernel has not said where it was sent to. */
+struct dgram_ring_prefix groups_guess_prefix(const struct dgram *dgram);
+/* Acts on the on_fallback of each group's rule. */
+void groups_refuse(struct dgram *dgram, enum reason reason);
 bool groups_are_joined(const struct dgram *dgram);
 /* With the receive lock: when an upkeep has groups to join, or FOREVER. */
 uint64_t groups_next_attempt(const struct dgram *dgram);

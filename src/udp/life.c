@@ -95,8 +95,10 @@ static void apply_blockers(struct dgram *dgram, uint32_t barred)
 		if (blockers == dgram->side[direction].blockers)
 			continue;
 		dgram->side[direction].blockers = blockers;
-		if (direction == RX)
+		if (direction == RX) {
+			dgram->receiver.fails = false;
 			local_groups_apply_blockers(dgram);
+		}
 		if (direction == TX && !(blockers & BLOCKERS_ENDING))
 			routes_recall(dgram);
 		if (direction == TX)
@@ -295,7 +297,7 @@ void dgram_hand_off(struct dgram *dgram, int fd, bool in_vfork_child)
 	groups_report_silence(dgram, REASON_HANDED_OFF);
 	/* The next program would read again what this one has had over RDMA. */
 	if (dgram->receiver.dup_filter && !in_vfork_child)
-		dgram_purge_duplicates(dgram);
+		copies_purge(dgram);
 	sink_set_refusal(dgram, REASON_HANDED_OFF);
 	dgram_requeue(dgram, fd, true);
 	dgram_want_upkeep(dgram);

@@ -128,7 +128,9 @@ static void weigh_sample(struct dgram *dgram, uint64_t now)
 		reason = subscribe(dgram, &local->sample);
 	if (reason == REASON_OFFERED)
 		dgram->receiver.spin = policy.spin;
-	dgram_set_reason(dgram, reason, flow, &policy);
+	/* No plain sender can make its reads fail. */
+	(reason == REASON_MULTICAST ? dgram_refuse : dgram_set_reason)(dgram, reason, flow,
+								       &policy);
 }
 
 static void look_soon(struct local_groups *local)

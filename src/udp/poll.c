@@ -37,12 +37,14 @@ static void suggest_waiting(const struct dgram *dgram, struct poll_query *query)
 }
 
 /* A sleeper has to witness that a lost copy does not come. The coarse clock lags by a tick. */
-static void wake_for_expiry(const struct dup_filter *dup_filter, struct poll_query *query)
+static void wake_for_expiry(const struct dgram *dgram, struct poll_query *query)
 {
+	const struct dup_filter *dup_filter = dgram->receiver.dup_filter;
 	const uint64_t due = min_u64(dup_filter_next_expiry(dup_filter, false),
 				     dup_filter_next_expiry(dup_filter, true));
 
-	query->deadline = min_u64(query->deadline, clock_add(due, LONGEST_TICK));
+	query->deadline = min_u64(query->deadline,
+				  clock_add(min_u64(due, copies_deadline(dgram)), LONGEST_TICK));
 }
 
 static NOINLINE void ask_for_times(struct dgram *dgram)
@@ -89,7 +91,7 @@ static bool is_readable(struct dgram *dgram, struct poll_query *query)
 		return true;
 	}
 	if (unlikely(dgram->receiver.dup_filter))
-		wake_for_expiry(dgram->receiver.dup_filter, query);
+		wake_for_expiry(dgram, query);
 	return false;
 }
 

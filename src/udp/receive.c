@@ -72,13 +72,19 @@ static ALWAYS_INLINE void note_taken(struct dgram *dgram, const struct queued *q
 	struct dgram_receiver *receiver = &dgram->receiver;
 	struct direction_stats *stats = &dgram->stats->direction[RX];
 
-	stats_add(&stats->fast_calls, 1);
-	stats_add(&stats->fast_bytes, size);
+	if (unlikely(queued->record.flags & DATAGRAM_FROM_KERNEL)) {
+		dgram_count_kernel(dgram, RX, 1, size);
+	} else {
+		stats_add(&stats->fast_calls, 1);
+		stats_add(&stats->fast_bytes, size);
+	}
 	this_thread.has_sent = false;
 	receiver->kernel_turn = true;
 	receiver->since_kernel++;
-	if (unlikely(receiver->dup_filter) && queued->record.flags & DATAGRAM_MIRRORED)
-		dup_filter_note(receiver->dup_filter, receiver->chosen_hash, false);
+	if (unlikely(receiver->dup_filter) &&
+	    queued->record.flags & (DATAGRAM_MIRRORED | DATAGRAM_FROM_KERNEL))
+		dup_filter_note(receiver->dup_filter, receiver->chosen_hash,
+				queued->record.flags & DATAGRAM_FROM_KERNEL);
 	if (unlikely(queued->record.flags & DATAGRAM_AFTER_KERNEL))
 		sink_heard_since_move(dgram, queued, true);
 	if (unlikely(!dgram->side[RX].path))
@@ -250,7 +256,8 @@ ssize_t dgram_receive_quickly(struct dgram *dgram, const struct iovec *part, str
 	enum choice choice;
 	ssize_t size;
 
-	if (unlikely(dgram->options.wants_control || dgram->side[RX].blockers))
+	if (unlikely(dgram->options.wants_control || dgram->side[RX].blockers ||
+		     dgram->receiver.fails))
 		return -EAGAIN;
 	choice = dgram_choose(dgram);
 	*lingers = *lingers && choice == CHOICE_NONE && linger(dgram);

@@ -111,9 +111,7 @@ static void note_failure(struct dgram *dgram, struct route *route, enum reason r
 		reason = is_early ? REASON_OFFERED : REASON_NO_ANSWER;
 	set_reason(dgram, route, reason);
 	/* A receiver that leaves may bind again, and must then hear from the kernel. */
-	route->failed = route->policy.on_fallback == FALLBACK_FAIL &&
-			reason_is_missed_path(reason, &route->policy) &&
-			!reason_is_passing(reason) && (is_lasting(reason) || !is_early);
+	route->failed = reason_fails(reason, &route->policy) && (is_lasting(reason) || !is_early);
 }
 
 /* A publisher goes on listening. With RDMA on, the members may be on other hosts. */
@@ -123,7 +121,7 @@ static void note_no_member(struct dgram *dgram, struct route *route, uint64_t no
 	const bool is_early = now - route->first_try < ANSWER_PATIENCE;
 
 	set_reason(dgram, route, is_early ? REASON_OFFERED : reason);
-	route->failed = !is_early && route->policy.on_fallback == FALLBACK_FAIL;
+	route->failed = !is_early && reason_fails(reason, &route->policy);
 }
 
 static void check_tx(struct dgram *dgram, struct route *route, uint64_t now)
@@ -197,6 +195,18 @@ bool route_advance(struct dgram *dgram, struct route *route)
 	if (!route->failures)
 		set_reason(dgram, route, REASON_OFFERED);
 	return false;
+}
+
+void route_note_blockers(struct dgram *dgram, struct route *route)
+{
+	const enum reason reason = blockers_reason(dgram->side[TX].blockers);
+
+	if (route->reason == reason)
+		return;
+	route->flow.local = dgram->options.flow.local;
+	route->policy = config_policy(IPPROTO_UDP, ROLE_CLIENT, &route->flow);
+	set_reason(dgram, route, reason);
+	route->failed = reason_fails(reason, &route->policy);
 }
 
 void route_fell_short(struct dgram *dgram, struct route *route)

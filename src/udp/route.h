@@ -43,6 +43,8 @@ struct route *route_find(struct dgram *dgram, const struct endpoint *destination
 void route_aim(struct dgram *dgram, struct route *route, const struct outgoing *outgoing);
 /* For a route that is not ready: takes the next step that is due, and returns whether it now is. */
 bool route_advance(struct dgram *dgram, struct route *route);
+/* Acts on the route's on_fallback while the whole socket sends through the kernel. */
+void route_note_blockers(struct dgram *dgram, struct route *route);
 /* The tx channel did not take a datagram. */
 void route_fell_short(struct dgram *dgram, struct route *route);
 /* A datagram for this route needs the kernel. */

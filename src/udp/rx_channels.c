@@ -58,8 +58,10 @@ void rx_channels_revoke(struct dgram *dgram, enum reason reason)
 	const bool moved = sink_set_refusal(dgram, refusal);
 
 	receiver->revoked = refusal;
-	if (moved || (revoked && !refusal))
+	if (moved || revoked != receiver->revoked)
 		sink_reconsider(dgram);
+	if (moved || (revoked && !refusal))
+		receiver->fails = false;
 	if (!moved && (revoked || !refusal))
 		return;
 	dgram_keep_order(dgram);
@@ -89,6 +91,13 @@ void rx_channels_consider(struct dgram *dgram, const struct endpoint *source, ui
 	enum rx_channel_kind kind;
 	const struct transport *transport = NULL;
 
+	if (dgram->side[RX].blockers)
+		groups_refuse(dgram, reason);
+	/* A socket that is bound to a group refuses unicast, but may yet be fast. */
+	if (reason && reason != REASON_MULTICAST) {
+		dgram_refuse(dgram, reason, &flow, &policy);
+		return;
+	}
 	if (!reason)
 		reason = dgram_choose_transport(&policy, source, interface_of_address(source),
 						&transport);
@@ -218,7 +227,7 @@ void rx_channels_review(struct dgram *dgram, uint64_t now)
 	/* A reader that waits where Shunt cannot see it would sleep through a fast datagram. */
 	if (receiver->candidate.port &&
 	    (receiver->refusal || pollable_wait_is_known(&dgram->pollable))) {
-		if (!local_groups_consider(dgram, &receiver->candidate))
+		if (dgram->side[RX].blockers || !local_groups_consider(dgram, &receiver->candidate))
 			rx_channels_consider(dgram, &receiver->candidate, now);
 		receiver->candidate.port = 0;
 	}

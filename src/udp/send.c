@@ -275,12 +275,15 @@ static NOINLINE int send_plain(struct dgram *dgram, const struct mmsghdr *messag
 			       unsigned int count, int flags, unsigned int *plain)
 {
 	const bool has_routes = dgram->state != DGRAM_YOUNG && !dgram->side[TX].blockers;
-	const struct route *last = dgram->sender.last;
+	struct route *route =
+		dgram->state == DGRAM_MATURE && (config.rule_count || config.policy.on_fallback)
+			? route_of(dgram, &messages->msg_hdr)
+			: NULL;
 	struct plan unused;
-	struct endpoint destination;
 
-	if (has_routes && last && last->failed &&
-	    find_destination(dgram, &messages->msg_hdr, &destination))
+	if (route && !has_routes)
+		route_note_blockers(dgram, route);
+	if (route && route->failed)
 		return -ENOLINK;
 	/* A group's members do not answer, so there is no reason to wait for more traffic. */
 	if (dgram->state == DGRAM_YOUNG && config.rule_count && is_for_group(&messages->msg_hdr))

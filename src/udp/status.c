@@ -24,6 +24,8 @@ void dgram_set_path(struct dgram *dgram, enum direction direction, enum path pat
 	/* What a return to the kernel will mean, unless a cause is named for it. */
 	if (path && !dgram->side[!direction].blockers)
 		dgram->reason = REASON_PEER_LEFT;
+	if (path)
+		dgram->logged = REASON_NONE;
 	side->path = path;
 	store_relaxed(&dgram->stats->direction[direction].path, (uint8_t)path);
 	publish_reason(dgram);
@@ -51,13 +53,32 @@ static NOINLINE void log_fallback(const struct dgram *dgram, enum reason reason,
 void dgram_set_reason(struct dgram *dgram, enum reason reason, const struct flow *flow,
 		      const struct policy *policy)
 {
+	bool is_news = atomic_exchange(&dgram->reason, reason) != reason &&
+		       log_threshold >= LOG_LEVEL_INFO;
+
 	if (!policy)
 		policy = &config.policy;
-	if (atomic_exchange(&dgram->reason, reason) != reason &&
-	    reason_is_missed_path(reason, policy) &&
-	    (log_threshold >= LOG_LEVEL_INFO || policy->on_fallback != FALLBACK_QUIET))
-		log_fallback(dgram, reason, flow ? flow : &dgram->options.flow, policy);
+	if (reason_is_missed_path(reason, policy)) {
+		/* The reason may have been set before it was known which rule it falls under. */
+		if (policy->on_fallback != FALLBACK_QUIET)
+			is_news = atomic_exchange(&dgram->logged, reason) != reason;
+		if (is_news)
+			log_fallback(dgram, reason, flow ? flow : &dgram->options.flow, policy);
+	}
 	publish_reason(dgram);
+}
+
+bool reason_fails(enum reason reason, const struct policy *policy)
+{
+	return policy->on_fallback == FALLBACK_FAIL && reason_is_missed_path(reason, policy) &&
+	       !reason_is_passing(reason);
+}
+
+void dgram_refuse(struct dgram *dgram, enum reason reason, const struct flow *flow,
+		  const struct policy *policy)
+{
+	dgram_set_reason(dgram, reason, flow, policy);
+	dgram->receiver.fails |= reason_fails(reason, policy);
 }
 
 void dgram_count_kernel(struct dgram *dgram, enum direction direction, unsigned int calls,

@@ -2,6 +2,19 @@
 #include "cli.h"
 #include "published.h"
 
+static void explain_exceptions(int pid, const struct published *published)
+{
+	for (size_t i = 0; i < published->slot_count; i++) {
+		const struct socket_stats *record = &published->slots[i].live;
+
+		if (load_relaxed(&record->protocol) && load_relaxed(&record->has_no_mirror))
+			cli_warn("process %d: fd %d stays on RDMA for a group whose rule has "
+				  "mirror = false, "
+				  "since the kernel would bring it nothing",
+				  pid, load_relaxed(&record->fd));
+	}
+}
+
 static int set_disabled(int pid, bool disabled)
 {
 	struct descriptors descriptors;
@@ -16,6 +29,8 @@ static int set_disabled(int pid, bool disabled)
 		return EXIT_PROBLEM;
 	}
 	store_relaxed(&published.header->disabled, disabled);
+	if (disabled)
+		explain_exceptions(pid, &published);
 	published_close(&published);
 	return EXIT_OK;
 }
