@@ -3,8 +3,10 @@
 #include "io.h"
 #include "process/adopt.h"
 
-/* These read other queues than the stream's. */
-#define SIDE_QUEUES (MSG_OOB | MSG_ERRQUEUE)
+/* The error queue is read in the same way for TCP as for UDP. */
+#define MESSAGE_OR_REAL(fd, flags, call, real_call)                                             \
+	SHUNT_OR_REAL(udp_of(file_peek(fd)) || ((flags)&MSG_ERRQUEUE && tcp_of(file_peek(fd))), \
+		      call, real_call)
 
 /* What the kernel says of recvfrom's room for an address, once it has taken the bytes. */
 static ALWAYS_INLINE int check_name_size(socklen_t *size)
@@ -44,13 +46,15 @@ static ALWAYS_INLINE ssize_t start_read(struct tcp *tcp, struct io_call *call, i
 }
 
 static ALWAYS_INLINE ssize_t start_recv(struct tcp *tcp, struct io_call *call, int fd,
-					const struct iovec *parts, size_t count, int flags)
+					const struct iovec *parts, size_t count, int flags,
+					struct receipt_stamp *receipt)
 {
 	expect_reports_if(flags & MSG_PEEK, tcp, fd);
 	if (unlikely(flags & MSG_OOB) && sys_poll_one(fd, POLLPRI) & POLLPRI)
 		tcp_hold(fd, POLLIN, BLOCKER_URGENT_DATA, FOREVER);
-	if (!io_call_init(call, fd, RX, parts, count, flags) || flags & SIDE_QUEUES)
+	if (!io_call_init(call, fd, RX, parts, count, flags) || flags & MSG_OOB)
 		return IO_KERNEL;
+	call->transfer.receipt = receipt;
 	return io_start(tcp, call);
 }
 
@@ -114,10 +118,10 @@ static NOINLINE ssize_t recv_fully(int fd, void *buffer, size_t size, int flags)
 	const struct iovec part = { buffer, min_size(size, TRANSFER_MAX) };
 	struct io_call call;
 
-	if (!tcp)
-		return UDP_OR_REAL(fd, udp_recvfrom(fd, buffer, size, flags, NULL, NULL),
-				   REAL(recv)(fd, buffer, size, flags));
-	return IO_RESULT(&call, start_recv(tcp, &call, fd, &part, 1, flags),
+	if (!tcp || flags & MSG_ERRQUEUE)
+		return MESSAGE_OR_REAL(fd, flags, udp_recvfrom(fd, buffer, size, flags, NULL, NULL),
+				       REAL(recv)(fd, buffer, size, flags));
+	return IO_RESULT(&call, start_recv(tcp, &call, fd, &part, 1, flags, NULL),
 			 REAL(recv)(fd, buffer, size, flags));
 }
 
@@ -137,12 +141,12 @@ static NOINLINE ssize_t recvfrom_fully(int fd, void *buffer, size_t size, int fl
 	struct io_call call;
 	ssize_t started;
 
-	if (!tcp)
-		return UDP_OR_REAL(
-			fd,
+	if (!tcp || flags & MSG_ERRQUEUE)
+		return MESSAGE_OR_REAL(
+			fd, flags,
 			udp_recvfrom(fd, buffer, size, flags, address.__sockaddr__, address_size),
 			REAL(recvfrom)(fd, buffer, size, flags, address, address_size));
-	started = start_recv(tcp, &call, fd, &part, 1, flags);
+	started = start_recv(tcp, &call, fd, &part, 1, flags, NULL);
 	/* TCP gives no address. */
 	if (started >= 0 && address.__sockaddr__) {
 		const int error = check_name_size(address_size);
@@ -165,28 +169,46 @@ EXPORT ssize_t recvfrom(int fd, void *buffer, size_t size, int flags, __SOCKADDR
 				   : recvfrom_fully(fd, buffer, size, flags, address, address_size);
 }
 
+/* Returns the size of the control data. */
+static NOINLINE size_t put_stamp(struct msghdr *message, const struct receipt_stamp *receipt)
+{
+	struct control control = { message, 0, message->msg_controllen };
+
+	if (receipt->time.software || receipt->time.device)
+		stamping_put(&receipt->stamping, &control, receipt->time.software,
+			     receipt->time.device);
+	return control.used;
+}
+
 EXPORT ssize_t recvmsg(int fd, struct msghdr *message, int flags)
 {
 	struct tcp *tcp = tcp_for_message(fd, message);
+	struct receipt_stamp receipt;
 	struct io_call call;
+	bool wants_stamp;
 	ssize_t result;
 
-	if (!tcp) {
-		result = UDP_OR_REAL(fd, message ? udp_recvmsg(fd, message, flags) : UDP_KERNEL,
-				     REAL(recvmsg)(fd, message, flags));
+	if (!tcp || flags & MSG_ERRQUEUE) {
+		result = MESSAGE_OR_REAL(fd, flags,
+					 message ? udp_recvmsg(fd, message, flags) : UDP_KERNEL,
+					 REAL(recvmsg)(fd, message, flags));
 		if (result >= 0 && message && message->msg_controllen)
 			KEEPING_ERRNO(adopt_received(fd, message, flags));
 		return result;
 	}
 	expect_reports_if(message->msg_controllen, tcp, fd);
-	result = start_recv(tcp, &call, fd, message->msg_iov, message->msg_iovlen, flags);
+	wants_stamp = load_relaxed(&tcp->stream.stamps.are_on);
+	if (unlikely(wants_stamp))
+		receipt = (struct receipt_stamp){ 0 };
+	result = start_recv(tcp, &call, fd, message->msg_iov, message->msg_iovlen, flags,
+			    wants_stamp ? &receipt : NULL);
 	if (result >= 0) {
 		if (unlikely(!user_can_write(message, sizeof(*message))))
 			return with_errno(-EFAULT);
 		if (message->msg_name)
 			message->msg_namelen = 0;
-		message->msg_controllen = 0;
 		message->msg_flags = flags & MSG_CMSG_CLOEXEC;
+		message->msg_controllen = unlikely(wants_stamp) ? put_stamp(message, &receipt) : 0;
 	}
 	return IO_RESULT(&call, result, REAL(recvmsg)(fd, message, flags));
 }
@@ -227,7 +249,7 @@ EXPORT int recvmmsg(int fd, struct mmsghdr *messages, unsigned int count, int fl
 {
 	int done;
 
-	if (messages && tcp_peek(fd) &&
+	if (messages && (tcp_peek(fd) || (flags & MSG_ERRQUEUE && udp_of(file_peek(fd)))) &&
 	    (!timeout || (user_can_write(timeout, sizeof(*timeout)) && clock_is_valid(timeout))))
 		return receive_each(fd, messages, count, flags, timeout);
 	done = (int)UDP_OR_REAL(fd, udp_receive(fd, messages, count, flags, timeout),

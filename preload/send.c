@@ -6,14 +6,27 @@
 #include "base/sys.h"
 #include "process/hand_off.h"
 
+static NOINLINE bool asks_only_for_stamps(const struct msghdr *message, struct transfer *transfer)
+{
+	struct stamp_request request = { .flags = TRANSFER_OWN_STAMPS };
+
+	if (!stamp_request_read(&request, message) || request.names_key ||
+	    request.flags & ~STAMPING_TX_SOFTWARE)
+		return false;
+	transfer->stamps = request.flags | TRANSFER_OWN_STAMPS;
+	return true;
+}
+
+/* `control` is the message, if it has control data. */
 static ALWAYS_INLINE ssize_t start_send(struct tcp *tcp, struct io_call *call, int fd,
 					const struct iovec *parts, size_t count, int flags,
-					bool has_control)
+					const struct msghdr *control)
 {
 	if (!io_call_init(call, fd, TX, parts, count, flags))
 		return IO_KERNEL;
 	expect_reports_if(flags & MSG_ZEROCOPY, tcp, fd);
-	if (unlikely(flags & (MSG_OOB | MSG_FASTOPEN) || has_control))
+	if (unlikely(flags & (MSG_OOB | MSG_FASTOPEN) ||
+		     (control && !asks_only_for_stamps(control, &call->transfer))))
 		call->kernel_only = true;
 	else if (unlikely(!call->transfer.size))
 		return io_start_empty_send(tcp, call);
@@ -56,7 +69,7 @@ static NOINLINE ssize_t write_fully(int fd, const void *buffer, size_t size)
 	if (!tcp)
 		return UDP_OR_REAL(fd, udp_sendto(fd, buffer, size, 0, NULL, 0),
 				   REAL(write)(fd, buffer, size));
-	return IO_RESULT(&call, start_send(tcp, &call, fd, &part, 1, 0, false),
+	return IO_RESULT(&call, start_send(tcp, &call, fd, &part, 1, 0, NULL),
 			 REAL(write)(fd, buffer, size));
 }
 
@@ -87,7 +100,7 @@ EXPORT ssize_t writev(int fd, const struct iovec *parts, int count)
 				   REAL(writev)(fd, parts, count));
 	if (send_parts_quickly(tcp, fd, parts, (size_t)count, 0))
 		return (ssize_t)parts->iov_len;
-	return IO_RESULT(&call, start_send(tcp, &call, fd, parts, (size_t)count, 0, false),
+	return IO_RESULT(&call, start_send(tcp, &call, fd, parts, (size_t)count, 0, NULL),
 			 REAL(writev)(fd, parts, count));
 }
 
@@ -104,7 +117,7 @@ EXPORT ssize_t pwritev2(int fd, const struct iovec *parts, int count, off_t offs
 				   REAL(pwritev2)(fd, parts, count, offset, flags));
 	return IO_RESULT(&call,
 			 start_send(tcp, &call, fd, parts, (size_t)count,
-				    flags & RWF_NOWAIT ? MSG_DONTWAIT : 0, false),
+				    flags & RWF_NOWAIT ? MSG_DONTWAIT : 0, NULL),
 			 REAL(pwritev2)(fd, parts, count, offset, flags));
 }
 ALSO_KNOWN_AS(pwritev2, pwritev64v2);
@@ -118,7 +131,7 @@ static NOINLINE ssize_t send_fully(int fd, const void *buffer, size_t size, int 
 	if (!tcp)
 		return UDP_OR_REAL(fd, udp_sendto(fd, buffer, size, flags, NULL, 0),
 				   REAL(send)(fd, buffer, size, flags));
-	return IO_RESULT(&call, start_send(tcp, &call, fd, &part, 1, flags, false),
+	return IO_RESULT(&call, start_send(tcp, &call, fd, &part, 1, flags, NULL),
 			 REAL(send)(fd, buffer, size, flags));
 }
 
@@ -140,7 +153,7 @@ static NOINLINE ssize_t sendto_fully(int fd, const void *buffer, size_t size, in
 	if (!tcp)
 		return UDP_OR_REAL(fd, udp_sendto(fd, buffer, size, flags, address, address_size),
 				   REAL(sendto)(fd, buffer, size, flags, address, address_size));
-	return IO_RESULT(&call, start_send(tcp, &call, fd, &part, 1, flags, false),
+	return IO_RESULT(&call, start_send(tcp, &call, fd, &part, 1, flags, NULL),
 			 REAL(sendto)(fd, buffer, size, flags, address, address_size));
 }
 
@@ -192,7 +205,7 @@ EXPORT ssize_t sendmsg(int fd, const struct msghdr *message, int flags)
 		return (ssize_t)message->msg_iov->iov_len;
 	return IO_RESULT(&call,
 			 start_send(tcp, &call, fd, message->msg_iov, message->msg_iovlen, flags,
-				    message->msg_controllen != 0),
+				    message->msg_controllen ? message : NULL),
 			 REAL(sendmsg)(fd, message, flags));
 }
 

@@ -4,12 +4,14 @@
 #include "calls/udp.h"
 #include "wrap.h"
 
-/* Gives libc's result for a call on a descriptor that is not TCP. */
-#define UDP_OR_REAL(fd, udp_call, real_call)                                                \
-	__extension__({                                                                     \
-		const ssize_t udp_result = udp_of(file_peek(fd)) ? (udp_call) : UDP_KERNEL; \
-		udp_result == UDP_KERNEL ? (real_call) : with_errno(udp_result);            \
+#define SHUNT_OR_REAL(is_served, call, real_call)                                \
+	__extension__({                                                          \
+		const ssize_t udp_result = (is_served) ? (call) : UDP_KERNEL;    \
+		udp_result == UDP_KERNEL ? (real_call) : with_errno(udp_result); \
 	})
+/* Gives libc's result for a call on a descriptor that is not TCP. */
+#define UDP_OR_REAL(fd, udp_call, real_call) \
+	SHUNT_OR_REAL(udp_of(file_peek(fd)), udp_call, real_call)
 
 /* Each returns a size, a negative errno or UDP_KERNEL. */
 ssize_t udp_recvmsg(int fd, struct msghdr *message, int flags);

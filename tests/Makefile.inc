@@ -24,7 +24,8 @@ tests_libharness_a_SOURCES = \
 	tests/harness/proof.c tests/harness/proof.h \
 	tests/harness/runner.c tests/harness/runner.h \
 	tests/harness/setting.c tests/harness/setting.h \
-	tests/harness/shortage.c tests/harness/shortage.h
+	tests/harness/shortage.c tests/harness/shortage.h \
+	tests/harness/stamps.c tests/harness/stamps.h
 
 check_PROGRAMS += tests/peer
 tests_peer_CPPFLAGS = $(TEST_CPPFLAGS)
@@ -93,6 +94,7 @@ tests_cases_SOURCES = \
 	tests/tcp/random_writes.cc \
 	tests/tcp/sendfile.cc \
 	tests/tcp/shortage.c \
+	tests/tcp/stamps.c \
 	tests/tcp/upgrade.cc \
 	tests/transport/shm/cost.cc \
 	tests/transport/shm/rendezvous.cc \

@@ -1,5 +1,6 @@
 libshunt_so_SOURCES += \
 	src/calls/epoll.c src/calls/epoll.h \
+	src/calls/errors.c src/calls/errors.h \
 	src/calls/io.c src/calls/io.h \
 	src/calls/poll.c src/calls/poll.h \
 	src/calls/quick.c src/calls/quick.h \

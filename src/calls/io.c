@@ -164,7 +164,8 @@ static ssize_t outcome(const struct io_call *call, int result)
 
 static ssize_t pass_to_kernel(struct tcp *tcp, struct io_call *call)
 {
-	call->pin = pollable_pin(&tcp->stream.pollable, direction_events(call->direction));
+	call->pin = pollable_pin(&tcp->stream.pollable,
+				 direction_events(call->direction) | PIN_TRANSFER);
 	pins_entrust(&call->pin, 1);
 	return IO_KERNEL;
 }
@@ -229,7 +230,7 @@ static bool is_quick_receive(const struct io_call *call)
 	const struct transfer *transfer = &call->transfer;
 
 	return call->direction == RX && transfer->size && !transfer->done && !transfer->in_place &&
-	       !(transfer->flags & ~QUICK_RECEIVE_FLAGS) &&
+	       !transfer->receipt && !(transfer->flags & ~QUICK_RECEIVE_FLAGS) &&
 	       transfer->parts->iov_len == transfer->size;
 }
 
@@ -248,7 +249,8 @@ static ssize_t block(struct tcp *tcp, struct io_call *call, uint64_t timeout)
 					       call->direction == RX ? POLLIN | POLLRDHUP : POLLOUT,
 				       .low_water = call->transfer.flags & MSG_PEEK
 							    ? max_u64(target_of(tcp, call), 1)
-							    : 1 } },
+							    : 1,
+				       .is_transfer = true } },
 		.tcp = tcp,
 	};
 	ssize_t result;

@@ -14,11 +14,17 @@ int tcp_option_check(int fd, int level, int name)
 	const bool encrypts = level == SOL_TLS && name == TLS_TX;
 	const bool decrypts = level == SOL_TLS && name == TLS_RX;
 	const bool counts_peeks = level == SOL_SOCKET && name == SO_PEEK_OFF;
-	struct tcp *tcp = encrypts || decrypts || counts_peeks ? tcp_enter(fd) : NULL;
+	const bool stamps = stamping_is_option(level, name);
+	struct tcp *tcp = encrypts || decrypts || counts_peeks || stamps ? tcp_enter(fd) : NULL;
 	bool refused;
 
 	if (!tcp)
 		return 0;
+	if (stamps) {
+		stream_expect_stamping(&tcp->stream);
+		tcp_leave(tcp);
+		return 0;
+	}
 	/* The kernel would encrypt the rest of a resend, and knows nothing of the ring's bytes. */
 	stream_lock(&tcp->stream);
 	refused = encrypts ? courier_is_busy(&tcp->stream) : stream_needs_wrappers(&tcp->stream);
@@ -40,7 +46,8 @@ void tcp_option_set(int fd, int level, int name)
 
 	if (!tcp)
 		return;
-	needs_kernel = options_need_kernel(fd, level, name);
+	needs_kernel = stamping_is_option(level, name) ? stream_note_stamping(&tcp->stream, name)
+						       : options_need_kernel(fd, level, name);
 	if (send_buffer || (level == IPPROTO_TCP && name == TCP_USER_TIMEOUT))
 		stream_limit_backlog(&tcp->stream, send_buffer);
 	if (level == SOL_SOCKET && name == SO_LINGER) {

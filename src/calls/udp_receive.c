@@ -4,6 +4,7 @@
 
 #include "base/real.h"
 #include "base/user_memory.h"
+#include "calls/errors.h"
 #include "calls/udp.h"
 #include "wait/wait.h"
 
@@ -123,7 +124,7 @@ static ALWAYS_INLINE int take(struct dgram *dgram, struct receive_call *call)
 
 static int pass_to_kernel(struct udp *udp, struct receive_call *call)
 {
-	call->pin = pollable_pin(&udp->dgram.pollable, POLLIN);
+	call->pin = pollable_pin(&udp->dgram.pollable, POLLIN | PIN_TRANSFER);
 	pins_entrust(&call->pin, 1);
 	return UDP_KERNEL;
 }
@@ -160,7 +161,7 @@ static int block(struct udp *udp, struct receive_call *call, uint64_t timeout)
 			    .is_transfer = true,
 			    .expects_kernel = true,
 			    .exclusive = true,
-			    .query.events = POLLIN | POLLRDHUP },
+			    .query = { .events = POLLIN | POLLRDHUP, .is_transfer = true } },
 		.udp = udp,
 	};
 
@@ -430,7 +431,8 @@ int udp_receive_one(int fd, struct mmsghdr *message, int flags)
 				     .count = 1,
 				     .trusted = true };
 	const int saved_errno = errno;
-	const int result = unlikely(flags & MSG_ERRQUEUE) ? UDP_KERNEL : receive_some(&call, 0);
+	const int result = unlikely(flags & MSG_ERRQUEUE) ? errors_receive(fd, message, flags)
+							  : receive_some(&call, 0);
 
 	errno = saved_errno;
 	return result;

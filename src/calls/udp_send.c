@@ -10,7 +10,6 @@ static NOINLINE int send_plainly(struct udp *udp, int fd, struct mmsghdr *messag
 {
 	long result = count == 1 ? REAL(sendmsg)(fd, &messages->msg_hdr, flags)
 				 : REAL(sendmmsg)(fd, messages, count, flags);
-	size_t size = 0;
 
 	if (result < 0) {
 		result = -errno;
@@ -18,11 +17,9 @@ static NOINLINE int send_plainly(struct udp *udp, int fd, struct mmsghdr *messag
 		messages->msg_len = (unsigned int)result;
 		result = 1;
 	}
-	for (long i = 0; i < result; i++)
-		size += messages[i].msg_len;
 	this_thread.touched_kernel = true;
 	if (file_enter(&udp->file, fd, &udp->dgram.side[TX].lock)) {
-		dgram_sent(&udp->dgram, result > 0 ? (unsigned int)result : 0, size, flags);
+		dgram_sent(&udp->dgram, messages, result > 0 ? (unsigned int)result : 0, flags);
 		udp_leave(udp, TX, true);
 	}
 	return (int)result;

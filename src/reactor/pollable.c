@@ -3,7 +3,7 @@
 #include <pthread.h>
 #include <string.h>
 
-#define GENERATION_SHIFT 32
+#define GENERATION_SHIFT (2 * PIN_BITS)
 #define MAX_ENTRUSTED 4
 /* libc keeps this many keys' values in the thread itself, and allocates room for later ones. */
 #define KEYS_WITHOUT_MALLOC 32
@@ -52,12 +52,18 @@ void pollable_init(struct pollable *pollable, int fd,
 static void count(const struct pin *pin, enum direction direction, int change)
 {
 	_Atomic uint64_t *pins = &pin->pollable->pins[direction];
+	/* Either word may count a wait, which spares a second atomic step. */
+	const bool waits =
+		!(pin->events & PIN_TRANSFER) && direction == (concerns(pin->events, TX) ? TX : RX);
+	const uint64_t step = concerns(pin->events, direction) | (uint64_t)waits << PIN_BITS;
+	/* A count that has reached its end stays there. */
+	const uint64_t end = change > 0 ? PIN_MASK : 0;
 	uint64_t word = load_relaxed(pins);
 
-	if (!concerns(pin->events, direction))
-		return;
-	while (generation_of(word) == pin->generation && (change > 0 || (uint32_t)word) &&
-	       !atomic_compare_exchange_weak(pins, &word, word + (uint64_t)change))
+	while (step && generation_of(word) == pin->generation &&
+	       !(step & 1 && (word & PIN_MASK) == end) &&
+	       !(waits && (word >> PIN_BITS & PIN_MASK) == end) &&
+	       !atomic_compare_exchange_weak(pins, &word, change > 0 ? word + step : word - step))
 		continue;
 }
 

@@ -13,6 +13,11 @@
 #define POLL_ALWAYS ((uint32_t)(POLLERR | POLLHUP))
 #define BOTH_DIRECTIONS (POLLIN | POLLOUT)
 
+/* Among a pin's events: it is for a read or write, which no entry of the error queue ends. */
+#define PIN_TRANSFER (UINT32_C(1) << 24)
+#define PIN_BITS 20
+#define PIN_MASK ((UINT64_C(1) << PIN_BITS) - 1)
+
 /* The least `spin`: the peer needs this very CPU to answer, so only giving it up can help. */
 #define SPIN_BY_YIELDING 1
 
@@ -29,6 +34,8 @@ struct poll_query {
 	bool ordered;
 	/* Input that was there at the last such query does not count for `arrival`. */
 	bool edge_triggered;
+	/* A read or write is waiting, for which a transmit stamp is no POLLERR. */
+	bool is_transfer;
 
 	/* Raised to how long spinning on it is worthwhile. */
 	uint64_t spin;
@@ -64,8 +71,9 @@ struct pollable {
 	/* One of the descriptors that refer to it, or -1. */
 	_Atomic int fd;
 	/*
-	 * For each direction: a generation, and below it how many calls or epoll sets now rely on
-	 * the kernel alone. While there are any, that direction must not leave the kernel.
+	 * For each direction: a generation, a count for pollable_is_awaited(), and how many calls
+	 * or epoll sets now rely on the kernel alone. While there are any, that direction must not
+	 * leave the kernel.
 	 */
 	_Atomic uint64_t pins[2];
 };
@@ -99,7 +107,14 @@ bool pin_is_valid(const struct pin *pin);
 
 static inline bool pollable_is_pinned(struct pollable *pollable, enum direction direction)
 {
-	return (uint32_t)atomic_load(&pollable->pins[direction]) != 0;
+	return atomic_load(&pollable->pins[direction]) & PIN_MASK;
+}
+
+/* Whether a poll or an epoll set relies on the kernel alone, and so for POLLERR too. */
+static inline bool pollable_is_awaited(struct pollable *pollable)
+{
+	return (atomic_load(&pollable->pins[RX]) | atomic_load(&pollable->pins[TX])) >> PIN_BITS &
+	       PIN_MASK;
 }
 
 static inline bool pollable_wait_is_known(const struct pollable *pollable)

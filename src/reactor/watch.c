@@ -77,7 +77,8 @@ uint32_t socket_watch_events(struct socket_watch *watch, uint32_t wanted)
 
 	if (likely(!(word & wanted) && watch->active))
 		return (uint32_t)(word & EVENT_BITS);
-	events = sys_poll_one(watch->pollable->fd, watch->events);
+	events = watch->poll ? watch->poll(watch->pollable, watch->events)
+			     : sys_poll_one(watch->pollable->fd, watch->events);
 	atomic_compare_exchange_strong(&watch->word, &word, (word & ~EVENT_BITS) | events);
 	return events;
 }

@@ -20,6 +20,8 @@ struct socket_watch {
 	_Atomic uint64_t input_report;
 	uint32_t events;
 	struct pollable *pollable;
+	/* Stands in for sys_poll_one(), unless NULL. */
+	uint32_t (*poll)(struct pollable *pollable, uint32_t events);
 	struct reactor_fd entry;
 };
 

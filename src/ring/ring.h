@@ -30,6 +30,13 @@
 
 #define RING_NO_CPU UINT32_MAX
 
+#define RING_MARKS 64
+
+/* When the bytes before that position arrived, by clock_wall(). */
+struct ring_mark {
+	_Atomic uint64_t end, time;
+};
+
 struct ring_control {
 	/* The writer's line. */
 	alignas(CACHE_LINE) _Atomic uint64_t tail;
@@ -41,6 +48,8 @@ struct ring_control {
 	_Atomic uint64_t stamp_wanted, stamp_position, stamp;
 	/* The writing thread's thread_kernel_epoch(). */
 	_Atomic uint32_t writer_epoch;
+	/* For receive stamps. The reader asks for a mark with each move of the tail. */
+	_Atomic uint32_t wants_marks, mark_count;
 
 	/* The reader's line. */
 	alignas(CACHE_LINE) _Atomic uint64_t head;
@@ -55,6 +64,8 @@ struct ring_control {
 	_Atomic uint32_t reader_state;
 	/* The writer's program fills the ring in place, so the reader must not give pages back. */
 	_Atomic uint32_t writer_reserves;
+
+	alignas(CACHE_LINE) struct ring_mark marks[RING_MARKS];
 };
 
 struct ring {
@@ -95,6 +106,39 @@ static inline bool ring_stamp(struct ring_control *control, uint64_t position, u
 	store_relaxed(&control->stamp_position, position);
 	store_relaxed(&control->stamp, now ? now : clock_wall());
 	return true;
+}
+
+/* Before the tail word moves to `end`. Returns whether a mark was wanted. */
+static inline bool ring_mark(struct ring_control *control, uint64_t end)
+{
+	uint32_t count;
+
+	if (likely(!load_relaxed(&control->wants_marks)))
+		return false;
+	count = load_relaxed(&control->mark_count);
+	store_relaxed(&control->marks[count % RING_MARKS].time, clock_wall());
+	store_relaxed(&control->marks[count % RING_MARKS].end, end);
+	store_release(&control->mark_count, count + 1);
+	return true;
+}
+
+/*
+ * When the byte before `end` arrived, or 0. If its mark is gone that is a later byte's time, as
+ * when the kernel merges what waits to be read.
+ */
+static inline uint64_t ring_arrival(const struct ring_control *control, uint64_t end)
+{
+	const uint32_t count = load_acquire(&control->mark_count);
+	uint64_t time = 0;
+
+	for (uint32_t age = 1; age <= RING_MARKS; age++) {
+		const struct ring_mark *mark = &control->marks[(count - age) % RING_MARKS];
+
+		if (load_relaxed(&mark->end) < end)
+			break;
+		time = load_relaxed(&mark->time);
+	}
+	return time;
 }
 
 /* Only a change is stored: a reader that spins could take the line back before the commit. */

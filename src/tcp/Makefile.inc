@@ -16,6 +16,7 @@ TCP_FILES = \
 	src/tcp/seal.c \
 	src/tcp/send.c \
 	src/tcp/stall.c \
+	src/tcp/stamps.c \
 	src/tcp/state.c src/tcp/state.h \
 	src/tcp/status.c \
 	src/tcp/stream.c src/tcp/stream.h \

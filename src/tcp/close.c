@@ -101,6 +101,7 @@ void stream_close(struct stream *stream)
 {
 	stream_lock(stream);
 	end_connection(stream, true);
+	error_queue_clear(&stream->stamps.errors);
 	window_close(&stream->side[RX].window);
 	window_close(&stream->side[TX].window);
 	stream_unlock(stream);
@@ -125,7 +126,8 @@ void stream_disconnect(struct stream *stream)
 		side->earlier_bytes = side->position = side->last_active = 0;
 		side->stall = (struct stall){ 0 };
 	}
-	stream->reset_owed = false;
+	stream->reset_owed = stream->stamps.has_base = false;
+	stream->stamps.caught_up_at = 0;
 	stream->eligibility.barred = 0;
 	stream->reason = REASON_NOT_ESTABLISHED;
 	store_relaxed(&stream->pollable.managed, false);

@@ -91,6 +91,11 @@ static inline bool rx_refresh(struct stream *stream)
 	return false;
 }
 
+static inline void tx_update_direct(struct stream_side *side)
+{
+	side->direct = side->open && !side->unfinished && !side->window.lent && !side->stamps;
+}
+
 /* For another connection, of which no byte is known to have been moved. */
 static inline void stream_restart_count(struct stream_side *side)
 {
@@ -159,6 +164,21 @@ bool stall_is_saturated(const struct stream *stream);
 /* On a ring without room: returns when to look again, or 0 after sealing it. */
 uint64_t stall_check(struct stream *stream);
 void stall_hand_over(struct stream *stream);
+
+/* stamps.c, with both locks. */
+/* `name` is the option that was just set, or 0. */
+void stamps_read(struct stream *stream, int name);
+/* The same if another holder has changed SO_TIMESTAMPING. */
+void stamps_check(struct stream *stream);
+bool stamps_need_kernel(const struct stream *stream, bool on_device);
+/* With the receive lock. */
+void stamps_ask_writer(const struct stream *stream);
+/* With the send lock. The first two bracket the steps of a send that asks for stamps. */
+void stamps_begin_send(struct stream *stream);
+void stamps_finish_send(struct stream *stream, struct transfer *transfer, uint32_t flags);
+void stamps_leave_ring(struct stream *stream);
+void stamps_follow_resend(struct stream *stream, bool is_over);
+bool transfer_may_block(const struct transfer *transfer, int fd);
 
 /* trim.c, with both locks and a link. */
 void stream_watch_idleness(struct stream *stream);

@@ -137,7 +137,7 @@ int loan_flush(const struct stream *stream)
 	for (int poll = 0; slots && poll < FLUSH_POLLS; poll++, pause += pause / 4) {
 		sys_sleep(pause);
 		slots = loan_check_flush(fd, slots);
-		if (!sys_poll_one(fd, POLLOUT))
+		if (!(sys_poll_one(fd, POLLOUT) & ~(uint32_t)POLLERR))
 			break;
 	}
 	return slots ? -EAGAIN : 0;

@@ -69,12 +69,6 @@ static const struct switchable {
 	{ IPPROTO_TCP, TCP_INQ, .off = 0 },
 	{ SOL_SOCKET, SO_PEEK_OFF, .off = -1 },
 	{ SOL_SOCKET, SO_ZEROCOPY, .off = 0 },
-	{ SOL_SOCKET, SO_TIMESTAMP_OLD, .off = 0 },
-	{ SOL_SOCKET, SO_TIMESTAMPNS_OLD, .off = 0 },
-	{ SOL_SOCKET, SO_TIMESTAMPING_OLD, .is_vital = true },
-	{ SOL_SOCKET, SO_TIMESTAMP_NEW, .off = 0 },
-	{ SOL_SOCKET, SO_TIMESTAMPNS_NEW, .off = 0 },
-	{ SOL_SOCKET, SO_TIMESTAMPING_NEW, .off = 0 },
 };
 
 static bool is_on(int fd, const struct switchable *option)

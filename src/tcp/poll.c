@@ -313,7 +313,8 @@ static ALWAYS_INLINE uint32_t count_state_edges(struct stream *stream, uint32_t 
 	    state & ~atomic_exchange(&stream->last_state, state))
 		stream->state_edges++;
 	/* A FIN or reset after a shutdown is an edge, although it may change no event. */
-	return load_relaxed(&stream->state_edges) + load_relaxed(&stream->watch.hang_ups);
+	return load_relaxed(&stream->state_edges) + load_relaxed(&stream->watch.hang_ups) +
+	       load_relaxed(&stream->stamps.errors.edges);
 }
 
 static NOINLINE uint32_t poll_fully(struct stream *stream, struct poll_query *query)
@@ -341,6 +342,8 @@ static NOINLINE uint32_t poll_fully(struct stream *stream, struct poll_query *qu
 	if (query->events & POLL_INPUT || !(query->events & POLL_OUTPUT))
 		events |= poll_rx(stream, query);
 	query->edge += (uint64_t)count_state_edges(stream, events & STATE_EVENTS) << 48;
+	if (error_queue_has_entries(&stream->stamps.errors) && !query->is_transfer)
+		events |= POLLERR;
 	return events & (query->events | POLL_ALWAYS);
 }
 
@@ -370,7 +373,8 @@ uint32_t stream_poll(struct pollable *pollable, struct poll_query *query)
 	bool answered;
 
 	if ((query->events & (POLLIN | POLL_OUTPUT)) != POLLIN || query->arm ||
-	    query->low_water > 1)
+	    query->low_water > 1 ||
+	    (error_queue_has_entries(&stream->stamps.errors) && !query->is_transfer))
 		return poll_fully(stream, query);
 	lock_take(&stream->side[RX].lock);
 	answered = poll_direct(stream, query, &events);

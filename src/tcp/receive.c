@@ -13,12 +13,29 @@
 /* A step returns this to be followed by another; any other value ends stream_receive(). */
 #define NEXT_STEP STREAM_CONTINUE
 
+static long call_kernel_for_stamp(const struct stream *stream, struct receipt_stamp *receipt,
+				  const struct msghdr *request, int flags)
+{
+	alignas(struct cmsghdr) char control[256];
+	struct msghdr message = *request;
+	long got;
+
+	message.msg_control = control;
+	message.msg_controllen = sizeof(control);
+	got = sys_call(SYS_recvmsg, stream_fd(stream), &message, flags);
+	if (got > 0)
+		arrival_time_read(&receipt->time, &message);
+	return got;
+}
+
 static long call_kernel(const struct stream *stream, const struct transfer *transfer,
 			struct iovec *parts, size_t count)
 {
 	struct msghdr message = { .msg_iov = parts, .msg_iovlen = count };
 	const int flags = MSG_DONTWAIT | (transfer->flags & (MSG_PEEK | MSG_TRUNC));
 
+	if (transfer->receipt && sys_may_call(SYS_recvmsg))
+		return call_kernel_for_stamp(stream, transfer->receipt, &message, flags);
 	/* A filter allows some way to read a socket that the application goes on reading. */
 	if (sys_may_call(SYS_recvmsg) || !count)
 		return sys_call(SYS_recvmsg, stream_fd(stream), &message, flags);
@@ -53,7 +70,7 @@ int stream_take_error(struct stream *stream, int error)
 
 	lock_take(&stream->side[RX].lock);
 	stream_note_error(stream, error);
-	if ((stream->link || stream->reset_owed) && sys_poll_one(stream_fd(stream), POLLRDHUP))
+	if ((stream->link || stream->reset_owed) && stream_poll_kernel(stream, POLLRDHUP))
 		owed = take_reset(stream);
 	lock_drop(&stream->side[RX].lock);
 	/* A resend to the dead peer draws a reset after its FIN, which the kernel calls EPIPE. */
@@ -94,7 +111,7 @@ static int kernel_available(struct stream *stream)
 
 	if (count > 0)
 		return count;
-	if (!sys_poll_one(stream_fd(stream), KERNEL_INPUT | POLLPRI))
+	if (!stream_poll_kernel(stream, KERNEL_INPUT | POLLPRI))
 		return -EAGAIN;
 	count = sys_ioctl_count(stream_fd(stream), SIOCINQ);
 	return count > 0 ? count : 0;
@@ -167,11 +184,22 @@ static int read_before_ring(struct stream *stream, struct transfer *transfer,
 	return result;
 }
 
-static ALWAYS_INLINE bool copy_from_ring(const struct ring *ring, size_t offset,
+static NOINLINE void note_arrival(const struct ring *ring, uint64_t end, struct arrival_time *time)
+{
+	const uint64_t arrival = ring_arrival(ring->control, end);
+
+	if (arrival)
+		*time = (struct arrival_time){ .software = arrival };
+}
+
+/* The bytes from `head` on lie at that offset. */
+static ALWAYS_INLINE bool copy_from_ring(const struct ring *ring, uint64_t head, size_t offset,
 					 struct transfer *transfer, size_t size)
 {
 	const size_t first = min_size(size, ring->size - offset);
 
+	if (unlikely(transfer->receipt) && size)
+		note_arrival(ring, head + size, &transfer->receipt->time);
 	if (unlikely(transfer->flags & MSG_TRUNC)) {
 		transfer_advance(transfer, size);
 		return true;
@@ -192,7 +220,7 @@ static ALWAYS_INLINE bool read_ring(struct stream *stream, struct transfer *tran
 		min_size(min_size(side->position - head, transfer_left(transfer)), RING_STEP);
 	const bool starts_call = !transfer->done;
 
-	if (!copy_from_ring(ring, (head - side->origin) & (ring->size - 1), transfer, size))
+	if (!copy_from_ring(ring, head, (head - side->origin) & (ring->size - 1), transfer, size))
 		return false;
 	rx_consume(stream, size, starts_call);
 	return true;
@@ -226,7 +254,8 @@ static int peek_across_ring(struct stream *stream, struct transfer *transfer,
 		if (transfer->done < view->before)
 			return result;
 	}
-	if (!copy_from_ring(&stream->link->rx, ring_offset(&stream->link->rx, view->head), transfer,
+	if (!copy_from_ring(&stream->link->rx, view->head,
+			    ring_offset(&stream->link->rx, view->head), transfer,
 			    min_size(view->unread, transfer_left(transfer))))
 		return -EFAULT;
 	if (transfer_left(transfer) && !(view->tail & RING_OPEN) && !stream->link->rx_unsettled)
@@ -280,7 +309,7 @@ static bool find_position(struct stream *stream, uint64_t *position)
 	if (error == -EAGAIN)
 		return false;
 	/* Urgent data skews the count, and after SHUT_RD the ring would be sealed at once. */
-	events = sys_poll_one(stream_fd(stream), POLLPRI | POLLRDHUP);
+	events = stream_poll_kernel(stream, POLLPRI | POLLRDHUP);
 	if (error || events)
 		stream->eligibility.kept[RX] |=
 			events & POLLPRI ? BLOCKER_URGENT_DATA : BLOCKER_SHUTDOWN;
@@ -313,6 +342,7 @@ static bool welcome(struct stream *stream)
 	atomic_fetch_and(&link->rx.control->reader_state, RING_READER_HALF_CLOSED);
 	if (!is_settled && tcp_state(fd) != STATE_ESTABLISHED)
 		atomic_fetch_or(&link->rx.control->reader_state, RING_READER_HALF_CLOSED);
+	stamps_ask_writer(stream);
 	link->ops->welcome(link);
 	/* A link that is about to end declines, and the kernel's bytes must not wait for that. */
 	if (!ring_moved(link, &view) && !link->rx_unsettled)
@@ -446,7 +476,7 @@ static int read_shared(struct stream *stream, struct transfer *transfer)
 	} else if (size) {
 		rx_count(stream, (size_t)size, !transfer->done);
 		/* Another thread may have unmapped the buffer since the claim. */
-		if (!copy_from_ring(&link->rx, ring_offset(&link->rx, head), transfer,
+		if (!copy_from_ring(&link->rx, head, ring_offset(&link->rx, head), transfer,
 				    (size_t)size))
 			return -EFAULT;
 		link->ops->consumed(link, head);
@@ -523,6 +553,8 @@ static ALWAYS_INLINE int receive_direct(struct stream *stream, struct transfer *
 
 int stream_receive(struct stream *stream, struct transfer *transfer)
 {
+	if (unlikely(transfer->receipt))
+		transfer->receipt->stamping = stream->stamps.stamping;
 	if (likely(stream->side[RX].direct && !(transfer->flags & MSG_PEEK))) {
 		const int result = receive_direct(stream, transfer);
 

@@ -55,11 +55,15 @@ int stream_settle_tx(struct stream *stream)
 	struct link *link = stream->link;
 	int error = 0;
 
+	if (link && link->tx_unsettled)
+		stamps_follow_resend(stream, false);
 	if (courier_is_busy(stream))
 		error = -EAGAIN;
 	else if (link && link->tx_unsettled)
 		error = link->ops->settle_tx(link, stream_fd(stream));
 	stream->side[TX].settling = error == -EAGAIN;
+	if (!error)
+		stamps_follow_resend(stream, true);
 	if (!error && link && stream->eligibility.holders.shared)
 		error = loan_flush(stream);
 	return error == -EAGAIN ? error : 0;

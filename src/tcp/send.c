@@ -13,6 +13,8 @@
 #define KERNEL_STEP ((size_t)64 * 1024)
 /* How long sending stays on the kernel once it has outgrown its backlog limit. */
 #define BACKLOG_HOLD (100 * MILLISECOND)
+/* The kernel seldom takes only a part of so little. */
+#define SMALL_SEND ((size_t)4096)
 /* In one call: a peer can close and welcome the ring again before each commit. */
 #define MAX_OPENINGS 16
 
@@ -88,7 +90,7 @@ bool stream_open_tx(struct stream *stream)
 	if (has_unsent)
 		push_kernel(stream_fd(stream));
 	stream_set_open(stream, TX, true);
-	side->direct = !side->unfinished;
+	tx_update_direct(side);
 	wait_queue_wake(&stream->pollable.waiters);
 	return true;
 }
@@ -152,11 +154,19 @@ static ALWAYS_INLINE long fill_ring(struct stream *stream, size_t offset, struct
 	return (long)size;
 }
 
+static ALWAYS_INLINE uint32_t stamps_of(const struct stream *stream,
+					const struct transfer *transfer)
+{
+	return unlikely(transfer->stamps) ? transfer->stamps & ~TRANSFER_OWN_STAMPS
+					  : stream->side[TX].stamps;
+}
+
 static ALWAYS_INLINE int write_ring(struct stream *stream, struct transfer *transfer)
 {
 	struct stream_side *side = &stream->side[TX];
 	size_t size = min_size(transfer_left(transfer), RING_STEP);
 	struct cursor cursor = transfer->next;
+	uint64_t now;
 	long filled;
 
 	if (unlikely(socket_watch_suspects(&stream->watch, POLL_ALWAYS)) &&
@@ -190,20 +200,29 @@ static ALWAYS_INLINE int write_ring(struct stream *stream, struct transfer *tran
 	}
 	if (unlikely(filled <= 0))
 		return (int)filled;
+	now = unlikely(stamps_of(stream, transfer)) ? clock_wall() : 0;
 	if (likely(tx_commit(stream, (size_t)filled, !transfer->done))) {
+		transfer->sent_at = now;
 		transfer->next = cursor;
 		transfer->done += (size_t)filled;
 	}
 	return NEXT_STEP;
 }
 
+/* Unless it `is_last`, more of the same call follows, and the stamps are for that. */
 static long send_parts(const struct stream *stream, const struct transfer *transfer,
-		       struct iovec *parts, size_t count)
+		       struct iovec *parts, size_t count, bool is_last)
 {
-	struct msghdr message = { .msg_iov = parts, .msg_iovlen = count };
+	const uint32_t stamps = stamps_of(stream, transfer), wanted = is_last ? stamps : 0;
+	alignas(struct cmsghdr) char bytes[CMSG_SPACE(sizeof(wanted))] = { 0 };
+	struct msghdr message = { .msg_iov = parts, .msg_iovlen = count, .msg_control = bytes };
+	struct control control = { &message, 0, sizeof(bytes) };
 	/* Like the kernel, raise SIGPIPE only in a call that sent nothing. */
 	const int flags = transfer->flags | MSG_DONTWAIT | (transfer->done ? MSG_NOSIGNAL : 0);
 
+	if (transfer->stamps || wanted != stamps)
+		control_put(&control, SOL_SOCKET, SO_TIMESTAMPING_OLD, &wanted, sizeof(wanted));
+	message.msg_controllen = control.used;
 	return sys_call(SYS_sendmsg, stream_fd(stream), &message, flags);
 }
 
@@ -222,7 +241,7 @@ static long send_file(const struct stream *stream, const struct transfer *transf
 			       : -ENOMEM;
 	if (result > 0) {
 		part.iov_len = *size = (size_t)result;
-		result = send_parts(stream, transfer, &part, 1);
+		result = send_parts(stream, transfer, &part, 1, true);
 	}
 	scratch_drop(&scratch);
 	return result;
@@ -235,7 +254,7 @@ static long send_whole(const struct stream *stream, const struct transfer *trans
 
 	for (size_t size = 0; size < transfer->size; count++)
 		size += transfer->parts[count].iov_len;
-	return send_parts(stream, transfer, (struct iovec *)transfer->parts, count);
+	return send_parts(stream, transfer, (struct iovec *)transfer->parts, count, true);
 }
 
 static bool switch_is_near(struct stream *stream)
@@ -245,15 +264,22 @@ static bool switch_is_near(struct stream *stream)
 
 static NOINLINE int write_kernel(struct stream *stream, struct transfer *transfer)
 {
-	const bool stepwise = switch_is_near(stream);
-	size_t size = min_size(transfer_left(transfer), stepwise ? KERNEL_STEP : SIZE_MAX);
+	const size_t left = transfer_left(transfer);
+	const bool has_stamps = stamps_of(stream, transfer);
+	/* The kernel stamps where each write ends, so a call that may take several keeps a byte
+	 * back. */
+	const bool keeps_byte = has_stamps && transfer->file < 0 &&
+				(left > SMALL_SEND || (left > 1 && transfer->done)) &&
+				transfer_may_block(transfer, stream_fd(stream));
+	const bool stepwise = switch_is_near(stream) && (keeps_byte || !has_stamps);
+	size_t size = min_size(left - keeps_byte, stepwise ? KERNEL_STEP : SIZE_MAX);
 	struct iovec slice[TRANSFER_SLICE_PARTS];
 	long sent = stream_settle_tx(stream);
 
 	if (sent)
 		return (int)sent;
 	/* A call that has sent something leaves the kernel's error for the next one. */
-	if (transfer->done && sys_poll_one(stream_fd(stream), 0))
+	if (transfer->done && stream_poll_kernel(stream, 0))
 		return 0;
 	if (!transfer->done && stream_take_reset(stream))
 		return -ECONNRESET;
@@ -264,12 +290,13 @@ static NOINLINE int write_kernel(struct stream *stream, struct transfer *transfe
 		sent = send_whole(stream, transfer);
 	else
 		sent = send_parts(stream, transfer, slice,
-				  cursor_slice(transfer->next, &size, slice));
+				  cursor_slice(transfer->next, &size, slice), !keeps_byte);
 	if (sent <= 0) {
 		stream_note_error(stream, (int)sent);
 		return (int)sent;
 	}
 	transfer_advance(transfer, (size_t)sent);
+	transfer->sent_at = 0;
 	stream_count_kernel(stream, TX, (size_t)sent);
 	/* A short sendfile may mean the end of the file, which the next step tells apart. */
 	if ((size_t)sent < size && transfer->file < 0)
@@ -294,7 +321,7 @@ void stream_end_turn(struct stream *stream, const struct transfer *transfer)
 	if (likely(side->unfinished != transfer))
 		return;
 	side->unfinished = NULL;
-	side->direct = side->open && !side->window.lent;
+	tx_update_direct(side);
 	lock_drop(&side->turn);
 }
 
@@ -338,7 +365,12 @@ int stream_send(struct stream *stream, struct transfer *transfer)
 
 	if (unlikely(side->unfinished) && side->unfinished != transfer)
 		return STREAM_DRAINING;
+	if (unlikely(stamps_of(stream, transfer)))
+		stamps_begin_send(stream);
 	result = send_steps(stream, transfer);
+	if (unlikely(transfer->sent_at) &&
+	    (!result || (result == -EAGAIN && !transfer_may_block(transfer, stream_fd(stream)))))
+		stamps_finish_send(stream, transfer, stamps_of(stream, transfer));
 	if (unlikely(result == STREAM_CONTINUE || result == STREAM_DRAINING))
 		keep_turn(side, transfer);
 	else

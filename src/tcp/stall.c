@@ -137,7 +137,6 @@ int stall_meet_full_ring(struct stream *stream)
 	if (!stall_check(stream))
 		return 0;
 	/* A kernel socket that is full of earlier bytes would not have taken these either. */
-	return stall_is_saturated(stream) || !sys_poll_one(stream_fd(stream), POLLOUT)
-		       ? -EAGAIN
-		       : STREAM_DRAINING;
+	return stall_is_saturated(stream) || !stream_poll_kernel(stream, POLLOUT) ? -EAGAIN
+										  : STREAM_DRAINING;
 }

@@ -81,6 +81,8 @@ void stream_set_open(struct stream *stream, enum direction direction, bool open)
 	if (direction == RX)
 		store_relaxed(&stream->pollable.input_line,
 			      open ? &stream->link->rx.control->tail : NULL);
+	if (direction == TX && !open)
+		stamps_leave_ring(stream);
 	if (open) {
 		window_aim(stream, direction);
 		stream->stats->upgrades++;

@@ -22,6 +22,11 @@ static void reset_side(struct stream_side *side)
 	memset((char *)side + kept, 0, sizeof(*side) - kept);
 }
 
+static uint32_t poll_kernel(struct pollable *pollable, uint32_t events)
+{
+	return stream_poll_kernel(container_of(pollable, struct stream, pollable), events);
+}
+
 void stream_init(struct stream *stream, int fd, vet_function vet)
 {
 	stream_lock(stream);
@@ -29,6 +34,7 @@ void stream_init(struct stream *stream, int fd, vet_function vet)
 	reset_side(&stream->side[TX]);
 	pollable_init(&stream->pollable, fd, stream_poll);
 	socket_watch_init(&stream->watch, &stream->pollable, KERNEL_INPUT | POLL_OUTPUT | POLLPRI);
+	stream->watch.poll = poll_kernel;
 	stream->stats = &stats_unlisted;
 	stream->next_upkeep = FOREVER;
 	stream->policy = config.policy;
@@ -89,6 +95,8 @@ void stream_inherit(struct stream *stream)
 		stream->side[direction].direct = false;
 		window_lose_link(&stream->side[direction].window);
 	}
+	if (error_queue_is_used(&stream->stamps.errors))
+		error_queue_clear(&stream->stamps.errors);
 	stream->side[TX].unfinished = NULL;
 	lock_reset(&stream->side[TX].turn);
 	stream->stats = &stats_unlisted;

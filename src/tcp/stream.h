@@ -15,6 +15,7 @@
 #include "reactor/watch.h"
 #include "ring/pace.h"
 #include "socket/eligibility.h"
+#include "socket/error_queue.h"
 #include "stats/stats.h"
 #include "tcp/bulk.h"
 #include "tcp/state.h"
@@ -34,6 +35,20 @@ struct stall {
 	uint64_t last_full, full_position, run_start;
 	uint64_t kernel_full_at; /* how much the kernel had taken when it last had no room */
 	uint64_t saturating_run; /* after so many bytes the kernel's buffers would be full too */
+};
+
+/* See stamps.c. */
+struct stream_stamps {
+	struct stamping stamping;
+	_Atomic bool are_on;
+	/* Where keys count from, among the kernel's bytes and the rings', if that is known. */
+	bool has_base, is_resending;
+	int64_t kernel_base;
+	uint64_t fast_base;
+	uint64_t caught_up_at; /* one more than the kernel had taken when the rest was read */
+	bool ipv6;
+	struct flow flow;
+	struct error_queue errors;
 };
 
 struct tcp_info;
@@ -77,6 +92,7 @@ struct stream_side {
 	uint64_t known_head;
 	size_t capacity;	/* the open ring's size, or backlog_limit */
 	uint32_t backlog_limit; /* see options_backlog_limit() */
+	uint32_t stamps;	/* the SOF_TIMESTAMPING_TX_* that each send asks for */
 	struct bulk bulk;
 	struct stall stall;
 	uint32_t room_edges; /* times it turned writable again */
@@ -133,6 +149,8 @@ struct stream {
 	/* The application's SO_LINGER, while a zero one stands in for it. */
 	struct linger linger;
 	bool linger_replaced;
+
+	struct stream_stamps stamps;
 };
 
 /* With no lock held. */
@@ -165,6 +183,11 @@ void stream_read_low_water(struct stream *stream);
  * calls do not. From then on none is left to be read later. True if an upkeep should come first.
  */
 bool stream_expect_reports(struct stream *stream);
+/* Bracket the setting of a timestamp option. The second returns whether it needs the kernel. */
+void stream_expect_stamping(struct stream *stream);
+bool stream_note_stamping(struct stream *stream, int name);
+/* As sys_poll_one() on the kernel socket, but no stamp counts as POLLERR. */
+uint32_t stream_poll_kernel(struct stream *stream, uint32_t events);
 /* After the application has set SO_SNDBUF, or else TCP_USER_TIMEOUT. */
 void stream_limit_backlog(struct stream *stream, bool chose_send_buffer);
 /* Adds the rings' traffic to the kernel's TCP_INFO. */

@@ -6,6 +6,7 @@
 #include <sys/uio.h>
 
 #include "base/user_memory.h"
+#include "socket/stamping.h"
 
 /* The most that Linux moves in one call. */
 #define TRANSFER_MAX ((size_t)0x7ffff000)
@@ -14,6 +15,15 @@
 struct cursor {
 	const struct iovec *part;
 	size_t skip;
+};
+
+/* Among a transfer's stamps: they take the place of the socket's. */
+#define TRANSFER_OWN_STAMPS (1U << 31)
+
+/* When the last byte of a receive came, and how the socket wants to be told. */
+struct receipt_stamp {
+	struct arrival_time time;
+	struct stamping stamping;
 };
 
 struct transfer {
@@ -26,6 +36,9 @@ struct transfer {
 	off_t file_offset;
 	/* A receive that may leave the bytes in the ring stores their address here. */
 	const void **in_place;
+	struct receipt_stamp *receipt; /* or NULL */
+	uint32_t stamps;	       /* from a send's control data */
+	uint64_t sent_at; /* when its last bytes went, if that was by a ring and a stamp is owed */
 };
 
 static inline struct transfer transfer_of_parts(const struct iovec *parts, size_t size, int flags)

@@ -55,7 +55,12 @@ static enum blocker read_options(struct stream *stream)
 
 	if (!reads_all && !stream->options_doubted)
 		return BLOCKER_NONE;
+	if (reads_all)
+		stamps_read(stream, 0);
+	else
+		stamps_check(stream);
 	if (stream->eligibility.holders.set_option ||
+	    stamps_need_kernel(stream, stream_uses_device(stream)) ||
 	    options_any_need_kernel(stream_fd(stream), !reads_all)) {
 		eligibility_hold(&stream->eligibility, BOTH_DIRECTIONS, BLOCKER_SOCKET_OPTION,
 				 FOREVER);
@@ -105,6 +110,8 @@ static enum reason ask_transport(struct stream *stream, const struct offer_reque
 	}
 	reason = eligibility_choose(&request->policy, &request->flow.remote,
 				    !stream->peer_is_remote, &stream->transport);
+	if (!reason && stamps_need_kernel(stream, stream->transport->uses_device))
+		return REASON_SOCKET_OPTION;
 	return reason ? reason : stream->transport->offer(request, &stream->offer);
 }
 
@@ -145,6 +152,9 @@ static enum reason make_offer(struct stream *stream)
 
 static void unmanage(struct stream *stream)
 {
+	/* Only Shunt's waits know of these. */
+	if (error_queue_has_entries(&stream->stamps.errors))
+		return;
 	store_relaxed(&stream->pollable.managed, false);
 	socket_watch_stop(&stream->watch);
 }

@@ -175,7 +175,7 @@ int stream_commit(struct stream *stream, const void *bytes, size_t size, void *s
 	if (!bytes || bytes != window->lent)
 		return -EINVAL;
 	/* A ring that closed meanwhile has not opened again. */
-	side->direct = side->open && !side->unfinished;
+	side->direct = side->open && !side->unfinished && !side->stamps;
 	if (size && !result &&
 	    (to_spare || !side->direct || stream->failed ||
 	     socket_watch_suspects(&stream->watch, POLL_ALWAYS) ||

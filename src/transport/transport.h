@@ -61,6 +61,11 @@ struct link_ops {
 	 */
 	int (*commit)(struct link *link, size_t size);
 	/*
+	 * Returns true once every committed byte is in the reader's memory, or false if the link
+	 * ends. NULL where a commit sees to that.
+	 */
+	bool (*confirm)(struct link *link);
+	/*
 	 * Closes tx. On return every committed byte is in the reader's memory, or tx_unsettled is
 	 * set. May be called in a vfork child.
 	 */

@@ -21,4 +21,5 @@ libshunt_so_SOURCES += \
 	src/udp/send.c \
 	src/udp/shared_port.c \
 	src/udp/sink.c \
+	src/udp/stamps.c \
 	src/udp/status.c

@@ -90,28 +90,20 @@ void describe_arrival(const struct dgram *dgram, struct msghdr *message,
 	message->msg_controllen = control.used;
 }
 
-static void read_stamp(struct arrival *arrival, const struct control_item *item)
-{
-	const bool is_rough = item->type == SO_TIMESTAMP_OLD || item->type == SO_TIMESTAMP_NEW;
-	struct timespec stamp;
-
-	memcpy(&stamp, &item->v6, sizeof(stamp));
-	stamp.tv_nsec *= is_rough ? 1000 : 1;
-	arrival->time = max_u64(arrival->time, clock_from_timespec(&stamp));
-}
-
 void arrival_read(struct arrival *arrival, struct datagram *datagram, struct msghdr *message)
 {
 	struct control_item item;
+	struct arrival_time time = { 0 };
 	size_t offset = 0;
 
+	arrival_time_read(&time, message);
+	arrival->time = max_u64(arrival->time, time.software);
+	arrival->device_time = time.device;
 	endpoint_from_sockaddr(&arrival->flow.remote, message->msg_name, message->msg_namelen);
 	while (control_next(message, &offset, &item) > 0) {
 		const bool is_ip = item.level == SOL_IP, is_ipv6 = item.level == SOL_IPV6;
 
-		if (stamping_is_option(item.level, item.type)) {
-			read_stamp(arrival, &item);
-		} else if (is_ip && item.type == IP_PKTINFO) {
+		if (is_ip && item.type == IP_PKTINFO) {
 			endpoint_set_address(&arrival->flow.local, &item.v4.ipi_addr,
 					     sizeof(item.v4.ipi_addr));
 			arrival->interface = item.v4.ipi_ifindex;

@@ -3,9 +3,9 @@
  * The kernel socket stays bound and keeps serving every peer that has no fast path. Nothing here
  * waits for a peer's application: the wait layer does that.
  *
- * Each direction has a lock; taking both, receive first, guards the rest. Only receiving makes the
- * socket managed, since a fast send never waits. Sockets live in a pool, so a stale pointer may
- * still take a lock.
+ * Each direction has a lock; taking both, receive first, guards the rest. Only receiving and
+ * transmit stamps make the socket managed, since a fast send never waits. Sockets live in a pool,
+ * so a stale pointer may still take a lock.
  */
 #pragma once
 
@@ -15,6 +15,7 @@
 #include "reactor/timer.h"
 #include "reactor/watch.h"
 #include "socket/eligibility.h"
+#include "socket/error_queue.h"
 #include "stats/stats.h"
 #include "udp/options.h"
 #include "udp/queue.h"
@@ -133,6 +134,10 @@ struct dgram_sender {
 	int group_interface; /* IP_MULTICAST_IF by index, which cannot be read back */
 	uint32_t tx_channel_count, ready_count;
 	uint64_t next_sweep;
+	/* See stamps.c. */
+	bool has_keys, makes_stamps;
+	bool is_caught_up; /* it has taken over the kernel's stamps since the last send that way */
+	uint32_t kernel_keys, fast_keys; /* how many have been given out */
 };
 
 enum dgram_state {
@@ -162,6 +167,7 @@ struct dgram {
 	struct dgram_options options;
 	struct dgram_receiver receiver;
 	struct eligibility eligibility;
+	struct error_queue errors;
 };
 
 /* With no lock held. */
@@ -257,7 +263,7 @@ int dgram_send(struct dgram *dgram, struct mmsghdr *messages, unsigned int count
 /* Sends one buffer the way that the last datagram went, or else nothing. */
 bool dgram_send_quickly(struct dgram *dgram, const struct iovec *part, int flags,
 			const struct sockaddr *name, socklen_t name_size);
-void dgram_sent(struct dgram *dgram, unsigned int count, size_t size, int flags);
+void dgram_sent(struct dgram *dgram, const struct mmsghdr *messages, unsigned int count, int flags);
 
 static inline bool dgram_receive_fails(const struct dgram *dgram)
 {

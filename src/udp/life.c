@@ -70,6 +70,7 @@ static void apply_options(struct dgram *dgram, bool tx_channels_are_wrong)
 static void read_options(struct dgram *dgram)
 {
 	apply_options(dgram, options_read(&dgram->options, dgram_fd(dgram)));
+	stamps_note_options(dgram);
 	/* SIGIO comes only from the kernel's queue. */
 	if (sys_fcntl(dgram_fd(dgram), F_GETFL, 0) & O_ASYNC)
 		dgram_hold(dgram, POLLIN, BLOCKER_SOCKET_OPTION);
@@ -256,6 +257,8 @@ void dgram_option_set(struct dgram *dgram, int level, int name, const void *valu
 	bool changed;
 
 	options_note(&dgram->options, dgram_fd(dgram), level, name);
+	if (stamping_is_option(level, name))
+		stamps_note_options(dgram);
 	if (option_is_membership(level, name))
 		groups_note_option(dgram, level, name, value, size);
 	else if (!option_matters(level, name))
@@ -371,6 +374,7 @@ void dgram_close(struct dgram *dgram)
 	local_groups_close(dgram);
 	groups_free(dgram);
 	rx_channels_free_rings(dgram, true);
+	error_queue_clear(&dgram->errors);
 	dup_filter_free(dgram->receiver.dup_filter);
 	dgram->receiver.dup_filter = NULL;
 	socket_watch_stop(&dgram->watch);
@@ -399,6 +403,7 @@ void dgram_inherit(struct dgram *dgram)
 	dgram->idle_timer = (struct timer){ 0 };
 	dgram->watch.active = false;
 	routes_forget(dgram);
+	error_queue_clear(&dgram->errors);
 	memset(receiver->rx_channels, 0, sizeof(receiver->rx_channels));
 	local_groups_forget(dgram);
 	groups_forget(dgram);

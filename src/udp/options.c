@@ -47,7 +47,7 @@ static void conclude(struct dgram_options *options)
 {
 	const int *value = options->value;
 	const uint32_t stamps = options->stamping.flags;
-	unsigned int effects = stamps & (STAMPING_TX_KERNEL | STAMPING_TX_SOFTWARE) ? KEEPS_TX : 0;
+	unsigned int effects = stamping_needs_kernel(&options->stamping) ? KEEPS_TX : 0;
 
 	for (size_t i = 0; i < ARRAY_SIZE(rows); i++)
 		if (value[i] != rows[i].neutral)
@@ -59,7 +59,7 @@ static void conclude(struct dgram_options *options)
 				 value[DGRAM_PKTINFO] || value[DGRAM_PKTINFO6] ||
 				 value[DGRAM_GRO] || value[DGRAM_RECVTTL] || value[DGRAM_RECVTOS] ||
 				 value[DGRAM_RECVHOPLIMIT] || value[DGRAM_RECVTCLASS];
-	options->has_plain_sends = !value[DGRAM_SEGMENT] && !(stamps & STAMPING_TX_SOFTWARE);
+	options->has_plain_sends = !value[DGRAM_SEGMENT] && !(stamps & STAMPING_TX_DATAGRAM);
 }
 
 bool options_read_addresses(struct dgram_options *options, int fd)
@@ -146,8 +146,7 @@ bool option_is_harmless(int level, int name)
 	static const uint8_t of_socket[] = {
 		/* Nothing that a UDP socket's datagrams depend on. */
 		SO_DEBUG, SO_KEEPALIVE, SO_OOBINLINE, SO_LINGER, SO_BSDCOMPAT, SO_PASSCRED,
-		SO_PASSSEC, SO_RCVLOWAT, SO_NOFCS, SO_SELECT_ERR_QUEUE, 74 /* SO_TXREHASH */,
-		76 /* SO_PASSPIDFD */,
+		SO_PASSSEC, SO_RCVLOWAT, SO_NOFCS, 74 /* SO_TXREHASH */, 76 /* SO_PASSPIDFD */,
 		/* Honoured where a call waits. */
 		SO_RCVTIMEO_OLD, SO_RCVTIMEO_NEW, SO_SNDTIMEO_OLD, SO_SNDTIMEO_NEW,
 		/* They tune the kernel's own path. */
@@ -159,7 +158,7 @@ bool option_is_harmless(int level, int name)
 	};
 	static const uint8_t of_ip[] = {
 		/* A fast datagram has no header options, and causes no ICMP error. */
-		IP_RECVOPTS, IP_RETOPTS, IP_RECVERR, 26 /* IP_RECVERR_RFC4884 */,
+		IP_RECVOPTS, IP_RETOPTS, 26 /* IP_RECVERR_RFC4884 */,
 		/* For bind, for TCP, or for the kernel's copy of a group's datagram. */
 		IP_FREEBIND, IP_TRANSPARENT, IP_BIND_ADDRESS_NO_PORT, 51 /* IP_LOCAL_PORT_RANGE */,
 		IP_MINTTL, IP_MULTICAST_ALL
@@ -171,7 +170,6 @@ bool option_is_harmless(int level, int name)
 		IPV6_RECVHOPOPTS,
 		IPV6_RECVDSTOPTS,
 		IPV6_RECVRTHDR,
-		IPV6_RECVERR,
 		31 /* IPV6_RECVERR_RFC4884 */,
 		IPV6_FREEBIND,
 		IPV6_TRANSPARENT,

@@ -31,6 +31,9 @@ enum option_effect {
 	X(REUSEADDR, SOL_SOCKET, SO_REUSEADDR, 0, 0)                                      \
 	X(REUSEPORT, SOL_SOCKET, SO_REUSEPORT, 0, 0)                                      \
 	X(RXQ_OVFL, SOL_SOCKET, SO_RXQ_OVFL, 0, 0)                                        \
+	X(SELECT_ERRORS, SOL_SOCKET, SO_SELECT_ERR_QUEUE, 0, 0)                           \
+	X(RECVERR, SOL_IP, IP_RECVERR, 0, 0)                                              \
+	X(RECVERR6, SOL_IPV6, IPV6_RECVERR, 0, 0)                                         \
 	X(PKTINFO, SOL_IP, IP_PKTINFO, 0, 0)                                              \
 	X(PKTINFO6, SOL_IPV6, IPV6_RECVPKTINFO, 0, 0)                                     \
 	X(V6ONLY, SOL_IPV6, IPV6_V6ONLY, 0, SHAPES_TX)                                    \

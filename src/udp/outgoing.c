@@ -67,8 +67,12 @@ bool outgoing_overlay(struct outgoing *outgoing, const struct dgram_options *opt
 		if (item.level == SOL_UDP && item.type == UDP_SEGMENT &&
 		    item.size == sizeof(item.half))
 			outgoing->segment = item.half;
-		else if (!(ipv4 ? take_ipv4 : take_ipv6)(outgoing, options, &item))
+		else if (!stamp_request_take(&outgoing->stamps, &item) &&
+			 !(ipv4 ? take_ipv4 : take_ipv6)(outgoing, options, &item))
 			return false;
 	}
-	return !result;
+	outgoing->stamps.flags &= STAMPING_TX_DATAGRAM;
+	return !result &&
+	       (!outgoing->stamps.names_key ||
+		(outgoing->stamps.flags && options->stamping.flags & SOF_TIMESTAMPING_OPT_ID));
 }

@@ -11,6 +11,7 @@ struct origin {
 
 struct outgoing {
 	struct origin origin;
+	struct stamp_request stamps;
 	uint16_t segment; /* UDP_SEGMENT, or 0 */
 	uint8_t traffic_class;
 };
@@ -22,6 +23,7 @@ bool outgoing_overlay(struct outgoing *outgoing, const struct dgram_options *opt
 static inline struct outgoing outgoing_by_options(const struct dgram_options *options, bool ipv4)
 {
 	return (struct outgoing){
+		.stamps.flags = options->stamping.flags & STAMPING_TX_DATAGRAM,
 		.segment = (uint16_t)options->value[DGRAM_SEGMENT],
 		.traffic_class = (uint8_t)options->value[ipv4 ? DGRAM_TOS : DGRAM_TCLASS],
 	};

@@ -158,5 +158,10 @@ uint32_t dgram_poll(struct pollable *pollable, struct poll_query *query)
 	events = poll_rx(dgram, query);
 	if (query->events & OUTPUT_EVENTS)
 		events |= poll_tx(dgram, query);
+	query->edge += (uint64_t)load_relaxed(&dgram->errors.edges) << 48;
+	if (error_queue_has_entries(&dgram->errors) && !query->is_transfer)
+		events |= POLLERR;
+	if (unlikely(events & POLLERR) && dgram->options.value[DGRAM_SELECT_ERRORS])
+		events |= POLLPRI;
 	return events & (query->events | POLL_ALWAYS);
 }

@@ -70,3 +70,14 @@ enum reason route_look_up(struct dgram *dgram, struct route *route);
 /* Whether the kernel would cut that much into such segments. */
 bool route_takes_segments(const struct dgram *dgram, struct route *route, size_t size,
 			  size_t segment);
+
+/* stamps.c. The first needs both locks. */
+void stamps_note_options(struct dgram *dgram);
+/* For a route that is ready. */
+bool stamps_allow_fast_send(struct dgram *dgram, struct route *route,
+			    const struct stamp_request *request);
+void stamps_note_fast_send(struct dgram *dgram, const struct route *route,
+			   const struct datagram *datagram, const struct stamp_request *request,
+			   uint64_t time);
+void stamps_note_kernel_sends(struct dgram *dgram, const struct mmsghdr *messages, size_t count,
+			      int flags);

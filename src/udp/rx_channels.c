@@ -170,7 +170,8 @@ static bool must_be_managed(const struct dgram *dgram, uint64_t now)
 	queue_for_each(ring, &dgram->queue)
 		if (ring != receiver->own_ring || !dgram_ring_is_empty(ring))
 			return true;
-	if (has_publishers(dgram))
+	if (has_publishers(dgram) || error_queue_has_entries(&dgram->errors) ||
+	    (dgram->sender.makes_stamps && dgram->sender.tx_channel_count))
 		return true;
 	if (process_blockers())
 		return false;

@@ -122,7 +122,9 @@ static ALWAYS_INLINE struct route *make_plan(struct dgram *dgram, const struct m
 				 message->msg_controllen || plan->outgoing.origin.interface))
 		route_aim(dgram, route, &plan->outgoing);
 	if (likely(is_plain &&
-		   (likely(route->state == ROUTE_READY) || route_advance(dgram, route)))) {
+		   (likely(route->state == ROUTE_READY) || route_advance(dgram, route))) &&
+	    (likely(!plan->outgoing.stamps.flags) ||
+	     stamps_allow_fast_send(dgram, route, &plan->outgoing.stamps))) {
 		if (likely(describe(dgram, route, message, plan)))
 			return route;
 		/* The kernel will refuse it, which leaves the route as it is. */
@@ -157,6 +159,7 @@ static NOINLINE void mirror(struct dgram *dgram, struct mmsghdr *messages, size_
 			waits++;
 			continue;
 		}
+		stamps_note_kernel_sends(dgram, messages, sent > 0 ? (size_t)sent : 0, 0);
 		messages += sent > 0 ? sent : 1;
 		count -= sent > 0 ? (size_t)sent : 1;
 	}
@@ -250,7 +253,7 @@ static NOINLINE size_t transmit_batch(struct dgram *dgram, struct route *route,
 	       find_destination(dgram, &messages[size].msg_hdr, &destination) &&
 	       endpoint_equal(&destination, &route->flow.remote) &&
 	       read_outgoing(dgram, route, &messages[size].msg_hdr, &plan.outgoing) &&
-	       !plan.outgoing.segment &&
+	       !plan.outgoing.segment && !plan.outgoing.stamps.flags &&
 	       !memcmp(&plan.outgoing.origin, &first->outgoing.origin, sizeof(struct origin)) &&
 	       describe(dgram, route, &messages[size].msg_hdr, &plan))
 		batch[size++] = plan.datagram;
@@ -305,11 +308,12 @@ int dgram_send(struct dgram *dgram, struct mmsghdr *messages, unsigned int count
 				      : NULL;
 
 	if (likely(route)) {
+		const uint64_t time = unlikely(first.outgoing.stamps.flags) ? clock_wall() : 0;
 		size_t taken;
 
 		if (unlikely(first.outgoing.segment))
 			taken = transmit_segments(dgram, route, &first);
-		else if (likely(count == 1))
+		else if (likely(count == 1) || time)
 			taken = transmit(dgram, route, &first.datagram, 1);
 		else
 			taken = transmit_batch(dgram, route, &first, messages, count);
@@ -317,6 +321,9 @@ int dgram_send(struct dgram *dgram, struct mmsghdr *messages, unsigned int count
 			messages->msg_len = (unsigned int)first.datagram.size;
 			if (unlikely(route->flags & DATAGRAM_MIRRORED))
 				mirror(dgram, messages, taken);
+			else if (unlikely(time))
+				stamps_note_fast_send(dgram, route, &first.datagram,
+						      &first.outgoing.stamps, time);
 			return (int)taken;
 		}
 		route_fell_short(dgram, route);
@@ -379,10 +386,14 @@ bool dgram_send_quickly(struct dgram *dgram, const struct iovec *part, int flags
 	return true;
 }
 
-void dgram_sent(struct dgram *dgram, unsigned int count, size_t size, int flags)
+void dgram_sent(struct dgram *dgram, const struct mmsghdr *messages, unsigned int count, int flags)
 {
 	struct dgram_sender *sender = &dgram->sender;
+	size_t size = 0;
 
+	for (unsigned int i = 0; i < count; i++)
+		size += messages[i].msg_len;
+	stamps_note_kernel_sends(dgram, messages, count, flags);
 	if (count && !(flags & MSG_MORE))
 		sender->corked = false;
 	/* The kernel wakes writers whenever a datagram has left, and after a refusal. */

@@ -17,6 +17,7 @@ extern "C" {
 #include "harness/runner.h"
 #include "harness/setting.h"
 #include "harness/shortage.h"
+#include "harness/stamps.h"
 
 #ifdef __cplusplus
 }

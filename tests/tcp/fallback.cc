@@ -142,7 +142,7 @@ TEST_F(Fallback, HalfClosedEndIsSentUrgentData)
 TEST_F(Fallback, OptionNeedsTheKernel)
 {
 	connect_fast();
-	net_set_option(client.fd, SOL_SOCKET, SO_TIMESTAMP, 1);
+	net_set_option(client.fd, SOL_SOCKET, SO_MAX_PACING_RATE, 1 << 30);
 	expect_reason("socket_option");
 }
 
@@ -281,7 +281,7 @@ TEST_F(Fallback, OptionOfTheListenerNeedsTheKernel)
 {
 	const int listener = net_listen(NET_IPV4);
 
-	net_set_option(listener, SOL_SOCKET, SO_TIMESTAMP, 1);
+	net_set_option(listener, SOL_SOCKET, SO_MAX_PACING_RATE, 1 << 30);
 	ends_init(&client, &server);
 	server.fd = net_connect(NET_IPV4, net_port(listener));
 	client.fd = net_accept(listener);

@@ -29,6 +29,8 @@ void attach_filter(int fd)
 	MUST(setsockopt(fd, SOL_SOCKET, SO_ATTACH_FILTER, &program, sizeof(program)));
 }
 
+constexpr int STATISTICS = SOF_TIMESTAMPING_OPT_STATS | SOF_TIMESTAMPING_OPT_TSONLY;
+
 struct Blocker {
 	const char *name;
 	void (*set)(int fd);
@@ -40,9 +42,7 @@ const Blocker blockers[] = {
 	{ "mark", [](int fd) { set_int(fd, SOL_SOCKET, SO_MARK, 7); } },
 	{ "inq", [](int fd) { set_int(fd, IPPROTO_TCP, TCP_INQ, 1); } },
 	{ "zerocopy", [](int fd) { set_int(fd, SOL_SOCKET, SO_ZEROCOPY, 1); } },
-	{ "stamps", [](int fd) { set_int(fd, SOL_SOCKET, SO_TIMESTAMPNS_NEW, 1); } },
-	{ "stamping",
-	  [](int fd) { set_int(fd, SOL_SOCKET, SO_TIMESTAMPING, SOF_TIMESTAMPING_SOFTWARE); } },
+	{ "statistics", [](int fd) { set_int(fd, SOL_SOCKET, SO_TIMESTAMPING, STATISTICS); } },
 	{ "filter", attach_filter },
 };
 
@@ -101,7 +101,7 @@ TEST_F(KernelOptions, VitalOneThatAnotherHolderSetUnseenHoldsFromTheFirstCall)
 {
 	const uint64_t fast_sent = traffic_of(client.fd).fast_sent;
 
-	set_unseen_in_child(client.fd, SO_TIMESTAMPING, SOF_TIMESTAMPING_TX_ACK);
+	set_unseen_in_child(client.fd, SO_TIMESTAMPING, STATISTICS);
 	ends_settle_on_kernel(&client, &server, "socket_option");
 	EXPECT_EQ(traffic_of(client.fd).fast_sent, fast_sent);
 }
@@ -122,7 +122,7 @@ TEST_F(KernelOptions, ThatIsRefusedOrOffChangesNothing)
 	EXPECT_EQ(outcome(setsockopt(client.fd, IPPROTO_TCP, TCP_INQ, &wrong, sizeof(wrong))),
 		  -EINVAL);
 	set_int(client.fd, SOL_SOCKET, SO_MAX_PACING_RATE, -1);
-	set_int(client.fd, SOL_SOCKET, SO_TIMESTAMP, 0);
+	set_int(client.fd, IPPROTO_TCP, TCP_INQ, 0);
 	ends_check_fast(&client, &server);
 }
 

@@ -148,7 +148,7 @@ static void share_unread_bytes(void)
 	end_receive(&client, SIZE);
 	end_receive(&server, SIZE);
 	/* It gives the link up for good, and keeps the ring. */
-	net_set_option(server.fd, SOL_SOCKET, SO_TIMESTAMP, 1);
+	net_set_option(server.fd, SOL_SOCKET, SO_MAX_PACING_RATE, 1 << 30);
 	end_receive(&server, SIZE);
 	exchange();
 	finish();

@@ -21,6 +21,7 @@ tests_datagrams_SOURCES = \
 	tests/udp/shared_port.c \
 	tests/udp/sharing.c \
 	tests/udp/shortage.c \
+	tests/udp/stamps.c \
 	tests/udp/succession.c \
 	tests/udp/waiting.c \
 	tests/differential/datagram.c

@@ -9,9 +9,9 @@ static void explain_exceptions(int pid, const struct published *published)
 
 		if (load_relaxed(&record->protocol) && load_relaxed(&record->has_no_mirror))
 			cli_warn("process %d: fd %d stays on RDMA for a group whose rule has "
-				  "mirror = false, "
-				  "since the kernel would bring it nothing",
-				  pid, load_relaxed(&record->fd));
+				 "mirror = false, "
+				 "since the kernel would bring it nothing",
+				 pid, load_relaxed(&record->fd));
 	}
 }
 

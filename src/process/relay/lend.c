@@ -159,7 +159,7 @@ void relay_lend(struct relay *relay, uint64_t now, bool thorough)
 	}
 	unread = stream_unread(relay->stream);
 	/* Even a peek would use up the socket's error, which the other holders are owed too. */
-	got = unread <= 0 && sys_poll_one(relay->real, 0) & POLLERR
+	got = unread <= 0 && stream_poll_kernel(relay->stream, 0) & POLLERR
 		      ? -ECONNRESET
 		      : show(relay, unread > 0 ? (size_t)unread : 0);
 	if (relay->lent)

@@ -125,6 +125,9 @@ void relay_step(struct relay *relay, bool is_called)
 	const uint64_t now = clock_now();
 	bool has_more = false;
 
+	/* Stamps for what it forwards would end every wait at once. */
+	if (error_queue_is_used(&relay->stream->stamps.errors))
+		stream_poll_kernel(relay->stream, 0);
 	if (is_called && relay->mode < GRANTING)
 		grant(relay);
 	if (relay->mode >= GRANTING) {

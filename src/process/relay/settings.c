@@ -31,7 +31,10 @@ void relay_copy_settings(const struct relay_setup *setup, int real)
 						   { SOL_SOCKET, SO_SNDTIMEO },
 						   { SOL_SOCKET, SO_OOBINLINE } };
 	const int state = tcp_state(real);
+	struct stamping stamping = { 0 };
 
+	stamping_read(&stamping, real, 0);
+	stamping_apply(&stamping, setup->stand_in);
 	copy(real, setup->stand_in, settings, ARRAY_SIZE(settings));
 	keep_urgent_inline(setup->near);
 	sys_fcntl(setup->stand_in, F_SETFL, sys_fcntl(real, F_GETFL, 0) & O_NONBLOCK);

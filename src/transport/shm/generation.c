@@ -33,7 +33,8 @@ static void withdraw(struct publisher *publisher)
 {
 	publisher->is_stale |= publisher->next != NULL;
 	end_generation(&publisher->next);
-	members_for_each(member, publisher) member->has_next = false;
+	members_for_each(member, publisher)
+		member->has_next = false;
 }
 
 /* The one on offer takes the current one's place, or none does. */
@@ -44,8 +45,7 @@ static void turn(struct publisher *publisher)
 	publisher->next = NULL;
 	publisher->omits_copy = false;
 	publisher->reader_count = 0;
-	members_for_each(member, publisher)
-	{
+	members_for_each(member, publisher) {
 		member->has_current = member->has_next;
 		member->has_next = false;
 		if (!member->has_current)
@@ -70,8 +70,7 @@ static bool is_candidate(const struct member *member)
 /* Members that have gone stay listed for as long as they have the current ring. */
 static void note_departures(struct publisher *publisher)
 {
-	members_for_each(member, publisher)
-	{
+	members_for_each(member, publisher) {
 		const uint32_t flags = member->page ? load_acquire(&member->page->flags) : 0;
 
 		member->is_passed_over |=
@@ -88,8 +87,7 @@ static void collect_answers(struct publisher *publisher, uint64_t now)
 	const bool has_expired = now >= publisher->offer_expires;
 	bool is_accepted = true;
 
-	members_for_each(member, publisher)
-	{
+	members_for_each(member, publisher) {
 		if (!member->has_next ||
 		    load_acquire(&member->page->accepted) == publisher->next->id)
 			continue;
@@ -122,8 +120,7 @@ static enum reason offer(struct publisher *publisher, uint32_t size, uint64_t no
 	publisher->next = next;
 	publisher->is_stale = false;
 	publisher->offer_expires = now + OFFER_LIFETIME;
-	members_for_each(member, publisher)
-	{
+	members_for_each(member, publisher) {
 		member->has_next = is_candidate(member);
 		if (member->has_next && !member_offer(member, next, memory_fd))
 			member->is_passed_over = publisher->has_news = true;
@@ -137,8 +134,7 @@ static uint32_t weigh_members(struct publisher *publisher)
 {
 	uint32_t size = 0;
 
-	members_for_each(member, publisher)
-	{
+	members_for_each(member, publisher) {
 		const bool stays = is_candidate(member);
 
 		publisher->is_stale |= stays != member->has_current;
@@ -163,6 +159,7 @@ void generations_review(struct publisher *publisher, uint64_t now)
 		else if (publisher->is_stale)
 			publisher->outcome = offer(publisher, size, now);
 	}
-	members_for_each(member, publisher) if (member->is_passed_over && !member->has_current &&
-						!member->has_next) member_dismiss(member);
+	members_for_each(member, publisher)
+		if (member->is_passed_over && !member->has_current && !member->has_next)
+			member_dismiss(member);
 }

@@ -121,11 +121,10 @@ static NOINLINE void deliver_all(struct shm_subscriber *member)
 	for (;;) {
 		struct subscription *oldest = NULL;
 
-		subscriptions_for_each(
-			subscription,
-			member) if (subscription->has_record &&
-				    (!oldest || subscription->record.time < oldest->record.time))
-			oldest = subscription;
+		subscriptions_for_each(subscription, member)
+			if (subscription->has_record &&
+			    (!oldest || subscription->record.time < oldest->record.time))
+				oldest = subscription;
 		if (!oldest)
 			return;
 		deliver(member->sink, oldest);
@@ -142,8 +141,7 @@ static void progress(struct subscriber *subscriber)
 	struct shm_subscriber *member = member_of(subscriber);
 	bool has_any = false;
 
-	subscriptions_for_each(subscription, member)
-	{
+	subscriptions_for_each(subscription, member) {
 		if (!subscription->current.ring.header)
 			continue;
 		look(subscription);
@@ -170,8 +168,7 @@ static bool arm(struct subscriber *subscriber)
 {
 	bool is_armed = true;
 
-	subscriptions_for_each(subscription, member_of(subscriber))
-	{
+	subscriptions_for_each(subscription, member_of(subscriber)) {
 		int spins = 0;
 
 		if (!subscription->current.ring.header)
@@ -190,8 +187,7 @@ static int set_filter(struct shm_subscriber *member, int fd)
 	size_t count = 0;
 	int error;
 
-	subscriptions_for_each(subscription, member)
-	{
+	subscriptions_for_each(subscription, member) {
 		const uint32_t marks[] = { subscription->current.mark, subscription->next.mark,
 					   subscription->last_mark };
 
@@ -266,8 +262,7 @@ static bool tend(struct subscriber *subscriber, int fd, bool may_accept)
 
 	progress(subscriber);
 	subscriber->is_flowing = false;
-	subscriptions_for_each(subscription, member)
-	{
+	subscriptions_for_each(subscription, member) {
 		subscriber->is_flowing |= subscription->is_flowing;
 		if (!subscription->is_gone && may_accept) {
 			advance(member, subscription, fd);
@@ -308,16 +303,14 @@ static void release(struct subscriber *subscriber, int fd, const struct membersh
 	struct shm_subscriber *member = member_of(subscriber);
 	bool has_changed = false;
 
-	subscriptions_for_each(subscription, member)
-	{
+	subscriptions_for_each(subscription, member) {
 		if (concerns(subscription, membership) && subscription->current.ring.header) {
 			subscription_tell(subscription, MEMBER_LEAVING);
 			await_send(subscription);
 		}
 	}
 	progress(subscriber);
-	subscriptions_for_each(subscription, member)
-	{
+	subscriptions_for_each(subscription, member) {
 		if (!concerns(subscription, membership))
 			continue;
 		has_changed |= subscription->current.mark || subscription->last_mark;
@@ -337,10 +330,10 @@ static enum reason follow(struct subscriber *subscriber, const struct arrival *a
 	struct subscription *fresh;
 	enum reason reason;
 
-	subscriptions_for_each(subscription,
-			       member) if (!subscription->is_gone &&
-					   !memcmp(&subscription->arrival.flow, &arrival->flow,
-						   sizeof(arrival->flow))) return REASON_OFFERED;
+	subscriptions_for_each(subscription, member)
+		if (!subscription->is_gone &&
+		    !memcmp(&subscription->arrival.flow, &arrival->flow, sizeof(arrival->flow)))
+			return REASON_OFFERED;
 	if (subscriber->count == MAX_SUBSCRIPTIONS)
 		return REASON_TOO_MANY_PEERS;
 	fresh = pool_alloc(&subscription_pool);
@@ -360,8 +353,7 @@ static uint32_t count_copies(struct subscriber *subscriber)
 {
 	uint32_t copies = member_of(subscriber)->past_copies;
 
-	subscriptions_for_each(subscription, member_of(subscriber))
-	{
+	subscriptions_for_each(subscription, member_of(subscriber)) {
 		if (subscription->current.ring.header)
 			copies += load_relaxed(&subscription->current.ring.header->copies);
 		if (subscription->next.ring.header)
@@ -374,7 +366,8 @@ static void close_subscriber(struct subscriber *subscriber)
 {
 	struct shm_subscriber *member = member_of(subscriber);
 
-	subscriptions_for_each(subscription, member) end(member, subscription);
+	subscriptions_for_each(subscription, member)
+		end(member, subscription);
 	lock_take(&reactor_lock);
 	list_remove(&member->node);
 	lock_drop(&reactor_lock);
@@ -409,8 +402,7 @@ struct subscriber *shm_subscribe(struct sink *sink, uint64_t cookie)
 
 static void forget(struct shm_subscriber *member)
 {
-	subscriptions_for_each(subscription, member)
-	{
+	subscriptions_for_each(subscription, member) {
 		if (subscription->page)
 			sys_unmap(subscription->page, MEMBER_PAGE_SIZE);
 		group_ring_unmap(&subscription->current.ring);

@@ -138,12 +138,11 @@ static int commit(struct link *link, size_t size)
 	const uint64_t now = unlikely(shm->stamped_last) ? clock_wall() : 0;
 	_Atomic uint64_t *word = &link->tx.control->tail;
 	uint64_t tail = load_relaxed(word);
+	const bool is_marked = ring_mark(link->tx.control, ring_position(tail) + size);
 
 	shm->stamped_last = ring_stamp(link->tx.control, ring_position(tail), now);
 	ring_tell_epoch(&link->tx.control->writer_epoch, &shm->told_epoch);
-	for (int attempt = 0; attempt < SWAP_ATTEMPTS; attempt++) {
-		if (unlikely(!(tail & RING_OPEN)))
-			return -EPIPE;
+	for (int attempt = 0; attempt < SWAP_ATTEMPTS && likely(tail & RING_OPEN); attempt++) {
 		/* Publishes the bytes, and learns in the same step whether the reader sleeps. */
 		if (likely(atomic_compare_exchange_strong(
 			    word, &tail, ring_advance(tail, size) & ~RING_ARMED))) {
@@ -152,7 +151,9 @@ static int commit(struct link *link, size_t size)
 			return 0;
 		}
 	}
-	seal_tx(link);
+	link->tx.control->mark_count -= is_marked;
+	if (tail & RING_OPEN)
+		seal_tx(link);
 	return -EPIPE;
 }
 

@@ -21,6 +21,7 @@ static ALWAYS_INLINE bool rc_move_tail(struct rc *rc, uint64_t tail)
 	uint64_t old = load_relaxed(word);
 
 	ring_stamp(rc->link.rx.control, rc->rx.tail, 0);
+	ring_mark(rc->link.rx.control, tail);
 	rc->rx.tail = tail;
 	while (unlikely(!atomic_compare_exchange_weak(word, &old, (old & ~RING_ARMED) + step)))
 		continue;

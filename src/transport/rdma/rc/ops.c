@@ -319,6 +319,30 @@ static int commit(struct link *link, size_t size)
 	return result;
 }
 
+static bool is_posted(const struct rc *rc)
+{
+	return rc->tx.sent == rc->tx.committed || rc->tx.stage != TX_OPEN;
+}
+
+static bool is_confirmed(const struct rc *rc)
+{
+	return rc_is_proven(rc, rc->tx.confirm_ticket) || load_relaxed(&rc->end_time);
+}
+
+static bool confirm(struct link *link)
+{
+	struct rc *rc = rc_of(link);
+
+	lock_take(&rc->lock);
+	if (rc->tx.stage == TX_OPEN) {
+		await(rc, is_posted);
+		rc->tx.confirm_ticket = rc_announce(rc, NOTE_NONE);
+		await(rc, is_confirmed);
+	}
+	lock_drop(&rc->lock);
+	return !load_relaxed(&rc->broken);
+}
+
 static void seal_tx(struct link *link)
 {
 	struct rc *rc = rc_of(link);
@@ -375,6 +399,7 @@ const struct link_ops rc_ops = { .progress = progress,
 				 .settle_rx = rc_settle_rx,
 				 .open = open_tx,
 				 .commit = commit,
+				 .confirm = confirm,
 				 .seal_tx = seal_tx,
 				 .shut_down = shut_down,
 				 .settle_tx = rc_settle_tx,

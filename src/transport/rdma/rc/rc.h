@@ -125,7 +125,7 @@ struct rc_receiving {
 
 struct rc_transmitting {
 	enum tx_stage stage;
-	uint64_t round, ticket, shut_down_ticket;
+	uint64_t round, ticket, shut_down_ticket, confirm_ticket;
 	/* In rising order: known to the reader, told by a posted immediate or note, posted, ... */
 	uint64_t delivered, told, sent, committed, intent;
 	uint64_t round_start, head;

@@ -45,7 +45,7 @@ bool rc_resume_has_arrived(const struct link *link, int fd)
 
 static bool has_ended(int fd)
 {
-	return sys_poll_one(fd, POLLRDHUP) & (POLLRDHUP | POLLHUP | POLLERR | POLLNVAL);
+	return sys_poll_one(fd, POLLRDHUP) & (POLLRDHUP | POLLHUP | POLLNVAL);
 }
 
 /* As recv does, but leaves a pending error in place and gives 0 for any end. */
@@ -231,7 +231,7 @@ int rc_settle_tx(struct link *link, int fd)
 	if (rc->tx.left_unread && !out->done)
 		rc->tx.resend_start = find_resend_start(fd);
 	/* On a dead connection there is nobody to tell, and its error is the application's. */
-	while (out->done < out->size && !(sys_poll_one(fd, 0) & (POLLHUP | POLLERR))) {
+	while (out->done < out->size && !(sys_poll_one(fd, 0) & POLLHUP)) {
 		const long count = send_rest(rc, fd);
 
 		if (count == -EAGAIN || count == -ENOBUFS || count == -ENOMEM)

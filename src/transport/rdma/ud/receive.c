@@ -57,8 +57,15 @@ uint8_t receipt_hop_limit(const struct receipt *receipt)
 	const bool is_ipv4 = grh[IPV4_HEADER_OFFSET] == IPV4_FIRST_BYTE &&
 			     grh[IPV4_TTL_OFFSET + 1] == IPPROTO_UDP;
 	const uint8_t left = grh[is_ipv4 ? IPV4_TTL_OFFSET : offsetof(struct ibv_grh, hop_limit)];
+	/* For unicast Linux starts from the route's limit instead, whose usual values lie far
+	 * apart. */
+	const int hops = (left <= 64 ? 64 : left <= 128 ? 128 : 255) - left;
 
-	return receipt->ud_port->ethernet && left && left < sent ? left : sent;
+	if (!receipt->ud_port->ethernet || !left || left == sent)
+		return sent;
+	if (receipt_is_to_group(receipt))
+		return left;
+	return hops < sent ? (uint8_t)(sent - hops) : 1;
 }
 
 /* Every kind of header ends with the destination, and a group's GID with its IPv4 address. */
