@@ -98,6 +98,24 @@ void stream_expect_stamping(struct stream *stream)
 	stream_unlock(stream);
 }
 
+static void start_keys(struct stream *stream)
+{
+	struct stream_stamps *stamps = &stream->stamps;
+	const bool from_unwritten = stamps->stamping.flags & STAMPING_ID_TCP;
+	const int64_t base = find_base(stream, from_unwritten);
+
+	/* An acknowledgement may have come during the call. */
+	stamps->has_base = base != NO_BASE && (from_unwritten || base == stamps->kernel_base);
+	stamps->kernel_base = base;
+	stamps->fast_base = fast_bytes(stream);
+	if (!stamps->has_base || !(stream->side[TX].open || stream->side[RX].open))
+		return;
+	/* The kernel may still await an acknowledgement that the rings' traffic would have brought.
+	 */
+	stamps->fast_base += (uint64_t)(find_base(stream, true) - base);
+	error_queue_shift_keys(&stamps->errors, shift_at(stream, (uint64_t)base));
+}
+
 bool stream_note_stamping(struct stream *stream, int name)
 {
 	struct stream_stamps *stamps = &stream->stamps;
@@ -108,16 +126,8 @@ bool stream_note_stamping(struct stream *stream, int name)
 	stamps_read(stream, name);
 	if (had_keys == !(stamps->stamping.flags & SOF_TIMESTAMPING_OPT_ID))
 		error_queue_restart_keys(&stamps->errors);
-	if (!had_keys && stamps->stamping.flags & SOF_TIMESTAMPING_OPT_ID) {
-		const bool from_unwritten = stamps->stamping.flags & STAMPING_ID_TCP;
-		const int64_t base = find_base(stream, from_unwritten);
-
-		/* An acknowledgement may have come during the call. */
-		stamps->has_base =
-			base != NO_BASE && (from_unwritten || base == stamps->kernel_base);
-		stamps->kernel_base = base;
-		stamps->fast_base = fast_bytes(stream);
-	}
+	if (!had_keys && stamps->stamping.flags & SOF_TIMESTAMPING_OPT_ID)
+		start_keys(stream);
 	needs_kernel = stamps_need_kernel(stream, stream_uses_device(stream));
 	stream_unlock(stream);
 	return needs_kernel;
