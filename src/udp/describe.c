@@ -122,6 +122,17 @@ void arrival_read(struct arrival *arrival, struct datagram *datagram, struct msg
 	}
 }
 
+static void remove_control(struct msghdr *message, struct cmsghdr *header)
+{
+	const size_t left =
+		message->msg_controllen - (size_t)((char *)header - (char *)message->msg_control);
+	const size_t size = min_size(CMSG_ALIGN(header->cmsg_len), left);
+
+	memmove(header, (char *)header + size, left - size);
+	memset((char *)header + left - size, 0, size);
+	message->msg_controllen -= size;
+}
+
 void describe_drops(struct dgram *dgram, struct msghdr *message, size_t room)
 {
 	struct control control = { message, message->msg_controllen, room };
@@ -136,6 +147,9 @@ void describe_drops(struct dgram *dgram, struct msghdr *message, size_t room)
 		dgram_note_drops(dgram, told);
 		drops += dgram->receiver.kernel_drops;
 		memcpy(CMSG_DATA(header), &drops, sizeof(drops));
+		/* The kernel's were all copies that the socket's filter left out. */
+		if (!drops)
+			remove_control(message, header);
 		return;
 	}
 	if (drops && !(message->msg_flags & MSG_CTRUNC)) {

@@ -47,6 +47,8 @@ bool stamps_allow_fast_send(struct dgram *dgram, struct route *route,
 	}
 	if (!error_queue_is_used(&dgram->errors))
 		error_queue_use(&dgram->errors, dgram_fd(dgram));
+	if (!dgram->pollable.managed)
+		dgram_want_upkeep(dgram);
 	dgram->sender.makes_stamps = true;
 	/* A thread that waits in the kernel would not hear of the stamp. */
 	if (!dgram->pollable.managed || pollable_is_awaited(&dgram->pollable))

@@ -48,7 +48,12 @@ TEST_F(Bench, EveryTestRunsAndProvesItsPath)
 		  "rate udp shm true\n"
 		  "bulk tcp shm true shm true\n"
 		  "bulk udp shm true\n"
-		  "connect tcp kernel false\n");
+		  "connect tcp kernel false\n"
+		  "multicast udp shm true\n"
+		  "fanout udp shm true\n"
+		  "fanout udp shm true\n"
+		  "video udp shm true\n"
+		  "video udp shm true\n");
 }
 
 TEST_F(Bench, LatenciesAgreeWithTheirHistogramAndRounds)
@@ -79,6 +84,24 @@ TEST_F(Bench, StreamsAreCountedAtTheReceiver)
 	EXPECT_EQ(json("-t rate -o udp -m 64", ".results[0].kernel | [.sent > 0, .lost == .sent, "
 					       ".per_second]"),
 		  "[true,true,0]\n");
+}
+
+TEST_F(Bench, FanoutReachesEveryMemberAndLosesNothing)
+{
+	EXPECT_EQ(json("-t fanout -p latency", ".results[] | [.members, (.kernel, .shunt | "
+					       ".sent > 0 and .lost == 0 and .send_ns_each > 0), "
+					       ".shunt.bytes == 64 * .members * .shunt.sent]"),
+		  "[1,true,true,true]\n[16,true,true,true]\n");
+}
+
+TEST_F(Bench, AFrameThatLosesADatagramIsLostWhole)
+{
+	/* One in a thousand of the data, which is kind 1. */
+	ok("nft 'add table ip t; add chain ip t c { type filter hook input priority 0; }; "
+	   "add rule ip t c meta l4proto udp @th,64,8 1 numgen inc mod 1000 0 drop'");
+	EXPECT_EQ(json("-t video", ".results[0] | [.segments, .kernel.sent % 3765, "
+				   ".kernel.lost >= .kernel.sent - 3765]"),
+		  "[false,0,true]\n");
 }
 
 TEST_F(Bench, ALostPingIsCountedAndIsNoSample)
@@ -174,6 +197,7 @@ TEST_F(Bench, MisuseIsExplained)
 		{ "--listen --cpus 0,0", "one CPU" },
 		{ "-o udp -m 64K", "nothing to measure" },
 		{ "-o udp -t cold,connect", "nothing to measure" },
+		{ "-t video 127.0.0.1", "for UDP on one host" },
 		{ "--listen --json", "--json is for the other host" },
 		{ "--port 7000", "--port needs a HOST or --listen" },
 		{ "--profile fast", "not a valid value" },
@@ -260,7 +284,7 @@ TEST_F(Bench, TheListenerRefusesWhatIsOutOfBounds)
 		EXPECT_TRUE(has(ok(listener() +
 				   "echo 'GET / HTTP/1.0 and so on' >/dev/tcp/127.0.0.1/7000\n"
 				   "await grep ignored served; exec 3<>/dev/tcp/127.0.0.1/7000\n"
-				   "printf 'shunt bench 1 ?\\0' >&3\n"
+				   "printf 'shunt bench 2 ?\\0' >&3\n"
 				   "printf \"$(printf %016x " +
 				   words +
 				   " | sed 's/../\\\\x&/g')\" >&3\n"

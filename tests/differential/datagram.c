@@ -4,14 +4,15 @@
  * the processes at random points, and demands what the kernel gives: each datagram once, in order.
  */
 #include <inttypes.h>
-#include <linux/net_tstamp.h>
+#include <net/if.h>
+#include <netinet/udp.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <sys/epoll.h>
 #include <sys/prctl.h>
 
-#include "udp/pair.h"
+#include "udp/group.h"
 
 #define STEPS 400
 #define BATCH 4
@@ -19,6 +20,8 @@
 /* Well inside what the kernel's default buffer holds, so that neither side drops. */
 #define MOST_QUEUED 24
 #define MOST_BYTES 70000
+#define MOST_SEGMENTS 4
+#define STAMPS (STAMPS_KEYED & ~SOF_TIMESTAMPING_TX_SOFTWARE)
 
 enum side {
 	PLAIN,
@@ -39,8 +42,11 @@ static struct {
 	int step;
 	struct pair pairs[2];
 	int sets[2];
-	bool connected;
-	size_t queued, queued_bytes, sizes[MOST_QUEUED + BATCH];
+	bool connected, is_group, merges;
+	int stamp; /* the flag for the kind that it asks for, or 0 */
+	size_t largest;
+	bool stays_fast; /* so nothing is done that takes it to the kernel for a while */
+	size_t queued, queued_bytes, sizes[MOST_QUEUED + BATCH * MOST_SEGMENTS];
 	struct envelope envelopes[2][BATCH];
 } run;
 
@@ -123,6 +129,57 @@ static size_t parts_for(size_t form)
 	return form == 0 || form == 3 ? 1 : 1 + below(PARTS);
 }
 
+static void add_control(size_t index, int level, int type, const void *value, size_t size)
+{
+	for (enum side side = PLAIN; side <= SHUNT; side++) {
+		struct envelope *envelope = &run.envelopes[side][index];
+		struct msghdr *message = &envelope->header.msg_hdr;
+		uint8_t *end = envelope->control + message->msg_controllen;
+
+		memcpy(end, &(struct cmsghdr){ CMSG_LEN(size), level, type },
+		       sizeof(struct cmsghdr));
+		memcpy(end + CMSG_LEN(0), value, size);
+		message->msg_control = envelope->control;
+		message->msg_controllen += CMSG_SPACE(size);
+	}
+}
+
+/* Some of it is wrong. Returns the size of the segments, or 0. */
+static uint16_t prepare_control(size_t index, size_t size)
+{
+	const int traffic_class = (int)below(run.stays_fast ? 256 : 260),
+		  stamps = below(2) ? run.stamp : 0;
+	const struct in6_pktinfo origin = { 0 };
+	uint16_t segment = 0;
+
+	if (!below(3))
+		add_control(index, SOL_IP, IP_TOS, &traffic_class,
+			    run.stays_fast || below(9) ? sizeof(int) : 2);
+	if (!below(3))
+		add_control(index, SOL_IPV6, IPV6_TCLASS, &traffic_class, sizeof(int));
+	if (!below(4) && !(run.stays_fast && run.connected))
+		add_control(index, SOL_IP, IP_PKTINFO, &origin, sizeof(struct in_pktinfo));
+	if (!below(4))
+		add_control(index, SOL_SOCKET, SO_TIMESTAMPING, &stamps, sizeof(stamps));
+	/* Whether a device or RDMA leaves segments together is open. */
+	if (!below(2) && size < 4000 && !(run.merges && run.is_group)) {
+		segment = (uint16_t)(size / (1 + below(MOST_SEGMENTS)) + 1);
+		add_control(index, SOL_UDP, UDP_SEGMENT, &segment, sizeof(segment));
+	}
+	return segment;
+}
+
+static void expect(size_t size, size_t segment)
+{
+	do {
+		const size_t length = segment && segment < size && !run.merges ? segment : size;
+
+		run.sizes[run.queued++] = length;
+		run.queued_bytes += length;
+		size -= length;
+	} while (size);
+}
+
 static void prepare_send(size_t index, size_t size, size_t form)
 {
 	const bool named = below(run.connected ? 3 : 40) != (run.connected ? 1 : 0);
@@ -147,16 +204,18 @@ static void prepare_send(size_t index, size_t size, size_t form)
 static void send_some(void)
 {
 	const size_t form = below(5), count = form == 4 ? 1 + below(BATCH) : 1;
-	size_t sizes[BATCH] = { 0 }, room = MOST_BYTES - run.queued_bytes;
+	size_t sizes[BATCH] = { 0 }, segments[BATCH] = { 0 }, room = MOST_BYTES - run.queued_bytes;
 	long results[2];
 
 	if (run.queued >= MOST_QUEUED)
 		return;
 	for (size_t i = 0; i < count; i++) {
-		sizes[i] = below(10) ? random_size(&run.random, LARGEST) : 0;
+		sizes[i] = below(10) ? random_size(&run.random, run.largest) : 0;
 		sizes[i] = sizes[i] > room ? below(room + 1) : sizes[i];
 		room -= sizes[i];
 		prepare_send(i, below(50) ? sizes[i] : LARGEST + 50, form);
+		if ((form == 1 || form == 4) && !below(3))
+			segments[i] = prepare_control(i, sizes[i]);
 	}
 	for (enum side side = PLAIN; side <= SHUNT; side++)
 		results[side] = call_in_form(side, true, form, count, 0);
@@ -165,8 +224,7 @@ static void send_some(void)
 	for (long i = 0; i < (form == 4 ? results[PLAIN] : results[PLAIN] >= (form == 2)); i++) {
 		agree("length sent", run.envelopes[PLAIN][i].header.msg_len,
 		      run.envelopes[SHUNT][i].header.msg_len);
-		run.sizes[run.queued++] = sizes[i];
-		run.queued_bytes += sizes[i];
+		expect(sizes[i], segments[i]);
 	}
 }
 
@@ -208,7 +266,9 @@ static void prepare_receive(size_t index, size_t room, size_t form)
 {
 	static const socklen_t name_rooms[] = { 0, 2, 8, 16, 28, 128 };
 	const socklen_t name_room = name_rooms[below(6)];
-	const size_t control_room = below(2) ? sizeof(run.envelopes[0][0].control) : below(100);
+	/* A member's filter makes the kernel use room for a count of drops. */
+	const size_t control_room =
+		below(2) || run.is_group ? sizeof(run.envelopes[0][0].control) : below(100);
 	const bool named = below(4);
 
 	lay_out(index, room, parts_for(form));
@@ -260,6 +320,26 @@ static void receive_some(void)
 	}
 }
 
+/* Only a send's own stamps are compared, since they are there when it returns. */
+static void read_stamp(void)
+{
+	long results[2];
+	int events[2];
+
+	prepare_receive(0, 0, 1);
+	for (enum side side = PLAIN; side <= SHUNT; side++) {
+		struct pollfd entry = { run.pairs[side].sender, 0, 0 };
+
+		CALL(side, SYS_ppoll, &entry, 1, &(struct timespec){ 0 }, NULL, 8);
+		events[side] = entry.revents;
+		results[side] = CALL(side, SYS_recvmsg, entry.fd,
+				     &run.envelopes[side]->header.msg_hdr, MSG_ERRQUEUE);
+	}
+	agree("errors polled", events[PLAIN], events[SHUNT]);
+	agree("error queue", results[PLAIN], results[SHUNT]);
+	compare_received(0, 0);
+}
+
 static void look(void)
 {
 	long sizes[2], events[2], ready[2];
@@ -281,23 +361,57 @@ static void look(void)
 	agree("epoll", ready[PLAIN], ready[SHUNT]);
 }
 
+static void set_both(bool of_sender, int level, int name, int value)
+{
+	long results[2];
+
+	for (enum side side = PLAIN; side <= SHUNT; side++)
+		results[side] = CALL(side, SYS_setsockopt,
+				     of_sender ? run.pairs[side].sender : run.pairs[side].receiver,
+				     level, name, &value, sizeof(value));
+	agree("setsockopt", results[PLAIN], results[SHUNT]);
+}
+
 static void set_option(void)
 {
-	static const int options[][2] = { { SOL_SOCKET, SO_TIMESTAMP },
-					  { SOL_SOCKET, SO_TIMESTAMPNS },
-					  { SOL_SOCKET, SO_RXQ_OVFL },
-					  { SOL_IP, IP_PKTINFO },
-					  { SOL_IPV6, IPV6_RECVPKTINFO } };
-	const int *option = options[below(5)], value = (int)below(2);
-	long results[2];
+	static const int flags[][2] = {
+		{ SOL_SOCKET, SO_TIMESTAMP },	  { SOL_SOCKET, SO_TIMESTAMPNS },
+		{ SOL_SOCKET, SO_TIMESTAMP_NEW }, { SOL_SOCKET, SO_RXQ_OVFL },
+		{ SOL_SOCKET, SO_REUSEADDR },	  { SOL_SOCKET, SO_REUSEPORT },
+		{ SOL_IP, IP_PKTINFO },		  { SOL_IPV6, IPV6_RECVPKTINFO },
+		{ SOL_IP, IP_RECVTTL },		  { SOL_IPV6, IPV6_RECVHOPLIMIT },
+		{ SOL_IP, IP_RECVTOS },		  { SOL_IPV6, IPV6_RECVTCLASS },
+	};
+	static const int numbers[][2] = { { SOL_IP, IP_TOS },
+					  { SOL_IPV6, IPV6_TCLASS },
+					  { SOL_IP, IP_TTL },
+					  { SOL_IPV6, IPV6_UNICAST_HOPS } };
+	const int *flag = flags[below(sizeof(flags) / sizeof(*flags))], *number = numbers[below(4)];
+	const size_t kind = below(40);
 
 	/* The kernel notes some of this on arrival. */
 	if (run.queued)
 		return;
-	for (enum side side = PLAIN; side <= SHUNT; side++)
-		results[side] = CALL(side, SYS_setsockopt, run.pairs[side].receiver, option[0],
-				     option[1], &value, sizeof(value));
-	agree("setsockopt", results[PLAIN], results[SHUNT]);
+	if (kind == 0 && !run.stays_fast) {
+		set_both(true, number[0], number[1], 1 + (int)below(255));
+	} else if (kind < 4 && test_path() != SHUNT_PATH_RDMA) {
+		run.merges = below(2);
+		set_both(false, SOL_UDP, UDP_GRO, run.merges);
+	} else if (kind < 8) {
+		set_both(true, SOL_SOCKET, SO_TIMESTAMPING, STAMPS | (below(2) ? run.stamp : 0));
+	} else {
+		set_both(false, flag[0], flag[1], (int)below(2));
+	}
+}
+
+/* The sides differ in their ports. */
+static void join_group(enum side side, enum net_family family)
+{
+	struct pair *pair = &run.pairs[side];
+
+	pair->to = group_address(family, 1);
+	((struct sockaddr_in *)&pair->to.storage)->sin_port = htons(net_port(pair->receiver));
+	group_set(pair->receiver, MCAST_JOIN_GROUP, &pair->to, NULL);
 }
 
 static void open_side(enum side side, enum net_family family, bool wildcard)
@@ -310,6 +424,9 @@ static void open_side(enum side side, enum net_family family, bool wildcard)
 			       .receiver = net_socket(family, SOCK_DGRAM) };
 	MUST(bind(pair->receiver, &local.any, local.size));
 	pair->to = net_address_for(family, net_port(pair->receiver));
+	if (run.is_group)
+		join_group(side, family);
+	net_set_option(pair->sender, SOL_SOCKET, SO_TIMESTAMPING, STAMPS);
 	if (run.connected)
 		MUST(connect(pair->sender, &pair->to.any, pair->to.size));
 	/* A set that was made unseen would keep both sides on the kernel. */
@@ -328,13 +445,19 @@ static void play(uint64_t seed)
 	run.seed = run.random = seed;
 	run.queued = run.queued_bytes = 0;
 	run.connected = below(2);
-	wildcard = below(2);
+	run.merges = false;
+	/* The kernel loses the stamp of a group's datagram that it has to fragment. */
+	run.largest = run.is_group && below(2) ? 1400 : LARGEST;
+	run.stamp = run.is_group && run.largest == LARGEST ? 0 : SOF_TIMESTAMPING_TX_SCHED;
+	run.stays_fast = starts_fast;
+	wildcard = below(2) || run.is_group;
 	for (enum side side = PLAIN; side <= SHUNT; side++)
-		open_side(side, (enum net_family)(seed % 3), wildcard);
+		open_side(side, (enum net_family)(run.is_group ? seed / 2 % 2 : seed % 3),
+			  wildcard);
 	if (starts_fast)
 		pair_make_fast(&run.pairs[SHUNT]);
 	for (run.step = 0; run.step < STEPS; run.step++) {
-		const size_t action = below(10);
+		const size_t action = below(12);
 
 		if (test_path() == SHUNT_PATH_RDMA && run.queued)
 			net_await(run.pairs[SHUNT].receiver, POLLIN);
@@ -344,25 +467,40 @@ static void play(uint64_t seed)
 			receive_some();
 		else if (action < 9)
 			look();
+		else if (action < 11)
+			read_stamp();
 		else
 			set_option();
 	}
-	if (starts_fast)
-		CHECK_EQ(status_of(run.pairs[SHUNT].sender).fast_bytes_sent > 1000,
-			 test_has_shunt());
+	if (starts_fast && test_has_shunt() &&
+	    status_of(run.pairs[SHUNT].sender).fast_bytes_sent <= 1000)
+		CASE_FAIL("seed %" PRIu64 " left the fast path: %s", seed,
+			  status_of(run.pairs[SHUNT].sender).reason);
 	for (enum side side = PLAIN; side <= SHUNT; side++) {
 		pair_close(&run.pairs[side]);
 		close(run.sets[side]);
 	}
 }
 
-TEST_IN_C(DatagramDifferential, RandomCallsGiveTheKernelsResults)
+static void play_all(void)
 {
 	const uint64_t first = test_number("SHUNT_TEST_SEED", 1);
 	const size_t rounds = test_scaled(test_number("SHUNT_TEST_ROUNDS", 100));
 
 	for (uint64_t seed = first; seed < first + rounds; seed++)
 		play(seed);
+}
+
+TEST_IN_C(DatagramDifferential, RandomCallsGiveTheKernelsResults)
+{
+	play_all();
+}
+
+TEST_IN_C(ShmDatagramDifferential, RandomCallsOnAGroupGiveTheKernelsResults)
+{
+	group_set_up(NULL);
+	run.is_group = true;
+	play_all();
 }
 
 #define SENDERS 2

@@ -20,7 +20,11 @@ tests_fuzz_ud_LDADD = libcommon.a
 tests_fuzz_ud_SOURCES = tests/transport/ud/fuzz.c
 
 EXTRA_PROGRAMS += tests/fuzz/shm
-tests_fuzz_shm_CPPFLAGS = $(TEST_CPPFLAGS)
 tests_fuzz_shm_LDFLAGS = -fsanitize=fuzzer
 tests_fuzz_shm_LDADD = libcommon.a
 tests_fuzz_shm_SOURCES = tests/transport/shm/fuzz.c $(TCP_FILES) $(TRANSPORT_FILES) $(SOCKET_FILES)
+
+EXTRA_PROGRAMS += tests/fuzz/group
+tests_fuzz_group_LDFLAGS = -fsanitize=fuzzer
+tests_fuzz_group_LDADD = libcommon.a
+tests_fuzz_group_SOURCES = tests/transport/shm/fuzz_group.c $(TRANSPORT_FILES)

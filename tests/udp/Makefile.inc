@@ -15,6 +15,7 @@ tests_datagrams_SOURCES = \
 	tests/udp/memory.c \
 	tests/udp/multicast.c \
 	tests/udp/numbers.c \
+	tests/udp/on_fallback.c \
 	tests/udp/options.c \
 	tests/udp/pair.c tests/udp/pair.h \
 	tests/udp/segments.c \

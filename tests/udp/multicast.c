@@ -307,6 +307,122 @@ TEST_IN_C(Multicast, AMirrorKeepsDatagramsThatTheSenderRepeats)
 	check_silence(feed.receiver);
 }
 
+static int counted_fd;
+static _Atomic int member_calls;
+
+static int count_member_call(const struct seccomp_data *call)
+{
+	const struct pollfd *polled = (const void *)(uintptr_t)call->args[0];
+
+	member_calls += call->nr == SYS_ppoll ? call->args[1] == 1 && polled->fd == counted_fd
+					      : (int)call->args[0] == counted_fd;
+	return 0;
+}
+
+/* The first few of a new member may come either way. */
+static struct pair settled_mirrored_feed(void)
+{
+	struct pair feed = feed_of(MIRRORED);
+	uint64_t before;
+
+	do {
+		before = status_of(feed.receiver).fast_bytes_received;
+		pair_send(&feed, SMALL);
+		await_arrivals();
+		pair_receive(&feed, SMALL);
+	} while (is_fast_run() && status_of(feed.receiver).fast_bytes_received == before);
+	check_silence(feed.receiver);
+	return feed;
+}
+
+TEST_IN_C(Multicast, AMirrorsCopiesAreReadInBatchesAndHoldUpNoDelivery)
+{
+	static const long calls[] = { SYS_recvfrom, SYS_recvmsg, SYS_recvmmsg, SYS_ppoll,
+				      SYS_ioctl };
+	struct pair feed = settled_mirrored_feed();
+	struct call_filter filter;
+
+	counted_fd = feed.receiver;
+	call_filter_init(&filter, calls, 5, SECCOMP_RET_USER_NOTIF, SECCOMP_RET_ALLOW);
+	for (int i = 0; i < 128; i++)
+		pair_send(&feed, SMALL);
+	await_arrivals();
+	call_supervise(&filter, count_member_call);
+	for (int i = 0; i < 128; i++)
+		pair_receive(&feed, SMALL);
+	CHECK_EQ(member_calls == 0, is_fast_run());
+	check_is_empty(feed.receiver);
+	CHECK(!is_fast_run() || member_calls <= 128 / 32);
+	CHECK(!kernel_has_input(feed.receiver));
+}
+
+TEST_IN_C(Multicast, EachPathOfAMirrorMakesUpForTheOthersLosses)
+{
+	struct pair feed = settled_mirrored_feed();
+	uint32_t number, seen[120] = { 0 };
+
+	for (number = 0; number < 120; number++) {
+		uint32_t copy;
+
+		/* The first few lose the kernel's copy, and some later ones never go over RDMA. */
+		if (number >= 10 && number % 9 == 0)
+			KERNEL_CALL(SYS_sendto, feed.sender, &number, 4, 0, &feed.to.any,
+				    feed.to.size);
+		else
+			CHECK_EQ(sendto(feed.sender, &number, 4, 0, &feed.to.any, feed.to.size), 4);
+		if (number < 10 && is_fast_run())
+			CHECK_EQ(KERNEL_CALL(SYS_read, feed.receiver, &copy, 4), 4);
+	}
+	for (int i = 0; i < 120; i++) {
+		CHECK_EQ(recv(feed.receiver, &number, sizeof(number), 0), 4);
+		CHECK(number < 120 && !seen[number]++);
+	}
+	check_silence(feed.receiver);
+}
+
+/* From a child that has none of the sockets. Returns what the command printed. */
+static const char *disable_when(struct stage *stage)
+{
+	char *output = shared_alloc(1024), command[4200];
+
+	snprintf(command, sizeof(command), "LD_PRELOAD= %s disable %d 2>&1", test_file("../shunt"),
+		 getpid());
+	if (!MUST(fork())) {
+		FILE *pipe;
+
+		stage_await(stage, 1);
+		pipe = popen(command, "r"); // NOLINT(cert-env33-c)
+		CHECK(pipe && fread(output, 1, 1023, pipe) < 1023);
+		CHECK_EQ(pclose(pipe) == 0, test_has_shunt());
+		stage_reach(stage, 2);
+		_exit(0);
+	}
+	return output;
+}
+
+TEST_IN_C(Multicast, DisablingMovesAMemberOrSaysWhyNot)
+{
+	struct stage *stage = stage_new();
+	struct pair mirrored, direct;
+	const char *output;
+	char expected[64];
+
+	load_rules();
+	output = disable_when(stage);
+	mirrored = pair_for(group_of(MIRRORED, 1), member_of(group_of(MIRRORED, 1), 0));
+	direct = pair_for(group_of(DIRECT, 1), member_of(group_of(DIRECT, 1), 0));
+	make_sender_fast(&mirrored);
+	make_sender_fast(&direct);
+	stage_reach(stage, 1);
+	stage_await(stage, 2);
+	snprintf(expected, sizeof(expected), "fd %d stays on RDMA", direct.receiver);
+	CHECK_EQ(strstr(output, expected) != NULL, is_fast_run());
+	CHECK_EQ(strchr(output, '\n') != strrchr(output, '\n'), false);
+	pair_await_reason(&mirrored, mirrored.receiver, "disabled");
+	pair_exchange_slow(&mirrored);
+	check_silence(mirrored.receiver);
+}
+
 TEST_IN_C(Multicast, AFastMemberHearsAPlainSender)
 {
 	struct pair feed = feed_of(DIRECT);

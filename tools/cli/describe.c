@@ -93,7 +93,7 @@ static void print_origin(const struct settings *settings, const struct option_sp
 	}
 }
 
-void describe_settings(const struct settings *settings)
+void describe_options(const struct settings *settings)
 {
 	const struct config *values = &settings->values;
 	const struct option_spec *previous = NULL;
@@ -116,6 +116,13 @@ void describe_settings(const struct settings *settings)
 		previous = option;
 	}
 	change_group(previous, NULL, "", "");
+}
+
+void describe_settings(const struct settings *settings)
+{
+	const struct config *values = &settings->values;
+
+	describe_options(settings);
 	puts("rules = (");
 	for (size_t i = 0; i < values->rule_count; i++) {
 		fputs("  ", stdout);

@@ -13,5 +13,7 @@ void describe_sample(void);
 void describe_reference(void);
 /* As a configuration file, with each value's source in a comment. */
 void describe_settings(const struct settings *settings);
+/* The same without the rules. */
+void describe_options(const struct settings *settings);
 /* One line in the file's syntax, without a newline. */
 void describe_rule(FILE *stream, const struct rule *rule);

@@ -123,7 +123,7 @@ static enum reason offer(struct publisher *publisher, uint32_t size, uint64_t no
 	members_for_each(member, publisher) {
 		member->has_next = is_candidate(member);
 		if (member->has_next && !member_offer(member, next, memory_fd))
-			member->is_passed_over = publisher->has_news = true;
+			publisher->has_news = member->is_passed_over = true;
 	}
 	sys_close(memory_fd);
 	return REASON_NONE;

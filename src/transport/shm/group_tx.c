@@ -179,7 +179,7 @@ static bool trim(struct tx_channel *tx)
 	if (ring)
 		publisher->reviewed_at = ring->position;
 	if (ring && !has_moved && !publisher->next && memory_has_surplus(ring->data, ring->size))
-		publisher->is_stale = publisher->has_news = true;
+		publisher->has_news = publisher->is_stale = true;
 	state(tx);
 	return !has_moved && !publisher->next;
 }

@@ -68,13 +68,17 @@ static void change_word(struct link *link, struct input *input)
 {
 	struct ring_control *rx = link->rx.control, *tx = link->tx.control;
 	struct ready_set *ready = &session_older(NULL)->shared->ready[SHM_GUEST];
-	_Atomic uint64_t *const words[] = {
-		&rx->tail,	  &rx->kernel_start, &rx->origin,	  &rx->head,
-		&rx->kernel_read, &tx->tail,	     &tx->origin,	  &tx->head,
-		&tx->kernel_read, &ready->groups,    &ready->slots[0][0], &ready->slots[63][7]
-	};
+	_Atomic uint64_t *const words[] = { &rx->tail,		 &rx->kernel_start,
+					    &rx->origin,	 &rx->head,
+					    &rx->kernel_read,	 &tx->tail,
+					    &tx->origin,	 &tx->head,
+					    &tx->kernel_read,	 &ready->groups,
+					    &ready->slots[0][0], &ready->slots[63][7],
+					    &rx->marks[0].end,	 &rx->marks[RING_MARKS - 1].end };
 	const uint16_t choice = take(input);
 
+	rx->mark_count += choice;
+	tx->wants_marks = choice & 1;
 	*words[(choice & 0xff) % ARRAY_SIZE(words)] += (uint64_t)(int16_t)take(input)
 						       << (choice >> 8) % 64;
 }
@@ -86,6 +90,7 @@ static void move_bytes(struct stream *stream, enum direction direction, int flag
 				       { calloc(1, size - size / 2 + 1), size - size / 2 + 1 } };
 	struct transfer transfer = transfer_of_parts(parts, size + 2, flags);
 
+	transfer.receipt = size % 2 ? &(struct receipt_stamp){ 0 } : NULL;
 	if (direction == RX)
 		stream_receive(stream, &transfer);
 	else

@@ -6,6 +6,7 @@ shunt_SOURCES += \
 	tools/cli/bench/command.c \
 	tools/cli/bench/control.c tools/cli/bench/control.h \
 	tools/cli/bench/cpus.c tools/cli/bench/cpus.h \
+	tools/cli/bench/feed.c \
 	tools/cli/bench/floor_line.c \
 	tools/cli/bench/floor_verbs.c \
 	tools/cli/bench/histogram.c tools/cli/bench/histogram.h \

@@ -32,6 +32,9 @@ static const struct list default_sizes[TEST_COUNT] = {
 	[TEST_RATE] = { { 64, KIB }, 2 },
 	[TEST_BULK] = { { 16 * KIB, 128 * KIB, MIB }, 3 },
 	[TEST_CONNECT] = { { 64 }, 1 },
+	[TEST_MULTICAST] = { { 64 }, 1 },
+	[TEST_FANOUT] = { { 64 }, 1 },
+	[TEST_VIDEO] = { { 1400 }, 1 },
 };
 
 static const struct option_spec test_spec = { "--test", OPTION_CHOICE, .choices = test_names },
@@ -160,16 +163,23 @@ static void place_ends(struct plan *plan, const struct choices *choices)
 static void add_rows(struct plan *plan, enum test test, enum protocol protocol,
 		     const struct list *sizes)
 {
-	for (size_t i = 0; i < sizes->count; i++) {
-		struct row *row;
+	const int forms = test == TEST_FANOUT || test == TEST_VIDEO ? 2 : 1;
 
-		if (!test_has_protocol(test, protocol) ||
-		    (protocol == PROTOCOL_UDP && sizes->items[i] > MAX_DATAGRAM_SIZE))
+	if (!test_has_protocol(test, protocol) || (test_is_feed(test) && plan->host))
+		return;
+	for (size_t i = 0; i < sizes->count; i++) {
+		if (protocol == PROTOCOL_UDP && sizes->items[i] > MAX_DATAGRAM_SIZE)
 			continue;
-		row = APPEND(plan->rows, plan->row_count);
-		row->test = test;
-		row->protocol = protocol;
-		row->size = sizes->items[i];
+		for (int form = 0; form < forms; form++) {
+			struct row *row = APPEND(plan->rows, plan->row_count);
+
+			row->test = test;
+			row->protocol = protocol;
+			row->size = sizes->items[i];
+			if (test == TEST_MULTICAST || test == TEST_FANOUT)
+				row->members = form ? MAX_MEMBERS : 1;
+			row->is_segmented = test == TEST_VIDEO && form;
+		}
 	}
 }
 
@@ -184,7 +194,8 @@ static void choose_rows(struct plan *plan, const struct choices *choices)
 							      : &default_sizes[test]);
 	if (!plan->row_count)
 		cli_usage_error("nothing to measure: UDP has no cold or connect test, and no "
-				"message above %d bytes",
+				"message above %d bytes; multicast, fanout and video are for UDP "
+				"on one host",
 				MAX_DATAGRAM_SIZE);
 }
 
@@ -223,8 +234,8 @@ const struct command bench_command = {
 		"rounds, beside the floor: one cache line on a host, raw RDMA writes between\n"
 		"hosts. Each figure names the path that carried it. A full run takes about a\n"
 		"minute. A LIST is separated by commas.\n\n"
-		"  -t, --test LIST        latency, epoll, cold, rate, bulk, connect (default: "
-		"all)\n"
+		"  -t, --test LIST        latency, epoll, cold, rate, bulk, connect, and on one\n"
+		"                         host multicast, fanout, video (default: all)\n"
 		"  -o, --protocol LIST    tcp or udp (default: both)\n"
 		"  -m, --size LIST        message sizes, from 8 to 16M (default: by test)\n"
 		"  -T, --time TIME        of one side in one round, up to 10s (default 100ms)\n"

@@ -59,6 +59,8 @@ static void print_rates(const struct row *row, enum side side)
 		print_number("bits_per_second", series_figure(series) * (double)row->size * 8);
 	if (side == SIDE_FLOOR)
 		return;
+	if (test_is_feed(row->test))
+		print_number("send_ns_each", series_send_time(series));
 	print_number("cpu_ns_each", series_cpu_time(series));
 	if (row->test != TEST_CONNECT)
 		print_number("cpu_ns_per_byte", series_cpu_time(series) / (double)row->size);
@@ -124,6 +126,10 @@ void plan_print_json(const struct plan *plan)
 		printf("%s\n{\"test\":\"%s\"", i ? "," : "", test_names[row->test]);
 		print_text("protocol", protocol_names[row->protocol]);
 		print_count("size", row->size);
+		if (row->members)
+			print_count("members", row->members);
+		if (row->test == TEST_VIDEO)
+			printf(",\"segments\":%s", row->is_segmented ? "true" : "false");
 		for (enum side side = 0; side < SIDE_COUNT; side++)
 			if (row->sides[side].rounds)
 				print_side(row, side);

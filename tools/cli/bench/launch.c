@@ -4,11 +4,13 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "../cli.h"
+#include "../describe.h"
 
 void launch_prepare(void)
 {
@@ -35,6 +37,20 @@ static void drop_preload(void)
 		unsetenv("LD_PRELOAD");
 }
 
+/* The settings in force, with one rule in place of theirs. */
+static void omit_kernel_copies(void)
+{
+	const int file = memfd_create("shunt-bench", 0), output = dup(STDOUT_FILENO);
+
+	if (dup2(file, STDOUT_FILENO) < 0)
+		cli_fail(EXIT_PROBLEM, "cannot start a worker: %s", strerror(errno));
+	describe_options(&cli_settings);
+	puts("rules = ({ address = \"" FEED_GROUP "\"; mirror = false; });");
+	fflush(stdout);
+	dup2(output, STDOUT_FILENO);
+	cli_export(CONFIG_VARIABLE, cli_format("/proc/self/fd/%d", file));
+}
+
 static _Noreturn void become_worker(const struct orders *orders, int channel, pid_t parent)
 {
 	if (prctl(PR_SET_PDEATHSIG, SIGKILL) || getppid() != parent)
@@ -43,6 +59,8 @@ static _Noreturn void become_worker(const struct orders *orders, int channel, pi
 	cli_export(WORKER_VARIABLE, cli_format("%d", channel));
 	if (!side_is_preloaded(orders->trial.side))
 		drop_preload();
+	else if (orders->trial.test == TEST_FANOUT)
+		omit_kernel_copies();
 	execl("/proc/self/exe", "shunt", "bench", NULL);
 	cli_fail(EXIT_PROBLEM, "cannot start a worker: %s", strerror(errno));
 }

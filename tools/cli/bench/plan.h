@@ -20,6 +20,7 @@ struct series {
 	double figures[MAX_ROUNDS];
 	/* Nanoseconds at both ends together, for each message or connection. */
 	double cpu_times[MAX_ROUNDS];
+	double send_times[MAX_ROUNDS]; /* likewise, of a feed's sender alone */
 	struct histogram histogram;
 	uint64_t sent, lost;
 	uint64_t bytes, fast_bytes;
@@ -34,6 +35,8 @@ struct row {
 	enum test test;
 	enum protocol protocol;
 	uint64_t size;
+	size_t members;
+	bool is_segmented;
 	struct series sides[SIDE_COUNT];
 };
 
@@ -58,6 +61,7 @@ void series_add(struct series *series, const struct trial *trial, const struct o
 /* These are medians over the rounds. */
 double series_figure(const struct series *series);
 double series_cpu_time(const struct series *series);
+double series_send_time(const struct series *series);
 /* How many times faster the side was than the other, round by round. 0 without both. */
 double row_speed_ratio(const struct row *row, enum side side, enum side other);
 /* One way, over the samples of all rounds. */

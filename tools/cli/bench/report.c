@@ -16,6 +16,10 @@ struct message row_title(const struct row *row)
 		    unit == 1	  ? "B"
 		    : unit == KIB ? "KiB"
 				  : "MiB");
+	if (row->test == TEST_FANOUT)
+		message_add(&title, " to %zu", row->members);
+	if (row->is_segmented)
+		message_add(&title, ", segments");
 	return title;
 }
 
@@ -75,7 +79,10 @@ static void add_figures(struct table *table, const struct row *row, enum side si
 		return;
 	}
 	add_number(table, figure * size * 8 / 1e9, "");
-	add_number(table, cpu_time / size, "");
+	if (test_is_feed(row->test))
+		table_add(table, COLOUR_NONE, "%s", format_time(series_send_time(series)).text);
+	else
+		add_number(table, cpu_time / size, "");
 	if (row->protocol == PROTOCOL_UDP && side != SIDE_FLOOR)
 		table_add(table, COLOUR_NONE, "%.1f%%",
 			  100 * (double)series->lost / (double)max_u64(series->sent, 1));
@@ -112,6 +119,9 @@ static struct table start_table(const struct plan *plan, enum test test)
 		[TEST_RATE] = "Message rate",
 		[TEST_BULK] = "Bulk throughput",
 		[TEST_CONNECT] = "Connections, with one request each",
+		[TEST_MULTICAST] = "Multicast, from the send to the member's receive",
+		[TEST_FANOUT] = "Multicast with mirror = false, to so many members",
+		[TEST_VIDEO] = "Unicast in bursts of a raw 1080p frame",
 	};
 	struct message title = { 0 };
 
@@ -127,7 +137,8 @@ static struct table start_table(const struct plan *plan, enum test test)
 	if (test == TEST_CONNECT)
 		return (struct table){ .headings = { "MESSAGE", "PATH", ">A SECOND", ">CPU EACH",
 						     ">GAIN" } };
-	return (struct table){ .headings = { "MESSAGE", "PATH", ">A SECOND", ">GBIT/S", ">CPU NS/B",
+	return (struct table){ .headings = { "MESSAGE", "PATH", ">A SECOND", ">GBIT/S",
+					     test_is_feed(test) ? ">EACH SEND" : ">CPU NS/B",
 					     ">LOST", ">GAIN" } };
 }
 

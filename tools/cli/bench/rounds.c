@@ -123,16 +123,21 @@ static int make_line(void)
 {
 	const int fd = memfd_create("shunt-bench", 0);
 
-	if (fd < 0 || ftruncate(fd, CACHE_LINE))
+	if (fd < 0 || ftruncate(fd, 4 * KIB))
 		cli_fail(EXIT_PROBLEM, "cannot make shared memory: %s", strerror(errno));
 	return fd;
 }
 
-static bool run_trial(struct run *run, const struct trial *trial, struct message *why)
+static bool run_trial(struct run *run, const struct row *row, const struct trial *trial,
+		      struct message *why)
 {
+	const bool has_line = trial->side == SIDE_FLOOR || test_is_feed(trial->test);
 	struct orders orders = {
 		.trial = *trial,
-		.line_fd = trial->side == SIDE_FLOOR && run->control < 0 ? make_line() : -1,
+		.shares_cpu = run->plan->cpus[END_CLIENT] == run->plan->cpus[END_SERVER],
+		.members = row->members,
+		.is_segmented = row->is_segmented,
+		.line_fd = has_line && run->control < 0 ? make_line() : -1,
 		.client = run->addresses[END_CLIENT],
 		.server = run->addresses[END_SERVER],
 	};
@@ -178,7 +183,7 @@ static void measure(struct run *run, struct row *row, enum side side)
 	};
 	struct message why = { 0 };
 
-	if (run_trial(run, &trial, &why)) {
+	if (run_trial(run, row, &trial, &why)) {
 		series_add(&row->sides[side], &trial, run->outcomes, &run->histogram);
 		if (side_is_preloaded(side) && row->test != TEST_CONNECT)
 			*stayed_on_kernel = !run->outcomes[END_SERVER].fast_bytes;

@@ -42,6 +42,8 @@ void series_add(struct series *series, const struct trial *trial, const struct o
 	series->sent += client->sent;
 	series->cpu_times[series->rounds] = ((double)client->cpu_time + (double)server->cpu_time) /
 					    (double)max_u64(counter->received, 1);
+	series->send_times[series->rounds] =
+		(double)client->send_time / (double)max_u64(client->sent, 1);
 	add_paths(series, ends);
 	series->rounds++;
 }
@@ -54,6 +56,11 @@ double series_figure(const struct series *series)
 double series_cpu_time(const struct series *series)
 {
 	return figures_median(series->cpu_times, series->rounds);
+}
+
+double series_send_time(const struct series *series)
+{
+	return figures_median(series->send_times, series->rounds);
 }
 
 double series_quantile(const struct series *series, double share)

@@ -8,7 +8,8 @@
 
 #define OUTCOME_WORDS_SIZE offsetof(struct outcome, reason)
 
-const char *const test_names[] = { "latency", "epoll", "cold", "rate", "bulk", "connect", NULL };
+const char *const test_names[] = { "latency", "epoll",	   "cold",   "rate",  "bulk",
+				   "connect", "multicast", "fanout", "video", NULL };
 const char *const protocol_names[] = { "tcp", "udp", NULL };
 
 enum reason reason_named(const char *name)
@@ -22,7 +23,7 @@ enum reason reason_named(const char *name)
 
 bool test_has_side(uint64_t test, uint64_t protocol, uint64_t side)
 {
-	const bool is_steady = test != TEST_COLD && test != TEST_CONNECT;
+	const bool is_steady = test != TEST_COLD && test != TEST_CONNECT && !test_is_feed(test);
 
 	switch (side) {
 	case SIDE_FLOOR:
@@ -41,7 +42,7 @@ bool trial_is_valid(const struct trial *trial, struct message *why)
 {
 	const bool is_udp = trial->protocol == PROTOCOL_UDP;
 
-	if (trial->request != REQUEST_START || trial->test >= TEST_COUNT ||
+	if (trial->request != REQUEST_START || test_is_feed(trial->test) ||
 	    trial->protocol >= PROTOCOL_COUNT || trial->side >= SIDE_COUNT ||
 	    !test_has_protocol(trial->test, trial->protocol) ||
 	    !test_has_side(trial->test, trial->protocol, trial->side))

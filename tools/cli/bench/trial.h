@@ -17,6 +17,8 @@
 #define MIN_TRIAL_TIME MILLISECOND
 #define MAX_TRIAL_TIME (10 * SECOND)
 #define MAX_IDLE_SOCKETS 10000
+#define MAX_MEMBERS 16
+#define FEED_GROUP "239.255.74.87"
 /* On a starved host, loading rdma-core can take many seconds. */
 #define MAX_UPGRADE_PATIENCE (30 * SECOND)
 /* How long a process or a host may take over a step that involves no measuring. */
@@ -29,6 +31,9 @@ enum test {
 	TEST_RATE,
 	TEST_BULK,
 	TEST_CONNECT,
+	TEST_MULTICAST,
+	TEST_FANOUT,
+	TEST_VIDEO,
 	TEST_COUNT
 };
 
@@ -83,12 +88,20 @@ struct outcome {
 	uint64_t fast_idle_sockets;
 	/* Of SIDE_IN_PLACE: the bytes sent and received, and how many of them in the ring. */
 	uint64_t handled_bytes, in_place_bytes;
+	uint64_t send_time; /* of a feed, without the waits for its reader */
 	char reason[32], failure[256];
 };
 
 static inline bool test_is_ping_pong(uint64_t test)
 {
-	return test == TEST_LATENCY || test == TEST_EPOLL || test == TEST_COLD;
+	return test == TEST_LATENCY || test == TEST_EPOLL || test == TEST_COLD ||
+	       test == TEST_MULTICAST;
+}
+
+/* These run on one host only. */
+static inline bool test_is_feed(uint64_t test)
+{
+	return test >= TEST_MULTICAST;
 }
 
 static inline bool side_is_preloaded(uint64_t side)
@@ -98,7 +111,8 @@ static inline bool side_is_preloaded(uint64_t side)
 
 static inline bool test_has_protocol(uint64_t test, uint64_t protocol)
 {
-	return protocol == PROTOCOL_TCP || (test != TEST_COLD && test != TEST_CONNECT);
+	return protocol == PROTOCOL_TCP ? !test_is_feed(test)
+					: test != TEST_COLD && test != TEST_CONNECT;
 }
 
 bool test_has_side(uint64_t test, uint64_t protocol, uint64_t side);

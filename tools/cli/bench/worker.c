@@ -68,7 +68,7 @@ void worker_begin(struct worker *worker, int fd)
 	if (!worker->orders.is_server)
 		memset(&worker->histogram, 0, sizeof(worker->histogram));
 	outcome->sent = outcome->received = outcome->unanswered = 0;
-	outcome->handled_bytes = outcome->in_place_bytes = 0;
+	outcome->handled_bytes = outcome->in_place_bytes = outcome->send_time = 0;
 	worker->cpu_time_before = clock_read(CLOCK_PROCESS_CPUTIME_ID);
 	worker->started = clock_now();
 }
@@ -109,6 +109,8 @@ void worker_main(int channel)
 	settle(orders);
 	if (orders->trial.side == SIDE_FLOOR)
 		(orders->line_fd >= 0 ? floor_line_run : floor_verbs_run)(&self);
+	else if (test_is_feed(orders->trial.test))
+		feed_run(&self);
 	else
 		(orders->is_server ? server_run : client_run)(&self);
 	if (!orders->is_server) {

@@ -14,7 +14,11 @@ struct orders {
 	struct trial trial;
 	bool is_server;
 	int cpu;
-	/* The memory of the floor on one host; -1 between hosts. */
+	bool shares_cpu;
+	/* Of a feed. With no members it is unicast. */
+	size_t members;
+	bool is_segmented;
+	/* The memory of a feed, or of the floor on one host; otherwise -1. */
 	int line_fd;
 	/* A server serves only this client's address. */
 	struct sockaddr_storage client, server;
@@ -77,5 +81,6 @@ static ALWAYS_INLINE void time_round_trips(struct histogram *histogram, uint64_t
 
 void client_run(struct worker *worker);
 void server_run(struct worker *worker);
+void feed_run(struct worker *worker);
 void floor_line_run(struct worker *worker);
 void floor_verbs_run(struct worker *worker);
