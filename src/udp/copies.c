@@ -25,6 +25,15 @@ static uint64_t source_bit(const struct endpoint *source)
 	return UINT64_C(1) << hash_endpoint(source) % 64;
 }
 
+/* Every sender's first datagrams come through the kernel alone. */
+static void note_fast_source(struct copies *copies, uint64_t bit)
+{
+	copies->sources |= bit;
+	copies->plain_sources &= ~bit;
+	if (!copies->plain_sources)
+		copies->plain_until = 0;
+}
+
 bool copies_is_second(struct dgram *dgram, const struct queued *next)
 {
 	struct dgram_receiver *receiver = &dgram->receiver;
@@ -37,7 +46,7 @@ bool copies_is_second(struct dgram *dgram, const struct queued *next)
 			next->record.size);
 	receiver->chosen_hash = dup_filter_hash(dup_filter->slots, source, next->record.size);
 	if (!from_kernel) {
-		receiver->copies.sources |= source_bit(source);
+		note_fast_source(&receiver->copies, source_bit(source));
 		receiver->copies.last_fast = clock_coarse();
 		receiver->copies.charge += CHARGE(next->record.size);
 	}
@@ -46,8 +55,10 @@ bool copies_is_second(struct dgram *dgram, const struct queued *next)
 
 static void note_source(struct copies *copies, const struct endpoint *source)
 {
-	if (!(copies->sources & source_bit(source)))
-		copies->plain_until = clock_coarse() + PLAIN_SENDER_MEMORY;
+	if (copies->sources & source_bit(source))
+		return;
+	copies->plain_sources |= source_bit(source);
+	copies->plain_until = clock_coarse() + PLAIN_SENDER_MEMORY;
 }
 
 bool copies_purge(struct dgram *dgram)
@@ -149,7 +160,7 @@ static void read_batch(struct dgram *dgram, bool has_backlog)
 		socket_watch_clear(&dgram->watch, mark, POLLIN);
 	if (stranger.port)
 		sink_hear(dgram, &stranger);
-	receiver->copies.charge = receiver->copies.waiting_since = 0;
+	receiver->copies.charge = receiver->copies.waiting_since = receiver->since_kernel = 0;
 }
 
 /* A batch would get unicast out of order with its own fast path, or take a pending error. */

@@ -57,7 +57,8 @@ struct shared_port {
 
 /* See copies.c. */
 struct copies {
-	uint64_t sources; /* a bit for each that RDMA has brought datagrams from */
+	/* A bit for each that RDMA has brought datagrams from, and for each that it has not. */
+	uint64_t sources, plain_sources;
 	uint64_t last_fast, plain_until;
 	uint64_t waiting_since; /* 0 unless the kernel's input is being left to wait */
 	uint64_t charge;	/* what they take of its buffer, roughly */
