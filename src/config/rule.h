@@ -25,10 +25,10 @@ enum rule_protocol {
 	  .help = "The server's port, so that one rule serves both ends. Where the role is not "  \
 		  "known, the port of either end.")
 
-#define RULE_ONLY_OPTIONS(X)                                                                      \
-	X(policy, mirror, FLAG,                                                                   \
-	  .help = "For multicast over RDMA: send the kernel's copy too. It does unless the rule " \
-		  "says false, which silences every member that is not on RDMA.")
+#define RULE_ONLY_OPTIONS(X)                                                                 \
+	X(policy, mirror, FLAG,                                                              \
+	  .help = "For multicast: send the kernel's copy too. It does unless the rule says " \
+		  "false, which silences every member that no fast path reaches.")
 
 struct rule {
 	/* An empty list, like "any", matches every socket. */

@@ -105,6 +105,15 @@ floor_job() {
 	side=base record_bench floor.median_ns
 }
 
+# feed_job TEST ROW FIELD
+feed_job() {
+	[[ $side == shunt ]] || return 0
+	capture "$BUILD_DIR/shunt" bench --json -t "$1" -r 1 -T 150ms -C "$client_cpu,$server_cpu"
+	output=$(jq ".results |= .[$2:]" <<<"$output")
+	record_bench "shunt.$3"
+	side=base record_bench "kernel.$3"
+}
+
 # ucx_job latency|rate|bulk SIZE
 ucx_job() {
 	local -A tests=([latency]=stream_lat [rate]=stream_bw [bulk]=stream_bw)

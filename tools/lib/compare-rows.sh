@@ -41,6 +41,14 @@ host_rows() {
 	done
 	row ucx-rate 2 ucx_job rate 64
 	line 'shunt bench, 64 B messages' /s UCX gain 1
+	row multicast 3 feed_job multicast 0 median_ns
+	line 'Multicast, 64 B to a member' ns kernel gain 10
+	row fanout 3 feed_job fanout 0 per_second
+	line 'Multicast with no mirror, 64 B' /s kernel gain 20
+	row video 3 feed_job video 0 bits_per_second
+	line 'UDP in 1080p frames' bit/s kernel gain 5
+	row segments 3 feed_job video 1 bits_per_second
+	line 'UDP in 1080p frames, segmented' bit/s kernel gain 2
 	row iperf3 1 iperf3_job
 	line 'iperf3, one stream' bit/s kernel gain 4
 	row ucx-bulk 2 ucx_job bulk 131072
