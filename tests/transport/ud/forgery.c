@@ -60,7 +60,7 @@ static void expect_rejected(struct stranger *stranger, const void *packet, size_
 TEST_IN_C(UdForgery, BadPacketsAreDroppedAndCounted)
 {
 	/* A byte each of the magic, version, kind, token, size, index and flags. */
-	static const size_t offsets[] = { 0, 2, 3, 8, 15, 16, 20, 23 };
+	static const size_t offsets[] = { 0, 2, 3, 8, 15, 16, 20, 24 };
 	struct stranger *stranger = stranger_new(), *other = stranger_new();
 	struct mailbox *mailbox = mailbox_listen(endpoint_here(NET_IPV4));
 	struct unicast_packet good;
@@ -73,7 +73,7 @@ TEST_IN_C(UdForgery, BadPacketsAreDroppedAndCounted)
 	for (size_t i = 0; i < ARRAY_SIZE(offsets); i++) {
 		struct unicast_packet bad = good;
 
-		((uint8_t *)&bad)[offsets[i]] ^= offsets[i] == 23 ? 0x80 : 0x40;
+		((uint8_t *)&bad)[offsets[i]] ^= offsets[i] == 24 ? 0x80 : 0x40;
 		expect_rejected(stranger, &bad, UNICAST_SIZE);
 	}
 	expect_rejected(stranger, &good, 0);

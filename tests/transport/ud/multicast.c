@@ -9,7 +9,7 @@
 
 TEST_IN_C(UdGroup, EachMemberGetsOneCopyUntilItLeaves)
 {
-	const size_t sizes[] = { 0, 984, 985, 1316, 1472, UD_MAX_IPV4_DATAGRAM };
+	const size_t sizes[] = { 0, 976, 977, 1316, 1488, 1489, UD_MAX_IPV4_DATAGRAM };
 	const struct flow flow = request_to(endpoint_group(0), SOURCE_PORT).flow;
 	const struct membership membership = membership_of(flow.remote);
 	struct mailbox *first = mailbox_join(flow.remote), *second = mailbox_join(flow.remote);
@@ -39,6 +39,21 @@ TEST_IN_C(UdGroup, EachMemberGetsOneCopyUntilItLeaves)
 	tx_channel_send(tx, 12, 100, 0);
 	mailbox_expect(first, 12, 100);
 	CHECK_EQ(first->lost + second->lost + stats_rejected(), 0);
+}
+
+TEST_IN_C(UdGroup, AnEthernetDatagramIsOnePacketWhereTheMtuAllows)
+{
+	struct mailbox *mailbox = mailbox_join(endpoint_group(0));
+	struct tx_channel *tx = tx_channel_open(endpoint_group(0));
+	const struct ud_port *ud_port = container_of(ud_ports.next, struct ud_port, node);
+
+	for (size_t size = 1316; size <= 1472; size += 1472 - 1316) {
+		const uint64_t before = ud_port->posted;
+
+		tx_channel_send(tx, size, size, 0);
+		mailbox_expect(mailbox, size, size);
+		CHECK_EQ(ud_port->posted - before, ud_port->mtu > 1024 ? 1 : 2);
+	}
 }
 
 TEST_IN_C(UdGroup, GroupsPortsAndSendersStayApart)
