@@ -137,6 +137,7 @@ include tests/transport/shm/Makefile.inc
 include tests/transport/rdma/Makefile.inc
 include tests/transport/ud/Makefile.inc
 include tests/udp/Makefile.inc
+include tests/apps/Makefile.inc
 include tests/cli/Makefile.inc
 include tests/config/Makefile.inc
 include tests/stats/Makefile.inc

@@ -62,6 +62,7 @@ declare -A package_rows=(
 		socat socat
 		openssl openssl
 		python3 /usr/bin/python3
+		python3-zmq /usr/lib/python3/dist-packages/zmq
 		memcached memcached
 		haproxy haproxy'
 	[slow-apps]='
@@ -70,6 +71,11 @@ declare -A package_rows=(
 		openssh-client ssh
 		default-jdk-headless javac
 		nodejs node
+		srt-tools srt-live-transmit
+		gstreamer1.0-tools gst-launch-1.0
+		gstreamer1.0-plugins-base /usr/share/doc/gstreamer1.0-plugins-base
+		gstreamer1.0-plugins-good /usr/share/doc/gstreamer1.0-plugins-good
+		libquickfix-dev pc:quickfix
 		libpython3.11-testsuite /usr/lib/python3.11/test/test_socket.py'
 	[fuzz]='
 		clang clang
@@ -99,6 +105,7 @@ declare -A package_rows=(
 		clang clang
 		clang-format clang-format
 		clang-tidy clang-tidy
+		libquickfix-dev pc:quickfix
 		shellcheck shellcheck'
 )
 
