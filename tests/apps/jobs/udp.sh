@@ -72,19 +72,20 @@ udp_iperf3_drive() {
 
 video_frames=200
 
-udp_ffmpeg_serve() {
-	"${launch[@]}" ffmpeg -nostdin -loglevel warning -f mpegts \
-		-i "udp://$host:5004?localaddr=$host&buffer_size=4000000" \
+# receive_mpegts URL: its port is 5004.
+receive_mpegts() {
+	"${launch[@]}" ffmpeg -nostdin -loglevel warning -f mpegts -i "$1" \
 		-frames:v $video_frames -c copy -f framemd5 received.md5 &>receiver.log &
 	receiver=$!
 	eventually listening 5004
 }
 
+# send_mpegts ADDRESS:PORT
 # A frame ends where the next begins, so the sender goes on a little longer.
-udp_ffmpeg_drive() {
+send_mpegts() {
 	run_seconds=300 run ffmpeg -nostdin -loglevel warning -readrate "$(sized 2 0.25)" -f lavfi \
 		-i testsrc2=size=160x120:rate=25 -frames:v $((video_frames + 10)) -map 0 -c mpeg2video -q 2 \
-		-f tee "[f=mpegts]udp://$host:5004?pkt_size=1316|[f=framemd5]sent.md5" &>sender.log
+		-f tee "[f=mpegts]udp://$1?pkt_size=1316|[f=framemd5]sent.md5" &>sender.log
 	moved "$(awk -F, '!/^#/ { sum += $5 } END { print sum }' sent.md5)"
 	cp sent.md5 "$shared"
 }
@@ -98,12 +99,24 @@ has_ended() {
 	! kill -0 "$1" 2>/dev/null
 }
 
-udp_ffmpeg_verify() {
+expect_same_frames() {
 	eventually has_ended "$receiver"
 	wait "$receiver"
 	expect_equal 'the number of frames' "$(frame_checksums received.md5 | wc -l)" $video_frames
 	diff <(frame_checksums "$shared/sent.md5") <(frame_checksums received.md5) >frames.log ||
 		fail "the frames differ"
+}
+
+udp_ffmpeg_serve() {
+	receive_mpegts "udp://$host:5004?localaddr=$host&buffer_size=4000000"
+}
+
+udp_ffmpeg_drive() {
+	send_mpegts "$host:5004"
+}
+
+udp_ffmpeg_verify() {
+	expect_same_frames
 }
 
 feed_count=1500
