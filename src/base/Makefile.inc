@@ -27,6 +27,7 @@ libcommon_a_SOURCES += \
 	src/base/real.c src/base/real.h \
 	src/base/scratch.c src/base/scratch.h \
 	src/base/seccomp.c src/base/seccomp.h \
+	src/base/send_room.h \
 	src/base/signals.c src/base/signals.h \
 	src/base/sys.c src/base/sys.h \
 	src/base/thread.c src/base/thread.h \

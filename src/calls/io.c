@@ -384,6 +384,8 @@ static ALWAYS_INLINE ssize_t serve(struct tcp *tcp, struct io_call *call)
 		result =
 			call->kernel_only ? start_kernel_only(tcp, call) : go_on(tcp, call, result);
 	}
+	if (unlikely(call->transfer.sent_at))
+		stream_end_short_send(stream, &call->transfer);
 	file_put(&tcp->file);
 	return result;
 }

@@ -1,5 +1,6 @@
 #include "calls/udp.h"
 
+#include "base/netlink.h"
 #include "base/sys.h"
 #include "process/process.h"
 
@@ -71,7 +72,9 @@ void udp_addressed(int fd, const struct sockaddr *remote, socklen_t size)
 	if (!local.port || endpoint_is_multicast(&local))
 		return;
 	thread_enter();
-	shared_port_announce(local.port, attend_to_all);
+	/* A connected socket takes only its peer's flow. */
+	if (!peer.port || config_wants_rdma() || interface_of_address(&peer))
+		shared_port_announce(&local, attend_to_all);
 	thread_leave();
 }
 

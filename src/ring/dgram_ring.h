@@ -16,7 +16,9 @@
 #define DGRAM_RING_TRIMMED RING_WELCOME
 
 #define DGRAM_RING_HEADER_SIZE ((size_t)4096)
-#define DGRAM_RING_MAX_SIZE ((uint32_t)64 << 20)
+#define DGRAM_RING_MAX_SIZE ((uint32_t)1 << 30)
+/* A socket with a larger SO_RCVBUF could hold more than any ring. */
+#define DGRAM_RING_MAX_CAPACITY (DGRAM_RING_MAX_SIZE / 4 * 3)
 
 struct dgram_ring_control {
 	/* As a ring's: the position, RING_OPEN and RING_ARMED. */

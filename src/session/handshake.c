@@ -95,9 +95,9 @@ static enum reason receive_parcel(const struct handshake *handshake, struct parc
 	return envelope.truncated ? REASON_NO_DESCRIPTORS : REASON_NONE;
 }
 
-bool is_ring_size(uint32_t size)
+bool is_ring_size(uint32_t size, uint32_t most)
 {
-	return size >= SHM_MIN_RING && size <= SHM_MAX_RING && !(size & (size - 1));
+	return size >= SHM_MIN_RING && size <= most && !(size & (size - 1));
 }
 
 bool is_safe_memory(int fd, size_t size, bool for_writing)
@@ -153,7 +153,7 @@ static int make_session_memory(struct session_identity *identity, struct parcel 
 
 uint32_t agree_on_ring_size(uint32_t own, uint32_t peers)
 {
-	if (!is_ring_size(peers))
+	if (!is_ring_size(peers, handshake->kind->max_ring))
 		return own ? own : SHM_DEFAULT_RING;
 	return own ? (uint32_t)min_u64(own, peers) : peers;
 }
@@ -207,7 +207,7 @@ static enum reason visit_link(struct handshake *handshake, const struct parcel *
 	struct session *session = NULL;
 	int error;
 
-	if (!message->session || !is_ring_size(message->ring_size) ||
+	if (!message->session || !is_ring_size(message->ring_size, handshake->kind->max_ring) ||
 	    (handshake->ring_size && message->ring_size > handshake->ring_size) ||
 	    !is_safe_memory(answer->fds[LINK_MEMORY],
 			    handshake->kind->memory_size(message->ring_size), true))

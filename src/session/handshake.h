@@ -16,6 +16,7 @@ struct handshake_kind {
 	/* Maps the memory and joins the session. */
 	int (*attach)(struct handshake *handshake, struct session *session, enum shm_side side,
 		      int memory_fd, uint32_t ring_size);
+	uint32_t max_ring;
 };
 
 struct handshake {
@@ -31,7 +32,7 @@ enum reason handshake_greet(struct handshake *handshake);
 enum reason handshake_answer(struct handshake *handshake);
 enum reason handshake_finish(struct handshake *handshake);
 
-bool is_ring_size(uint32_t size);
+bool is_ring_size(uint32_t size, uint32_t most);
 /* Neither end can make the other map more than it has chosen to. 0 is no choice. */
 uint32_t agree_on_ring_size(uint32_t own, uint32_t peers);
 /* Memory that could shrink, or huge pages that could run out, would let the peer raise SIGBUS here.

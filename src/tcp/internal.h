@@ -178,7 +178,7 @@ void stamps_begin_send(struct stream *stream);
 void stamps_finish_send(struct stream *stream, struct transfer *transfer, uint32_t flags);
 void stamps_leave_ring(struct stream *stream);
 void stamps_follow_resend(struct stream *stream, bool is_over);
-bool transfer_may_block(const struct transfer *transfer, int fd);
+uint32_t stamps_last_key(const struct stream *stream);
 
 /* trim.c, with both locks and a link. */
 void stream_watch_idleness(struct stream *stream);

@@ -262,6 +262,11 @@ static bool switch_is_near(struct stream *stream)
 	return stream->offer || (stream->link && stream_may_switch(stream, TX));
 }
 
+static bool may_block(const struct transfer *transfer, int fd)
+{
+	return !(transfer->flags & MSG_DONTWAIT) && !(sys_fcntl(fd, F_GETFL, 0) & O_NONBLOCK);
+}
+
 static NOINLINE int write_kernel(struct stream *stream, struct transfer *transfer)
 {
 	const size_t left = transfer_left(transfer);
@@ -270,7 +275,7 @@ static NOINLINE int write_kernel(struct stream *stream, struct transfer *transfe
 	 * back. */
 	const bool keeps_byte = has_stamps && transfer->file < 0 &&
 				(left > SMALL_SEND || (left > 1 && transfer->done)) &&
-				transfer_may_block(transfer, stream_fd(stream));
+				may_block(transfer, stream_fd(stream));
 	const bool stepwise = switch_is_near(stream) && (keeps_byte || !has_stamps);
 	size_t size = min_size(left - keeps_byte, stepwise ? KERNEL_STEP : SIZE_MAX);
 	struct iovec slice[TRANSFER_SLICE_PARTS];
@@ -296,7 +301,7 @@ static NOINLINE int write_kernel(struct stream *stream, struct transfer *transfe
 		return (int)sent;
 	}
 	transfer_advance(transfer, (size_t)sent);
-	transfer->sent_at = 0;
+	transfer->sent_at = keeps_byte ? clock_wall() : 0;
 	stream_count_kernel(stream, TX, (size_t)sent);
 	/* A short sendfile may mean the end of the file, which the next step tells apart. */
 	if ((size_t)sent < size && transfer->file < 0)
@@ -361,6 +366,7 @@ static ALWAYS_INLINE int send_steps(struct stream *stream, struct transfer *tran
 int stream_send(struct stream *stream, struct transfer *transfer)
 {
 	struct stream_side *side = &stream->side[TX];
+	const size_t done = transfer->done;
 	int result;
 
 	if (unlikely(side->unfinished) && side->unfinished != transfer)
@@ -368,12 +374,20 @@ int stream_send(struct stream *stream, struct transfer *transfer)
 	if (unlikely(stamps_of(stream, transfer)))
 		stamps_begin_send(stream);
 	result = send_steps(stream, transfer);
-	if (unlikely(transfer->sent_at) &&
-	    (!result || (result == -EAGAIN && !transfer_may_block(transfer, stream_fd(stream)))))
+	if (unlikely(transfer->sent_at) && transfer->done != done)
+		transfer->key = stamps_last_key(stream);
+	if (unlikely(transfer->sent_at) && !result)
 		stamps_finish_send(stream, transfer, stamps_of(stream, transfer));
 	if (unlikely(result == STREAM_CONTINUE || result == STREAM_DRAINING))
 		keep_turn(side, transfer);
 	else
 		stream_end_turn(stream, transfer);
 	return result;
+}
+
+void stream_end_short_send(struct stream *stream, struct transfer *transfer)
+{
+	lock_take(&stream->side[TX].lock);
+	stamps_finish_send(stream, transfer, stamps_of(stream, transfer));
+	lock_drop(&stream->side[TX].lock);
 }

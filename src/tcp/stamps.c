@@ -1,5 +1,4 @@
 /* Timestamps for bytes that go through a ring, and their keys among the kernel's. */
-#include <fcntl.h>
 #include <linux/sockios.h>
 
 #include "base/sys.h"
@@ -171,11 +170,6 @@ void stamps_begin_send(struct stream *stream)
 	stream_set_reason(stream, REASON_KERNEL_CALL);
 }
 
-bool transfer_may_block(const struct transfer *transfer, int fd)
-{
-	return !(transfer->flags & MSG_DONTWAIT) && !(sys_fcntl(fd, F_GETFL, 0) & O_NONBLOCK);
-}
-
 /* Once for each run of sends through the ring. */
 static void catch_up_with_kernel(struct stream *stream)
 {
@@ -189,10 +183,16 @@ static void catch_up_with_kernel(struct stream *stream)
 	error_queue_absorb(&stamps->errors, stream_fd(stream));
 }
 
+uint32_t stamps_last_key(const struct stream *stream)
+{
+	const struct key_shift shift = shift_at(stream, kernel_bytes(stream));
+
+	return shift.from + shift.offset - 1;
+}
+
 void stamps_finish_send(struct stream *stream, struct transfer *transfer, uint32_t flags)
 {
 	struct stream_stamps *stamps = &stream->stamps;
-	const struct key_shift shift = shift_at(stream, kernel_bytes(stream));
 	struct link *link = stream->link;
 	struct stamped_send send = {
 		.stamping = &stamps->stamping,
@@ -200,7 +200,7 @@ void stamps_finish_send(struct stream *stream, struct transfer *transfer, uint32
 		.payload = { .parts = transfer->parts,
 			     .size = transfer->parts ? transfer->done : 0 },
 		.protocol = IPPROTO_TCP,
-		.key = shift.from + shift.offset - 1,
+		.key = transfer->key,
 	};
 
 	catch_up_with_kernel(stream);
@@ -211,8 +211,8 @@ void stamps_finish_send(struct stream *stream, struct transfer *transfer, uint32
 		error_queue_stamp(&stamps->errors, &send, SCM_TSTAMP_SCHED, transfer->sent_at);
 	if (flags & SOF_TIMESTAMPING_TX_SOFTWARE)
 		error_queue_stamp(&stamps->errors, &send, SCM_TSTAMP_SND, transfer->sent_at);
-	if (flags & SOF_TIMESTAMPING_TX_ACK && link &&
-	    (!link->ops->confirm || link->ops->confirm(link)))
+	if (flags & SOF_TIMESTAMPING_TX_ACK &&
+	    (!link || !link->ops->confirm || link->ops->confirm(link)))
 		error_queue_stamp(&stamps->errors, &send, SCM_TSTAMP_ACK, clock_wall());
 	transfer->sent_at = 0;
 	wait_queue_wake(&stream->pollable.waiters);

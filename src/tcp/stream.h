@@ -195,6 +195,8 @@ void stream_complete_info(struct stream *stream, struct tcp_info *info);
 /* Given the kernel's SO_ERROR, negated: the socket's, which may be a reset that no call has given.
  */
 int stream_take_error(struct stream *stream, int error);
+/* For a send that returns with fewer bytes than it was given, and has a `sent_at`. */
+void stream_end_short_send(struct stream *stream, struct transfer *transfer);
 /* Waits until no send but this one is halfway. */
 void stream_await_turn(struct stream *stream, const struct transfer *transfer);
 /* Whether a send that gave STREAM_DRAINING can go on. `gives_up` hands over to the kernel. */

@@ -38,7 +38,9 @@ struct transfer {
 	const void **in_place;
 	struct receipt_stamp *receipt; /* or NULL */
 	uint32_t stamps;	       /* from a send's control data */
-	uint64_t sent_at; /* when its last bytes went, if that was by a ring and a stamp is owed */
+	/* The key of its last byte and when that went, while a stamp is owed for it; else 0. */
+	uint32_t key;
+	uint64_t sent_at;
 };
 
 static inline struct transfer transfer_of_parts(const struct iovec *parts, size_t size, int flags)

@@ -15,6 +15,7 @@ TRANSPORT_FILES = \
 	src/transport/shm/presence.c \
 	src/transport/shm/publisher.h \
 	src/transport/shm/rendezvous.c \
+	src/transport/shm/route_news.c src/transport/shm/route_news.h \
 	src/transport/shm/subscription.c src/transport/shm/subscription.h \
 	src/transport/shm/transport.h \
 	src/transport/table.c src/transport/table.h \

@@ -205,5 +205,7 @@ struct tx_channel_request {
 	int interface;	       /* to send by, or 0; for a group, never 0 */
 	uint8_t hop_limit;     /* the socket's; on a fabric, never 0 */
 	uint8_t traffic_class; /* IP_TOS or IPV6_TCLASS */
-	bool may_omit_copy;    /* for a group on this host: mirror = false */
+	/* With the send lock: whether the kernel would still send this way. May be NULL. */
+	bool (*is_current)(const struct tx_channel_request *request);
+	bool may_omit_copy; /* for a group on this host: mirror = false */
 };

@@ -17,8 +17,6 @@
 #define PLAIN_SENDER_MEMORY (10 * SECOND)
 /* So that a flood of copies cannot hold a call for ever. */
 #define MAX_TURNS 4096
-/* The kernel rounds its buffers up, and charges for more than them. */
-#define CHARGE(size) (2 * (uint64_t)(size) + 1024)
 
 static uint64_t source_bit(const struct endpoint *source)
 {
@@ -48,7 +46,7 @@ bool copies_is_second(struct dgram *dgram, const struct queued *next)
 	if (!from_kernel) {
 		note_fast_source(&receiver->copies, source_bit(source));
 		receiver->copies.last_fast = clock_coarse();
-		receiver->copies.charge += CHARGE(next->record.size);
+		receiver->copies.charge += kernel_charge(next->record.size);
 	}
 	return dup_filter_is_second(dup_filter, receiver->chosen_hash, from_kernel);
 }
@@ -163,7 +161,7 @@ static void read_batch(struct dgram *dgram, bool has_backlog)
 	receiver->copies.charge = receiver->copies.waiting_since = receiver->since_kernel = 0;
 }
 
-/* A batch would get unicast out of order with its own fast path, or take a pending error. */
+/* A batch would get unicast out of order with its own fast path, or take an ICMP error. */
 static bool may_batch(const struct dgram *dgram)
 {
 	const struct dgram_receiver *receiver = &dgram->receiver;
@@ -172,7 +170,8 @@ static bool may_batch(const struct dgram *dgram)
 	       !receiver->rx_channels[CHANNEL_LOCAL] && !receiver->rx_channels[CHANNEL_FABRIC] &&
 	       !receiver->local.samples_left && !dgram->options.value[DGRAM_GRO] &&
 	       !(receiver->local.subscriber && receiver->local.subscriber->count) &&
-	       !socket_watch_suspects(&dgram->watch, POLLERR);
+	       !dgram->options.flow.remote.port && !dgram->options.value[DGRAM_RECVERR] &&
+	       !dgram->options.value[DGRAM_RECVERR6];
 }
 
 uint64_t copies_deadline(const struct dgram *dgram)

@@ -10,6 +10,7 @@
 #pragma once
 
 #include "base/clock.h"
+#include "base/send_room.h"
 #include "base/thread.h"
 #include "reactor/pollable.h"
 #include "reactor/timer.h"
@@ -129,7 +130,8 @@ struct dgram_receiver {
 
 struct dgram_sender {
 	struct route *last, *routes;
-	bool may_be_full; /* the kernel socket */
+	bool may_be_full;	    /* the kernel socket */
+	struct send_room copy_room; /* there, for the copies of mirrored datagrams */
 	uint16_t room_edges;
 	bool corked;	     /* the kernel holds the start of a datagram */
 	int group_interface; /* IP_MULTICAST_IF by index, which cannot be read back */
@@ -181,7 +183,7 @@ bool dgram_upkeep(struct dgram *dgram);
 /* The part of that which peers wait for. It leaves the socket managed. */
 void dgram_attend(struct dgram *dgram);
 /* After a bind or connect: returns once that port's fast senders will notice. */
-void shared_port_announce(uint16_t port, void (*attend)(void));
+void shared_port_announce(const struct endpoint *local, void (*attend)(void));
 /* Has the next upkeep bring the statistics and the paths up to date. */
 void dgram_refresh(struct dgram *dgram);
 void dgram_lock(struct dgram *dgram);

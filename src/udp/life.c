@@ -1,5 +1,6 @@
 /* A UDP socket's life, and the upkeep that decides what may leave the kernel. */
 #include "base/sys.h"
+#include "ring/group_ring.h"
 #include "udp/dup_filter.h"
 #include "udp/route.h"
 
@@ -56,6 +57,10 @@ static void apply_options(struct dgram *dgram, bool tx_channels_are_wrong)
 		routes_close(dgram, false);
 	if (capacity == load_relaxed(&dgram->sink.capacity))
 		return;
+	/* A group's ring grows only with this end's help, and the program may be away by then. */
+	if (group_ring_size_for(capacity) >
+	    group_ring_size_for(load_relaxed(&dgram->sink.capacity)))
+		local_groups_release(dgram, dgram_fd(dgram), NULL);
 	dgram_progress(dgram);
 	dgram_keep_order(dgram);
 	lock_take(&dgram->sink_lock);

@@ -146,6 +146,21 @@ static bool is_usual(const struct dgram *dgram, const struct route *route)
 		endpoint_equal(&usual.source, &route->flow.local));
 }
 
+static bool is_current(const struct tx_channel_request *request)
+{
+	struct dgram *dgram = container_of((void *)request->fd, struct dgram, pollable.fd);
+	struct route *route = route_find(dgram, &request->flow.remote);
+	struct hop hop;
+
+	if (!route || find_hop(dgram, route, &route->model.origin, &hop))
+		return false;
+	route->max_segment = 0;
+	return hop.interface == route->interface &&
+	       endpoint_equal(&hop.source, &route->flow.local) &&
+	       is_usual(dgram, route) == route->is_usual &&
+	       find_max_size(dgram, route, request->interface) == route->max_size;
+}
+
 enum reason route_look_up(struct dgram *dgram, struct route *route)
 {
 	const struct dgram_options *options = &dgram->options;
@@ -154,6 +169,7 @@ enum reason route_look_up(struct dgram *dgram, struct route *route)
 	struct tx_channel_request request = {
 		.fd = pollable_fd_slot(&dgram->pollable),
 		.cookie = options->cookie,
+		.is_current = is_current,
 		.hop_limit = (uint8_t)options->value[ipv4 ? DGRAM_HOPS : DGRAM_HOPS6],
 		.traffic_class = route->model.traffic_class,
 	};

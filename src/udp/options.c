@@ -3,6 +3,7 @@
 #include <errno.h>
 
 #include "base/sys.h"
+#include "ring/dgram_ring.h"
 
 /* Some socket of this process has told the kernel how to choose within a SO_REUSEPORT group. */
 static _Atomic bool ports_are_steered;
@@ -52,6 +53,8 @@ static void conclude(struct dgram_options *options)
 	for (size_t i = 0; i < ARRAY_SIZE(rows); i++)
 		if (value[i] != rows[i].neutral)
 			effects |= rows[i].effects;
+	if ((uint32_t)value[DGRAM_RCVBUF] > DGRAM_RING_MAX_CAPACITY)
+		effects |= KEEPS_RX;
 	options->keeps[RX] = effects & KEEPS_RX ? BLOCKER_SOCKET_OPTION : BLOCKER_NONE;
 	options->keeps[TX] = effects & KEEPS_TX ? BLOCKER_SOCKET_OPTION : BLOCKER_NONE;
 	options->wants_times = stamping_is_on(&options->stamping);

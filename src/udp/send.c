@@ -107,6 +107,19 @@ static ALWAYS_INLINE bool describe(const struct dgram *dgram, struct route *rout
 		       : size <= route->max_size;
 }
 
+/* Where the kernel's copy might have to wait, the program's own call is the one to. */
+static ALWAYS_INLINE bool reserve_copy(struct dgram *dgram, const struct route *route, size_t size)
+{
+	struct send_room *room = &dgram->sender.copy_room;
+
+	if (likely(!(route->flags & DATAGRAM_MIRRORED)))
+		return true;
+	if (!send_room_find(room, dgram_fd(dgram), -1))
+		return false;
+	send_room_charge(room, size);
+	return true;
+}
+
 /* Returns the route if its tx channel is to have the message. Otherwise the kernel is. */
 static ALWAYS_INLINE struct route *make_plan(struct dgram *dgram, const struct msghdr *message,
 					     int flags, struct plan *plan)
@@ -125,10 +138,12 @@ static ALWAYS_INLINE struct route *make_plan(struct dgram *dgram, const struct m
 		   (likely(route->state == ROUTE_READY) || route_advance(dgram, route))) &&
 	    (likely(!plan->outgoing.stamps.flags) ||
 	     stamps_allow_fast_send(dgram, route, &plan->outgoing.stamps))) {
-		if (likely(describe(dgram, route, message, plan)))
+		const bool is_valid = describe(dgram, route, message, plan);
+
+		if (likely(is_valid && reserve_copy(dgram, route, plan->datagram.size)))
 			return route;
 		/* The kernel will refuse it, which leaves the route as it is. */
-		if (!plan->outgoing.segment)
+		if (!is_valid && !plan->outgoing.segment)
 			return NULL;
 	}
 	if (!is_plain) {
@@ -164,6 +179,7 @@ static NOINLINE void mirror(struct dgram *dgram, struct mmsghdr *messages, size_
 		count -= sent > 0 ? (size_t)sent : 1;
 	}
 	dgram->sender.may_be_full = true;
+	send_room_find(&dgram->sender.copy_room, room.fd, -1);
 }
 
 /* The count is no use where datagrams may have been recalled, or come as two copies. */
@@ -255,7 +271,9 @@ static NOINLINE size_t transmit_batch(struct dgram *dgram, struct route *route,
 	       read_outgoing(dgram, route, &messages[size].msg_hdr, &plan.outgoing) &&
 	       !plan.outgoing.segment && !plan.outgoing.stamps.flags &&
 	       !memcmp(&plan.outgoing.origin, &first->outgoing.origin, sizeof(struct origin)) &&
-	       describe(dgram, route, &messages[size].msg_hdr, &plan))
+	       describe(dgram, route, &messages[size].msg_hdr, &plan) &&
+	       (!(route->flags & DATAGRAM_MIRRORED) || dgram->sender.copy_room.left > 0) &&
+	       reserve_copy(dgram, route, plan.datagram.size))
 		batch[size++] = plan.datagram;
 	size = transmit(dgram, route, batch, size);
 	for (size_t i = 1; i < size; i++)
@@ -398,6 +416,7 @@ void dgram_sent(struct dgram *dgram, const struct mmsghdr *messages, unsigned in
 		sender->corked = false;
 	/* The kernel wakes writers whenever a datagram has left, and after a refusal. */
 	sender->may_be_full = true;
+	sender->copy_room.left = 0;
 	sender->room_edges++;
 	dgram_count_kernel(dgram, TX, count, size);
 	if (!dgram->pollable.managed)

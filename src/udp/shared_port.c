@@ -130,6 +130,7 @@ bool shared_port_review(struct dgram *dgram, uint64_t now)
 }
 
 struct announcement {
+	const struct endpoint *local;
 	uint64_t deadline;
 	void (*attend)(void);
 };
@@ -140,7 +141,10 @@ static void tell_receiver(const struct port_user *user, void *context)
 	const struct name name = name_of_receiver(user->owner.cookie);
 	int fd;
 
-	if (user->flow.remote.port || endpoint_is_multicast(&user->flow.local))
+	/* Only a socket at the same address outranks one that is bound to an address. */
+	if (user->flow.remote.port || endpoint_is_multicast(&user->flow.local) ||
+	    (!endpoint_is_wildcard(&user->flow.local) &&
+	     !endpoint_equal(&user->flow.local, announcement->local)))
 		return;
 	fd = unix_socket();
 	if (fd < 0 || ownfd_open(&fd, unix_connect(fd, &name)))
@@ -158,8 +162,8 @@ static void tell_receiver(const struct port_user *user, void *context)
 	ownfd_close(&fd);
 }
 
-void shared_port_announce(uint16_t port, void (*attend)(void))
+void shared_port_announce(const struct endpoint *local, void (*attend)(void))
 {
-	owner_visit_port(port, tell_receiver,
-			 &(struct announcement){ clock_now() + DATAGRAM_LEASE, attend });
+	owner_visit_port(local->port, tell_receiver,
+			 &(struct announcement){ local, clock_now() + DATAGRAM_LEASE, attend });
 }

@@ -42,7 +42,7 @@ static uint64_t receive_stamp(size_t size, int flags, int type)
 	CHECK_EQ(recvmsg(server.fd, &message, flags | MSG_WAITALL), size);
 	if (!(flags & MSG_PEEK))
 		end_received(&server, bytes, size);
-	CHECK(!message.msg_controllen || CMSG_FIRSTHDR(&message)->cmsg_type == type);
+	CHECK(!message.msg_controllen || ((const struct cmsghdr *)control)->cmsg_type == type);
 	return stamp_of_message(&message);
 }
 
@@ -244,6 +244,22 @@ TEST_IN_C(Stamps, ASendThatHasToWaitGetsOnlyOne)
 	for (const struct stamp *stamp = stamp_read(client.fd, SCM_TSTAMP_SND, last_key()); stamp;
 	     stamp = stamp_try_read(client.fd))
 		CHECK_EQ(stamp->key, last_key());
+}
+
+TEST_IN_C(Stamps, ASendThatTimesOutHalfwayGetsOne)
+{
+	static char bytes[32 << 20];
+	size_t size;
+
+	connect_fast();
+	ask_for(STAMPS_KEYED);
+	net_set_timeout(client.fd, SO_SNDTIMEO, 50000);
+	end_prepare(&client, bytes, sizeof(bytes));
+	size = (size_t)MUST(send(client.fd, bytes, sizeof(bytes), 0));
+	CHECK(size < sizeof(bytes));
+	end_sent(&client, size);
+	end_receive(&server, size);
+	stamp_read(client.fd, SCM_TSTAMP_SND, last_key());
 }
 
 TEST_IN_C(Stamps, EachIsAnEdgeAndNoneEndsARead)

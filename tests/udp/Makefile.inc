@@ -10,6 +10,7 @@ tests_datagrams_SOURCES = \
 	tests/udp/delivery.c \
 	tests/udp/fallback.c \
 	tests/udp/group.c tests/udp/group.h \
+	tests/udp/local_changes.c \
 	tests/udp/local_groups.c \
 	tests/udp/local_moves.c \
 	tests/udp/memory.c \

@@ -140,7 +140,8 @@ static int attach(struct handshake *handshake, struct session *session, enum shm
 	return 0;
 }
 
-static const struct handshake_kind handshake_for_rx = { dgram_ring_memory_size, attach };
+static const struct handshake_kind handshake_for_rx = { dgram_ring_memory_size, attach,
+							DGRAM_RING_MAX_SIZE };
 
 /* The socket that has the flow's source is the one that a reply would reach. */
 static bool find_source(struct owner *owner, const struct flow *flow)

@@ -94,7 +94,8 @@ static int attach(struct handshake *handshake, struct session *session, enum shm
 	return 0;
 }
 
-static const struct handshake_kind handshake_for_tx = { dgram_ring_memory_size, attach };
+static const struct handshake_kind handshake_for_tx = { dgram_ring_memory_size, attach,
+							DGRAM_RING_MAX_SIZE };
 
 static enum reason hear_verdict(struct shm_tx *tx)
 {

@@ -27,7 +27,8 @@ struct group_greeting {
 enum member_flag {
 	MEMBER_ARMED = 1 << 0,	 /* wake it for the next datagram */
 	MEMBER_LEAVING = 1 << 1, /* it has no filter any more, so send no further marked copy */
-	MEMBER_CLOSED = 1 << 2
+	MEMBER_CLOSED = 1 << 2,
+	MEMBER_STAYS = 1 << 3 /* in the group, although it is leaving */
 };
 
 struct member_page {

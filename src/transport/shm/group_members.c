@@ -40,6 +40,12 @@ void member_dismiss(struct member *member)
 {
 	hang_up(member);
 	if (member->page) {
+		struct publisher *publisher = member->publisher;
+
+		if (load_relaxed(&member->page->flags) & MEMBER_STAYS &&
+		    publisher->absent_count < MAX_MEMBERS)
+			publisher->absent[publisher->absent_count++] =
+				member->handshake.owner.cookie;
 		store_release(&member->page->is_dismissed, 1);
 		member_wake(member);
 		lock_take(&reactor_lock);
@@ -84,7 +90,8 @@ static int attach(struct handshake *handshake, struct session *session, enum shm
 	return 0;
 }
 
-static const struct handshake_kind handshake_for_publisher = { member_page_size, attach };
+static const struct handshake_kind handshake_for_publisher = { member_page_size, attach,
+							       SHM_MAX_RING };
 
 /* Whoever has such a socket can join the group with it at any time, so that is not asked. */
 static bool would_be_reached(struct member *member, uint64_t cookie)

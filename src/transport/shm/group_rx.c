@@ -9,7 +9,7 @@
 /* The kernel may deliver a copy some time after its send has returned. */
 #define MARK_LINGER (20 * MILLISECOND)
 /* For a publisher that is in the middle of a send. */
-#define SEND_PATIENCE (100 * MILLISECOND)
+#define SEND_PATIENCE (500 * MILLISECOND)
 #define SEND_NAP (20 * MICROSECOND)
 #define PUBLISH_SPINS 200
 
@@ -116,7 +116,7 @@ static ALWAYS_INLINE void deliver(struct sink *sink, struct subscription *subscr
 }
 
 /* In the order of their times, so that the two lines of a feed stay side by side. */
-static NOINLINE void deliver_all(struct shm_subscriber *member)
+static NOINLINE void deliver_until(struct shm_subscriber *member, uint64_t horizon)
 {
 	for (;;) {
 		struct subscription *oldest = NULL;
@@ -125,7 +125,9 @@ static NOINLINE void deliver_all(struct shm_subscriber *member)
 			if (subscription->has_record &&
 			    (!oldest || subscription->record.time < oldest->record.time))
 				oldest = subscription;
-		if (!oldest)
+		/* A time that is still to come shows that the clock was set back. */
+		if (!oldest ||
+		    (oldest->record.time > horizon && oldest->record.time <= clock_wall()))
 			return;
 		deliver(member->sink, oldest);
 		find_record(member, oldest);
@@ -136,9 +138,8 @@ static NOINLINE void deliver_all(struct shm_subscriber *member)
 	}
 }
 
-static void progress(struct subscriber *subscriber)
+static ALWAYS_INLINE bool find_records(struct shm_subscriber *member)
 {
-	struct shm_subscriber *member = member_of(subscriber);
 	bool has_any = false;
 
 	subscriptions_for_each(subscription, member) {
@@ -148,8 +149,22 @@ static void progress(struct subscriber *subscriber)
 		find_record(member, subscription);
 		has_any |= subscription->has_record;
 	}
-	if (has_any)
-		deliver_all(member);
+	return has_any;
+}
+
+static void progress(struct subscriber *subscriber)
+{
+	struct shm_subscriber *member = member_of(subscriber);
+	uint64_t horizon = FOREVER;
+
+	if (!find_records(member))
+		return;
+	/* A look after that time shows all that a sender put in its other rings before. */
+	if (subscriber->count > 1) {
+		horizon = clock_wall();
+		find_records(member);
+	}
+	deliver_until(member, horizon);
 }
 
 /* A publisher may be passing from one ring to the next. */
@@ -223,6 +238,8 @@ static void accept_offer(struct shm_subscriber *member, struct subscription *sub
 	}
 	store_release(&subscription->page->accepted, offered.id);
 	subscription_tell(subscription, 0);
+	/* A sleeper has to arm it. */
+	wait_queue_wake(member->sink->waiters);
 }
 
 static void end(struct shm_subscriber *member, struct subscription *subscription)
@@ -293,8 +310,9 @@ static bool concerns(const struct subscription *subscription, const struct membe
 
 static void await_send(const struct subscription *subscription)
 {
-	for (uint64_t waited = 0; phases(subscription) && waited < SEND_PATIENCE;
-	     waited += SEND_NAP)
+	const uint64_t deadline = clock_now() + SEND_PATIENCE;
+
+	while (phases(subscription) && clock_now() < deadline)
 		sys_sleep(SEND_NAP);
 }
 
@@ -305,7 +323,8 @@ static void release(struct subscriber *subscriber, int fd, const struct membersh
 
 	subscriptions_for_each(subscription, member) {
 		if (concerns(subscription, membership) && subscription->current.ring.header) {
-			subscription_tell(subscription, MEMBER_LEAVING);
+			subscription_tell(subscription,
+					  MEMBER_LEAVING | (membership ? 0 : MEMBER_STAYS));
 			await_send(subscription);
 		}
 	}
@@ -316,6 +335,7 @@ static void release(struct subscriber *subscriber, int fd, const struct membersh
 		has_changed |= subscription->current.mark || subscription->last_mark;
 		drop_generation(member, &subscription->current);
 		drop_generation(member, &subscription->next);
+		subscription->has_record = false;
 		subscription->last_mark = 0;
 		subscription->is_flowing = false;
 		subscription->is_gone = true;

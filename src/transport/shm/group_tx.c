@@ -10,6 +10,7 @@
 #include "base/unix.h"
 #include "ring/memory.h"
 #include "transport/shm/publisher.h"
+#include "transport/shm/route_news.h"
 
 #define BACKLOG 512
 #define REVIEW_INTERVAL SECOND
@@ -34,6 +35,21 @@ static bool is_reader(uint64_t cookie, void *context)
 	return false;
 }
 
+static bool reaches_everybody(struct publisher *publisher)
+{
+	const struct endpoint *group = &publisher->request.flow.remote;
+	struct port_user user;
+
+	for (; publisher->absent_count; publisher->absent_count--) {
+		const uint64_t cookie = publisher->absent[publisher->absent_count - 1];
+
+		if (!is_reader(cookie, publisher) &&
+		    owner_find_port_user(&user, group->port, cookie) != -ENOENT)
+			return false;
+	}
+	return presence_is_covered(group, is_reader, publisher);
+}
+
 static NOINLINE void review(struct publisher *publisher)
 {
 	const uint64_t now = clock_coarse();
@@ -54,10 +70,18 @@ static NOINLINE void review(struct publisher *publisher)
 		kernel_copy_follow(&publisher->current->copy, &publisher->request);
 	may_omit = publisher->request.may_omit_copy && publisher->current;
 	if (may_omit && !publisher->omits_copy && !publisher->next && !publisher->caller_count)
-		publisher->omits_copy =
-			presence_is_covered(&publisher->request.flow.remote, is_reader, publisher);
+		publisher->omits_copy = reaches_everybody(publisher);
 	publisher->next_review =
 		now + (may_omit && !publisher->omits_copy ? CENSUS_INTERVAL : REVIEW_INTERVAL);
+}
+
+static NOINLINE void check_route(struct publisher *publisher)
+{
+	const struct tx_channel_request *request = &publisher->request;
+
+	publisher->route_news = route_news_count;
+	if (request->is_current && !request->is_current(request))
+		publisher->outcome = REASON_NO_ROUTE;
 }
 
 /* Returns whether it was time to. */
@@ -67,6 +91,8 @@ static ALWAYS_INLINE bool look(struct publisher *publisher, uint64_t now)
 		return false;
 	publisher->last_look = now;
 	reactor_poll();
+	if (unlikely(publisher->route_news != load_relaxed(&route_news_count)))
+		check_route(publisher);
 	return true;
 }
 
@@ -123,6 +149,25 @@ static ALWAYS_INLINE void publish(const struct publisher *publisher,
 	}
 }
 
+/* Returns how many. The program's own socket sends the rest by the new way, or gets the error. */
+static NOINLINE size_t send_copies(struct publisher *publisher, const struct datagram *datagrams,
+				   size_t count)
+{
+	struct generation *current = publisher->current;
+	_Atomic uint32_t *copies = &current->ring.header->copies;
+	const uint32_t before = load_relaxed(copies);
+	size_t sent = 0;
+
+	store_relaxed(copies, before + (uint32_t)count);
+	if (!publisher->outcome)
+		sent = kernel_copy_send(&current->copy, &publisher->request, datagrams, count);
+	if (sent < count) {
+		store_relaxed(copies, before + (uint32_t)sent);
+		publisher->outcome = REASON_NO_ROUTE;
+	}
+	return sent;
+}
+
 static size_t send_datagrams(struct tx_channel *tx, const struct datagram *datagrams, size_t count)
 {
 	struct publisher *publisher = publisher_of(tx);
@@ -133,6 +178,10 @@ static size_t send_datagrams(struct tx_channel *tx, const struct datagram *datag
 	bool has_looked;
 
 	if (unlikely(!current))
+		return 0;
+	if (!publisher->omits_copy)
+		count = kernel_copy_reserve(&current->copy, &publisher->request, datagrams, count);
+	if (unlikely(!count))
 		return 0;
 	header = current->ring.header;
 	prefetch_for_write(&header->tail);
@@ -151,18 +200,12 @@ static size_t send_datagrams(struct tx_channel *tx, const struct datagram *datag
 	if (unlikely(flags & MEMBER_ARMED))
 		wake_readers(publisher);
 	has_looked = look(publisher, now);
-	if (!publisher->omits_copy || unlikely(load_relaxed(&publisher->has_news))) {
-		store_relaxed(&header->copies, load_relaxed(&header->copies) + (uint32_t)count);
-		/* The program's own socket then gets the error, from the next send on. */
-		if (!kernel_copy_send(&current->copy, &publisher->request, datagrams, count)) {
-			publisher->outcome = REASON_NO_ROUTE;
-			store_release(&header->phase, GROUP_RING_IDLE);
-			generations_stop(publisher);
-			return count;
-		}
-	}
+	if (!publisher->omits_copy || unlikely(load_relaxed(&publisher->has_news)))
+		count = send_copies(publisher, datagrams, count);
 	store_release(&header->phase, GROUP_RING_IDLE);
-	if (unlikely(has_looked))
+	if (unlikely(publisher->outcome))
+		generations_stop(publisher);
+	else if (unlikely(has_looked))
 		review(publisher);
 	return count;
 }
@@ -195,6 +238,8 @@ static void close_tx(struct tx_channel *tx)
 	reactor_remove(&publisher->entry);
 	ownfd_close(&publisher->listener);
 	list_remove(&publisher->node);
+	if (list_is_empty(&publishers))
+		route_news_stop();
 	lock_drop(&reactor_lock);
 	pool_free(&publisher_pool, publisher);
 }
@@ -230,6 +275,10 @@ enum reason shm_publish(const struct tx_channel_request *request, struct tx_chan
 	list_append(&publishers, &publisher->node);
 	if (!error)
 		error = reactor_add(&publisher->entry);
+	if (!error)
+		error = route_news_start();
+	/* The route may have changed since it was looked up. */
+	publisher->route_news = route_news_count - 1;
 	lock_drop(&reactor_lock);
 	if (error) {
 		close_tx(&publisher->tx);

@@ -10,8 +10,6 @@
 #include "base/scratch.h"
 #include "base/sys.h"
 
-/* Milliseconds, counted: by the clock, a thread that was kept from its CPU would not even try. */
-#define ROOM_WAITS 5000
 #define PROBE_WAIT (20 * MILLISECOND)
 /* Where the last four bytes of the source lie in each IP header. */
 #define SOURCE_OFFSET_IPV4 12
@@ -165,6 +163,7 @@ static int set_up(struct kernel_copy *copy, const struct tx_channel_request *req
 				endpoint_is_link_local(&request->flow.local) ? request->interface : 0 });
 	ownfd_close(&probe);
 	copy->traffic_class = request->traffic_class;
+	copy->room.left = 0;
 	copy->has_source = !hop_find(&usual, &(struct flow){ .remote = request->flow.remote },
 				     request->interface) &&
 			   endpoint_same_address(&usual.source, &request->flow.local);
@@ -183,26 +182,21 @@ int kernel_copy_open(struct kernel_copy *copy, const struct tx_channel_request *
 	return error;
 }
 
-static bool send_one(const struct kernel_copy *copy, const struct msghdr *message)
+size_t kernel_copy_reserve(struct kernel_copy *copy, const struct tx_channel_request *request,
+			   const struct datagram *datagrams, size_t count)
 {
-	long result = -EAGAIN;
+	size_t taken = 0;
 
-	for (unsigned int waits = 0; result == -EAGAIN && waits < ROOM_WAITS; waits++) {
-		struct pollfd room = { .fd = ownfd_number(&copy->fd), .events = POLLOUT };
-		struct timespec pause = clock_to_timespec(MILLISECOND);
-
-		result = sys_call(SYS_sendmsg, room.fd, message, MSG_NOSIGNAL);
-		if (result == -EAGAIN)
-			sys_call(SYS_ppoll, &room, 1, &pause, NULL, SYS_SIGSET_SIZE);
-	}
-	return result >= 0;
+	if (!send_room_find(&copy->room, ownfd_number(&copy->fd), *request->fd))
+		return 0;
+	while (taken < count && (copy->room.left > 0 || datagrams[taken].flags & DATAGRAM_JOINED))
+		send_room_charge(&copy->room, datagrams[taken++].size);
+	return taken;
 }
 
-bool kernel_copy_send(const struct kernel_copy *copy, const struct tx_channel_request *request,
-		      const struct datagram *datagrams, size_t count)
+size_t kernel_copy_send(struct kernel_copy *copy, const struct tx_channel_request *request,
+			const struct datagram *datagrams, size_t count)
 {
-	bool has_sent_all = true;
-
 	for (size_t next = 0; next < count;) {
 		const struct datagram *first = &datagrams[next++];
 		struct envelope envelope = { .flow = request->flow,
@@ -222,9 +216,12 @@ bool kernel_copy_send(const struct kernel_copy *copy, const struct tx_channel_re
 		if (envelope.segment || !copy->has_source ||
 		    first->traffic_class != copy->traffic_class)
 			envelope_fill(&envelope, &message, &space);
-		has_sent_all &= send_one(copy, &message);
+		if (sys_call(SYS_sendmsg, ownfd_number(&copy->fd), &message, MSG_NOSIGNAL) < 0)
+			return (size_t)(first - datagrams);
 	}
-	return has_sent_all;
+	/* Now, so that the next datagram's members do not wait for it. */
+	send_room_find(&copy->room, ownfd_number(&copy->fd), *request->fd);
+	return count;
 }
 
 /* The source counts too, or a sender could have another's datagrams dropped. */

@@ -9,6 +9,7 @@
  */
 #pragma once
 
+#include "base/send_room.h"
 #include "transport/datagram.h"
 
 struct kernel_copy {
@@ -16,14 +17,18 @@ struct kernel_copy {
 	uint32_t mark;
 	bool has_source; /* it need not be told which address to send from */
 	uint8_t traffic_class;
+	struct send_room room;
 };
 
 int kernel_copy_open(struct kernel_copy *copy, const struct tx_channel_request *request);
 /* Takes over the options of the program's socket that shape a packet and may change. */
 void kernel_copy_follow(const struct kernel_copy *copy, const struct tx_channel_request *request);
-/* Waits for room if need be. Returns false if the kernel refused one. */
-bool kernel_copy_send(const struct kernel_copy *copy, const struct tx_channel_request *request,
-		      const struct datagram *datagrams, size_t count);
+/* How many of the datagrams it has room for. With none, the program's own socket is to wait. */
+size_t kernel_copy_reserve(struct kernel_copy *copy, const struct tx_channel_request *request,
+			   const struct datagram *datagrams, size_t count);
+/* Returns how many the kernel took. */
+size_t kernel_copy_send(struct kernel_copy *copy, const struct tx_channel_request *request,
+			const struct datagram *datagrams, size_t count);
 
 struct marked_flow {
 	const struct arrival *arrival;

@@ -186,7 +186,7 @@ static bool is_as_asked(const struct shm_offer *offer, const struct mail *mail)
 {
 	const struct shm_mail *content = &mail->content;
 
-	return offer && offer->has_mailed && is_ring_size(content->ring_size) &&
+	return offer && offer->has_mailed && is_ring_size(content->ring_size, SHM_MAX_RING) &&
 	       (!offer->handshake.ring_size || content->ring_size <= offer->handshake.ring_size) &&
 	       content->spares <= offer->spares && mail->session->client_count < READY_SLOTS &&
 	       is_from_other_end(offer, mail);

@@ -35,7 +35,8 @@ struct publisher {
 	struct generation *current, *next; /* that one is on offer */
 	_Atomic bool has_news;
 	bool omits_copy;
-	uint64_t last_look; /* by the wall clock, which each datagram needs anyway */
+	uint32_t route_news; /* the count that it has acted on */
+	uint64_t last_look;  /* by the wall clock, which each datagram needs anyway */
 	/* The current generation's members. */
 	uint32_t reader_count;
 	struct member_page *pages[MAX_MEMBERS];
@@ -50,6 +51,10 @@ struct publisher {
 	bool is_stale; /* the current generation is to be replaced */
 	uint64_t offer_expires, next_review, reviewed_at;
 	enum reason outcome;
+	/* The cookies of sockets that have left for the kernel, and may have no presence meanwhile.
+	 */
+	uint64_t absent[MAX_MEMBERS];
+	uint32_t absent_count;
 };
 
 /* group_members.c: these take reactor_lock themselves. */

@@ -32,7 +32,7 @@ static int attach(struct handshake *handshake, struct session *session, enum shm
 		       : -ENOMEM;
 }
 
-const struct handshake_kind handshake_for_link = { ring_slot_size, attach };
+const struct handshake_kind handshake_for_link = { ring_slot_size, attach, SHM_MAX_RING };
 
 bool rendezvous_is_crowded(void)
 {

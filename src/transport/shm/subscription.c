@@ -83,7 +83,8 @@ static int attach(struct handshake *handshake, struct session *session, enum shm
 	return 0;
 }
 
-static const struct handshake_kind handshake_for_member = { member_page_size, attach };
+static const struct handshake_kind handshake_for_member = { member_page_size, attach,
+							    SHM_MAX_RING };
 
 /* Through the kernel too, whoever has the source's port may send from any of this host's addresses.
  */
