@@ -151,9 +151,9 @@ static int make_session_memory(struct session_identity *identity, struct parcel 
 	return answer->fds[SESSION_MEMORY] < 0 ? answer->fds[SESSION_MEMORY] : 0;
 }
 
-uint32_t agree_on_ring_size(uint32_t own, uint32_t peers)
+uint32_t agree_on_ring_size(uint32_t most, uint32_t own, uint32_t peers)
 {
-	if (!is_ring_size(peers, handshake->kind->max_ring))
+	if (!is_ring_size(peers, most))
 		return own ? own : SHM_DEFAULT_RING;
 	return own ? (uint32_t)min_u64(own, peers) : peers;
 }
@@ -171,7 +171,8 @@ static int host_link(struct handshake *handshake, const struct shm_message *hell
 		identity = session->identity;
 	answer->message.session = identity.name;
 	answer->message.session_side = !identity.side;
-	answer->message.ring_size = agree_on_ring_size(handshake->ring_size, hello->ring_size);
+	answer->message.ring_size = agree_on_ring_size(handshake->kind->max_ring,
+						       handshake->ring_size, hello->ring_size);
 	answer->fds[LINK_MEMORY] =
 		sys_memfd("shunt-link", handshake->kind->memory_size(answer->message.ring_size));
 	if (answer->fds[LINK_MEMORY] < 0)

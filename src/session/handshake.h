@@ -34,7 +34,7 @@ enum reason handshake_finish(struct handshake *handshake);
 
 bool is_ring_size(uint32_t size, uint32_t most);
 /* Neither end can make the other map more than it has chosen to. 0 is no choice. */
-uint32_t agree_on_ring_size(uint32_t own, uint32_t peers);
+uint32_t agree_on_ring_size(uint32_t most, uint32_t own, uint32_t peers);
 /* Memory that could shrink, or huge pages that could run out, would let the peer raise SIGBUS here.
  */
 bool is_safe_memory(int fd, size_t size, bool for_writing);

@@ -143,7 +143,8 @@ static int add_block(struct session *session, struct ring_slot *slot, uint8_t *s
 static enum reason answer(struct shm_offer *offer, const struct mail *mail)
 {
 	struct session *session = mail->session;
-	struct ring_slot slot = { .ring_size = agree_on_ring_size(offer->handshake.ring_size,
+	struct ring_slot slot = { .ring_size = agree_on_ring_size(SHM_MAX_RING,
+								  offer->handshake.ring_size,
 								  mail->content.ring_size) };
 	struct shm_mail reply = mail_of(offer, MAIL_ANSWER);
 	enum reason reason = REASON_NO_MEMORY;

@@ -12,8 +12,11 @@
 #include "address.h"
 #include "talk.h"
 
-/* As much as the host allows, which is what such programs ask for. */
-#define RECEIVE_BUFFER (64 * (int)MIB)
+/* For video as much as the host allows, which is what such programs ask for. */
+#define VIDEO_BUFFER (64 * (int)MIB)
+#define MEMBER_BUFFER (256 * (int)KIB)
+/* Sent before measuring, so that no page of a group's ring is touched for the first time. */
+#define LAP_SIZE (2 * MIB)
 /* The kernel charges a datagram at most this. */
 #define CHARGE(size) (2 * (size) + KIB)
 #define MAX_BURST 1024
@@ -95,7 +98,7 @@ static int open_receiver(struct worker *worker)
 	const int fd = worker_check(socket(AF_INET, SOCK_DGRAM, 0), "open a socket");
 	struct sockaddr_storage bound;
 
-	set_option(fd, SOL_SOCKET, SO_RCVBUF, RECEIVE_BUFFER);
+	set_option(fd, SOL_SOCKET, SO_RCVBUF, orders->members ? MEMBER_BUFFER : VIDEO_BUFFER);
 	setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &loss_time, sizeof(loss_time));
 	/* The first sets it only afterwards, lest the kernel pick a port that others share. */
 	set_option(fd, SOL_SOCKET, SO_REUSEADDR, address.sin_port != 0);
@@ -282,7 +285,10 @@ static void send_feed(struct feed *feed)
 		set_option(fd, SOL_UDP, UDP_SEGMENT, (int)feed->size);
 	worker_check(connect(fd, (const struct sockaddr *)&address, sizeof(address)), "connect");
 	await_upgrade(feed);
-	send_for(feed, worker_warm_up_time(worker));
+	do
+		send_for(feed, worker_warm_up_time(worker));
+	while (shunt_is_loaded() && feed->board->fast_sockets &&
+	       feed->number * feed->size < LAP_SIZE && orders->trial.test == TEST_FANOUT);
 	exchange(feed, KIND_BEGIN);
 	worker_begin(worker, fd);
 	send_for(feed, orders->trial.time);
