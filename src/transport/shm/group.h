@@ -9,6 +9,7 @@
 #pragma once
 
 #include "base/name.h"
+#include "base/sys.h"
 #include "ring/group_ring.h"
 #include "session/handshake.h"
 #include "transport/transport.h"
@@ -47,6 +48,20 @@ struct member_page {
 static inline uint64_t member_head(uint64_t generation, uint64_t position)
 {
 	return position + (generation << 48);
+}
+
+/* At one offset in every page, the flags of a few members would push each other out of the cache.
+ */
+static inline struct member_page *member_page_map(int memory_fd, uint64_t member_cookie)
+{
+	struct member_page *places = sys_map(MEMBER_PAGE_SIZE, memory_fd);
+
+	return places ? &places[member_cookie % (MEMBER_PAGE_SIZE / sizeof(*places))] : NULL;
+}
+
+static inline void member_page_unmap(struct member_page *page)
+{
+	sys_unmap((char *)page - (uintptr_t)page % MEMBER_PAGE_SIZE, MEMBER_PAGE_SIZE);
 }
 
 static inline size_t member_page_size(uint32_t ring_size)

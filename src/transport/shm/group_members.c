@@ -51,7 +51,7 @@ void member_dismiss(struct member *member)
 		lock_take(&reactor_lock);
 		session_leave(member->session, &member->client);
 		lock_drop(&reactor_lock);
-		sys_unmap(member->page, MEMBER_PAGE_SIZE);
+		member_page_unmap(member->page);
 	}
 	member->publisher->member_count--;
 	list_remove(&member->node);
@@ -80,7 +80,7 @@ static int attach(struct handshake *handshake, struct session *session, enum shm
 	struct member *member = container_of(handshake, struct member, handshake);
 
 	(void)side, (void)size;
-	member->page = sys_map(MEMBER_PAGE_SIZE, memory_fd);
+	member->page = member_page_map(memory_fd, handshake->owner.cookie);
 	if (!member->page)
 		return -ENOMEM;
 	member->session = session;
@@ -209,7 +209,7 @@ void members_forget(struct publisher *publisher)
 		struct member *member = container_of(node, struct member, node);
 
 		if (member->page)
-			sys_unmap(member->page, MEMBER_PAGE_SIZE);
+			member_page_unmap(member->page);
 		pool_free(&member_pool, member);
 	}
 }

@@ -424,7 +424,7 @@ static void forget(struct shm_subscriber *member)
 {
 	subscriptions_for_each(subscription, member) {
 		if (subscription->page)
-			sys_unmap(subscription->page, MEMBER_PAGE_SIZE);
+			member_page_unmap(subscription->page);
 		group_ring_unmap(&subscription->current.ring);
 		group_ring_unmap(&subscription->next.ring);
 		group_ring_unmap(&subscription->offered.ring);

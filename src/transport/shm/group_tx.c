@@ -147,6 +147,11 @@ static ALWAYS_INLINE void publish(const struct publisher *publisher,
 		if (i + 1 == count || !(datagrams[i + 1].flags & DATAGRAM_JOINED))
 			group_ring_publish(ring);
 	}
+	/* Members have these lines from the last lap, and the next sends would wait for them. */
+	for (size_t line = 0; datagrams->size <= SMALL_WRITE && line < CACHE_LINE;
+	     line += CACHE_LINE / 2)
+		prefetch_for_write(ring->data +
+				   ((ring->position + WRITE_AHEAD + line) & (ring->size - 1)));
 }
 
 /* Returns how many. The program's own socket sends the rest by the new way, or gets the error. */

@@ -68,7 +68,7 @@ static int attach(struct handshake *handshake, struct session *session, enum shm
 		  int memory_fd, uint32_t size)
 {
 	struct subscription *subscription = container_of(handshake, struct subscription, handshake);
-	struct member_page *page = sys_map(MEMBER_PAGE_SIZE, memory_fd);
+	struct member_page *page = member_page_map(memory_fd, handshake->own_cookie);
 
 	(void)side, (void)size;
 	if (!page)
@@ -178,7 +178,7 @@ void subscription_finish(struct subscription *subscription)
 	subscription_tell(subscription, MEMBER_CLOSED);
 	if (subscription->page) {
 		session_leave(subscription->session, &subscription->client);
-		sys_unmap(subscription->page, MEMBER_PAGE_SIZE);
+		member_page_unmap(subscription->page);
 	}
 	subscription->page = NULL;
 	group_ring_unmap(&subscription->offered.ring);
