@@ -117,6 +117,7 @@ static enum reason offer(struct publisher *publisher, uint32_t size, uint64_t no
 			       : reason_of_shortage(memory_fd);
 	}
 	next->id = ++last_id;
+	next->flags_read_at = 0;
 	publisher->next = next;
 	publisher->is_stale = false;
 	publisher->offer_expires = now + OFFER_LIFETIME;

@@ -19,6 +19,12 @@
 /* A publisher that omits the kernel's copy has looked for newcomers within this time. */
 #define PUBLISHER_LOOK_INTERVAL MILLISECOND
 
+/*
+ * So that members do not add to the cost of each send, a publisher reads their flags at most this
+ * often. A member that sets one lets that time pass before it relies on it.
+ */
+#define MEMBER_FLAGS_INTERVAL MICROSECOND
+
 /* What a member writes first, and what the publisher answers if it admits it. */
 struct group_greeting {
 	uint64_t cookie; /* of its UDP socket */

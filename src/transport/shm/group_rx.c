@@ -179,16 +179,26 @@ static uint32_t phases(const struct subscription *subscription)
 	       (next ? atomic_load(&next->phase) : 0);
 }
 
+/* From then on, a send that has not seen a flag which was set before shows in its ring's phase. */
+static void let_flags_be_read(void)
+{
+	for (const uint64_t end = clock_now() + MEMBER_FLAGS_INTERVAL; clock_now() <= end;)
+		cpu_relax();
+}
+
 static bool arm(struct subscriber *subscriber)
 {
+	uint32_t were_all = MEMBER_ARMED;
 	bool is_armed = true;
 
+	subscriptions_for_each(subscription, member_of(subscriber))
+		if (subscription->current.ring.header)
+			were_all &= atomic_fetch_or(&subscription->page->flags, MEMBER_ARMED);
+	if (!were_all)
+		let_flags_be_read();
 	subscriptions_for_each(subscription, member_of(subscriber)) {
 		int spins = 0;
 
-		if (!subscription->current.ring.header)
-			continue;
-		atomic_fetch_or(&subscription->page->flags, MEMBER_ARMED);
 		while (phases(subscription) & GROUP_RING_PUBLISHING && ++spins < PUBLISH_SPINS)
 			cpu_relax();
 		is_armed &= spins < PUBLISH_SPINS;
@@ -312,6 +322,7 @@ static void await_send(const struct subscription *subscription)
 {
 	const uint64_t deadline = clock_now() + SEND_PATIENCE;
 
+	let_flags_be_read();
 	while (phases(subscription) && clock_now() < deadline)
 		sys_sleep(SEND_NAP);
 }

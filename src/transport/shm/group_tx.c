@@ -190,11 +190,14 @@ static size_t send_datagrams(struct tx_channel *tx, const struct datagram *datag
 		return 0;
 	header = current->ring.header;
 	prefetch_for_write(&header->tail);
-	now = clock_read(CLOCK_REALTIME);
 	/* Sequentially consistent: a member that sets a flag sees this, or this sees the flag. */
 	atomic_store(&header->phase, GROUP_RING_PUBLISHING);
-	for (uint32_t i = 0; i < publisher->reader_count; i++)
-		flags |= atomic_load(&publisher->pages[i]->flags);
+	now = clock_read(CLOCK_REALTIME);
+	if (now - current->flags_read_at >= MEMBER_FLAGS_INTERVAL) {
+		current->flags_read_at = now;
+		for (uint32_t i = 0; i < publisher->reader_count; i++)
+			flags |= atomic_load(&publisher->pages[i]->flags);
+	}
 	if (unlikely(flags & MEMBER_LEAVING)) {
 		store_release(&header->phase, GROUP_RING_IDLE);
 		generations_stop(publisher);

@@ -13,6 +13,7 @@ struct generation {
 	struct group_ring ring;
 	struct kernel_copy copy;
 	uint64_t id;
+	uint64_t flags_read_at; /* by the wall clock */
 };
 
 /* A caller until it has a page. */
