@@ -55,7 +55,7 @@ TEST_IN_C(ShmGroupChanges, ASenderFollowsTheRoute)
 	group_make_fast(&there, 1);
 }
 
-TEST_IN_C(ShmGroupChanges, APlainMemberMissesNothingWhenTheAddressChanges)
+TEST_IN_C(ShmGroupChanges, EachMemberGetsOneCopyWhenTheAddressChanges)
 {
 	struct pair feed, plain;
 
@@ -67,6 +67,8 @@ TEST_IN_C(ShmGroupChanges, APlainMemberMissesNothingWhenTheAddressChanges)
 	pair_send(&feed, SMALL);
 	CHECK(kernel_has_input(plain.receiver));
 	group_receive_plainly(&plain, SMALL);
+	pair_receive(&feed, SMALL);
+	check_is_empty(feed.receiver);
 }
 
 TEST_IN_C(ShmGroupChanges, TheFirstSendAfterALinkGoesDownFails)
@@ -77,6 +79,7 @@ TEST_IN_C(ShmGroupChanges, TheFirstSendAfterALinkGoesDownFails)
 	feed = fast_feed();
 	run("ip link set " NET_INTERFACE " down");
 	CHECK_FAILS(sendto(feed.sender, "x", 1, 0, &feed.to.any, feed.to.size), ENETUNREACH);
+	check_is_empty(feed.receiver);
 }
 
 TEST_IN_C(ShmGroupChanges, ASlowLinkRefusesANonBlockingSend)

@@ -85,9 +85,9 @@ static NOINLINE void check_route(struct publisher *publisher)
 }
 
 /* Returns whether it was time to. */
-static ALWAYS_INLINE bool look(struct publisher *publisher, uint64_t now)
+static ALWAYS_INLINE bool look(struct publisher *publisher, uint64_t now, uint64_t interval)
 {
-	if (likely(now - publisher->last_look < PUBLISHER_LOOK_INTERVAL))
+	if (likely(now - publisher->last_look < interval))
 		return false;
 	publisher->last_look = now;
 	reactor_poll();
@@ -101,7 +101,7 @@ static enum reason state(struct tx_channel *tx)
 	struct publisher *publisher = publisher_of(tx);
 
 	if (!publisher->outcome &&
-	    (look(publisher, clock_read(CLOCK_REALTIME)) || publisher->has_news))
+	    (look(publisher, clock_wall(), PUBLISHER_LOOK_INTERVAL) || publisher->has_news))
 		review(publisher);
 	if (publisher->outcome)
 		return publisher->outcome;
@@ -192,13 +192,15 @@ static size_t send_datagrams(struct tx_channel *tx, const struct datagram *datag
 	prefetch_for_write(&header->tail);
 	/* Sequentially consistent: a member that sets a flag sees this, or this sees the flag. */
 	atomic_store(&header->phase, GROUP_RING_PUBLISHING);
-	now = clock_read(CLOCK_REALTIME);
+	now = clock_wall();
+	/* After a pause the route may have changed, and what is published cannot be taken back. */
+	has_looked = look(publisher, now, PUBLISHER_LOOK_INTERVAL);
 	if (now - current->flags_read_at >= MEMBER_FLAGS_INTERVAL) {
 		current->flags_read_at = now;
 		for (uint32_t i = 0; i < publisher->reader_count; i++)
 			flags |= atomic_load(&publisher->pages[i]->flags);
 	}
-	if (unlikely(flags & MEMBER_LEAVING)) {
+	if (unlikely(flags & MEMBER_LEAVING || publisher->outcome)) {
 		store_release(&header->phase, GROUP_RING_IDLE);
 		generations_stop(publisher);
 		return 0;
@@ -207,7 +209,8 @@ static size_t send_datagrams(struct tx_channel *tx, const struct datagram *datag
 	store_release(&header->phase, GROUP_RING_COPYING);
 	if (unlikely(flags & MEMBER_ARMED))
 		wake_readers(publisher);
-	has_looked = look(publisher, now);
+	/* Early, so that a busy sender never has to look first. */
+	has_looked |= look(publisher, now, PUBLISHER_LOOK_INTERVAL / 2);
 	if (!publisher->omits_copy || unlikely(load_relaxed(&publisher->has_news)))
 		count = send_copies(publisher, datagrams, count);
 	store_release(&header->phase, GROUP_RING_IDLE);
