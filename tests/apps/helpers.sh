@@ -10,7 +10,8 @@ enter_side() {
 	export HOME=$dir LC_ALL=C SHUNT_CONFIG=${SHUNT_CONFIG:-/dev/null}
 	unset "${!http_proxy@}" "${!https_proxy@}" "${!all_proxy@}" "${!HTTPS_PROXY@}" "${!ALL_PROXY@}"
 	# A busy machine keeps a reader waiting for a processor, and the proof must not depend on that.
-	export SHUNT_STREAM_STALL=${SHUNT_STREAM_STALL:-1s} SHUNT_RDMA_TIMEOUT=${SHUNT_RDMA_TIMEOUT:-5s}
+	[[ ${traits:?} == *' defaults '* ]] ||
+		export SHUNT_STREAM_STALL=${SHUNT_STREAM_STALL:-1s} SHUNT_RDMA_TIMEOUT=${SHUNT_RDMA_TIMEOUT:-5s}
 	host=127.0.0.1 host6=::1 launch=() servers=()
 	if [[ $path == rdma ]]; then
 		host=192.0.2.1 host6=2001:db8::1

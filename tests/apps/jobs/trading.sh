@@ -1,8 +1,8 @@
 # shellcheck shell=bash disable=SC2154 # See ../side and ../helpers.sh.
 
-job ab_feed lab any_path
-job zeromq lab plain_peers few_in_lab
-job quickfix lab plain_peers slow
+job ab_feed lab defaults any_path
+job zeromq lab defaults plain_peers few_in_lab
+job quickfix lab defaults plain_peers slow
 
 ab_feed=$BUILD_DIR/tests/ab_feed
 ab_lines=(239.1.1.1 239.1.2.1 5020)

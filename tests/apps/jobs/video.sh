@@ -1,10 +1,10 @@
 # shellcheck shell=bash disable=SC2154 # See ../side and ../helpers.sh.
 
-job video_gstreamer_unicast lab slow
-job video_gstreamer_multicast lab any_path slow
-job video_gstreamer_multicast_iface lab any_path slow
-job video_ffmpeg_multicast lab any_path slow_in_lab
-job video_srt lab slow
+job video_gstreamer_unicast lab defaults slow
+job video_gstreamer_multicast lab defaults any_path slow
+job video_gstreamer_multicast_iface lab defaults any_path slow
+job video_ffmpeg_multicast lab defaults any_path slow_in_lab
+job video_srt lab defaults slow
 
 video_group=239.1.0.1
 

@@ -11,6 +11,8 @@ import sys
 import zmq
 
 TOPICS = (b"quotes", b"trades")
+# The publisher is at most two of these ahead. A backlog beyond the ring would go through the kernel.
+STRIDE = 20
 
 
 def message(topic: bytes, number: int) -> list[bytes]:
@@ -29,6 +31,8 @@ def publish(context: zmq.Context, endpoint: str, count: int) -> None:
     while not control.poll(100):
         publisher.send_multipart([TOPICS[0], b"hello"])
     for number in range(count):
+        if number and number % STRIDE == 0:
+            control.recv()
         for topic in TOPICS:
             publisher.send_multipart(message(topic, number))
     signal.pause()
@@ -60,6 +64,8 @@ def subscribe(context: zmq.Context, endpoint: str, count: int) -> None:
     for number in range(count):
         first, second = (message(topic, number) for topic in TOPICS)
         moved += expect(one, first) + expect(both, first) + expect(both, second)
+        if (number + 1) % STRIDE == 0:
+            control.send(b"")
     print(moved)
 
 
