@@ -9,7 +9,7 @@
 #include "udp/dup_filter.h"
 #include "udp/internal.h"
 
-#define COPIES_PER_CALL 32
+#define COPIES_PER_CALL 48
 /* What only the kernel has brought waits this long once RDMA is silent, and so long at most. */
 #define SILENCE (10 * MILLISECOND)
 #define LONGEST_DELAY (100 * MILLISECOND)
@@ -82,6 +82,8 @@ bool copies_purge(struct dgram *dgram)
 		}
 		sys_call(SYS_recvfrom, dgram_fd(dgram), NULL, 0, MSG_DONTWAIT, NULL, NULL);
 		dup_filter_note(dup_filter, receiver->chosen_hash, true);
+		/* Batches wait for the samples, and nothing but copies may ever come. */
+		receiver->local.samples_left -= receiver->local.samples_left != 0;
 	}
 	/* More may be there, which no arrival would tell a sleeper of. */
 	wait_queue_wake(&dgram->pollable.waiters);
@@ -172,6 +174,11 @@ static bool may_batch(const struct dgram *dgram)
 	       !(receiver->local.subscriber && receiver->local.subscriber->count) &&
 	       !dgram->options.flow.remote.port && !dgram->options.value[DGRAM_RECVERR] &&
 	       !dgram->options.value[DGRAM_RECVERR6];
+}
+
+bool copies_explain_all(const struct dgram *dgram)
+{
+	return dgram->receiver.copies.sources && !dgram->receiver.copies.plain_sources;
 }
 
 uint64_t copies_deadline(const struct dgram *dgram)

@@ -120,6 +120,8 @@ bool copies_is_second(struct dgram *dgram, const struct queued *next);
 bool copies_purge(struct dgram *dgram);
 /* Does so in batches, or not yet. Returns false if the kernel still has to be asked. */
 bool copies_settle(struct dgram *dgram, bool has_backlog);
+/* Whether RDMA brings datagrams from every source that the kernel does. */
+bool copies_explain_all(const struct dgram *dgram);
 /* Whether they cannot be left until the backlog has been read. */
 bool copies_crowd_kernel(const struct dgram *dgram);
 /* When copies_settle() will leave them no longer, on the coarse clock, or FOREVER. */

@@ -191,7 +191,7 @@ void local_groups_review(struct dgram *dgram, uint64_t now)
 		weigh_sample(dgram, now);
 	}
 	if (local->has_heard && !dgram->side[RX].blockers && now >= local->next_look &&
-	    pollable_wait_is_known(&dgram->pollable)) {
+	    !copies_explain_all(dgram) && pollable_wait_is_known(&dgram->pollable)) {
 		local->samples_left = SAMPLES;
 		local->last_flow = (struct flow){ 0 };
 		local->pause = min_u64(2 * local->pause + FIRST_PAUSE, LAST_PAUSE);

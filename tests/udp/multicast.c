@@ -335,25 +335,41 @@ static struct pair settled_mirrored_feed(void)
 	return feed;
 }
 
-TEST_IN_C(Multicast, AMirrorsCopiesAreReadInBatchesAndHoldUpNoDelivery)
+static void count_calls_on(int fd)
 {
 	static const long calls[] = { SYS_recvfrom, SYS_recvmsg, SYS_recvmmsg, SYS_ppoll,
 				      SYS_ioctl };
-	struct pair feed = settled_mirrored_feed();
 	struct call_filter filter;
 
-	counted_fd = feed.receiver;
+	counted_fd = fd;
 	call_filter_init(&filter, calls, 5, SECCOMP_RET_USER_NOTIF, SECCOMP_RET_ALLOW);
-	for (int i = 0; i < 128; i++)
-		pair_send(&feed, SMALL);
-	await_arrivals();
 	call_supervise(&filter, count_member_call);
-	for (int i = 0; i < 128; i++)
+}
+
+/* Each burst is read to its end. The kernel has brought the first datagrams alone, as it does. */
+TEST_IN_C(Multicast, AMirrorsCopiesAreReadInBatchesAndHoldUpNoDelivery)
+{
+	struct pair feed = settled_mirrored_feed();
+
+	for (int i = 0; i < 12; i++) {
+		pair_send_plainly(&feed, SMALL);
 		pair_receive(&feed, SMALL);
-	CHECK_EQ(member_calls == 0, is_fast_run());
-	check_is_empty(feed.receiver);
-	CHECK(!is_fast_run() || member_calls <= 128 / 32);
-	CHECK(!kernel_has_input(feed.receiver));
+		usleep(5000);
+	}
+	count_calls_on(feed.receiver);
+	/* The first burst pays for having found out where those were sent to. */
+	for (int burst = 0; burst < 3; burst++) {
+		for (int i = 0; i < 128; i++)
+			pair_send(&feed, SMALL);
+		await_arrivals();
+		member_calls = 0;
+		for (int i = 0; i < 128; i++)
+			pair_receive(&feed, SMALL);
+		CHECK(!burst || (member_calls == 0) == is_fast_run());
+		check_is_empty(feed.receiver);
+		CHECK(!burst || !is_fast_run() || member_calls <= 128 / 32);
+		CHECK(!kernel_has_input(feed.receiver));
+	}
 }
 
 TEST_IN_C(Multicast, EachPathOfAMirrorMakesUpForTheOthersLosses)
