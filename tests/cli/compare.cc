@@ -61,9 +61,10 @@ TEST_F(Compare, RunsARowAndProvesItsPath)
 	if (CPU_COUNT(&cpus) < 2)
 		case_skip("needs two CPUs");
 	/* As its second half, which installs and builds nothing. */
-	EXPECT_TRUE(has(ok("ln -s \"$BUILD\"/{shunt,tabulate} .; BUILD_DIR=. COMPARE_SCRATCH=. "
-			   "SHUNT_STREAM_STALL=1min \"$SOURCE/tools/compare\" -r 1 floor"),
-			{ "64 B one way", "cache line", " shm ", "<= 2x", "of 1 targets met" }));
+	EXPECT_TRUE(has(
+		ok("ln -s \"$BUILD\"/{shunt,tabulate} .; BUILD_DIR=. COMPARE_SCRATCH=. "
+		   "SHUNT_STREAM_STALL=1min \"$SOURCE/tools/compare\" -r 1 floor tcp-epoll"),
+		{ "64 B one way", "cache line", " shm ", "<= 2x", "epoll", "of 2 targets met" }));
 	EXPECT_TRUE(has(read("compare.tsv"), { "floor\t", "\tshm\t" }));
 }
 

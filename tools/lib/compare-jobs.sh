@@ -176,7 +176,13 @@ hold_idle_connections() {
 sockperf_epoll_job() {
 	local letter=${1:0:1}
 	launcher=("$BUILD_DIR/shunt" run)
-	[[ $side == shunt ]] || { sockperf_latency_job "$1" && return; }
+	if [[ $side != shunt ]]; then
+		sockperf_at "$1"
+		serve sockperf server "${address[@]}"
+		ping_pong "${address[@]}"
+		record "$(path_of $((exchanges * 128)))" "${found[1]} * 1000"
+		return
+	fi
 	echo "${letter^}:127.0.0.1:$port" >"$scratch/client-feed"
 	echo "T:127.0.0.1:$port" | sort -u - "$scratch/client-feed" >"$scratch/server-feed"
 	serve sockperf server -f "$scratch/server-feed" -F epoll
