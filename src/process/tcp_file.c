@@ -26,7 +26,10 @@ static void close_file(struct file *file)
 
 static void free_file(struct file *file)
 {
-	pool_free(&tcp_pool, container_of(file, struct tcp, file));
+	struct tcp *tcp = container_of(file, struct tcp, file);
+
+	error_queue_free(&tcp->stream.stamps.errors);
+	pool_free(&tcp_pool, tcp);
 }
 
 static void move_file(struct file *file, int fd)

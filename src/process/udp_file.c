@@ -20,6 +20,7 @@ static void close_file(struct file *file)
 
 static void free_file(struct file *file)
 {
+	error_queue_free(&dgram_of(file)->errors);
 	pool_free(&udp_pool, container_of(file, struct udp, file));
 }
 

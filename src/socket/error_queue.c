@@ -33,9 +33,12 @@ static size_t size_of(const struct entry *entry)
 
 static void free_memory(struct error_queue *queue)
 {
-	if (queue->memory)
-		sys_unmap(queue->memory, queue->size);
+	uint8_t *memory = queue->memory;
+
+	/* First, so that a child that is forked meanwhile does not unmap it again. */
 	queue->memory = NULL;
+	if (memory)
+		sys_unmap(memory, queue->size);
 	queue->size = queue->head = queue->tail = 0;
 }
 
@@ -286,9 +289,11 @@ void error_queue_restart_keys(struct error_queue *queue)
 	lock_drop(&queue->lock);
 }
 
-void error_queue_clear(struct error_queue *queue)
+void error_queue_free(struct error_queue *queue)
 {
+	if (!error_queue_is_used(queue))
+		return;
 	lock_reset(&queue->lock);
+	queue->count = 0;
 	free_memory(queue);
-	store_relaxed(&queue->count, 0);
 }

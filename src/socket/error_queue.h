@@ -51,8 +51,9 @@ ssize_t error_queue_read(struct error_queue *queue, int fd, struct msghdr *messa
 void error_queue_shift_keys(struct error_queue *queue, struct key_shift shift);
 /* The kernel counts from 0 again. */
 void error_queue_restart_keys(struct error_queue *queue);
-/* Drops the entries. In a forked child too, where they stay the parent's. */
-void error_queue_clear(struct error_queue *queue);
+/* Drops the entries, when no other thread can be using them. A forked child leaves them to its
+ * parent. */
+void error_queue_free(struct error_queue *queue);
 
 static inline bool error_queue_is_used(const struct error_queue *queue)
 {

@@ -101,7 +101,6 @@ void stream_close(struct stream *stream)
 {
 	stream_lock(stream);
 	end_connection(stream, true);
-	error_queue_clear(&stream->stamps.errors);
 	window_close(&stream->side[RX].window);
 	window_close(&stream->side[TX].window);
 	stream_unlock(stream);

@@ -95,8 +95,7 @@ void stream_inherit(struct stream *stream)
 		stream->side[direction].direct = false;
 		window_lose_link(&stream->side[direction].window);
 	}
-	if (error_queue_is_used(&stream->stamps.errors))
-		error_queue_clear(&stream->stamps.errors);
+	error_queue_free(&stream->stamps.errors);
 	stream->side[TX].unfinished = NULL;
 	lock_reset(&stream->side[TX].turn);
 	stream->stats = &stats_unlisted;

@@ -5,6 +5,8 @@ libshunt_so_SOURCES += \
 	src/udp/describe.c \
 	src/udp/dgram.h \
 	src/udp/dup_filter.c src/udp/dup_filter.h \
+	src/udp/group_entry.h \
+	src/udp/group_joins.c \
 	src/udp/groups.c \
 	src/udp/internal.h \
 	src/udp/life.c \

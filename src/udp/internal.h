@@ -165,7 +165,7 @@ void arrival_read(struct arrival *arrival, struct datagram *datagram, struct msg
 /* Adds the fast paths' drops to the count in a message that the kernel has filled. */
 void describe_drops(struct dgram *dgram, struct msghdr *message, size_t room);
 
-/* groups.c, with both locks. */
+/* groups.c and group_joins.c, with both locks. */
 bool option_is_membership(int level, int name);
 void groups_note_option(struct dgram *dgram, int level, int name, const void *value,
 			socklen_t size);
@@ -175,6 +175,7 @@ void groups_discover(struct dgram *dgram);
 void groups_report_silence(const struct dgram *dgram, enum reason reason);
 /* Whether the socket is a member of the group that such a datagram came to. */
 bool groups_include(struct dgram *dgram, const struct arrival *arrival);
+void groups_show_presence(const struct dgram *dgram);
 void groups_review(struct dgram *dgram, uint64_t now);
 /* The rx channel is gone, and with it every group's place in it. */
 void groups_forget_joins(struct dgram *dgram);

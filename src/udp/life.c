@@ -175,6 +175,7 @@ static void review(struct dgram *dgram)
 					  ? blockers_reason(dgram->side[RX].blockers)
 					  : REASON_PORT_SHARED);
 	attend(dgram);
+	groups_show_presence(dgram);
 	groups_review(dgram, now);
 	rx_channels_review(dgram, now);
 	routes_review(dgram, now);
@@ -379,7 +380,6 @@ void dgram_close(struct dgram *dgram)
 	local_groups_close(dgram);
 	groups_free(dgram);
 	rx_channels_free_rings(dgram, true);
-	error_queue_clear(&dgram->errors);
 	dup_filter_free(dgram->receiver.dup_filter);
 	dgram->receiver.dup_filter = NULL;
 	socket_watch_stop(&dgram->watch);
@@ -408,7 +408,7 @@ void dgram_inherit(struct dgram *dgram)
 	dgram->idle_timer = (struct timer){ 0 };
 	dgram->watch.active = false;
 	routes_forget(dgram);
-	error_queue_clear(&dgram->errors);
+	error_queue_free(&dgram->errors);
 	memset(receiver->rx_channels, 0, sizeof(receiver->rx_channels));
 	local_groups_forget(dgram);
 	groups_forget(dgram);

@@ -27,4 +27,4 @@ tests_fuzz_shm_SOURCES = tests/transport/shm/fuzz.c $(TCP_FILES) $(TRANSPORT_FIL
 EXTRA_PROGRAMS += tests/fuzz/group
 tests_fuzz_group_LDFLAGS = -fsanitize=fuzzer
 tests_fuzz_group_LDADD = libcommon.a
-tests_fuzz_group_SOURCES = tests/transport/shm/fuzz_group.c $(TRANSPORT_FILES)
+tests_fuzz_group_SOURCES = tests/transport/shm/fuzz_group.c tests/transport/shm/fuzz_input.h $(TRANSPORT_FILES)

@@ -1,17 +1,22 @@
 /* What on_fallback does for a socket's own reasons, and for a group's. */
+#include <arpa/inet.h>
 #include <stdio.h>
 #include <sys/mman.h>
 
 #include "udp/group.h"
 
+#define LOG_FD 201
+
 static void set_up(const char *action)
 {
-	char rules[128];
+	char settings[256];
 
-	snprintf(rules, sizeof(rules), "rules = ({ protocol = \"udp\"; on_fallback = \"%s\"; });\n",
-		 action);
-	group_set_up(rules);
-	MUST(dup2(MUST(memfd_create("log", 0)), STDERR_FILENO));
+	snprintf(settings, sizeof(settings),
+		 "log = { file = \"/proc/self/fd/%d\"; }; rdma = { peers = \"198.51.100.77\"; };\n"
+		 "rules = ({ protocol = \"udp\"; on_fallback = \"%s\"; });\n",
+		 LOG_FD, action);
+	group_set_up(settings);
+	MUST(dup2(MUST(memfd_create("log", 0)), LOG_FD));
 }
 
 static int count_lines(int fd, const char *reason)
@@ -19,7 +24,7 @@ static int count_lines(int fd, const char *reason)
 	char text[8192] = "", start[32];
 	int count = 0;
 
-	MUST(pread(STDERR_FILENO, text, sizeof(text) - 1, 0));
+	MUST(pread(LOG_FD, text, sizeof(text) - 1, 0));
 	snprintf(start, sizeof(start), "fd %d ", fd);
 	for (char *rest = text, *line; (line = strsep(&rest, "\n"));)
 		count += strstr(line, start) && strstr(line, reason);
@@ -94,6 +99,35 @@ TEST_IN_C(ShmOnFallback, AGroupThatNoFastPathServesFailsItsSender)
 		usleep(2000);
 	CHECK(!test_has_shunt() || errno == ENOLINK);
 	CHECK_EQ(count_lines(feed.sender, "multicast"), test_has_shunt());
+}
+
+/* A source that is none of this host's addresses stands for another host. */
+TEST_IN_C(ShmOnFallback, AGroupFromAnotherHostWithNoRuleFailsItsMember)
+{
+	struct sockaddr_in stranger = { AF_INET, 0, { inet_addr("198.51.100.77") }, { 0 } };
+	const struct in_addr interface = { inet_addr(NET_INTERFACE_IPV4) };
+	const int on = 1;
+	struct pair feed;
+
+	set_up("fail");
+	feed = group_open(NET_IPV4, 1);
+	feed.sender = (int)KERNEL_CALL(SYS_socket, AF_INET, SOCK_DGRAM, 0);
+	CHECK_EQ(KERNEL_CALL(SYS_setsockopt, feed.sender, SOL_IP, IP_TRANSPARENT, &on, sizeof(on)),
+		 0);
+	CHECK_EQ(KERNEL_CALL(SYS_setsockopt, feed.sender, SOL_IP, IP_MULTICAST_IF, &interface,
+			     sizeof(interface)),
+		 0);
+	CHECK_EQ(KERNEL_CALL(SYS_bind, feed.sender, &stranger, sizeof(stranger)), 0);
+	for (int i = 0; test_has_shunt() || i < 20; i++) {
+		char byte;
+
+		pair_send_plainly(&feed, 1);
+		if (recv(feed.receiver, &byte, 1, 0) < 0)
+			break;
+		usleep(2000);
+	}
+	CHECK(!test_has_shunt() || errno == ENOLINK);
+	CHECK_EQ(count_lines(feed.receiver, "multicast"), test_has_shunt());
 }
 
 TEST_IN_C(ShmOnFallback, APlainSenderFailsNoRead)

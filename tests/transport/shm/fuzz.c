@@ -8,35 +8,11 @@
 #include <unistd.h>
 
 #include "base/sys.h"
+#include "fuzz_input.h"
 #include "tcp/internal.h"
 #include "transport/shm/offer.h"
 
 #define BUFFER_SIZE (3 * SHM_MIN_RING)
-
-int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
-
-struct input {
-	const uint8_t *data;
-	size_t size;
-};
-
-static uint16_t take(struct input *input)
-{
-	const size_t count = min_size(sizeof(uint16_t), input->size);
-	uint16_t value = 0;
-
-	memcpy(&value, input->data, count);
-	input->data += count;
-	input->size -= count;
-	return value;
-}
-
-/* Out of line, so that a stack trace shows which check failed. */
-static NOINLINE void must(bool holds)
-{
-	if (!holds)
-		abort();
-}
 
 /* An honest answer with two of its bytes changed, if the input says so. */
 static void send_answer(int connection, struct input *input)

@@ -6,33 +6,8 @@
 #include <unistd.h>
 
 #include "base/sys.h"
-#include "base/unix.h"
+#include "fuzz_input.h"
 #include "transport/shm/publisher.h"
-
-int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
-
-struct input {
-	const uint8_t *data;
-	size_t size;
-};
-
-static uint16_t take(struct input *input)
-{
-	const size_t count = min_size(sizeof(uint16_t), input->size);
-	uint16_t value = 0;
-
-	memcpy(&value, input->data, count);
-	input->data += count;
-	input->size -= count;
-	return value;
-}
-
-/* Out of line, so that a stack trace shows which check failed. */
-static NOINLINE void must(bool holds)
-{
-	if (!holds)
-		abort();
-}
 
 static struct {
 	struct sink sink;
