@@ -45,7 +45,7 @@ void route_aim(struct dgram *dgram, struct route *route, const struct outgoing *
 bool route_advance(struct dgram *dgram, struct route *route);
 /* Acts on the route's on_fallback while the whole socket sends through the kernel. */
 void route_note_blockers(struct dgram *dgram, struct route *route);
-/* The tx channel did not take a datagram. */
+/* The tx channel did not take a datagram, or was not given it. */
 void route_fell_short(struct dgram *dgram, struct route *route);
 /* A datagram for this route needs the kernel. */
 void route_bypass(struct dgram *dgram, struct route *route);

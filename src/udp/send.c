@@ -152,6 +152,9 @@ static ALWAYS_INLINE struct route *make_plan(struct dgram *dgram, const struct m
 	}
 	route->sent++;
 	route_give_way(dgram, route);
+	/* Its channel may have to be emptied before it can take the next one in order. */
+	if (route->state == ROUTE_READY)
+		route_fell_short(dgram, route);
 	/* Other calls may make any number of datagrams. */
 	route->gap = is_plain && !plan->outgoing.segment && route->gap < GAP_UNKNOWN
 			     ? route->gap + 1

@@ -161,8 +161,9 @@ static uint16_t prepare_control(size_t index, size_t size)
 		add_control(index, SOL_IP, IP_PKTINFO, &origin, sizeof(struct in_pktinfo));
 	if (!below(4))
 		add_control(index, SOL_SOCKET, SO_TIMESTAMPING, &stamps, sizeof(stamps));
-	/* Whether a device or RDMA leaves segments together is open. */
-	if (!below(2) && size < 4000 && !(run.merges && run.is_group)) {
+	/* A device need not leave segments together, nor need a move to the kernel. */
+	if (!below(2) && size < 4000 &&
+	    !(run.merges && (run.is_group || !run.stays_fast || run.stamp))) {
 		segment = (uint16_t)(size / (1 + below(MOST_SEGMENTS)) + 1);
 		add_control(index, SOL_UDP, UDP_SEGMENT, &segment, sizeof(segment));
 	}
@@ -448,7 +449,9 @@ static void play(uint64_t seed)
 	run.merges = false;
 	/* The kernel loses the stamp of a group's datagram that it has to fragment. */
 	run.largest = run.is_group && below(2) ? 1400 : LARGEST;
-	run.stamp = run.is_group && run.largest == LARGEST ? 0 : SOF_TIMESTAMPING_TX_SCHED;
+	run.stamp = (run.is_group && run.largest == LARGEST) || !below(3)
+			    ? 0
+			    : SOF_TIMESTAMPING_TX_SCHED;
 	run.stays_fast = starts_fast;
 	wildcard = below(2) || run.is_group;
 	for (enum side side = PLAIN; side <= SHUNT; side++)

@@ -110,6 +110,26 @@ TEST_IN_C(DatagramStamps, AMessageMayAskForItsOwnOrForNone)
 	exchange_stamped(&pair, &key);
 }
 
+/* The first goes through the kernel, since the socket's waits have yet to be taken over. */
+TEST_IN_C(ShmDatagramStamps, TheFirstToAskKeepsItsPlaceAmongUnreadOnes)
+{
+	struct pair pair = pair_fast(NET_IPV4);
+
+	pair_send(&pair, SMALL);
+	pair_send(&pair, SMALL);
+	pair_receive(&pair, SMALL);
+	parcel_init(&parcel, &pair, SMALL);
+	parcel_add(&parcel, SOL_SOCKET, SO_TIMESTAMPING, &(int){ SOF_TIMESTAMPING_TX_SCHED },
+		   sizeof(int));
+	CHECK_EQ(sendmsg(pair.sender, &parcel.message, 0), SMALL);
+	for (int i = 0; i < 3; i++) {
+		pair_send(&pair, SMALL);
+		status_of(pair.sender);
+	}
+	while (pair.received < pair.sent)
+		pair_receive(&pair, SMALL);
+}
+
 TEST_IN_C(DatagramStamps, AMessageMayNameItsKey)
 {
 	uint32_t key;
