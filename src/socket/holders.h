@@ -11,12 +11,13 @@
 #include "base/procfs.h"
 #include "socket/blocker.h"
 
-#define RELAY_SLOTS 16
+/* Each relay of a socket takes the slot above the highest that is in use, so they lie in order. */
+#define RELAY_SLOTS (1 << 27)
 
 /* The bytes of the socket that are locked. Claims lie far above them. */
 enum socket_lock {
 	/* One for each relay's slot, as are SOCKET_LOCK_RELAY's. */
-	SOCKET_LOCK_FLUSH_WANTED = 0x53485400,
+	SOCKET_LOCK_FLUSH_WANTED = 0x40000000,
 	SOCKET_LOCK_FLUSHING = SOCKET_LOCK_FLUSH_WANTED + RELAY_SLOTS,
 	SOCKET_LOCK_FIN_WANTED = SOCKET_LOCK_FLUSHING + RELAY_SLOTS,
 	SOCKET_LOCK_KEPT,		 /* see tcp/keeper.h */

@@ -22,40 +22,55 @@ static bool is_locked(int fd, unsigned int byte)
 	return socket_lock(fd, F_GETLK, F_WRLCK, byte) > 0;
 }
 
-/* Whether another process is a relay in that slot or a later one. */
-static bool has_relay_from(int fd, unsigned int slot)
+/* The slot of some relay in another process, or the range's end. */
+static uint32_t find_relay(int fd, struct relay_slots slots)
 {
 	struct flock lock = { .l_type = F_WRLCK,
-			      .l_start = SOCKET_LOCK_RELAY + slot,
-			      .l_len = RELAY_SLOTS - slot };
+			      .l_start = SOCKET_LOCK_RELAY + (off_t)slots.first,
+			      .l_len = slots.end - slots.first };
 
-	return slot < RELAY_SLOTS && !sys_call(SYS_fcntl, fd, F_GETLK, &lock) &&
-	       lock.l_type != F_UNLCK;
+	if (!lock.l_len || sys_call(SYS_fcntl, fd, F_GETLK, &lock) || lock.l_type == F_UNLCK)
+		return slots.end;
+	return (uint32_t)min_u64(max_u64((uint64_t)lock.l_start - SOCKET_LOCK_RELAY, slots.first),
+				 slots.end);
 }
 
-/* Returns their slots. If the signal is not allowed, each still looks every few milliseconds. */
-static uint32_t poke_relays(int fd, bool for_flush)
+/* Moves the range's start to its first relay, if it has one. */
+static bool skip_to_relay(int fd, struct relay_slots *slots)
 {
-	uint32_t slots = 0;
+	struct relay_slots below = *slots;
 
-	for (unsigned int slot = 0; has_relay_from(fd, slot); slot++) {
-		const int pid = socket_lock(fd, F_GETLK, F_WRLCK, SOCKET_LOCK_RELAY + slot);
+	for (uint32_t slot; (slot = find_relay(fd, below)) < below.end;)
+		below.end = slot;
+	slots->first = below.end;
+	return slots->first < slots->end;
+}
+
+/* If the signal is not allowed, each still looks every few milliseconds. */
+static struct relay_slots poke_relays(int fd, bool for_flush)
+{
+	struct relay_slots poked = { 0 };
+
+	for (struct relay_slots rest = ALL_RELAYS; skip_to_relay(fd, &rest); rest.first++) {
+		const int pid = socket_lock(fd, F_GETLK, F_WRLCK, SOCKET_LOCK_RELAY + rest.first);
 
 		if (pid <= 0)
 			continue;
-		slots |= 1U << slot;
+		poked.end = rest.first + 1;
 		/* The request is a lock on the socket, where the peer cannot reach it. */
 		if (for_flush)
-			socket_lock(fd, F_OFD_SETLK, F_RDLCK, SOCKET_LOCK_FLUSH_WANTED + slot);
+			socket_lock(fd, F_OFD_SETLK, F_RDLCK,
+				    SOCKET_LOCK_FLUSH_WANTED + rest.first);
 		if (pid > 1)
 			sys_call(SYS_kill, pid, LOAN_SIGNAL);
 	}
-	return slots;
+	return poked;
 }
 
 bool loan_is_running(const struct stream *stream)
 {
-	return load_relaxed(word_of(stream)) & LOAN_LENT && has_relay_from(stream_fd(stream), 0);
+	return load_relaxed(word_of(stream)) & LOAN_LENT &&
+	       find_relay(stream_fd(stream), ALL_RELAYS) < RELAY_SLOTS;
 }
 
 bool loan_is_shared(const struct stream *stream)
@@ -95,35 +110,33 @@ void loan_settle(const struct stream *stream)
 	loan_end_turn(stream);
 }
 
-uint32_t loan_request_flush(int fd)
+struct relay_slots loan_request_flush(int fd)
 {
 	return poke_relays(fd, true);
 }
 
-uint32_t loan_check_flush(int fd, uint32_t slots)
+bool loan_is_flushing(int fd, struct relay_slots *slots)
 {
-	for (unsigned int slot = 0; slot < RELAY_SLOTS; slot++)
-		if (slots & 1U << slot && (!is_locked(fd, SOCKET_LOCK_RELAY + slot) ||
-					   (!is_locked(fd, SOCKET_LOCK_FLUSH_WANTED + slot) &&
-					    !is_locked(fd, SOCKET_LOCK_FLUSHING + slot))))
-			slots &= ~(1U << slot);
-	return slots;
+	for (; skip_to_relay(fd, slots); slots->first++)
+		if (is_locked(fd, SOCKET_LOCK_FLUSH_WANTED + slots->first) ||
+		    is_locked(fd, SOCKET_LOCK_FLUSHING + slots->first))
+			return true;
+	return false;
 }
 
 /* A relay does that when it takes up a request to flush, and the flush need not be waited for. */
 void loan_refresh(int fd)
 {
-	const uint32_t slots = loan_request_flush(fd);
+	struct relay_slots slots = loan_request_flush(fd);
 	uint64_t pause = FLUSH_POLL_INTERVAL;
 
-	for (unsigned int slot = 0, polls = 0; slot < RELAY_SLOTS && polls < REFRESH_POLLS;) {
-		if (slots & 1U << slot && is_locked(fd, SOCKET_LOCK_FLUSH_WANTED + slot) &&
-		    is_locked(fd, SOCKET_LOCK_RELAY + slot)) {
+	for (int polls = 0; polls < REFRESH_POLLS && skip_to_relay(fd, &slots);) {
+		if (is_locked(fd, SOCKET_LOCK_FLUSH_WANTED + slots.first)) {
 			sys_sleep(pause);
 			pause += pause / 4;
 			polls++;
 		} else {
-			slot++;
+			slots.first++;
 		}
 	}
 }
@@ -131,16 +144,18 @@ void loan_refresh(int fd)
 int loan_flush(const struct stream *stream)
 {
 	const int fd = stream_fd(stream);
-	uint32_t slots = loan_is_running(stream) ? loan_request_flush(fd) : 0;
+	struct relay_slots slots =
+		loan_is_running(stream) ? loan_request_flush(fd) : (struct relay_slots){ 0 };
 	uint64_t pause = FLUSH_POLL_INTERVAL;
+	bool is_flushing = slots.end;
 
-	for (int poll = 0; slots && poll < FLUSH_POLLS; poll++, pause += pause / 4) {
+	for (int poll = 0; is_flushing && poll < FLUSH_POLLS; poll++, pause += pause / 4) {
 		sys_sleep(pause);
-		slots = loan_check_flush(fd, slots);
+		is_flushing = loan_is_flushing(fd, &slots);
 		if (!(sys_poll_one(fd, POLLOUT) & ~(uint32_t)POLLERR))
 			break;
 	}
-	return slots ? -EAGAIN : 0;
+	return is_flushing ? -EAGAIN : 0;
 }
 
 bool loan_defer_fin(const struct stream *stream)
@@ -152,12 +167,12 @@ bool loan_defer_fin(const struct stream *stream)
 void loan_drain(struct stream *stream)
 {
 	struct lock *lock = &stream->side[TX].lock;
-	uint32_t slots = 0;
+	struct relay_slots slots = { 0 };
 
 	lock_take(lock);
 	if (stream->link && stream->eligibility.holders.shared && loan_flush(stream))
 		slots = loan_request_flush(stream_fd(stream));
-	while ((slots = loan_check_flush(stream_fd(stream), slots))) {
+	while (loan_is_flushing(stream_fd(stream), &slots)) {
 		lock_drop(lock);
 		sys_sleep(SLOW_POLL_INTERVAL);
 		lock_take(lock);

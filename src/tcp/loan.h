@@ -34,12 +34,17 @@ void loan_settle(const struct stream *stream);
  */
 void loan_refresh(int fd);
 
-/*
- * Asks the relays in other processes to forward what their borrowers have written so far. Returns a
- * bit for each one's slot, which loan_check_flush() clears when it is done or gone.
- */
-uint32_t loan_request_flush(int fd);
-uint32_t loan_check_flush(int fd, uint32_t slots);
+/* The slots of the relays that are waited for. */
+struct relay_slots {
+	uint32_t first, end;
+};
+
+#define ALL_RELAYS ((struct relay_slots){ 0, RELAY_SLOTS })
+
+/* Asks the relays in other processes to forward what their borrowers have written so far. */
+struct relay_slots loan_request_flush(int fd);
+/* Whether any is still at it. Drops the first ones that are done or gone. */
+bool loan_is_flushing(int fd, struct relay_slots *slots);
 /* Both, with a short wait. Returns -EAGAIN if those bytes are not all in the kernel socket yet. */
 int loan_flush(const struct stream *stream);
 /*

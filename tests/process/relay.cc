@@ -22,14 +22,14 @@ protected:
 	}
 
 	/* It comes to this process as an orphan. There is none in the reference run. */
-	static pid_t find_relay()
+	static pid_t find_relay(pid_t other_than = 0)
 	{
 		std::ifstream children("/proc/self/task/" + std::to_string(getpid()) + "/children");
 		std::string name;
 
 		for (pid_t child; children >> child;)
 			if (std::ifstream("/proc/" + std::to_string(child) + "/comm") >> name &&
-			    name == "shunt-relay")
+			    name == "shunt-relay" && child != other_than)
 				return child;
 		if (test_has_shunt())
 			case_skip("this kernel does not list a task's children");
@@ -411,6 +411,60 @@ TEST_F(Lent, ProgramThatReadsTheReclaimedBytesEndsCleanly)
 }
 
 using ShmLent = Lent;
+
+/* The peer does not read, so each helper's bytes stay in a relay of its own. */
+class ShmRelayQueue : public Lent
+{
+protected:
+	void SetUp() override
+	{
+		Lent::SetUp();
+		/* Without a stand-in's buffers, the helpers would wait for room. */
+		if (test_has_shunt())
+			end_fill(&server);
+		write_by_helper(256 * KiB);
+	}
+
+	void write_by_helper(size_t size)
+	{
+		EXPECT_EQ(child_wait(start_helper("send " + std::to_string(size))), 0);
+		end_sent(&server, size);
+	}
+
+	void receive_all()
+	{
+		end_receive(&client, server.out->written - client.in->read);
+	}
+};
+
+TEST_F(ShmRelayQueue, KeepsTheOrderOfManyHelpers)
+{
+	for (int helper = 0; helper < 40; helper++)
+		write_by_helper(100);
+	receive_all();
+}
+
+TEST_F(ShmRelayQueue, RelayDoesNotWaitForOneThatCameAfterIt)
+{
+	const pid_t first = find_relay();
+	const size_t in_first = server.out->written - client.in->read;
+
+	write_by_helper(100);
+
+	const pid_t second = find_relay(first);
+
+	/* Until it has seen its borrower go. */
+	usleep(LONG_MS * 1000);
+	if (second)
+		child_stop(second);
+	end_receive(&client, in_first);
+	EXPECT_TRUE(!first || child_wait(first) == 0);
+	write_by_helper(100);
+	MUST(shutdown(server.fd, SHUT_WR));
+	if (second)
+		MUST(kill(second, SIGCONT));
+	end_receive_to_eof(&client);
+}
 
 TEST_F(ShmLent, HolderThatIsKilledAfterTheLoanResets)
 {

@@ -10,8 +10,6 @@
 #define MAX_ROUNDS 16
 /* More than the kernel queues, since the borrower must find all that had arrived. */
 #define MAX_INPUT_ROUNDS 256
-/* Beside the slots in `earlier`. */
-#define AFTER_COURIER (1U << RELAY_SLOTS)
 
 long relay_read_stream(struct relay *relay, void *bytes, size_t size, int flags)
 {
@@ -91,7 +89,7 @@ bool relay_is_asked_for_fin(const struct relay *relay)
 void relay_send_deferred_fin(struct relay *relay)
 {
 	if (relay->out.done && relay_is_asked_for_fin(relay) &&
-	    !loan_check_flush(relay->real, (1U << RELAY_SLOTS) - 1))
+	    !loan_is_flushing(relay->real, &ALL_RELAYS))
 		send_fin(relay);
 }
 
@@ -99,10 +97,10 @@ bool relay_forward_output(struct relay *relay)
 {
 	struct flow_buffer *out = &relay->out;
 
-	relay->earlier = loan_check_flush(relay->real, relay->earlier & ~AFTER_COURIER) |
-			 (courier_is_busy(relay->stream) ? AFTER_COURIER : 0);
+	relay->awaits_turn =
+		loan_is_flushing(relay->real, &relay->earlier) || courier_is_busy(relay->stream);
 	for (int round = 0;
-	     !relay->earlier && flush(out, relay->real, &relay->reset) && round < MAX_ROUNDS;
+	     !relay->awaits_turn && flush(out, relay->real, &relay->reset) && round < MAX_ROUNDS;
 	     round++) {
 		const long got = out->done || relay->reset ? 0 : read_output(relay);
 
@@ -130,7 +128,7 @@ bool relay_forward_output(struct relay *relay)
 /* Like the kernel, it sends what the peer has room for, and does not wait to send the rest. */
 static void pass_reset(struct relay *relay)
 {
-	while (!relay_forward_output(relay) && !relay->out.end && !relay->earlier)
+	while (!relay_forward_output(relay) && !relay->out.end && !relay->awaits_turn)
 		continue;
 	relay->out.start = relay->out.end = 0;
 	relay_end_input(relay, true);

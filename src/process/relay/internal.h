@@ -7,6 +7,7 @@
 #include "base/sys.h"
 #include "base/unix.h"
 #include "process/relay/relay.h"
+#include "tcp/loan.h"
 
 #define BUFFER_SIZE ((size_t)64 * 1024)
 /* Reading gives no event at the sender, so a loan is looked at, less often the longer it lies. */
@@ -52,7 +53,8 @@ struct relay {
 	bool owes_fin;	    /* the borrower has closed or shut down, and only input tells which */
 
 	unsigned int slot;
-	uint32_t earlier; /* slots of relays whose bytes have to go first, or a courier's */
+	struct relay_slots earlier; /* those whose bytes have to go first */
+	bool awaits_turn;	    /* for them, or for a courier's */
 	bool flushing;
 	uint64_t flush_to;
 

@@ -23,15 +23,20 @@ static void make_room(int stand_in, const struct stream *stream)
 	sys_setsockopt(stand_in, SOL_SOCKET, SO_RCVLOWAT, &(int){ 1 }, sizeof(int));
 }
 
-/* The last slot is shared by all that find no other. */
+/* A lower slot might be one that an earlier relay is waiting on. */
 static bool take_slot(struct relay *relay)
 {
-	relay->earlier = loan_request_flush(relay->real);
-	while (socket_lock(relay->real, F_SETLK, relay->slot < RELAY_SLOTS - 1 ? F_WRLCK : F_RDLCK,
-			   SOCKET_LOCK_RELAY + relay->slot))
-		if (++relay->slot == RELAY_SLOTS)
+	int error;
+
+	do {
+		relay->earlier = loan_request_flush(relay->real);
+		relay->slot = relay->earlier.end;
+		if (relay->slot == RELAY_SLOTS)
 			return false;
-	relay->earlier &= ~(1U << relay->slot);
+		error = socket_lock(relay->real, F_SETLK, F_WRLCK, SOCKET_LOCK_RELAY + relay->slot);
+	} while (error == -EAGAIN);
+	if (error)
+		return false;
 	socket_lock(relay->real, F_OFD_SETLK, F_UNLCK, SOCKET_LOCK_FLUSHING + relay->slot);
 	return true;
 }

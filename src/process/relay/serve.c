@@ -54,7 +54,7 @@ static void choose_events(const struct relay *relay, struct pollfd fds[WATCHED_C
 				 (short)((reads ? POLLIN : 0) | (out_waits ? POLLOUT : 0)), 0 };
 	fds[WATCHED_NEAR] = (struct pollfd){
 		relay->near,
-		(short)((relay->out.done || out_waits || relay->earlier ? 0 : POLLIN) |
+		(short)((relay->out.done || out_waits || relay->awaits_turn ? 0 : POLLIN) |
 			(in_waits ? POLLOUT : 0)),
 		0
 	};
@@ -144,7 +144,7 @@ void relay_step(struct relay *relay, bool is_called)
 		relay->next_look = now;
 	else if (relay->lent || (relay->owes_fin && !relay->reset))
 		relay->next_look = now + max_u64(relay->look_interval, FIRST_LOOK);
-	else if (relay->mode != FORWARDING || relay->earlier || relay->is_told_to_end)
+	else if (relay->mode != FORWARDING || relay->awaits_turn || relay->is_told_to_end)
 		relay->next_look = now + LAST_LOOK;
 	else
 		relay->next_look = FOREVER;
