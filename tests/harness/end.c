@@ -13,8 +13,9 @@
 #define SMALL_BUFFER 2048
 /* On an emulated processor the RDMA worker competes with every spinning thread of the case. */
 #define UPGRADE_LIMIT_MS (test_path() == SHUNT_PATH_RDMA ? 100000U : 20000U)
-/* Rounds played without a pause; the default profile offers within these. */
-#define EAGER_ROUNDS 16
+/* Rounds played without a pause. The default profile offers within these, even after short links.
+ */
+#define EAGER_ROUNDS (test_path() == SHUNT_PATH_RDMA ? 16 : 160)
 /* The kernel takes more once the peer's acknowledgements have opened its window. */
 #define FILL_QUIET_MS 100
 

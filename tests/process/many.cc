@@ -30,7 +30,7 @@ size_t count_lockers(const end *ends, size_t count)
 	std::set<pid_t> pids;
 
 	for (size_t i = 0; i < count; i++) {
-		flock lock = { F_WRLCK, SEEK_SET, off_t{ 1 } << 32, off_t{ 1 } << 32, 0 };
+		struct flock lock = { F_WRLCK, SEEK_SET, off_t{ 1 } << 32, off_t{ 1 } << 32, 0 };
 
 		MUST(fcntl(ends[i].fd, F_GETLK, &lock));
 		if (lock.l_type != F_UNLCK)

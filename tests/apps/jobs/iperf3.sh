@@ -1,6 +1,6 @@
 # shellcheck shell=bash disable=SC2154 # See ../side and ../helpers.sh.
 
-job iperf3 lab plain_peers few_in_lab
+job iperf3 lab plain_peers slow_in_lab
 
 iperf3_serve() {
 	serve 5201 iperf3 --server --forceflush

@@ -1,6 +1,6 @@
 # shellcheck shell=bash disable=SC2154 # See ../side and ../helpers.sh.
 
-job sockperf lab plain_peers few_in_lab
+job sockperf lab plain_peers slow_in_lab
 
 sockperf_serve() {
 	serve 5001 sockperf server --tcp -i "$host" -p 5001

@@ -189,7 +189,8 @@ static ssize_t send_with_control(int fd, void *bytes, size_t size, int flags)
 
 	control.header.cmsg_len = CMSG_LEN(sizeof(uint32_t));
 	control.header.cmsg_level = SOL_SOCKET;
-	control.header.cmsg_type = SO_TIMESTAMPING;
+	/* One that only the kernel can act on. */
+	control.header.cmsg_type = SO_MARK;
 	return sendmsg(fd, &message, flags);
 }
 
