@@ -67,6 +67,7 @@ struct copies {
 
 /* See local_groups.c. */
 struct local_groups {
+	uint64_t false_stamp; /* see dgram_kernel_time() */
 	struct subscriber *subscriber;
 	bool has_joined, may_have_joined;
 	bool has_heard; /* since the last review, from a source that is worth a sample */

@@ -93,7 +93,7 @@ void rx_channels_free_rings(struct dgram *dgram, bool all);
 /* Before a read from the kernel, while there are samples left. */
 void local_groups_sample(struct dgram *dgram);
 /* When the kernel's next datagram came, or 0 if that is not known. */
-uint64_t dgram_kernel_time(const struct dgram *dgram);
+uint64_t dgram_kernel_time(struct dgram *dgram);
 /* How many of the kernel's drops were copies of fast datagrams, at most. */
 uint32_t local_groups_copies(const struct dgram *dgram);
 /* The rest need both locks. */

@@ -35,21 +35,26 @@ static bool may_peek(const struct dgram *dgram)
 	return !socket_watch_suspects(&dgram->watch, POLLERR);
 }
 
-uint64_t dgram_kernel_time(const struct dgram *dgram)
+uint64_t dgram_kernel_time(struct dgram *dgram)
 {
+	const uint64_t asked = clock_read(CLOCK_REALTIME);
+	uint64_t *false_stamp = &dgram->receiver.local.false_stamp;
 	struct arrival arrival = { 0 };
 	struct timespec stamp = { 0 };
 	struct glimpse glimpse;
-	uint64_t asked;
 
 	if (!may_peek(dgram) || !glimpse_at(dgram_fd(dgram), &glimpse))
 		return 0;
-	asked = clock_read(CLOCK_REALTIME);
 	arrival_read(&arrival, NULL, &glimpse.message);
 	if (!arrival.time && !sys_call(SYS_ioctl, dgram_fd(dgram), SIOCGSTAMPNS_OLD, &stamp))
 		arrival.time = clock_from_timespec(&stamp);
-	/* The kernel gives the present time for one that it has not stamped. */
-	return arrival.time < asked ? arrival.time : 0;
+	/*
+	 * The kernel gives the present time for one that it has not stamped, and may keep that.
+	 * SO_TIMESTAMP rounds it down.
+	 */
+	if (arrival.time >= asked || arrival.time == asked - asked % MICROSECOND)
+		*false_stamp = arrival.time;
+	return arrival.time == *false_stamp ? 0 : arrival.time;
 }
 
 void local_groups_sample(struct dgram *dgram)

@@ -143,6 +143,26 @@ TEST_IN_C(ShmGroup, TheTwoLinesOfAFeedAreReadInTheOrderSent)
 		group_receive_fast(&lines[i % 3 == 0], SMALL);
 }
 
+/* For a socket that asks for stamps, the kernel stamps such a datagram when it is peeked at. */
+TEST_IN_C(ShmGroup, DatagramsThatTheKernelHasNotStampedKeepTheirPlace)
+{
+	struct pair feed;
+
+	group_set_up(NULL);
+	feed = group_open(NET_IPV4, 1);
+	for (int i = 0; i < 100; i++)
+		pair_send(&feed, SMALL);
+	for (int i = 0; i < 60; i++) {
+		pair_receive(&feed, SMALL);
+		pair_send(&feed, SMALL);
+		usleep(2000);
+	}
+	CHECK_EQ(status_of(feed.sender).fast_bytes_sent > 0, test_has_shunt());
+	net_set_option(feed.receiver, SOL_SOCKET, SO_TIMESTAMPNS, 1);
+	for (int i = 0; i < 100; i++)
+		pair_receive(&feed, SMALL);
+}
+
 /* As programs do that both send to a group and hear it, such as those for mDNS. */
 TEST_IN_C(ShmGroup, TwoSendersWithOneSourceAreBothHeard)
 {

@@ -346,11 +346,15 @@ static void count_calls_on(int fd)
 	call_supervise(&filter, count_member_call);
 }
 
+/* The read that finds nothing makes two to four calls of its own, whatever came before it. */
+#define BURST 256
+
 /* Each burst is read to its end. The kernel has brought the first datagrams alone, as it does. */
 TEST_IN_C(Multicast, AMirrorsCopiesAreReadInBatchesAndHoldUpNoDelivery)
 {
 	struct pair feed = settled_mirrored_feed();
 
+	net_set_option(feed.receiver, SOL_SOCKET, SO_RCVBUF, 1024 * BURST);
 	for (int i = 0; i < 12; i++) {
 		pair_send_plainly(&feed, SMALL);
 		pair_receive(&feed, SMALL);
@@ -359,15 +363,15 @@ TEST_IN_C(Multicast, AMirrorsCopiesAreReadInBatchesAndHoldUpNoDelivery)
 	count_calls_on(feed.receiver);
 	/* The first burst pays for having found out where those were sent to. */
 	for (int burst = 0; burst < 3; burst++) {
-		for (int i = 0; i < 128; i++)
+		for (int i = 0; i < BURST; i++)
 			pair_send(&feed, SMALL);
 		await_arrivals();
 		member_calls = 0;
-		for (int i = 0; i < 128; i++)
+		for (int i = 0; i < BURST; i++)
 			pair_receive(&feed, SMALL);
 		CHECK(!burst || (member_calls == 0) == is_fast_run());
 		check_is_empty(feed.receiver);
-		CHECK(!burst || !is_fast_run() || member_calls <= 128 / 32);
+		CHECK(!burst || !is_fast_run() || member_calls <= BURST / 32);
 		CHECK(!kernel_has_input(feed.receiver));
 	}
 }
