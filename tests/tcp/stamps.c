@@ -1,6 +1,7 @@
 /* Software timestamps on a connection's fast path. */
 #include <errno.h>
 #include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <poll.h>
 #include <pthread.h>
 #include <string.h>
@@ -288,10 +289,23 @@ TEST_IN_C(Stamps, EachIsAnEdgeAndNoneEndsARead)
 
 static _Atomic uint32_t collected;
 
+/* The kernel stamps a segment again if it sends it again, as it may when an ACK is delayed. */
 static void *collect(void *unused)
 {
-	while (stamp_read(client.fd, SCM_TSTAMP_SND, collected + SIZE - 1))
-		collected += SIZE;
+	for (uint32_t repeats = 0; net_await(client.fd, 0) == POLLERR;) {
+		const struct stamp *stamp = stamp_try_read(client.fd);
+		socklen_t size = sizeof(struct tcp_info);
+		struct tcp_info info;
+
+		CHECK(stamp && stamp->type == SCM_TSTAMP_SND);
+		if (stamp->key == collected + SIZE - 1) {
+			collected += SIZE;
+			continue;
+		}
+		MUST(getsockopt(client.fd, IPPROTO_TCP, TCP_INFO, &info, &size));
+		CHECK(stamp->key < collected && stamp->key % SIZE == SIZE - 1);
+		CHECK(++repeats <= info.tcpi_total_retrans);
+	}
 	return unused;
 }
 
