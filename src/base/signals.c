@@ -95,12 +95,17 @@ static bool defer(int number, siginfo_t *info, void *context)
 	return thread_defer_signal(number, info, context, restarts);
 }
 
+static bool is_from_driver(int number, const siginfo_t *info)
+{
+	return number == SIGPIPE && this_thread.drops_sigpipe && info->si_pid == sys_getpid();
+}
+
 static void trampoline(int number, siginfo_t *info, void *context)
 {
 	const struct user_guard guard = user_guard;
 	const int saved_errno = errno;
 
-	if (user_guard_recover(number, info, context)) {
+	if (user_guard_recover(number, info, context) || is_from_driver(number, info)) {
 		spare_handler(number);
 		return;
 	}
@@ -125,7 +130,7 @@ static void default_trampoline(int number, siginfo_t *info, void *context)
 {
 	const int saved_errno = errno;
 
-	if (user_guard_recover(number, info, context))
+	if (user_guard_recover(number, info, context) || is_from_driver(number, info))
 		return;
 	fatal_signals_expect_death();
 	if (!defer(number, info, context)) {

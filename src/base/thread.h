@@ -26,6 +26,8 @@ struct thread_state {
 	volatile sig_atomic_t comebacks;
 	/* One of the deferred signals has a handler without SA_RESTART. */
 	volatile sig_atomic_t interrupted;
+	/* Soft-iWARP writes to its TCP socket in the calling thread, without MSG_NOSIGNAL. */
+	volatile bool drops_sigpipe;
 	/* Set while the thread sleeps or is about to. Called from a signal handler. */
 	void (*volatile wake)(void);
 	/* The thread made a call that may have turned a kernel descriptor ready. */

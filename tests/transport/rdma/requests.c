@@ -1,4 +1,6 @@
 /* What a link asks of its device, as seen at the verbs calls. */
+#include <signal.h>
+
 #include "transport/rdma/pair.h"
 #include "transport/rdma/rc/post.h"
 
@@ -12,7 +14,7 @@ static struct {
 	uint32_t last_unheard_write, last_read;
 	uint32_t notes, ring_writes, longest_read, reposts, reposted;
 	_Atomic uint32_t fruitful_polls;
-	_Atomic bool withholds_completions;
+	_Atomic bool withholds_completions, raises_sigpipe;
 } seen;
 
 static bool is_note(const struct ibv_send_wr *request)
@@ -61,6 +63,8 @@ static int post_send(struct ibv_qp *qp, struct ibv_send_wr *request, struct ibv_
 {
 	if (qp == seen.rc->queues.qp)
 		note_request(request);
+	if (seen.raises_sigpipe)
+		raise(SIGPIPE);
 	return seen.real.post_send(qp, request, refused);
 }
 
@@ -126,6 +130,19 @@ TEST_IN_C(RcRequests, NoteNeverOvertakesWhatItTellsOf)
 	a->link->ops->seal_tx(a->link);
 	side_receive_to(b, 3030);
 	side_check_healthy(a);
+}
+
+/* Soft-iWARP writes to its TCP socket in the posting thread, without MSG_NOSIGNAL. */
+TEST_IN_C(RcRequests, DriversSigpipeDoesNotReachTheProgram)
+{
+	struct pair pair = { 0 };
+
+	signal(SIGPIPE, SIG_DFL);
+	watch(&pair, &pair.dialler);
+	seen.raises_sigpipe = true;
+	pair.dialler.link->ops->seal_tx(pair.dialler.link);
+	CHECK(seen.notes);
+	side_check_healthy(&pair.dialler);
 }
 
 /* As shunt_warm() makes. */

@@ -6,7 +6,7 @@
 #include <pthread.h>
 #include <rdma/rdma_cma.h>
 
-#include "base/compiler.h"
+#include "base/thread.h"
 
 #define VERBS_CALLS(X)          \
 	X(ack_async_event)      \
@@ -84,12 +84,15 @@ bool library_is_shared(void);
 /* Software devices enter the kernel through libc's write(), which may cancel and sets errno. */
 struct verbs_guard {
 	int saved_errno, cancel_state;
+	bool dropped_sigpipe;
 };
 
 static inline struct verbs_guard verbs_enter(void)
 {
-	struct verbs_guard guard = { .saved_errno = errno };
+	struct verbs_guard guard = { .saved_errno = errno,
+				     .dropped_sigpipe = this_thread.drops_sigpipe };
 
+	this_thread.drops_sigpipe = true;
 	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &guard.cancel_state);
 	return guard;
 }
@@ -97,6 +100,7 @@ static inline struct verbs_guard verbs_enter(void)
 static inline void verbs_leave(struct verbs_guard guard)
 {
 	pthread_setcancelstate(guard.cancel_state, NULL);
+	this_thread.drops_sigpipe = guard.dropped_sigpipe;
 	errno = guard.saved_errno;
 }
 

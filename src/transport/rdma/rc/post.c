@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "base/thread.h"
 
 /* A longer one could outlast rdma.timeout on a slow link with no completion to show for it. */
 #define LONGEST_TRANSFER ((uint32_t)256 * 1024)
@@ -52,12 +53,16 @@ void rc_post_failed(struct rc *rc, int error)
 static NOINLINE void post(struct rc *rc, enum ibv_wr_opcode opcode, unsigned int flags,
 			  const void *local, uint32_t size, uint64_t remote)
 {
+	const bool dropped_sigpipe = this_thread.drops_sigpipe;
+
 	/* The rest of the request stays as it is from one to the next. */
 	rc->sending.piece.lkey = rc->queues.mr->lkey;
 	rc->sending.request.sg_list = &rc->sending.piece;
 	rc->sending.request.num_sge = 1;
 	rc->sending.request.wr.rdma.rkey = rc->queues.peer.key;
+	this_thread.drops_sigpipe = true;
 	rc_post(rc, opcode, flags, local, size, remote);
+	this_thread.drops_sigpipe = dropped_sigpipe;
 }
 
 static void read_remote(struct rc *rc, void *local, uint32_t size, uint64_t remote)
