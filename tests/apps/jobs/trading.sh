@@ -11,6 +11,7 @@ ab_lines=(239.1.1.1 239.1.2.1 5020)
 start_handler() {
 	local prefix=("${launch[@]}")
 	[[ $1 != plain ]] || prefix=()
+	[[ $1 != plain || $path != rdma ]] || prefix=(ip netns exec plain)
 	"${prefix[@]}" "$ab_feed" "$2" "${ab_lines[@]}" &>"$1.log" &
 	echo $! >"$1.pid"
 	servers+=($!)
@@ -30,9 +31,29 @@ ab_feed_confine() {
 	add_multicast_link
 }
 
+# In the lab the plain handler has an interface of its own, which the guest's firewall leaves alone.
+add_plain_namespace() {
+	[[ $path == rdma ]] || return 0
+	ab_feed_undo
+	ip netns add plain
+	ip link add side0 link eth0 netns plain type macvlan
+	ip -n plain -batch - <<-END
+		address add 192.0.2.200/24 dev side0
+		link set side0 up
+		route add 224.0.0.0/4 dev side0
+	END
+}
+
+ab_feed_undo() {
+	[[ $role == server && $path == rdma ]] || return 0
+	allow_kernel_copies
+	[[ ! -e /run/netns/plain ]] || ip netns delete plain
+}
+
 ab_feed_serve() {
 	local name
 	allow_groups
+	add_plain_namespace
 	start_handler first epoll
 	start_handler second select
 	start_handler plain epoll
@@ -61,7 +82,6 @@ ab_feed_drive() {
 
 # Each step waits for messages rather than for a time, so a slow machine only takes longer.
 ab_feed_meanwhile() {
-	local name
 	[[ ! -e $shared/feed.enough ]] || return 0
 	ab_step=$(sized 1000 150)
 	[[ $path != rdma ]] || eventually has_read_from_rdma killed 1
@@ -70,10 +90,24 @@ ab_feed_meanwhile() {
 	{ kill -KILL "$(<killed.pid)" && wait "$(<killed.pid)"; } 2>/dev/null || (($? == 137))
 	start_handler late select
 	await_messages late $((2 * ab_step))
-	for name in first second late; do
-		[[ $path != rdma ]] || eventually has_outlasted_join $name
-	done
+	[[ $path != rdma ]] || withhold_kernel_copies first second late
 	: >"$shared/feed.enough"
+}
+
+# withhold_kernel_copies NAME...: a handler fails at a gap, so only RDMA can get it past this.
+withhold_kernel_copies() {
+	local name
+	for name; do
+		eventually has_outlasted_join "$name"
+	done
+	drop_kernel_copies 239.1.0.0/16 0
+	for name; do
+		expect_in "$name.log" 'read ([0-9]+)$'
+		await_messages "$name" $((BASH_REMATCH[1] + ab_step))
+	done
+	# Two lines for each handler's wait, at 600 bytes a message, less what was under way.
+	expect_dropped_copies $((ab_step * 600 * 2 * $# / 2))
+	allow_kernel_copies
 }
 
 # has_read_from_rdma NAME BYTES
@@ -101,20 +135,10 @@ ab_feed_verify() {
 		expect_in $name.log "A=($start)-$last B=($start)-$last\$"
 		counts[$name]=$((2 * (last + 1) - BASH_REMATCH[1] - BASH_REMATCH[2]))
 	done
-	if [[ $path == rdma ]]; then
-		# The plain handler needs the kernel's copies, and the device cannot tell who read which.
-		# So each must have read half of its bytes from RDMA.
-		for name in first second late; do
-			has_read_from_rdma $name $((counts[$name] * 300)) ||
-				fail "$name read only ${BASH_REMATCH[1]} bytes from RDMA"
-			[[ -z ${SHUNT_TEST_VERBOSE:-} ]] ||
-				echo "$name: ${counts[$name]} datagrams, ${BASH_REMATCH[1]} bytes by RDMA"
-		done
-	else
-		# Only line A reports its progress.
-		fast=$((counts[first] + counts[second] + counts[late] + ab_step))
-		prove_group_reads $fast "${counts[plain]}" $((2 * ab_step))
-	fi
+	[[ $path != rdma ]] || return 0
+	# Only line A reports its progress.
+	fast=$((counts[first] + counts[second] + counts[late] + ab_step))
+	prove_group_reads $fast "${counts[plain]}" $((2 * ab_step))
 }
 
 zeromq_serve() {
