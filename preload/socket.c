@@ -160,8 +160,10 @@ EXPORT int getsockopt(int fd, int level, int name, void *value, socklen_t *size)
 	if (result)
 		return 0;
 	result = REAL(getsockopt)(fd, level, name, value, size);
-	if (!result && MAYBE_NULL(size) && MAYBE_NULL(value))
+	if (!result && MAYBE_NULL(size) && MAYBE_NULL(value)) {
 		KEEPING_ERRNO(tcp_option_complete(fd, level, name, value, *size));
+		KEEPING_ERRNO(udp_option_complete(fd, level, name, value, *size));
+	}
 	return result;
 }
 

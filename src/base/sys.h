@@ -112,6 +112,11 @@ static inline int sys_socket_option(int fd, int level, int name)
 	return error ? error : value;
 }
 
+static inline int sys_set_socket_option(int fd, int level, int name, int value)
+{
+	return sys_setsockopt(fd, level, name, &value, sizeof(value));
+}
+
 /* Of a path within a folder, or of the descriptor itself if that is empty. 0 on failure. */
 uint64_t sys_inode(int fd, const char *path);
 

@@ -24,6 +24,9 @@ int errors_receive(int fd, struct mmsghdr *message, int flags)
 	thread_enter();
 	file = file_get(fd);
 	queue = queue_of(file);
+	/* Reading an ICMP error's entry clears the pending error, or gives it the next one's. */
+	if (udp_of(file) && options_queue_errors(&udp_of(file)->dgram.options))
+		dgram_take_error(&udp_of(file)->dgram, 0);
 	if (queue && (!process_is_sandboxed || error_queue_has_entries(queue)))
 		result = error_queue_read(queue, fd, &message->msg_hdr, flags);
 	if (file)

@@ -99,6 +99,19 @@ void udp_option_set(int fd, int level, int name, const void *value, socklen_t si
 	leave(udp);
 }
 
+void udp_option_complete(int fd, int level, int name, void *value, socklen_t size)
+{
+	struct udp *udp = level == SOL_SOCKET && name == SO_ERROR ? enter(fd) : NULL;
+	int error = 0;
+
+	if (!udp)
+		return;
+	memcpy(&error, value, min_size(size, sizeof(error)));
+	error = dgram_take_error(&udp->dgram, error);
+	memcpy(value, &error, min_size(size, sizeof(error)));
+	leave(udp);
+}
+
 void udp_settings_changed(int fd)
 {
 	struct udp *udp = enter(fd);

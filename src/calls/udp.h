@@ -25,6 +25,8 @@ void udp_addressed(int fd, const struct sockaddr *remote, socklen_t size);
 /* Before setsockopt, or else getsockopt. */
 void udp_expect_option(int fd, int level, int name, bool sets);
 void udp_option_set(int fd, int level, int name, const void *value, socklen_t size);
+/* Corrects the kernel's answer to getsockopt. */
+void udp_option_complete(int fd, int level, int name, void *value, socklen_t size);
 /* After a call that may have changed O_NONBLOCK or a timeout. */
 void udp_settings_changed(int fd);
 /* Keeps those directions on the kernel for good. */

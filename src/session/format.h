@@ -5,7 +5,7 @@
 #include "ring/ring.h"
 
 #define SHM_MAGIC UINT32_C(0x544e4853) /* "SHNT" */
-#define SHM_VERSION 4
+#define SHM_VERSION 5
 
 /* The host bound the rendezvous name and makes the memory; the guest came second. */
 enum shm_side {

@@ -107,6 +107,27 @@ int owner_find_receiver(struct owner *owner, const struct endpoint *source,
 	return error;
 }
 
+void port_user_flag(int fd, bool is_set)
+{
+	sys_set_socket_option(fd, SOL_IP, IP_BIND_ADDRESS_NO_PORT, is_set);
+}
+
+bool port_user_is_flagged(int fd)
+{
+	return sys_socket_option(fd, SOL_IP, IP_BIND_ADDRESS_NO_PORT) > 0;
+}
+
+bool port_user_admits(const struct port_user *user, const struct flow *flow, int interface)
+{
+	const struct endpoint *group = &flow->remote, *bound = &user->flow.local;
+	const bool has_family =
+		endpoint_is_ipv4(group) ? !user->ipv6_only : !endpoint_is_ipv4(bound);
+
+	return (endpoint_is_wildcard(bound) ? has_family : endpoint_equal(bound, group)) &&
+	       (!user->flow.remote.port || endpoint_equal(&user->flow.remote, &flow->local)) &&
+	       (!user->interface || user->interface == interface);
+}
+
 struct port_visit {
 	void (*visit)(const struct port_user *user, void *context);
 	void *context;
@@ -120,7 +141,8 @@ static void visit_socket(const void *payload, size_t size, void *context)
 	struct port_user user = { .owner = owner_of(found),
 				  .flow = { .local.port = found->id.idiag_sport,
 					    .remote.port = found->id.idiag_dport },
-				  .interface = (int)found->id.idiag_if };
+				  .interface = (int)found->id.idiag_if,
+				  .is_flagged = true };
 	long left = (long)(size - sizeof(*found));
 
 	endpoint_set_address(&user.flow.local, found->id.idiag_src, address_size);
@@ -129,6 +151,9 @@ static void visit_socket(const void *payload, size_t size, void *context)
 	     attribute = RTA_NEXT(attribute, left))
 		if (attribute->rta_type == INET_DIAG_SKV6ONLY)
 			user.ipv6_only = *(const uint8_t *)RTA_DATA(attribute);
+		else if (attribute->rta_type == INET_DIAG_SOCKOPT)
+			user.is_flagged = ((const struct inet_diag_sockopt *)RTA_DATA(attribute))
+						  ->bind_address_no_port;
 	visit->visit(&user, visit->context);
 }
 

@@ -29,7 +29,14 @@ struct port_user {
 	struct flow flow; /* the remote port is 0 unless it is connected */
 	int interface;	  /* that it is bound to, or 0 */
 	bool ipv6_only;
+	bool is_flagged; /* by port_user_flag(), or the kernel is too old to say */
 };
+
+/* A flag that stays with a bound socket whoever holds it, and changes nothing for it. */
+void port_user_flag(int fd, bool is_set);
+bool port_user_is_flagged(int fd);
+/* Whether its addresses admit a group's flow, given as the sender sees it. It may be no member. */
+bool port_user_admits(const struct port_user *user, const struct flow *flow, int interface);
 
 /* Visits every UDP socket of both families that has the port. */
 int owner_visit_port(uint16_t port, void (*visit)(const struct port_user *user, void *context),

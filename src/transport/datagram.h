@@ -126,6 +126,13 @@ struct rx_channel_request {
 	bool unicast;
 };
 
+/* Where a sender on this host says that its socket is. */
+struct sending_socket {
+	int pid; /* or 0 */
+	int fd;
+	uint64_t cookie;
+};
+
 /* A socket's hearing of the senders to its groups on this host. It needs the receive lock. */
 struct subscriber {
 	const struct subscriber_ops *ops;
@@ -154,6 +161,8 @@ struct subscriber_ops {
 	 * all that follows. It closes no descriptor, so a vfork child may call it.
 	 */
 	void (*release)(struct subscriber *subscriber, int fd, const struct membership *membership);
+	struct sending_socket (*find_sender)(struct subscriber *subscriber,
+					     const struct flow *flow);
 	/* No fewer than the filter has dropped. */
 	uint32_t (*count_copies)(struct subscriber *subscriber);
 	/* For a socket that is closing. */

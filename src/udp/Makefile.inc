@@ -18,6 +18,7 @@ libshunt_so_SOURCES += \
 	src/udp/queue.c src/udp/queue.h \
 	src/udp/receive.c \
 	src/udp/requeue.c \
+	src/udp/resender.c src/udp/resender.h \
 	src/udp/route.c src/udp/route.h \
 	src/udp/rx_channels.c \
 	src/udp/send.c \

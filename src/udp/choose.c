@@ -51,6 +51,17 @@ static bool drop_queued_duplicate(struct dgram *dgram)
 	return true;
 }
 
+long dgram_keep_error(struct dgram *dgram, long result)
+{
+	if (result >= 0 || result == -EAGAIN)
+		return result;
+	dgram->kept_error = (int)-result;
+	dgram->errors.edges++;
+	socket_watch_doubt(&dgram->watch, POLLIN);
+	wait_queue_wake(&dgram->pollable.waiters);
+	return result;
+}
+
 uint32_t dgram_kernel_memory(int fd, int entry, uint32_t unknown)
 {
 	uint32_t memory[SK_MEMINFO_VARS] = { 0 };

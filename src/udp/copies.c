@@ -72,15 +72,19 @@ bool copies_purge(struct dgram *dgram)
 					   sizeof(slot->payload), MSG_PEEK | MSG_DONTWAIT,
 					   &slot->name, &name_size);
 
-		if (size < 0)
+		if (dgram_keep_error(dgram, size) == -EAGAIN)
 			return false;
+		if (size < 0)
+			continue;
 		endpoint_from_sockaddr(&source, (const struct sockaddr *)&slot->name, name_size);
 		receiver->chosen_hash = dup_filter_hash(slot, &source, (size_t)size);
 		if (!dup_filter_is_second(dup_filter, receiver->chosen_hash, true)) {
 			note_source(&receiver->copies, &source);
 			return true;
 		}
-		sys_call(SYS_recvfrom, dgram_fd(dgram), NULL, 0, MSG_DONTWAIT, NULL, NULL);
+		if (dgram_keep_error(dgram, sys_call(SYS_recvfrom, dgram_fd(dgram), NULL, 0,
+						     MSG_DONTWAIT, NULL, NULL)) < 0)
+			continue;
 		dup_filter_note(dup_filter, receiver->chosen_hash, true);
 		/* Batches wait for the samples, and nothing but copies may ever come. */
 		receiver->local.samples_left -= receiver->local.samples_left != 0;
@@ -156,14 +160,14 @@ static void read_batch(struct dgram *dgram, bool has_backlog)
 		stranger = source.port ? source : stranger;
 	}
 	lock_drop(&dgram->sink_lock);
-	if (count == -EAGAIN || (count > 0 && count < wanted))
+	if (dgram_keep_error(dgram, count) == -EAGAIN || (count > 0 && count < wanted))
 		socket_watch_clear(&dgram->watch, mark, POLLIN);
 	if (stranger.port)
 		sink_hear(dgram, &stranger);
 	receiver->copies.charge = receiver->copies.waiting_since = receiver->since_kernel = 0;
 }
 
-/* A batch would get unicast out of order with its own fast path, or take an ICMP error. */
+/* A batch would get unicast out of order with its own fast path. */
 static bool may_batch(const struct dgram *dgram)
 {
 	const struct dgram_receiver *receiver = &dgram->receiver;
@@ -171,9 +175,7 @@ static bool may_batch(const struct dgram *dgram)
 	return !dgram->side[RX].blockers && dgram->watch.active && !receiver->kernel_owed &&
 	       !receiver->rx_channels[CHANNEL_LOCAL] && !receiver->rx_channels[CHANNEL_FABRIC] &&
 	       !receiver->local.samples_left && !dgram->options.value[DGRAM_GRO] &&
-	       !(receiver->local.subscriber && receiver->local.subscriber->count) &&
-	       !dgram->options.flow.remote.port && !dgram->options.value[DGRAM_RECVERR] &&
-	       !dgram->options.value[DGRAM_RECVERR6];
+	       !(receiver->local.subscriber && receiver->local.subscriber->count);
 }
 
 bool copies_explain_all(const struct dgram *dgram)

@@ -70,7 +70,8 @@ struct local_groups {
 	uint64_t false_stamp; /* see dgram_kernel_time() */
 	struct subscriber *subscriber;
 	bool has_joined, may_have_joined;
-	bool has_heard; /* since the last review, from a source that is worth a sample */
+	bool is_flagged; /* see groups_flag() */
+	bool has_heard;	 /* since the last review, from a source that is worth a sample */
 	bool has_sample;
 	uint32_t samples_left;
 	uint64_t next_look, pause;
@@ -163,6 +164,7 @@ struct dgram {
 	bool listed;
 	_Atomic enum reason reason; /* why it last left or missed a fast path */
 	_Atomic enum reason logged; /* the last that on_fallback has had logged */
+	_Atomic int kept_error;	    /* see dgram_keep_error() */
 	struct socket_watch watch;
 	struct timer idle_timer;
 	struct sink sink;
@@ -272,6 +274,14 @@ void dgram_sent(struct dgram *dgram, const struct mmsghdr *messages, unsigned in
 static inline bool dgram_receive_fails(const struct dgram *dgram)
 {
 	return unlikely(dgram->receiver.fails) && !dgram->side[RX].path;
+}
+
+/* The pending errno or 0, given the kernel's, which would have replaced it. Needs no lock. */
+static inline int dgram_take_error(struct dgram *dgram, int newer)
+{
+	const int kept = atomic_exchange(&dgram->kept_error, 0);
+
+	return newer > 0 ? newer : kept;
 }
 
 static inline bool dgram_is_due(const struct dgram *dgram)

@@ -9,6 +9,7 @@
 #include "base/lines.h"
 #include "base/netlink.h"
 #include "base/sys.h"
+#include "session/owner.h"
 #include "udp/group_entry.h"
 
 struct source_filter {
@@ -291,26 +292,47 @@ void groups_discover(struct dgram *dgram)
 }
 
 /* Whatever keeps the socket on the kernel, since that is when it needs the kernel's copy most. */
-static void show_presence(const struct dgram *dgram, struct group *group)
+static bool show_presence(const struct dgram *dgram, struct group *group)
 {
 	struct policy policy = config.policy;
 	struct flow flow;
 
 	if (group->is_shown || !group_find_flow(dgram, group, &flow) || process_is_sandboxed)
-		return;
+		return true;
 	group->is_shown = config_group_policy(ROLE_SERVER, &flow, &policy) || policy.mirror;
 	if (!group->is_shown)
 		group->presence =
 			transport_find(false)->show_presence(&flow.local, dgram->options.cookie);
 	group->is_shown |= group->presence != NULL;
+	return group->is_shown;
 }
 
-void groups_show_presence(const struct dgram *dgram)
+void groups_flag(struct dgram *dgram, int fd)
 {
-	struct groups *groups = dgram->receiver.groups;
+	const struct groups *groups = dgram->receiver.groups;
+	bool has_presence = false;
 
 	for (size_t i = 0; groups && i < groups->count; i++)
-		show_presence(dgram, &groups->items[i]);
+		has_presence |= groups->items[i].presence != NULL;
+	if (!has_presence || dgram->receiver.local.is_flagged || process_is_sandboxed)
+		return;
+	dgram->receiver.local.is_flagged = true;
+	port_user_flag(fd, true);
+}
+
+void groups_show_presence(struct dgram *dgram)
+{
+	struct groups *groups = dgram->receiver.groups;
+	bool is_shown = groups != NULL;
+
+	for (size_t i = 0; groups && i < groups->count; i++)
+		is_shown &= show_presence(dgram, &groups->items[i]);
+	if (dgram->eligibility.barred) {
+		groups_flag(dgram, dgram_fd(dgram));
+	} else if (is_shown && dgram->receiver.local.is_flagged) {
+		dgram->receiver.local.is_flagged = false;
+		port_user_flag(dgram_fd(dgram), false);
+	}
 }
 
 void groups_forget(struct dgram *dgram)

@@ -103,7 +103,6 @@ void local_groups_review(struct dgram *dgram, uint64_t now);
 void local_groups_attend(struct dgram *dgram);
 /* As subscriber_ops.release. */
 void local_groups_release(struct dgram *dgram, int fd, const struct membership *membership);
-void local_groups_apply_blockers(struct dgram *dgram);
 void local_groups_close(struct dgram *dgram);
 /* In a forked child. */
 void local_groups_forget(struct dgram *dgram);
@@ -128,6 +127,8 @@ bool copies_crowd_kernel(const struct dgram *dgram);
 uint64_t copies_deadline(const struct dgram *dgram);
 
 /* choose.c, with the receive lock. */
+/* For a read of Shunt's own, which takes any pending error: keeps that for the program. */
+long dgram_keep_error(struct dgram *dgram, long result);
 /* An entry of the kernel socket's SO_MEMINFO, or `unknown`. */
 uint32_t dgram_kernel_memory(int fd, int entry, uint32_t unknown);
 /* Takes in the kernel's count of drops. */
@@ -138,6 +139,7 @@ enum choice dgram_choose(struct dgram *dgram);
 /*
  * requeue.c, with both locks: closes the rings of this host's senders, and moves what it can of the
  * queue to the kernel socket. Unless that `is_needed`, it takes no risk with order or a firewall.
+ * Call it before local_groups_release(), while the filter still keeps later datagrams out.
  */
 void dgram_requeue(struct dgram *dgram, int fd, bool is_needed);
 /*
@@ -175,7 +177,9 @@ void groups_discover(struct dgram *dgram);
 void groups_report_silence(const struct dgram *dgram, enum reason reason);
 /* Whether the socket is a member of the group that such a datagram came to. */
 bool groups_include(struct dgram *dgram, const struct arrival *arrival);
-void groups_show_presence(const struct dgram *dgram);
+/* To senders that omit the kernel's copy. The flag does so for holders that have yet to. */
+void groups_show_presence(struct dgram *dgram);
+void groups_flag(struct dgram *dgram, int fd);
 void groups_review(struct dgram *dgram, uint64_t now);
 /* The rx channel is gone, and with it every group's place in it. */
 void groups_forget_joins(struct dgram *dgram);

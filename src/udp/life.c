@@ -1,6 +1,7 @@
 /* A UDP socket's life, and the upkeep that decides what may leave the kernel. */
 #include "base/sys.h"
 #include "ring/group_ring.h"
+#include "session/owner.h"
 #include "udp/dup_filter.h"
 #include "udp/route.h"
 
@@ -90,8 +91,11 @@ static void come_of_age(struct dgram *dgram)
 		groups_discover(dgram);
 }
 
-static void apply_blockers(struct dgram *dgram, uint32_t barred)
+/* Returns whether those of receiving have changed. */
+static bool apply_blockers(struct dgram *dgram, uint32_t barred)
 {
+	const uint32_t before = dgram->side[RX].blockers;
+
 	dgram->eligibility.barred = barred;
 	for (enum direction direction = RX; direction <= TX; direction++) {
 		const uint32_t blockers = barred |
@@ -101,10 +105,8 @@ static void apply_blockers(struct dgram *dgram, uint32_t barred)
 		if (blockers == dgram->side[direction].blockers)
 			continue;
 		dgram->side[direction].blockers = blockers;
-		if (direction == RX) {
+		if (direction == RX)
 			dgram->receiver.fails = false;
-			local_groups_apply_blockers(dgram);
-		}
 		if (direction == TX && !(blockers & BLOCKERS_ENDING))
 			routes_recall(dgram);
 		if (direction == TX)
@@ -112,6 +114,14 @@ static void apply_blockers(struct dgram *dgram, uint32_t barred)
 		if (blockers)
 			dgram_set_reason(dgram, blockers_reason(blockers), NULL, NULL);
 	}
+	return dgram->side[RX].blockers != before;
+}
+
+/* An exit needs no care: publishers see the process go. */
+static void release_groups_if_barred(struct dgram *dgram)
+{
+	if (dgram->side[RX].blockers & ~(uint32_t)BLOCKER_EXIT)
+		local_groups_release(dgram, dgram_fd(dgram), NULL);
 }
 
 static void trim(struct timer *timer)
@@ -168,7 +178,8 @@ static void review(struct dgram *dgram)
 	} else if (!barred && !dgram->options.flow.local.port) {
 		apply_options(dgram, options_read_addresses(&dgram->options, dgram_fd(dgram)));
 	}
-	apply_blockers(dgram, barred);
+	if (apply_blockers(dgram, barred))
+		release_groups_if_barred(dgram);
 	store_relaxed(&dgram->next_upkeep,
 		      now + (dgram->pollable.managed ? UPKEEP_INTERVAL : IDLE_UPKEEP_INTERVAL));
 	rx_channels_revoke(dgram, shared_port_review(dgram, now)
@@ -231,6 +242,8 @@ void dgram_adopted(struct dgram *dgram)
 {
 	dgram->sender.group_interface = INTERFACE_UNKNOWN;
 	dgram->options.may_reuse = dgram->receiver.local.may_have_joined = true;
+	dgram->receiver.local.is_flagged =
+		config.rule_count && port_user_is_flagged(dgram_fd(dgram));
 	carry_collect(dgram);
 	/* It may be in groups already, and a reader that blocked in the kernel would miss them. */
 	dgram_addresses_changed(dgram, NULL);
@@ -285,15 +298,20 @@ void dgram_option_set(struct dgram *dgram, int level, int name, const void *valu
 void dgram_bar(struct dgram *dgram, uint32_t blockers)
 {
 	const uint32_t before = dgram->side[RX].blockers;
+	bool has_changed;
 
 	if (dgram->state == DGRAM_YOUNG)
 		return;
-	apply_blockers(dgram, blockers);
+	has_changed = apply_blockers(dgram, blockers);
 	if (dgram->side[RX].blockers & ~before & BLOCKERS_HIDING_QUEUE)
 		dgram_requeue(dgram, dgram_fd(dgram), true);
 	/* The child may exec, by when later datagrams would be in the kernel socket. */
 	else if (blockers == BLOCKER_SHARED && !before)
 		dgram_requeue(dgram, dgram_fd(dgram), false);
+	if (has_changed)
+		release_groups_if_barred(dgram);
+	if (blockers)
+		groups_flag(dgram, dgram_fd(dgram));
 	rx_channels_revoke(dgram, blockers_reason(dgram->side[RX].blockers));
 	dgram_want_upkeep(dgram);
 }
@@ -302,18 +320,19 @@ void dgram_hand_off(struct dgram *dgram, int fd, bool in_vfork_child)
 {
 	if (dgram->state == DGRAM_YOUNG)
 		return;
-	local_groups_release(dgram, fd, NULL);
+	groups_flag(dgram, fd);
 	groups_report_silence(dgram, REASON_HANDED_OFF);
 	/* The next program would read again what this one has had over RDMA. */
 	if (dgram->receiver.dup_filter && !in_vfork_child)
 		copies_purge(dgram);
 	sink_set_refusal(dgram, REASON_HANDED_OFF);
 	dgram_requeue(dgram, fd, true);
+	local_groups_release(dgram, fd, NULL);
 	dgram_want_upkeep(dgram);
 	if (!in_vfork_child)
 		dgram_bar(dgram, BLOCKER_HANDED_OFF);
-	/* What was on its way over RDMA has come by now. */
-	if (dgram->receiver.rx_channels[CHANNEL_FABRIC])
+	/* What was on its way over RDMA or from a publisher has come by now. */
+	if (dgram->receiver.rx_channels[CHANNEL_FABRIC] || dgram->receiver.local.subscriber)
 		dgram_requeue(dgram, fd, true);
 	carry_leave(dgram, fd);
 }
@@ -409,6 +428,7 @@ void dgram_inherit(struct dgram *dgram)
 	dgram->watch.active = false;
 	routes_forget(dgram);
 	error_queue_free(&dgram->errors);
+	dgram->kept_error = 0;
 	memset(receiver->rx_channels, 0, sizeof(receiver->rx_channels));
 	local_groups_forget(dgram);
 	groups_forget(dgram);

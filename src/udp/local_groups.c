@@ -20,19 +20,14 @@ struct glimpse {
 	alignas(struct cmsghdr) char control[320];
 };
 
-static bool glimpse_at(int fd, struct glimpse *glimpse)
+static bool glimpse_at(struct dgram *dgram, struct glimpse *glimpse)
 {
 	glimpse->message = (struct msghdr){ .msg_name = &glimpse->source,
 					    .msg_namelen = sizeof(glimpse->source),
 					    .msg_control = glimpse->control,
 					    .msg_controllen = sizeof(glimpse->control) };
-	return sys_call(SYS_recvmsg, fd, &glimpse->message, MSG_PEEK | MSG_DONTWAIT) >= 0;
-}
-
-/* A peek would take a pending error from the program. */
-static bool may_peek(const struct dgram *dgram)
-{
-	return !socket_watch_suspects(&dgram->watch, POLLERR);
+	return dgram_keep_error(dgram, sys_call(SYS_recvmsg, dgram_fd(dgram), &glimpse->message,
+						MSG_PEEK | MSG_DONTWAIT)) >= 0;
 }
 
 uint64_t dgram_kernel_time(struct dgram *dgram)
@@ -43,7 +38,7 @@ uint64_t dgram_kernel_time(struct dgram *dgram)
 	struct timespec stamp = { 0 };
 	struct glimpse glimpse;
 
-	if (!may_peek(dgram) || !glimpse_at(dgram_fd(dgram), &glimpse))
+	if (!glimpse_at(dgram, &glimpse))
 		return 0;
 	arrival_read(&arrival, NULL, &glimpse.message);
 	if (!arrival.time && !sys_call(SYS_ioctl, dgram_fd(dgram), SIOCGSTAMPNS_OLD, &stamp))
@@ -67,24 +62,18 @@ void local_groups_sample(struct dgram *dgram)
 	struct glimpse glimpse;
 
 	/* A thread that reads in the kernel would get a control message that it did not ask for. */
-	if (local->has_sample || !may_peek(dgram) || pollable_is_pinned(&dgram->pollable, RX))
+	if (local->has_sample || pollable_is_pinned(&dgram->pollable, RX))
 		return;
 	if (!is_on)
-		sys_setsockopt(fd, level, name, &(int){ 1 }, sizeof(int));
-	local->has_sample = glimpse_at(fd, &glimpse);
+		sys_set_socket_option(fd, level, name, 1);
+	local->has_sample = glimpse_at(dgram, &glimpse);
 	if (!is_on)
-		sys_setsockopt(fd, level, name, &(int){ 0 }, sizeof(int));
+		sys_set_socket_option(fd, level, name, 0);
 	local->sample = (struct arrival){ .flow.local = dgram->options.flow.local };
 	if (local->has_sample)
 		arrival_read(&local->sample, NULL, &glimpse.message);
 	local->samples_left--;
 	dgram_want_upkeep(dgram);
-}
-
-/* Its exit needs no care: publishers see the process go. */
-static bool is_barred(const struct dgram *dgram)
-{
-	return dgram->side[RX].blockers & ~(uint32_t)BLOCKER_EXIT;
 }
 
 static enum reason subscribe(struct dgram *dgram, const struct arrival *sample)
@@ -219,12 +208,6 @@ void local_groups_release(struct dgram *dgram, int fd, const struct membership *
 	local->known_copies = local_groups_copies(dgram);
 	look_soon(local);
 	dgram_want_upkeep(dgram);
-}
-
-void local_groups_apply_blockers(struct dgram *dgram)
-{
-	if (is_barred(dgram))
-		local_groups_release(dgram, dgram_fd(dgram), NULL);
 }
 
 uint32_t local_groups_copies(const struct dgram *dgram)

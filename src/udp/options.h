@@ -132,3 +132,8 @@ bool options_share_port(const struct dgram_options *options);
 enum reason options_refuse_unicast(const struct dgram_options *options);
 /* For any option that was set, even on a socket whose options have not been read. */
 void options_note(struct dgram_options *options, int fd, int level, int name);
+
+static inline bool options_queue_errors(const struct dgram_options *options)
+{
+	return options->value[DGRAM_RECVERR] || options->value[DGRAM_RECVERR6];
+}

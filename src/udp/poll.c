@@ -159,7 +159,8 @@ uint32_t dgram_poll(struct pollable *pollable, struct poll_query *query)
 	if (query->events & OUTPUT_EVENTS)
 		events |= poll_tx(dgram, query);
 	query->edge += (uint64_t)load_relaxed(&dgram->errors.edges) << 48;
-	if (error_queue_has_entries(&dgram->errors) && !query->is_transfer)
+	if ((error_queue_has_entries(&dgram->errors) && !query->is_transfer) ||
+	    unlikely(load_relaxed(&dgram->kept_error)))
 		events |= POLLERR;
 	if (unlikely(events & POLLERR) && dgram->options.value[DGRAM_SELECT_ERRORS])
 		events |= POLLPRI;

@@ -301,6 +301,23 @@ bool queue_follows_kernel(const struct queue *queue)
 	return false;
 }
 
+void queue_postdate(const struct queue *queue, uint64_t time)
+{
+	queue_for_each(ring, queue) {
+		const uint64_t head = load_acquire(&ring->control->head);
+		struct queued next = { .end = head };
+
+		while (ring->prefix_size && next.end - head < ring->size &&
+		       read_record(&next, ring, head, next.end)) {
+			if (!(next.record.flags & DATAGRAM_TIMED))
+				continue;
+			next.record.time = max_u64(next.record.time, time);
+			memcpy(ring->data + dgram_ring_offset(ring, next.position), &next.record,
+			       sizeof(next.record));
+		}
+	}
+}
+
 void queue_arm(const struct queue *queue)
 {
 	queue_for_each(ring, queue) {

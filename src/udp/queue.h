@@ -54,6 +54,8 @@ bool queue_peek_preceding(const struct queue *queue, struct queued *next);
 bool queue_peek_timed(const struct queue *queue, struct queued *oldest);
 /* Whether some sender on this host has come from the kernel, and none of its datagrams is read. */
 bool queue_follows_kernel(const struct queue *queue);
+/* With the sink lock: gives what has DATAGRAM_TIMED that time, unless it has a later one. */
+void queue_postdate(const struct queue *queue, uint64_t time);
 /* Has each ring's writer wake the socket at its next datagram. */
 void queue_arm(const struct queue *queue);
 /*

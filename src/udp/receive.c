@@ -185,17 +185,23 @@ static NOINLINE ssize_t read_kernel(struct dgram *dgram, struct msghdr *message,
 	return result;
 }
 
+static ALWAYS_INLINE bool may_have_error(const struct dgram *dgram)
+{
+	return unlikely(socket_watch_suspects(&dgram->watch, POLLERR) ||
+			load_relaxed(&dgram->kept_error));
+}
+
 /* Like the kernel, reports a pending error before any datagram. */
 static NOINLINE int take_error(struct dgram *dgram, bool continues)
 {
 	int error;
 
-	if (!(socket_watch_events(&dgram->watch, POLLERR) & POLLERR))
+	if (!dgram->kept_error && !(socket_watch_events(&dgram->watch, POLLERR) & POLLERR))
 		return 0;
 	if (continues)
 		return -EAGAIN;
 	error = sys_socket_option(dgram_fd(dgram), SOL_SOCKET, SO_ERROR);
-	return error > 0 ? -error : 0;
+	return -dgram_take_error(dgram, error);
 }
 
 ssize_t dgram_receive(struct dgram *dgram, struct msghdr *message, int flags, bool continues)
@@ -205,7 +211,7 @@ ssize_t dgram_receive(struct dgram *dgram, struct msghdr *message, int flags, bo
 	for (int turn = 0; turn < MAX_RACES && result == -EAGAIN; turn++) {
 		const enum choice choice = dgram_choose(dgram);
 
-		if (unlikely(socket_watch_suspects(&dgram->watch, POLLERR))) {
+		if (may_have_error(dgram)) {
 			const int error = take_error(dgram, continues);
 
 			if (error)
@@ -263,7 +269,7 @@ ssize_t dgram_receive_quickly(struct dgram *dgram, const struct iovec *part, str
 	*lingers = *lingers && choice == CHOICE_NONE && linger(dgram);
 	if (*lingers)
 		choice = dgram_choose(dgram);
-	if (choice != CHOICE_QUEUE || unlikely(socket_watch_suspects(&dgram->watch, POLLERR)))
+	if (choice != CHOICE_QUEUE || may_have_error(dgram))
 		return -EAGAIN;
 	size = read_queue(dgram, &message, 0, true);
 	if (name && likely(size >= 0))

@@ -1,144 +1,37 @@
 /*
  * Moves what fast paths have queued to the kernel socket, for readers that cannot see the queue:
- * another program, or a call that Shunt leaves to the kernel. A datagram has to arrive there from
- * its true source, which takes a socket that can send as that source.
+ * another program, or a call that Shunt leaves to the kernel.
  */
 #include <linux/sock_diag.h>
 
-#include "base/envelope.h"
 #include "base/sys.h"
-#include "session/owner.h"
-#include "udp/internal.h"
+#include "udp/resender.h"
 
-/* A socket that sends one flow's datagrams. */
-struct resender {
-	struct flow flow;
-	int fd;
-	uint8_t hop_limit;
-	bool raw, owned;
-};
-
-static bool sends_as_it_did(int fd, const struct dgram_ring *ring)
+/* A fast member's filter drops all the time, so there the room has to be known beforehand. */
+static bool send_if_it_fits(const struct dgram *dgram, const struct resender *resender,
+			    const struct queued *queued, int fd)
 {
-	uint64_t cookie = 0;
+	uint32_t drops;
 
-	/* A sender that has gone on through the kernel may have left a datagram unfinished. */
-	return !sys_getsockopt(fd, SOL_SOCKET, SO_COOKIE, &cookie, sizeof(cookie)) &&
-	       cookie == ring->source_cookie && !atomic_load(&ring->control->bypassed) &&
-	       sys_socket_option(fd, SOL_UDP, UDP_CORK) <= 0;
-}
-
-static int keep_if(int fd, bool works)
-{
-	if (fd >= 0 && !works)
-		sys_close(fd);
-	return works ? fd : -1;
-}
-
-static int open_socket(const struct endpoint *source, int type)
-{
-	return (int)sys_call(SYS_socket, endpoint_is_ipv4(source) ? AF_INET : AF_INET6,
-			     type | SOCK_CLOEXEC, IPPROTO_UDP);
-}
-
-/* Serves any source, but needs CAP_NET_RAW. */
-static int open_raw(const struct endpoint *source)
-{
-	const int fd = open_socket(source, SOCK_RAW), on = 1;
-	const int checksum = offsetof(struct udphdr, check);
-
-	if (fd < 0)
-		return fd;
-	if (endpoint_is_ipv4(source))
-		return keep_if(fd, !sys_setsockopt(fd, SOL_IP, IP_TRANSPARENT, &on, sizeof(on)));
-	return keep_if(fd, !sys_setsockopt(fd, SOL_IPV6, IPV6_TRANSPARENT, &on, sizeof(on)) &&
-				   !sys_setsockopt(fd, SOL_IPV6, IPV6_CHECKSUM, &checksum,
-						   sizeof(checksum)));
-}
-
-/* The socket that the sender named, which the kernel lends to a process that may trace it. */
-static int borrow(const struct dgram_ring *ring)
-{
-	const int process =
-		ring->source_pid ? (int)sys_call(SYS_pidfd_open, ring->source_pid, 0) : -1;
-	int fd;
-
-	if (process < 0)
-		return process;
-	fd = (int)sys_call(SYS_pidfd_getfd, process, load_relaxed(&ring->control->source_fd), 0);
-	sys_close(process);
-	return keep_if(fd, fd >= 0 && sends_as_it_did(fd, ring));
-}
-
-/* For a sender on this host that has closed its socket. */
-static int open_at(const struct endpoint *source)
-{
-	const int fd = open_socket(source, SOCK_DGRAM);
-	struct sockaddr_storage name;
-	const socklen_t size = endpoint_to_sockaddr(source, &name);
-
-	return keep_if(fd, fd >= 0 && !sys_call(SYS_bind, fd, &name, size));
-}
-
-static void resender_close(struct resender *resender)
-{
-	if (resender->owned && resender->fd >= 0)
-		sys_close(resender->fd);
-	*resender = (struct resender){ .fd = -1 };
-}
-
-static void resender_open(struct resender *resender, const struct dgram *dgram,
-			  const struct dgram_ring *ring, const struct arrival *arrival)
-{
-	const struct flow *flow = &arrival->flow;
-	const int named = load_relaxed(&ring->control->source_fd);
-	struct owner owner;
-
-	resender_close(resender);
-	resender->flow = *flow;
-	resender->hop_limit = arrival->hop_limit;
-	/* Other sockets would get a group's datagram too, or a flow that has moved to them. */
-	if (endpoint_is_multicast(&flow->local) ||
-	    owner_find_receiver(&owner, &flow->remote, &flow->local, arrival->interface) ||
-	    owner.cookie != dgram->options.cookie)
-		return;
-	resender->owned = !sends_as_it_did(named, ring);
-	resender->fd = resender->owned ? open_raw(&flow->remote) : named;
-	resender->raw = resender->owned && resender->fd >= 0;
-	if (resender->fd < 0)
-		resender->fd = borrow(ring);
-	if (resender->fd < 0)
-		resender->fd = open_at(&flow->remote);
-}
-
-static bool resend(const struct resender *resender, const struct queued *queued)
-{
-	const struct flow *flow = &resender->flow;
-	struct udphdr header = { .source = flow->remote.port,
-				 .dest = flow->local.port,
-				 .len = htons((uint16_t)(sizeof(header) + queued->record.size)) };
-	struct iovec parts[3] = { { &header, resender->raw ? sizeof(header) : 0 } };
-	struct envelope envelope = { .flow = { flow->remote, flow->local },
-				     .traffic_class = queued->record.traffic_class,
-				     .hop_limit = resender->hop_limit };
-
-	if (resender->raw)
-		envelope.flow.remote.port = 0;
-	dgram_ring_locate(queued->ring, queued_payload(queued), queued->record.size, parts + 1);
-	return envelope_send(&envelope, resender->fd, parts, 3) >= 0;
+	if (dgram->options.has_own_filter)
+		return dgram_kernel_memory(fd, SK_MEMINFO_RMEM_ALLOC, 0) +
+				       kernel_charge(queued->record.size) <=
+			       load_relaxed(&dgram->sink.capacity) &&
+		       resender_send(resender, queued);
+	drops = dgram_kernel_memory(fd, SK_MEMINFO_DROPS, 0);
+	return resender_send(resender, queued) &&
+	       dgram_kernel_memory(fd, SK_MEMINFO_DROPS, 0) == drops;
 }
 
 /* False if it stays where it is. Needs the sink lock, which keeps its bytes from being reused. */
-static bool move(const struct resender *resender, const struct queued *queued, int fd)
+static bool move(const struct dgram *dgram, const struct resender *resender,
+		 const struct queued *queued, int fd)
 {
 	uint64_t head = queued->end;
-	uint32_t drops;
 
 	if (resender->fd < 0)
 		return false;
-	drops = dgram_kernel_memory(fd, SK_MEMINFO_DROPS, 0);
-	if (!queued_pop(queued) ||
-	    (resend(resender, queued) && dgram_kernel_memory(fd, SK_MEMINFO_DROPS, 0) == drops))
+	if (!queued_pop(queued) || send_if_it_fits(dgram, resender, queued, fd))
 		return true;
 	atomic_compare_exchange_strong(&queued->ring->control->head, &head, queued->position);
 	return false;
@@ -159,28 +52,75 @@ static void leave_behind(struct dgram *dgram, struct queued *queued, uint32_t mo
 	dgram->receiver.kernel_owed = moved;
 }
 
-static void move_all(struct dgram *dgram, int fd, bool from_other_hosts)
+/* A group's queue may span moves to the kernel and back, and control messages would change. */
+static bool may_move_groups(const struct dgram *dgram, bool is_needed, uint32_t kernel_memory)
+{
+	return !kernel_memory && (is_needed || !dgram->options.wants_control);
+}
+
+/* RDMA goes on bringing a group's later datagrams, and with a mirror the kernel has these too. */
+static bool may_move(const struct queued *queued, const struct arrival *arrival, bool is_needed,
+		     bool with_groups)
+{
+	const uint8_t flags = queued->record.flags;
+
+	if (!endpoint_is_multicast(&arrival->flow.local))
+		return is_needed || !queued->ring->prefix_size;
+	return with_groups &&
+	       (flags & DATAGRAM_TIMED || (is_needed && flags & DATAGRAM_FROM_KERNEL));
+}
+
+static bool find_next(struct dgram *dgram, struct queued *next, bool follows_publishers)
 {
 	const uint32_t capacity = load_relaxed(&dgram->sink.capacity);
-	const uint32_t before = dgram_kernel_memory(fd, SK_MEMINFO_RMEM_ALLOC, 0);
+
+	if (follows_publishers && queue_is_empty(&dgram->queue)) {
+		lock_drop(&dgram->sink_lock);
+		dgram_progress(dgram);
+		lock_take(&dgram->sink_lock);
+	}
+	return queue_peek(&dgram->queue, capacity, next) && !next->ring->stuck;
+}
+
+/* At once, since what is published from now until then cannot be moved any more. */
+static void leave_publishers(struct dgram *dgram, int fd)
+{
+	const uint64_t now = clock_wall();
+
+	lock_drop(&dgram->sink_lock);
+	local_groups_release(dgram, fd, NULL);
+	lock_take(&dgram->sink_lock);
+	queue_postdate(&dgram->queue, now);
+}
+
+static void move_all(struct dgram *dgram, int fd, bool is_needed)
+{
+	const uint32_t before = dgram_kernel_memory(fd, SK_MEMINFO_RMEM_ALLOC, 1);
+	const bool with_groups = may_move_groups(dgram, is_needed, before);
 	struct resender resender = { .fd = -1 };
+	bool has_moved_group = false;
 	struct queued next;
 	uint32_t moved = 0;
 
 	/* Bounded, since a writer can open its ring again. */
-	while (moved < DGRAM_RING_MAX_SIZE && queue_peek(&dgram->queue, capacity, &next) &&
-	       !next.ring->stuck) {
+	while (moved < DGRAM_RING_MAX_SIZE && find_next(dgram, &next, has_moved_group)) {
 		struct dgram_ring_prefix storage;
 		const struct arrival *arrival = &queued_prefix(&next, &storage)->arrival;
-		const bool may_move = from_other_hosts || !next.ring->prefix_size;
+		const bool tries = may_move(&next, arrival, is_needed, with_groups);
 
-		if (may_move && memcmp(&arrival->flow, &resender.flow, sizeof(resender.flow)) != 0)
-			resender_open(&resender, dgram, next.ring, arrival);
-		if (may_move && move(&resender, &next, fd))
-			moved += next.record.size + KERNEL_OVERHEAD;
-		else
+		if (tries)
+			resender_aim(&resender, dgram, next.ring, arrival);
+		if (!tries || !move(dgram, &resender, &next, fd)) {
 			leave_behind(dgram, &next, moved ? before + moved : 0);
+			continue;
+		}
+		moved += next.record.size + KERNEL_OVERHEAD;
+		has_moved_group |= next.record.flags & DATAGRAM_TIMED;
 	}
+	if (has_moved_group)
+		leave_publishers(dgram, fd);
+	while (has_moved_group && find_next(dgram, &next, false))
+		leave_behind(dgram, &next, moved);
 	resender_close(&resender);
 }
 

@@ -175,7 +175,7 @@ static bool must_be_managed(const struct dgram *dgram, uint64_t now)
 		return true;
 	if (process_blockers())
 		return false;
-	return now < receiver->managed_until || receiver->local.samples_left ||
+	return now < receiver->managed_until || receiver->local.samples_left || dgram->kept_error ||
 	       receiver->dup_filter || (receiver->expects_groups && !dgram->eligibility.kept[RX]);
 }
 

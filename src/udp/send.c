@@ -324,10 +324,14 @@ int dgram_send(struct dgram *dgram, struct mmsghdr *messages, unsigned int count
 	       unsigned int *plain)
 {
 	struct plan first;
-	struct route *route = likely(dgram->state != DGRAM_YOUNG && !dgram->side[TX].blockers)
-				      ? make_plan(dgram, &messages->msg_hdr, flags, &first)
-				      : NULL;
+	const int error =
+		unlikely(load_relaxed(&dgram->kept_error)) ? dgram_take_error(dgram, 0) : 0;
+	struct route *route = NULL;
 
+	if (unlikely(error))
+		return -error;
+	if (likely(dgram->state != DGRAM_YOUNG && !dgram->side[TX].blockers))
+		route = make_plan(dgram, &messages->msg_hdr, flags, &first);
 	if (likely(route)) {
 		const uint64_t time = unlikely(first.outgoing.stamps.flags) ? clock_wall() : 0;
 		size_t taken;
@@ -383,8 +387,9 @@ bool dgram_send_quickly(struct dgram *dgram, const struct iovec *part, int flags
 	struct direction_stats *stats;
 
 	if (unlikely(!route || dgram->state == DGRAM_YOUNG || dgram->side[TX].blockers ||
-		     dgram->sender.corked || flags & ~PLAIN_FLAGS || route->state != ROUTE_READY ||
-		     route->after_kernel || route->flags & DATAGRAM_MIRRORED || !route->is_usual ||
+		     load_relaxed(&dgram->kept_error) || dgram->sender.corked ||
+		     flags & ~PLAIN_FLAGS || route->state != ROUTE_READY || route->after_kernel ||
+		     route->flags & DATAGRAM_MIRRORED || !route->is_usual ||
 		     !dgram->options.has_plain_sends || part->iov_len > route->max_size ||
 		     !leads_to(dgram, route, name, name_size) ||
 		     !user_can_read(part->iov_base, part->iov_len)))

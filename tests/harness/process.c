@@ -1,6 +1,7 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/capability.h>
 #include <signal.h>
 #include <spawn.h>
 #include <stdarg.h>
@@ -9,6 +10,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
@@ -188,4 +190,12 @@ void process_require_root(void)
 	read_text("/proc/self/uid_map", map, sizeof(map));
 	if (geteuid() || strstr(map, " 1\n"))
 		case_skip("this case changes its user, and so needs root");
+}
+
+void process_drop_capabilities(void)
+{
+	struct __user_cap_header_struct header = { _LINUX_CAPABILITY_VERSION_3, 0 };
+	const struct __user_cap_data_struct none[2] = { 0 };
+
+	MUST(syscall(SYS_capset, &header, none));
 }

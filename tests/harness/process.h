@@ -51,5 +51,6 @@ pid_t peer_start(enum peer_kind kind, const char *steps, ...) __attribute__((for
 void process_limit(int resource, uint64_t value);
 /* Skips the case unless this process may become any user. */
 void process_require_root(void);
+void process_drop_capabilities(void);
 /* An ordinary user to change to. */
 #define NOBODY 65534

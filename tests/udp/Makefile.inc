@@ -12,7 +12,9 @@ tests_datagrams_SOURCES = \
 	tests/udp/group.c tests/udp/group.h \
 	tests/udp/local_changes.c \
 	tests/udp/local_groups.c \
+	tests/udp/local_guard.c \
 	tests/udp/local_moves.c \
+	tests/udp/local_succession.c \
 	tests/udp/memory.c \
 	tests/udp/multicast.c \
 	tests/udp/numbers.c \
@@ -26,6 +28,7 @@ tests_datagrams_SOURCES = \
 	tests/udp/stamps.c \
 	tests/udp/succession.c \
 	tests/udp/waiting.c \
-	tests/differential/datagram.c
+	tests/differential/datagram.c \
+	tests/differential/datagram_upsets.c
 
 tests_unit_SOURCES += tests/udp/dup_filter.c src/udp/dup_filter.c

@@ -22,6 +22,18 @@ void group_set_up(const char *rules)
 	net_add_interface();
 }
 
+void group_block(int number)
+{
+	char command[200];
+
+	snprintf(command, sizeof(command),
+		 "LD_PRELOAD= PATH=$PATH:/usr/sbin nft 'table ip t { chain c { "
+		 "type filter hook input priority 0; ip daddr 239.1.0.%d drop; }; }'",
+		 number);
+	if (system(command))
+		case_skip("no nftables");
+}
+
 static struct net_address parse(enum net_family family, const char *ipv4, const char *ipv6,
 				uint16_t port)
 {
@@ -131,6 +143,30 @@ void group_make_fast(struct pair *members, size_t count)
 		}
 		usleep(300);
 	} while (test_has_shunt() && fast < count);
+}
+
+struct pair group_open_fast(enum net_family family)
+{
+	struct pair feed = group_open(family, 1);
+
+	group_make_fast(&feed, 1);
+	return feed;
+}
+
+void group_omit_copies(struct pair *members, size_t count)
+{
+	uint64_t before;
+
+	do {
+		before = group_kernel_sends();
+		group_make_fast(members, count);
+	} while (test_has_shunt() && group_kernel_sends() != before);
+}
+
+void group_catch_up(struct pair *member, uint64_t end)
+{
+	while (member->received < end)
+		pair_receive(member, SMALL);
 }
 
 void group_receive_fast(struct pair *member, size_t size)

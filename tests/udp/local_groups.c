@@ -1,4 +1,4 @@
-/* Multicast on one host, with no rule: what members get, and what they can do to each other. */
+/* Multicast on one host, with no rule: what members get. */
 #include <arpa/inet.h>
 #include <fcntl.h>
 #include <net/if.h>
@@ -9,20 +9,9 @@
 #include <sys/epoll.h>
 #include <sys/mman.h>
 
-#include "transport/shm/group.h"
 #include "udp/group.h"
 
-#define NO_MIRROR "rules = ({ address = \"239.1.0.0/16\"; mirror = false; });\n"
-
 static struct parcel parcel;
-
-static struct pair fast_feed(enum net_family family)
-{
-	struct pair feed = group_open(family, 1);
-
-	group_make_fast(&feed, 1);
-	return feed;
-}
 
 TEST_IN_C(ShmGroup, FastAndPlainMembersEachGetOneCopyOfEverySize)
 {
@@ -128,7 +117,7 @@ TEST_IN_C(ShmGroup, TheTwoLinesOfAFeedAreReadInTheOrderSent)
 	struct pair lines[2];
 
 	group_set_up(NULL);
-	lines[0] = fast_feed(NET_IPV4);
+	lines[0] = group_open_fast(NET_IPV4);
 	lines[1] = (struct pair){ net_socket(NET_IPV4, SOCK_DGRAM),
 				  lines->receiver,
 				  NET_IPV4,
@@ -242,7 +231,7 @@ TEST_IN_C(ShmGroup, SegmentsReachEveryKindOfMember)
 	parcel_send(&parcel, members);
 	group_receive_fast(&members[1], 2500);
 	for (size_t done = 0; done < 2500; done += 1000) {
-		const size_t size = min_size(1000, 2500 - done);
+		const size_t size = done < 2000 ? 1000 : 500;
 
 		CHECK_EQ(recv(members->receiver, parcel.bytes, 2500, 0), size);
 		pattern_check(parcel.bytes, size, members->received, done);
@@ -256,11 +245,8 @@ TEST_IN_C(ShmGroup, WithTheLoopOffOrBehindAFirewallNothingIsHeard)
 	struct pair feed, blocked;
 
 	group_set_up(NULL);
-	if (system("LD_PRELOAD= PATH=$PATH:/usr/sbin nft 'table ip t { chain c { type filter hook "
-		   "input priority 0; "
-		   "ip daddr 239.1.0.2 drop; }; }'"))
-		case_skip("no nftables");
-	feed = fast_feed(NET_IPV4);
+	group_block(2);
+	feed = group_open_fast(NET_IPV4);
 	blocked = feed;
 	blocked.to = group_address(NET_IPV4, 2);
 	group_set(feed.receiver, MCAST_JOIN_GROUP, &blocked.to, NULL);
@@ -377,7 +363,7 @@ TEST_IN_C(ShmGroup, AMemberMakesNoSystemCallForADatagram)
 	uint64_t calls = 0;
 
 	group_set_up(NULL);
-	feed = fast_feed(NET_IPV4);
+	feed = group_open_fast(NET_IPV4);
 	if (!test_has_shunt())
 		return;
 	call_count_start();
@@ -395,16 +381,6 @@ TEST_IN_C(ShmGroup, AMemberMakesNoSystemCallForADatagram)
 	CHECK(calls < 100);
 }
 
-static void omit_copies(struct pair *members, size_t count)
-{
-	uint64_t before;
-
-	do {
-		before = group_kernel_sends();
-		group_make_fast(members, count);
-	} while (test_has_shunt() && group_kernel_sends() != before);
-}
-
 TEST_IN_C(ShmGroup, WithoutAMirrorTheKernelSendsNothingYetEveryMemberUnderShuntHearsAll)
 {
 	struct pair members[3];
@@ -418,10 +394,10 @@ TEST_IN_C(ShmGroup, WithoutAMirrorTheKernelSendsNothingYetEveryMemberUnderShuntH
 		pair_exchange(members, SMALL);
 	while (members[1].received < members->sent)
 		pair_receive(&members[1], SMALL);
-	omit_copies(members, 2);
+	group_omit_copies(members, 2);
 	/* One that comes late, */
 	members[2] = group_join(members);
-	omit_copies(members, 3);
+	group_omit_copies(members, 3);
 	/* and one that leaves the fast path. */
 	net_set_option(members[1].receiver, SOL_IP, IP_RECVORIGDSTADDR, 1);
 	for (int i = 0; i < 300; i++, usleep(1000)) {
@@ -431,7 +407,7 @@ TEST_IN_C(ShmGroup, WithoutAMirrorTheKernelSendsNothingYetEveryMemberUnderShuntH
 	}
 	close(members[1].receiver);
 	members[1] = members[2];
-	omit_copies(members, 2);
+	group_omit_copies(members, 2);
 }
 
 TEST_IN_C(ShmGroup, AnIdleRingIsGivenBack)
@@ -439,7 +415,7 @@ TEST_IN_C(ShmGroup, AnIdleRingIsGivenBack)
 	struct pair feed;
 
 	group_set_up(NULL);
-	feed = fast_feed(NET_IPV4);
+	feed = group_open_fast(NET_IPV4);
 	for (int i = 0; i < 1000; i++)
 		pair_exchange(&feed, 1400);
 	CHECK(rings_resident() <= 32 * 1024);
@@ -449,100 +425,5 @@ TEST_IN_C(ShmGroup, AnIdleRingIsGivenBack)
 		pair_receive(&feed, 1400);
 	while (rings_resident() > 32 * 1024)
 		CHECK_EQ(poll(&(struct pollfd){ feed.receiver, POLLIN, 0 }, 1, 100), 0);
-	pair_exchange_fast(&feed, SMALL);
-}
-
-TEST_IN_C(ShmGroupGuard, AMemberCannotWriteToTheRing)
-{
-	FILE *maps;
-	char line[512], path[80], *rest;
-	int count = 0;
-
-	group_set_up(NULL);
-	fast_feed(NET_IPV4);
-	maps = fopen("/proc/self/maps", "r");
-	while (fgets(line, sizeof(line), maps)) {
-		const uintptr_t start = strtoul(line, &rest, 16), end = strtoul(rest + 1, NULL, 16);
-		int fd;
-
-		if (!strstr(line, " r--s ") || !strstr(line, "memfd:shunt-link"))
-			continue;
-		count++;
-		/* NOLINTNEXTLINE(performance-no-int-to-ptr) */
-		CHECK_FAILS(mprotect((void *)start, end - start, PROT_READ | PROT_WRITE), EACCES);
-		snprintf(path, sizeof(path), "/proc/self/map_files/%lx-%lx", start, end);
-		fd = open(path, O_RDWR);
-		CHECK_FAILS(fd < 0 ? fd : write(fd, "x", 1), EPERM);
-	}
-	fclose(maps);
-	CHECK_EQ(count, test_has_shunt());
-}
-
-static struct endpoint endpoint_from(const struct net_address *address, uint16_t port)
-{
-	struct endpoint endpoint = { { [10] = 0xff, 0xff }, htons(port) };
-
-	memcpy(endpoint.address + 12, &((const struct sockaddr_in *)&address->storage)->sin_addr,
-	       4);
-	return endpoint;
-}
-
-/* Calls the feed's publisher in that socket's name. */
-static bool is_admitted(struct pair *feed, int socket_fd, uid_t user)
-{
-	const struct net_address source = group_source(NET_IPV4);
-	const struct endpoint group = endpoint_from(&feed->to, GROUP_PORT),
-			      sender = endpoint_from(&source, net_port(feed->sender));
-	const struct name name = name_of_publisher(&group, &sender);
-	const int fd = MUST(socket(AF_UNIX, SOCK_STREAM, 0));
-	struct group_greeting greeting = { 0 };
-	ssize_t size;
-
-	MUST(getsockopt(socket_fd, SOL_SOCKET, SO_COOKIE, &greeting.cookie,
-			&(socklen_t){ sizeof(uint64_t) }));
-	MUST(seteuid(user));
-	MUST(connect(fd, (const struct sockaddr *)&name.address, name.size));
-	MUST(seteuid(0));
-	CHECK_EQ(write(fd, &greeting, sizeof(greeting)), sizeof(greeting));
-	while ((size = recv(fd, &greeting, sizeof(greeting), MSG_DONTWAIT)) < 0)
-		pair_exchange(feed, SMALL);
-	close(fd);
-	return size;
-}
-
-static int bind_to(struct net_address address)
-{
-	const int fd = MUST(socket(address.any.sa_family, SOCK_DGRAM, 0));
-
-	net_set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1);
-	if (address.any.sa_family == AF_INET6)
-		net_set_option(fd, SOL_IPV6, IPV6_V6ONLY, 1);
-	MUST(bind(fd, &address.any, address.size));
-	return fd;
-}
-
-TEST_IN_C(ShmGroupGuard, OnlyTheOwnerOfASocketThatTheKernelWouldDeliverToIsAdmitted)
-{
-	const struct net_address elsewhere = net_address_for(NET_IPV4, 9);
-	struct pair feed;
-	int fd;
-
-	process_require_root();
-	group_set_up(NULL);
-	feed = fast_feed(NET_IPV4);
-	if (!test_has_shunt())
-		return;
-	CHECK(is_admitted(&feed, bind_to(feed.to), 0));
-	CHECK(!is_admitted(&feed, feed.receiver, NOBODY));
-	CHECK(!is_admitted(&feed, bind_to(address_any(NET_IPV4, GROUP_PORT + 1)), 0));
-	CHECK(!is_admitted(&feed, bind_to(group_address(NET_IPV4, 2)), 0));
-	CHECK(!is_admitted(&feed, bind_to(net_address_for(NET_IPV4, GROUP_PORT)), 0));
-	CHECK(!is_admitted(&feed, bind_to(address_any(NET_IPV6, GROUP_PORT)), 0));
-	fd = bind_to(feed.to);
-	MUST(connect(fd, &elsewhere.any, elsewhere.size));
-	CHECK(!is_admitted(&feed, fd, 0));
-	fd = bind_to(feed.to);
-	MUST(setsockopt(fd, SOL_SOCKET, SO_BINDTODEVICE, "lo", 2));
-	CHECK(!is_admitted(&feed, fd, 0));
 	pair_exchange_fast(&feed, SMALL);
 }

@@ -27,12 +27,6 @@ static void send_in_pieces(struct pair *feed)
 		 SMALL - 10);
 }
 
-static void catch_up(struct pair *member, uint64_t end)
-{
-	while (member->received < end)
-		pair_receive(member, SMALL);
-}
-
 static void disturb(struct pair *members, struct pair *member, uint64_t *random)
 {
 	switch (random_below(random, 8)) {
@@ -49,7 +43,7 @@ static void disturb(struct pair *members, struct pair *member, uint64_t *random)
 		/* Shunt cannot keep what follows behind a send that it does not see. */
 		pair_send_plainly(members, SMALL);
 		for (int i = 0; i < MEMBERS; i++)
-			catch_up(&members[i], members->sent);
+			group_catch_up(&members[i], members->sent);
 		break;
 	case 4:
 		if (!random_below(random, 4))
@@ -89,14 +83,15 @@ TEST_IN_C(ShmGroupMoves, AtRandomUnderMembersThatAreBehind)
 
 		for (size_t count = random_below(&random, 4); count; count--)
 			pair_send(members, SMALL);
-		catch_up(member,
-			 members->sent -
-				 random_below(&random, members->sent - member->received + 1) / 2);
+		group_catch_up(member,
+			       members->sent -
+				       random_below(&random, members->sent - member->received + 1) /
+					       2);
 		fast += status_of(member->receiver).fast_bytes_received - before;
 		if (member->received == members->sent)
 			check_is_empty(member->receiver);
 		for (int i = 0; i < MEMBERS; i++)
-			catch_up(&members[i], members->sent > 100 ? members->sent - 100 : 0);
+			group_catch_up(&members[i], members->sent > 100 ? members->sent - 100 : 0);
 		if (!random_below(&random, 60))
 			disturb(members, member, &random);
 		usleep(100);
@@ -201,7 +196,7 @@ TEST_IN_C(ShmGroupMoves, ASuccessorAtAKilledSendersPortIsHeardAtOnce)
 	MUST(bind(feed.sender, &any.any, any.size));
 	feed.sent = *sent;
 	pair_send(&feed, SMALL);
-	catch_up(&feed, feed.sent);
+	group_catch_up(&feed, feed.sent);
 	group_make_fast(&feed, 1);
 }
 
@@ -226,27 +221,6 @@ TEST_IN_C(ShmGroupMoves, AFilterOfTheProgramsOwnTakesThePlaceOfShunts)
 		pair_receive(&feed, 20);
 	}
 	net_set_option(feed.receiver, SOL_SOCKET, SO_DETACH_FILTER, 0);
-	group_make_fast(&feed, 1);
-}
-
-TEST_IN_C(ShmGroupMoves, AProgramThatInheritsAMemberGetsItsQueueAndGoesFast)
-{
-	struct pair feed = { .receiver = 100, .to = group_address(NET_IPV4, 1) };
-
-	if (!test_number("MEMBER", 0)) {
-		group_set_up(NULL);
-		feed = group_open(NET_IPV4, 1);
-		group_make_fast(&feed, 1);
-		feed.sent = 0;
-		for (int i = 0; i < 10; i++)
-			pair_send(&feed, SMALL);
-		MUST(dup2(feed.receiver, 100));
-		case_restart_with("MEMBER=1", NULL);
-	}
-	feed.sender = net_socket(NET_IPV4, SOCK_DGRAM);
-	feed.sent = 10;
-	pair_send(&feed, SMALL);
-	catch_up(&feed, feed.sent);
 	group_make_fast(&feed, 1);
 }
 

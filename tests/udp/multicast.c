@@ -320,9 +320,8 @@ static int count_member_call(const struct seccomp_data *call)
 }
 
 /* The first few of a new member may come either way. */
-static struct pair settled_mirrored_feed(void)
+static struct pair settle(struct pair feed)
 {
-	struct pair feed = feed_of(MIRRORED);
 	uint64_t before;
 
 	do {
@@ -350,10 +349,8 @@ static void count_calls_on(int fd)
 #define BURST 256
 
 /* Each burst is read to its end. The kernel has brought the first datagrams alone, as it does. */
-TEST_IN_C(Multicast, AMirrorsCopiesAreReadInBatchesAndHoldUpNoDelivery)
+static void check_batches(struct pair feed)
 {
-	struct pair feed = settled_mirrored_feed();
-
 	net_set_option(feed.receiver, SOL_SOCKET, SO_RCVBUF, 1024 * BURST);
 	for (int i = 0; i < 12; i++) {
 		pair_send_plainly(&feed, SMALL);
@@ -376,9 +373,75 @@ TEST_IN_C(Multicast, AMirrorsCopiesAreReadInBatchesAndHoldUpNoDelivery)
 	}
 }
 
+TEST_IN_C(Multicast, AMirrorsCopiesAreReadInBatchesAndHoldUpNoDelivery)
+{
+	check_batches(settle(feed_of(MIRRORED)));
+}
+
+/* Connecting binds a socket to one of the host's addresses, unless it is bound to the group. */
+static struct pair connected_mirrored_feed(void)
+{
+	const struct in_addr group = group_of(MIRRORED, 1);
+	struct net_address address = address_any(NET_IPV4, 0);
+	struct pair feed;
+	int fd;
+
+	load_rules();
+	fd = net_socket(NET_IPV4, SOCK_DGRAM);
+	((struct sockaddr_in *)&address.storage)->sin_addr = group;
+	MUST(bind(fd, &address.any, address.size));
+	feed = pair_for(group, fd);
+	address = net_address_for(NET_IPV4, net_bind(feed.sender, NET_IPV4, 0));
+	MUST(connect(fd, &address.any, address.size));
+	set_membership(fd, IP_ADD_MEMBERSHIP, group);
+	make_sender_fast(&feed);
+	return settle(feed);
+}
+
+TEST_IN_C(Multicast, AConnectedMemberReadsCopiesInBatches)
+{
+	check_batches(connected_mirrored_feed());
+}
+
+TEST_IN_C(Multicast, AMemberWithAnErrorQueueReadsCopiesInBatches)
+{
+	const struct pair feed = settle(feed_of(MIRRORED));
+
+	net_set_option(feed.receiver, SOL_IP, IP_RECVERR, 1);
+	check_batches(feed);
+}
+
+TEST_IN_C(Multicast, ReadingTheCopiesTakesNoErrorFromTheProgram)
+{
+	struct pair feed = settle(feed_of(MIRRORED));
+	const int fd = feed.receiver, closed = net_socket(NET_IPV4, SOCK_DGRAM);
+	const struct net_address nobody = net_address_for(NET_IPV4, net_bind(closed, NET_IPV4, 0));
+
+	close(closed);
+	net_set_option(fd, SOL_IP, IP_RECVERR, 1);
+	for (int way = 0; way < 4; way++) {
+		for (int i = 0; i < 60; i++)
+			pair_send(&feed, SMALL);
+		await_arrivals();
+		for (int i = 0; i < 60; i++)
+			pair_receive(&feed, SMALL);
+		CHECK_EQ(sendto(fd, "x", 1, 0, &nobody.any, nobody.size), 1);
+		CHECK_EQ(net_await(fd, POLLIN), POLLERR);
+		if (way == 0)
+			CHECK_FAILS(recv(fd, NULL, 0, MSG_DONTWAIT), ECONNREFUSED);
+		else if (way == 1)
+			CHECK_EQ(net_option(fd, SOL_SOCKET, SO_ERROR), ECONNREFUSED);
+		else if (way == 2)
+			CHECK_FAILS(sendto(fd, "x", 1, 0, &nobody.any, nobody.size), ECONNREFUSED);
+		MUST(recv(fd, NULL, 0, MSG_ERRQUEUE));
+		CHECK_EQ(net_option(fd, SOL_SOCKET, SO_ERROR), 0);
+		check_silence(fd);
+	}
+}
+
 TEST_IN_C(Multicast, EachPathOfAMirrorMakesUpForTheOthersLosses)
 {
-	struct pair feed = settled_mirrored_feed();
+	struct pair feed = settle(feed_of(MIRRORED));
 	uint32_t number, seen[120] = { 0 };
 
 	for (number = 0; number < 120; number++) {

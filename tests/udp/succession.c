@@ -2,7 +2,6 @@
 #include <fcntl.h>
 #include <glob.h>
 #include <inttypes.h>
-#include <linux/capability.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
@@ -21,14 +20,6 @@ enum means {
 	FREE_PORT,   /* the sender has gone */
 	NO_PRIVILEGE /* so the successor has to run Shunt */
 };
-
-static void drop_capabilities(void)
-{
-	struct __user_cap_header_struct header = { _LINUX_CAPABILITY_VERSION_3, 0 };
-	const struct __user_cap_data_struct none[2] = { 0 };
-
-	MUST(syscall(SYS_capset, &header, none));
-}
 
 struct remote {
 	pid_t pid;
@@ -51,7 +42,7 @@ static struct remote *remote_start(struct pair *pair, enum means means)
 		return remote;
 	}
 	if (means == TRACING) {
-		drop_capabilities();
+		process_drop_capabilities();
 		prctl(PR_SET_PTRACER, getppid());
 	} else {
 		MUST(prctl(PR_SET_DUMPABLE, 0));
@@ -97,7 +88,7 @@ static struct remote *queue_up(struct pair *pair, enum means means)
 	if (means == FREE_PORT)
 		remote_kill(remote);
 	if (means != RAW_SOCKETS)
-		drop_capabilities();
+		process_drop_capabilities();
 	return remote;
 }
 

@@ -27,15 +27,15 @@
 
 /* What a member writes first, and what the publisher answers if it admits it. */
 struct group_greeting {
-	uint64_t cookie; /* of its UDP socket */
-	uint32_t hop_limit, interface;
+	uint64_t cookie;       /* of its UDP socket */
+	int32_t fd, interface; /* the publisher's, as are the rest */
+	uint64_t hop_limit;
 };
 
 enum member_flag {
 	MEMBER_ARMED = 1 << 0,	 /* wake it for the next datagram */
 	MEMBER_LEAVING = 1 << 1, /* it has no filter any more, so send no further marked copy */
-	MEMBER_CLOSED = 1 << 2,
-	MEMBER_STAYS = 1 << 3 /* in the group, although it is leaving */
+	MEMBER_CLOSED = 1 << 2
 };
 
 struct member_page {
@@ -100,5 +100,5 @@ struct subscriber *shm_subscribe(struct sink *sink, uint64_t cookie);
 struct presence *shm_show_presence(const struct endpoint *group, uint64_t cookie);
 void shm_end_presence(struct presence *presence);
 /* Whether every socket that shows its presence in the group is known, by its cookie. */
-bool presence_is_covered(const struct endpoint *group, bool (*is_known)(uint64_t, void *),
-			 void *context);
+bool presence_is_covered(const struct tx_channel_request *request,
+			 bool (*is_known)(uint64_t, void *), void *context);

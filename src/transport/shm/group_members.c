@@ -1,6 +1,7 @@
 /* Who may read what a publisher sends. */
 #include <errno.h>
 
+#include "base/datagram_socket.h"
 #include "base/ownfd.h"
 #include "base/pool.h"
 #include "base/sys.h"
@@ -8,6 +9,7 @@
 #include "transport/shm/publisher.h"
 
 #define MAX_CALLERS 16
+#define MAX_PROBE_READS 64
 #define CALL_LIFETIME (2 * SECOND)
 /* A member could close its socket and keep the ring. */
 #define VERIFY_INTERVAL SECOND
@@ -34,18 +36,13 @@ static void hang_up(struct member *member)
 {
 	member->publisher->caller_count -= member->handshake.connection >= 0;
 	ownfd_close(&member->handshake.connection);
+	ownfd_close(&member->probe);
 }
 
 void member_dismiss(struct member *member)
 {
 	hang_up(member);
 	if (member->page) {
-		struct publisher *publisher = member->publisher;
-
-		if (load_relaxed(&member->page->flags) & MEMBER_STAYS &&
-		    publisher->absent_count < MAX_MEMBERS)
-			publisher->absent[publisher->absent_count++] =
-				member->handshake.owner.cookie;
 		store_release(&member->page->is_dismissed, 1);
 		member_wake(member);
 		lock_take(&reactor_lock);
@@ -97,46 +94,85 @@ static const struct handshake_kind handshake_for_publisher = { member_page_size,
 static bool would_be_reached(struct member *member, uint64_t cookie)
 {
 	const struct tx_channel_request *request = &member->publisher->request;
-	const struct endpoint *group = &request->flow.remote;
 	struct port_user user;
-	bool has_family;
 
-	if (owner_find_port_user(&user, group->port, cookie))
+	if (owner_find_port_user(&user, request->flow.remote.port, cookie))
 		return false;
 	member->handshake.owner = user.owner;
-	has_family =
-		endpoint_is_ipv4(group) ? !user.ipv6_only : !endpoint_is_ipv4(&user.flow.local);
-	return (endpoint_is_wildcard(&user.flow.local) ? has_family
-						       : endpoint_equal(&user.flow.local, group)) &&
-	       (!user.flow.remote.port ||
-		endpoint_equal(&user.flow.remote, &request->flow.local)) &&
-	       (!user.interface || user.interface == request->interface);
+	return port_user_admits(&user, &request->flow, request->interface);
+}
+
+static int open_probe(struct member *member)
+{
+	const struct tx_channel_request *request = &member->publisher->request;
+	const struct endpoint *group = &request->flow.remote;
+	const int error = ownfd_open(&member->probe, datagram_socket_open(group, SOCK_DGRAM));
+
+	if (error)
+		return error;
+	sys_set_socket_option(ownfd_number(&member->probe), SOL_SOCKET, SO_REUSEADDR, 1);
+	return datagram_socket_aim(SYS_bind, ownfd_number(&member->probe), group,
+				   request->interface);
+}
+
+/* Another user's word does not show that the flow gets in, so a socket beside theirs waits for it.
+ */
+static enum reason check_firewall(struct member *member)
+{
+	for (int turn = 0; turn < MAX_PROBE_READS && member->probe >= 0; turn++) {
+		struct sockaddr_storage name;
+		socklen_t size = sizeof(name);
+		struct endpoint source;
+
+		if (sys_call(SYS_recvfrom, ownfd_number(&member->probe), NULL, 0, 0, &name, &size) <
+		    0)
+			break;
+		if (endpoint_from_sockaddr(&source, (const struct sockaddr *)&name, size) &&
+		    endpoint_equal(&source, &member->publisher->request.flow.local))
+			ownfd_close(&member->probe);
+	}
+	return member->probe < 0 ? REASON_NONE : REASON_OFFERED;
 }
 
 static enum reason hear_greeting(struct member *member)
 {
-	const struct tx_channel_request *request = &member->publisher->request;
 	const int connection = ownfd_number(&member->handshake.connection);
+	const struct owner *owner = &member->handshake.owner;
 	struct group_greeting greeting;
 	const long size = sys_call(SYS_recvfrom, connection, &greeting, sizeof(greeting),
 				   MSG_DONTWAIT, NULL, NULL);
 
 	if (size != sizeof(greeting))
 		return size == -EAGAIN ? REASON_OFFERED : REASON_PROTOCOL;
-	if (!would_be_reached(member, greeting.cookie) ||
-	    !owner_is_behind(&member->handshake.owner, connection))
+	if (!would_be_reached(member, greeting.cookie) || !owner_is_behind(owner, connection))
 		return REASON_PEER_UNVERIFIED;
-	greeting = (struct group_greeting){ request->cookie, request->hop_limit,
-					    (uint32_t)request->interface };
-	sys_call(SYS_sendto, connection, &greeting, sizeof(greeting), MSG_DONTWAIT | MSG_NOSIGNAL,
-		 NULL, 0);
+	member->is_identified = true;
+	return owner_is_user(owner, 0) || owner_is_user(owner, (uint32_t)sys_call(SYS_geteuid)) ||
+			       !open_probe(member)
+		       ? REASON_NONE
+		       : REASON_PEER_UNVERIFIED;
+}
+
+static enum reason admit(struct member *member)
+{
+	const struct tx_channel_request *request = &member->publisher->request;
+	const struct group_greeting greeting = { request->cookie, *request->fd, request->interface,
+						 request->hop_limit };
+	enum reason reason = member->is_identified ? REASON_NONE : hear_greeting(member);
+
+	if (!reason)
+		reason = check_firewall(member);
+	if (reason)
+		return reason;
+	sys_call(SYS_sendto, ownfd_number(&member->handshake.connection), &greeting,
+		 sizeof(greeting), MSG_DONTWAIT | MSG_NOSIGNAL, NULL, 0);
 	member->is_admitted = true;
 	return REASON_NONE;
 }
 
 static void advance(struct member *member, uint64_t now)
 {
-	enum reason reason = member->is_admitted ? REASON_NONE : hear_greeting(member);
+	enum reason reason = member->is_admitted ? REASON_NONE : admit(member);
 
 	if (!reason) {
 		lock_take(&reactor_lock);
@@ -167,7 +203,8 @@ static bool take_caller(struct publisher *publisher, uint64_t now)
 	*member = (struct member){ .publisher = publisher,
 				   .handshake = { .kind = &handshake_for_publisher,
 						  .own_cookie = publisher->request.cookie },
-				   .verified = now };
+				   .verified = now,
+				   .probe = -1 };
 	list_append(&publisher->members, &member->node);
 	publisher->member_count++;
 	if (ownfd_open(&member->handshake.connection, fd)) {

@@ -334,8 +334,7 @@ static void release(struct subscriber *subscriber, int fd, const struct membersh
 
 	subscriptions_for_each(subscription, member) {
 		if (concerns(subscription, membership) && subscription->current.ring.header) {
-			subscription_tell(subscription,
-					  MEMBER_LEAVING | (membership ? 0 : MEMBER_STAYS));
+			subscription_tell(subscription, MEMBER_LEAVING);
 			await_send(subscription);
 		}
 	}
@@ -380,6 +379,17 @@ static enum reason follow(struct subscriber *subscriber, const struct arrival *a
 	return reason;
 }
 
+static struct sending_socket find_sender(struct subscriber *subscriber, const struct flow *flow)
+{
+	struct sending_socket sender = { 0 };
+
+	subscriptions_for_each(subscription, member_of(subscriber))
+		if (subscription->has_flowed &&
+		    !memcmp(&subscription->arrival.flow, flow, sizeof(*flow)))
+			sender = subscription->sender;
+	return sender;
+}
+
 static uint32_t count_copies(struct subscriber *subscriber)
 {
 	uint32_t copies = member_of(subscriber)->past_copies;
@@ -411,6 +421,7 @@ static const struct subscriber_ops shm_subscriber_ops = {
 	.follow = follow,
 	.tend = tend,
 	.release = release,
+	.find_sender = find_sender,
 	.count_copies = count_copies,
 	.close = close_subscriber,
 };

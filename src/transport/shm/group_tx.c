@@ -35,21 +35,6 @@ static bool is_reader(uint64_t cookie, void *context)
 	return false;
 }
 
-static bool reaches_everybody(struct publisher *publisher)
-{
-	const struct endpoint *group = &publisher->request.flow.remote;
-	struct port_user user;
-
-	for (; publisher->absent_count; publisher->absent_count--) {
-		const uint64_t cookie = publisher->absent[publisher->absent_count - 1];
-
-		if (!is_reader(cookie, publisher) &&
-		    owner_find_port_user(&user, group->port, cookie) != -ENOENT)
-			return false;
-	}
-	return presence_is_covered(group, is_reader, publisher);
-}
-
 static NOINLINE void review(struct publisher *publisher)
 {
 	const uint64_t now = clock_coarse();
@@ -70,7 +55,8 @@ static NOINLINE void review(struct publisher *publisher)
 		kernel_copy_follow(&publisher->current->copy, &publisher->request);
 	may_omit = publisher->request.may_omit_copy && publisher->current;
 	if (may_omit && !publisher->omits_copy && !publisher->next && !publisher->caller_count)
-		publisher->omits_copy = reaches_everybody(publisher);
+		publisher->omits_copy =
+			presence_is_covered(&publisher->request, is_reader, publisher);
 	publisher->next_review =
 		now + (may_omit && !publisher->omits_copy ? CENSUS_INTERVAL : REVIEW_INTERVAL);
 }

@@ -4,6 +4,7 @@
 #include <linux/filter.h>
 #include <netinet/udp.h>
 
+#include "base/datagram_socket.h"
 #include "base/envelope.h"
 #include "base/netlink.h"
 #include "base/ownfd.h"
@@ -19,27 +20,6 @@
 #define UNLESS_EQUAL_SKIP(value, count) BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, value, 0, count)
 #define STEPS_PER_FLOW 9
 
-static int set_number(int fd, int level, int name, int value)
-{
-	return sys_setsockopt(fd, level, name, &value, sizeof(value));
-}
-
-static int call_with_address(long call, int fd, const struct endpoint *endpoint, int interface)
-{
-	struct sockaddr_storage address;
-	const socklen_t size = endpoint_to_sockaddr(endpoint, &address);
-
-	if (address.ss_family == AF_INET6)
-		((struct sockaddr_in6 *)&address)->sin6_scope_id = (uint32_t)interface;
-	return (int)sys_call(call, fd, &address, size);
-}
-
-static long open_like(const struct endpoint *endpoint)
-{
-	return sys_call(SYS_socket, endpoint_is_ipv4(endpoint) ? AF_INET : AF_INET6,
-			SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, IPPROTO_UDP);
-}
-
 static int attach(int fd, struct sock_filter *steps, size_t count)
 {
 	const struct sock_fprog program = { (unsigned short)count, steps };
@@ -53,8 +33,8 @@ static void take_option(int to, int from, int level, int name)
 
 	/* The kernel doubles a buffer's size. */
 	if (value >= 0)
-		set_number(to, level, name,
-			   level == SOL_SOCKET && name == SO_SNDBUF ? value / 2 : value);
+		sys_set_socket_option(to, level, name,
+				      level == SOL_SOCKET && name == SO_SNDBUF ? value / 2 : value);
 }
 
 void kernel_copy_follow(const struct kernel_copy *copy, const struct tx_channel_request *request)
@@ -71,35 +51,15 @@ static int take_options(int fd, const struct tx_channel_request *request)
 	take_option(fd, *request->fd, SOL_SOCKET, SO_NO_CHECK);
 	if (endpoint_is_ipv4(&request->flow.remote)) {
 		take_option(fd, *request->fd, SOL_IP, IP_MTU_DISCOVER);
-		return set_number(fd, SOL_IP, IP_TOS, request->traffic_class) ||
-		       set_number(fd, SOL_IP, IP_MULTICAST_TTL, request->hop_limit) ||
+		return sys_set_socket_option(fd, SOL_IP, IP_TOS, request->traffic_class) ||
+		       sys_set_socket_option(fd, SOL_IP, IP_MULTICAST_TTL, request->hop_limit) ||
 		       sys_setsockopt(fd, SOL_IP, IP_MULTICAST_IF, &way, sizeof(way));
 	}
 	take_option(fd, *request->fd, SOL_IPV6, IPV6_MTU_DISCOVER);
 	take_option(fd, *request->fd, SOL_IPV6, IPV6_DONTFRAG);
-	return set_number(fd, SOL_IPV6, IPV6_TCLASS, request->traffic_class) ||
-	       set_number(fd, SOL_IPV6, IPV6_MULTICAST_HOPS, request->hop_limit) ||
-	       set_number(fd, SOL_IPV6, IPV6_MULTICAST_IF, request->interface);
-}
-
-/* At a reserved group address, so that it gets no datagram and stands in nobody's way. */
-static int share_port(int fd, const struct tx_channel_request *request)
-{
-	static const struct endpoint reserved[] = { { { 0xff, 0x0e }, 0 },
-						    { { [10] = 0xff, 0xff, 224 }, 0 } };
-	struct endpoint local = reserved[endpoint_is_ipv4(&request->flow.remote)];
-	const bool reuses = sys_socket_option(*request->fd, SOL_SOCKET, SO_REUSEADDR) > 0;
-	int error;
-
-	local.port = request->flow.local.port;
-	set_number(fd, SOL_SOCKET, SO_REUSEADDR, 1);
-	set_number(fd, SOL_SOCKET, SO_REUSEPORT, 1);
-	if (!reuses)
-		set_number(*request->fd, SOL_SOCKET, SO_REUSEADDR, 1);
-	error = call_with_address(SYS_bind, fd, &local, 0);
-	if (!reuses)
-		set_number(*request->fd, SOL_SOCKET, SO_REUSEADDR, 0);
-	return error;
+	return sys_set_socket_option(fd, SOL_IPV6, IPV6_TCLASS, request->traffic_class) ||
+	       sys_set_socket_option(fd, SOL_IPV6, IPV6_MULTICAST_HOPS, request->hop_limit) ||
+	       sys_set_socket_option(fd, SOL_IPV6, IPV6_MULTICAST_IF, request->interface);
 }
 
 /* No call tells a socket's hash. So a filter cuts each of four probes to one byte's worth of it. */
@@ -123,8 +83,8 @@ static uint32_t read_mark(const struct kernel_copy *copy, int probe, struct enve
 	envelope.flow.remote = envelope.flow.local;
 	envelope.flow.remote.port = 0;
 	if (attach(probe, steps, ARRAY_SIZE(steps)) ||
-	    call_with_address(SYS_bind, probe, &envelope.flow.remote, envelope.interface) ||
-	    call_with_address(SYS_connect, probe, &envelope.flow.local, envelope.interface) ||
+	    datagram_socket_aim(SYS_bind, probe, &envelope.flow.remote, envelope.interface) ||
+	    datagram_socket_aim(SYS_connect, probe, &envelope.flow.local, envelope.interface) ||
 	    endpoint_of_socket(&envelope.flow.remote, probe, SYS_getsockname))
 		return 0;
 	for (; bytes[0] < 32; bytes[0] += 8) {
@@ -146,13 +106,15 @@ static int set_up(struct kernel_copy *copy, const struct tx_channel_request *req
 {
 	const int fd = ownfd_number(&copy->fd);
 	struct hop usual;
-	int probe, error = take_options(fd, request) ? -EINVAL : share_port(fd, request);
+	int probe, error = take_options(fd, request) ? -EINVAL : 0;
 
 	if (!error)
-		error = call_with_address(SYS_connect, fd, &request->flow.remote,
-					  request->interface);
+		error = datagram_socket_share_port(fd, &request->flow.local, *request->fd);
 	if (!error)
-		error = ownfd_open(&probe, open_like(&request->flow.remote));
+		error = datagram_socket_aim(SYS_connect, fd, &request->flow.remote,
+					    request->interface);
+	if (!error)
+		error = ownfd_open(&probe, datagram_socket_open(&request->flow.remote, SOCK_DGRAM));
 	if (error)
 		return error;
 	copy->mark = read_mark(
@@ -173,7 +135,7 @@ static int set_up(struct kernel_copy *copy, const struct tx_channel_request *req
 
 int kernel_copy_open(struct kernel_copy *copy, const struct tx_channel_request *request)
 {
-	int error = ownfd_open(&copy->fd, open_like(&request->flow.remote));
+	int error = ownfd_open(&copy->fd, datagram_socket_open(&request->flow.remote, SOCK_DGRAM));
 
 	if (!error)
 		error = set_up(copy, request);
@@ -255,7 +217,7 @@ int kernel_copy_filter(int fd, const struct marked_flow *flows, size_t count)
 	int error;
 
 	if (!count)
-		return set_number(fd, SOL_SOCKET, SO_DETACH_FILTER, 0);
+		return sys_set_socket_option(fd, SOL_SOCKET, SO_DETACH_FILTER, 0);
 	steps = scratch_take(&scratch, length * sizeof(*steps));
 	if (!steps)
 		return -ENOMEM;

@@ -1,7 +1,8 @@
 /*
  * With mirror = false, a member that a publisher does not know of would hear nothing, and so never
  * learn of it. So each such member holds a name, and a publisher omits the kernel's copy only while
- * all of those read its ring.
+ * all of those read its ring. A name goes with its process, so a socket that others may hold is
+ * flagged as well.
  */
 #include <stdlib.h>
 
@@ -28,6 +29,7 @@ struct listing {
 };
 
 struct census {
+	const struct tx_channel_request *request;
 	bool (*is_known)(uint64_t cookie, void *context);
 	void *context;
 	bool has_stranger;
@@ -112,15 +114,30 @@ static void count_member(const char *name, const char *rest, void *context)
 		census->has_stranger = true;
 }
 
-bool presence_is_covered(const struct endpoint *group, bool (*is_known)(uint64_t, void *),
-			 void *context)
+static void count_flagged(const struct port_user *user, void *context)
 {
-	struct census census = { is_known, context, false };
+	struct census *census = context;
+
+	if (user->is_flagged &&
+	    port_user_admits(user, &census->request->flow, census->request->interface) &&
+	    !census->is_known(user->owner.cookie, census->context))
+		census->has_stranger = true;
+}
+
+bool presence_is_covered(const struct tx_channel_request *request,
+			 bool (*is_known)(uint64_t, void *), void *context)
+{
+	const struct endpoint *group = &request->flow.remote;
+	struct census census = { request, is_known, context, false };
 	const struct listing listing = { name_of_group(MEMBER_PREFIX, group), count_member, &census,
 					 false };
 
-	/* Twice, since the file can skip a line while other sockets close. */
-	return visit_names(listing) && !census.has_stranger && visit_names(listing) &&
+	/*
+	 * Twice, since a name may replace a flag meanwhile, and the file can skip a line while
+	 * other sockets close.
+	 */
+	return visit_names(listing) && !census.has_stranger &&
+	       !owner_visit_port(group->port, count_flagged, &census) && visit_names(listing) &&
 	       !census.has_stranger;
 }
 

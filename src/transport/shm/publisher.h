@@ -25,7 +25,8 @@ struct member {
 	struct session *session;
 	struct session_client client;
 	uint64_t verified; /* when its socket was last seen, or when it called */
-	bool is_admitted;
+	int probe;	   /* see check_firewall() */
+	bool is_identified, is_admitted;
 	bool has_current, has_next; /* it was offered that generation */
 	bool is_passed_over;	    /* it will be offered no other */
 	_Atomic bool is_gone;
@@ -52,10 +53,6 @@ struct publisher {
 	bool is_stale; /* the current generation is to be replaced */
 	uint64_t offer_expires, next_review, reviewed_at;
 	enum reason outcome;
-	/* The cookies of sockets that have left for the kernel, and may have no presence meanwhile.
-	 */
-	uint64_t absent[MAX_MEMBERS];
-	uint32_t absent_count;
 };
 
 /* group_members.c: these take reactor_lock themselves. */

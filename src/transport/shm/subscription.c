@@ -95,19 +95,24 @@ static enum reason hear_greeting(struct subscription *subscription)
 	struct group_greeting greeting;
 	const long size = sys_call(SYS_recvfrom, handshake->connection, &greeting, sizeof(greeting),
 				   MSG_DONTWAIT, NULL, NULL);
+	struct ucred publisher = { 0 };
 	struct port_user user;
 
 	if (size != sizeof(greeting))
 		return size == -EAGAIN ? REASON_OFFERED : REASON_NO_ANSWER;
 	/* Without the second, a process here could speak for a sender on another host. */
-	if ((arrival->interface && (int)greeting.interface != arrival->interface) ||
-	    !address_is_local(&arrival->flow.remote, (int)greeting.interface) ||
-	    (int)greeting.interface <= 0 ||
+	if ((arrival->interface && greeting.interface != arrival->interface) ||
+	    !address_is_local(&arrival->flow.remote, greeting.interface) ||
+	    greeting.interface <= 0 ||
 	    owner_find_port_user(&user, arrival->flow.remote.port, greeting.cookie) ||
 	    !owner_is_behind(&user.owner, handshake->connection))
 		return REASON_PEER_UNVERIFIED;
 	handshake->owner = user.owner;
-	arrival->interface = (int)greeting.interface;
+	sys_getsockopt(handshake->connection, SOL_SOCKET, SO_PEERCRED, &publisher,
+		       sizeof(publisher));
+	subscription->sender =
+		(struct sending_socket){ publisher.pid, greeting.fd, greeting.cookie };
+	arrival->interface = greeting.interface;
 	arrival->hop_limit = (uint8_t)greeting.hop_limit;
 	subscription->is_admitted = true;
 	return REASON_NONE;

@@ -22,7 +22,9 @@ struct subscription {
 	uint32_t last_mark; /* of the generation before, whose last copies may be on their way */
 	uint64_t ended_at;  /* 0 until it has */
 	bool is_member;	    /* the socket is, on the publisher's interface */
-	struct arrival arrival; /* complete once there is a page */
+	/* Complete once there is a page. */
+	struct arrival arrival;
+	struct sending_socket sender;
 
 	/* Under reactor_lock. */
 	struct sink *sink;
