@@ -190,6 +190,9 @@ struct tx_channel_ops {
 	size_t (*send)(struct tx_channel *tx, const struct datagram *datagrams, size_t count);
 	/* The socket is about to send on this flow through the kernel. May be NULL. */
 	void (*bypass)(struct tx_channel *tx);
+	/* Just before such a send, and just after it if the first returns true. May be NULL. */
+	bool (*begin_watch)(struct tx_channel *tx);
+	void (*end_watch)(struct tx_channel *tx);
 	/*
 	 * Before a move to the kernel: if the receiver has taken nothing since the last move from
 	 * there, it could not tell the kernel's earlier datagrams from the later ones. So what is

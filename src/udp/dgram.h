@@ -68,6 +68,7 @@ struct copies {
 /* See local_groups.c. */
 struct local_groups {
 	uint64_t false_stamp; /* see dgram_kernel_time() */
+	uint64_t released_at; /* what was queued before then may have successors in the kernel */
 	struct subscriber *subscriber;
 	bool has_joined, may_have_joined;
 	bool is_flagged; /* see groups_flag() */
@@ -135,6 +136,7 @@ struct dgram_sender {
 	bool may_be_full;	    /* the kernel socket */
 	struct send_room copy_room; /* there, for the copies of mirrored datagrams */
 	uint16_t room_edges;
+	bool is_watched;     /* some route is */
 	bool corked;	     /* the kernel holds the start of a datagram */
 	int group_interface; /* IP_MULTICAST_IF by index, which cannot be read back */
 	uint32_t tx_channel_count, ready_count;

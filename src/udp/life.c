@@ -331,8 +331,8 @@ void dgram_hand_off(struct dgram *dgram, int fd, bool in_vfork_child)
 	dgram_want_upkeep(dgram);
 	if (!in_vfork_child)
 		dgram_bar(dgram, BLOCKER_HANDED_OFF);
-	/* What was on its way over RDMA or from a publisher has come by now. */
-	if (dgram->receiver.rx_channels[CHANNEL_FABRIC] || dgram->receiver.local.subscriber)
+	/* What was on its way over RDMA has come by now. */
+	if (dgram->receiver.rx_channels[CHANNEL_FABRIC])
 		dgram_requeue(dgram, fd, true);
 	carry_leave(dgram, fd);
 }

@@ -30,6 +30,12 @@ static bool glimpse_at(struct dgram *dgram, struct glimpse *glimpse)
 						MSG_PEEK | MSG_DONTWAIT)) >= 0;
 }
 
+/* A peek would take a pending error, which only this process could then be given. */
+static bool may_peek(const struct dgram *dgram)
+{
+	return !socket_watch_suspects(&dgram->watch, POLLERR);
+}
+
 uint64_t dgram_kernel_time(struct dgram *dgram)
 {
 	const uint64_t asked = clock_read(CLOCK_REALTIME);
@@ -38,7 +44,7 @@ uint64_t dgram_kernel_time(struct dgram *dgram)
 	struct timespec stamp = { 0 };
 	struct glimpse glimpse;
 
-	if (!glimpse_at(dgram, &glimpse))
+	if (!may_peek(dgram) || !glimpse_at(dgram, &glimpse))
 		return 0;
 	arrival_read(&arrival, NULL, &glimpse.message);
 	if (!arrival.time && !sys_call(SYS_ioctl, dgram_fd(dgram), SIOCGSTAMPNS_OLD, &stamp))
@@ -62,7 +68,7 @@ void local_groups_sample(struct dgram *dgram)
 	struct glimpse glimpse;
 
 	/* A thread that reads in the kernel would get a control message that it did not ask for. */
-	if (local->has_sample || pollable_is_pinned(&dgram->pollable, RX))
+	if (local->has_sample || !may_peek(dgram) || pollable_is_pinned(&dgram->pollable, RX))
 		return;
 	if (!is_on)
 		sys_set_socket_option(fd, level, name, 1);
@@ -201,9 +207,11 @@ void local_groups_release(struct dgram *dgram, int fd, const struct membership *
 	struct subscriber *subscriber = local->subscriber;
 
 	local->samples_left = 0;
+	if (subscriber && subscriber->count)
+		subscriber->ops->release(subscriber, fd, membership);
+	local->released_at = clock_wall();
 	if (!subscriber || !subscriber->count)
 		return;
-	subscriber->ops->release(subscriber, fd, membership);
 	dgram->options.has_own_filter = subscriber->has_filter;
 	local->known_copies = local_groups_copies(dgram);
 	look_soon(local);

@@ -7,17 +7,35 @@
 #include "base/sys.h"
 #include "udp/resender.h"
 
-/* A fast member's filter drops all the time, so there the room has to be known beforehand. */
-static bool send_if_it_fits(const struct dgram *dgram, const struct resender *resender,
-			    const struct queued *queued, int fd)
+#define DELIVERY_WAIT MILLISECOND
+/* How many more of a group's datagrams may come while its queue is being moved. */
+#define MAX_LATECOMERS 256
+
+/* A fast member's filter drops all the time, and a firewall's drops count nowhere. */
+static bool send_and_see(const struct resender *resender, const struct queued *queued, int fd)
+{
+	const uint32_t before = dgram_kernel_memory(fd, SK_MEMINFO_RMEM_ALLOC, 0);
+	uint64_t deadline;
+	bool is_late = false;
+
+	if (!resender_send(resender, queued))
+		return false;
+	/* Another processor may be the one to deliver it. */
+	for (deadline = clock_now() + DELIVERY_WAIT;
+	     dgram_kernel_memory(fd, SK_MEMINFO_RMEM_ALLOC, 0) == before;
+	     is_late = clock_now() > deadline)
+		if (is_late)
+			return false;
+	return true;
+}
+
+static bool arrives(const struct dgram *dgram, const struct resender *resender,
+		    const struct queued *queued, int fd)
 {
 	uint32_t drops;
 
-	if (dgram->options.has_own_filter)
-		return dgram_kernel_memory(fd, SK_MEMINFO_RMEM_ALLOC, 0) +
-				       kernel_charge(queued->record.size) <=
-			       load_relaxed(&dgram->sink.capacity) &&
-		       resender_send(resender, queued);
+	if (dgram->options.has_own_filter || endpoint_is_multicast(&resender->arrival.flow.local))
+		return send_and_see(resender, queued, fd);
 	drops = dgram_kernel_memory(fd, SK_MEMINFO_DROPS, 0);
 	return resender_send(resender, queued) &&
 	       dgram_kernel_memory(fd, SK_MEMINFO_DROPS, 0) == drops;
@@ -31,7 +49,7 @@ static bool move(const struct dgram *dgram, const struct resender *resender,
 
 	if (resender->fd < 0)
 		return false;
-	if (!queued_pop(queued) || send_if_it_fits(dgram, resender, queued, fd))
+	if (!queued_pop(queued) || arrives(dgram, resender, queued, fd))
 		return true;
 	atomic_compare_exchange_strong(&queued->ring->control->head, &head, queued->position);
 	return false;
@@ -52,34 +70,51 @@ static void leave_behind(struct dgram *dgram, struct queued *queued, uint32_t mo
 	dgram->receiver.kernel_owed = moved;
 }
 
-/* A group's queue may span moves to the kernel and back, and control messages would change. */
-static bool may_move_groups(const struct dgram *dgram, bool is_needed, uint32_t kernel_memory)
+static bool peek(struct dgram *dgram, struct queued *next)
 {
-	return !kernel_memory && (is_needed || !dgram->options.wants_control);
+	return queue_peek(&dgram->queue, load_relaxed(&dgram->sink.capacity), next) &&
+	       !next->ring->stuck;
+}
+
+/*
+ * The time after which a group's datagrams must have come to be moved. They may have successors in
+ * the kernel's queue, and they lose their time and their TTL.
+ */
+static uint64_t movable_since(const struct dgram *dgram, bool is_needed, uint32_t kernel_memory)
+{
+	const struct dgram_options *options = &dgram->options;
+	const bool would_show = options->wants_times || options->value[DGRAM_RECVTTL] ||
+				options->value[DGRAM_RECVHOPLIMIT] || options->value[DGRAM_GRO];
+
+	return kernel_memory || (would_show && !is_needed) ? FOREVER
+							   : dgram->receiver.local.released_at;
 }
 
 /* RDMA goes on bringing a group's later datagrams, and with a mirror the kernel has these too. */
 static bool may_move(const struct queued *queued, const struct arrival *arrival, bool is_needed,
-		     bool with_groups)
+		     uint64_t since)
 {
 	const uint8_t flags = queued->record.flags;
 
 	if (!endpoint_is_multicast(&arrival->flow.local))
 		return is_needed || !queued->ring->prefix_size;
-	return with_groups &&
+	return queued->record.time > since &&
 	       (flags & DATAGRAM_TIMED || (is_needed && flags & DATAGRAM_FROM_KERNEL));
 }
 
-static bool find_next(struct dgram *dgram, struct queued *next, bool follows_publishers)
+/* Once a group's queue is moved, it goes on with some that have come meanwhile. */
+static bool find_next(struct dgram *dgram, struct queued *next, bool has_moved_group,
+		      uint32_t *latecomers)
 {
-	const uint32_t capacity = load_relaxed(&dgram->sink.capacity);
-
-	if (follows_publishers && queue_is_empty(&dgram->queue)) {
+	if (has_moved_group && queue_is_empty(&dgram->queue)) {
 		lock_drop(&dgram->sink_lock);
 		dgram_progress(dgram);
 		lock_take(&dgram->sink_lock);
+		++*latecomers;
+	} else if (*latecomers) {
+		++*latecomers;
 	}
-	return queue_peek(&dgram->queue, capacity, next) && !next->ring->stuck;
+	return *latecomers <= MAX_LATECOMERS && peek(dgram, next);
 }
 
 /* At once, since what is published from now until then cannot be moved any more. */
@@ -96,17 +131,18 @@ static void leave_publishers(struct dgram *dgram, int fd)
 static void move_all(struct dgram *dgram, int fd, bool is_needed)
 {
 	const uint32_t before = dgram_kernel_memory(fd, SK_MEMINFO_RMEM_ALLOC, 1);
-	const bool with_groups = may_move_groups(dgram, is_needed, before);
+	const uint64_t since = movable_since(dgram, is_needed, before);
 	struct resender resender = { .fd = -1 };
 	bool has_moved_group = false;
 	struct queued next;
-	uint32_t moved = 0;
+	uint32_t moved = 0, latecomers = 0;
 
 	/* Bounded, since a writer can open its ring again. */
-	while (moved < DGRAM_RING_MAX_SIZE && find_next(dgram, &next, has_moved_group)) {
+	while (moved < DGRAM_RING_MAX_SIZE &&
+	       find_next(dgram, &next, has_moved_group, &latecomers)) {
 		struct dgram_ring_prefix storage;
 		const struct arrival *arrival = &queued_prefix(&next, &storage)->arrival;
-		const bool tries = may_move(&next, arrival, is_needed, with_groups);
+		const bool tries = may_move(&next, arrival, is_needed, since);
 
 		if (tries)
 			resender_aim(&resender, dgram, next.ring, arrival);
@@ -119,7 +155,7 @@ static void move_all(struct dgram *dgram, int fd, bool is_needed)
 	}
 	if (has_moved_group)
 		leave_publishers(dgram, fd);
-	while (has_moved_group && find_next(dgram, &next, false))
+	while (has_moved_group && peek(dgram, &next))
 		leave_behind(dgram, &next, moved);
 	resender_close(&resender);
 }

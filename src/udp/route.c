@@ -246,6 +246,25 @@ void route_give_way(const struct dgram *dgram, struct route *route)
 		route->tx->ops->bypass(route->tx);
 }
 
+void route_begin_watch(struct dgram *dgram, struct route *route)
+{
+	if (route && route->tx && route->tx->ops->begin_watch &&
+	    route->tx->ops->begin_watch(route->tx))
+		dgram->sender.is_watched = route->is_watched = true;
+}
+
+void routes_end_watch(struct dgram *dgram)
+{
+	if (likely(!dgram->sender.is_watched))
+		return;
+	dgram->sender.is_watched = false;
+	routes_for_each(route, &dgram->sender) {
+		if (route->is_watched && route->tx && route->tx->ops->end_watch)
+			route->tx->ops->end_watch(route->tx);
+		route->is_watched = false;
+	}
+}
+
 void dgram_expect_other_sender(struct dgram *dgram)
 {
 	routes_for_each(route, &dgram->sender) {

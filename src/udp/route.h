@@ -15,7 +15,8 @@ enum route_state {
 struct route {
 	struct tx_channel *tx;
 	enum route_state state;
-	bool after_kernel;     /* the last one went through the kernel */
+	bool after_kernel; /* the last one went through the kernel */
+	bool is_watched;
 	bool failed;	       /* on_fallback = "fail" took effect */
 	bool is_usual;	       /* a send that names no origin goes this way too */
 	uint8_t flags;	       /* of enum datagram_flag, for every datagram */
@@ -55,6 +56,10 @@ void route_recall(const struct dgram *dgram, const struct route *route);
 void routes_recall(const struct dgram *dgram);
 /* The next datagram for this route goes through the kernel. */
 void route_give_way(const struct dgram *dgram, struct route *route);
+
+/* Around a send through the kernel: see tx_channel_ops.begin_watch. */
+void route_begin_watch(struct dgram *dgram, struct route *route);
+void routes_end_watch(struct dgram *dgram);
 
 /* Closes tx channels that have ended or lain idle. */
 void routes_review(struct dgram *dgram, uint64_t now);

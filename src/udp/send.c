@@ -317,6 +317,7 @@ static NOINLINE int send_plain(struct dgram *dgram, const struct mmsghdr *messag
 		++*plain;
 	if (flags & MSG_MORE)
 		dgram->sender.corked = true;
+	route_begin_watch(dgram, dgram->sender.last);
 	return 0;
 }
 
@@ -419,6 +420,7 @@ void dgram_sent(struct dgram *dgram, const struct mmsghdr *messages, unsigned in
 
 	for (unsigned int i = 0; i < count; i++)
 		size += messages[i].msg_len;
+	routes_end_watch(dgram);
 	stamps_note_kernel_sends(dgram, messages, count, flags);
 	if (count && !(flags & MSG_MORE))
 		sender->corked = false;

@@ -199,3 +199,12 @@ void process_drop_capabilities(void)
 
 	MUST(syscall(SYS_capset, &header, none));
 }
+
+void process_fork_briefly(void)
+{
+	const pid_t child = MUST(fork());
+
+	if (!child)
+		_exit(0);
+	CHECK_EQ(child_wait(child), 0);
+}

@@ -22,14 +22,14 @@ void group_set_up(const char *rules)
 	net_add_interface();
 }
 
-void group_block(int number)
+void group_block(const char *match)
 {
 	char command[200];
 
 	snprintf(command, sizeof(command),
 		 "LD_PRELOAD= PATH=$PATH:/usr/sbin nft 'table ip t { chain c { "
-		 "type filter hook input priority 0; ip daddr 239.1.0.%d drop; }; }'",
-		 number);
+		 "type filter hook input priority 0; %s drop; }; }'",
+		 match);
 	if (system(command))
 		case_skip("no nftables");
 }

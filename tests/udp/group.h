@@ -8,8 +8,8 @@
 
 /* Restarts the case with these rules, unless NULL, and enters the namespace. */
 void group_set_up(const char *rules);
-/* Has the firewall drop what comes in for that IPv4 group, or skips the case. */
-void group_block(int number);
+/* Has the firewall drop what comes in and matches, in nft's words, or skips the case. */
+void group_block(const char *match);
 struct net_address group_address(enum net_family family, int number);
 struct net_address group_source(enum net_family family);
 /* Bound to the wildcard address with SO_REUSEADDR, as feed handlers are. */

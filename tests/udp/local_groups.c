@@ -245,7 +245,7 @@ TEST_IN_C(ShmGroup, WithTheLoopOffOrBehindAFirewallNothingIsHeard)
 	struct pair feed, blocked;
 
 	group_set_up(NULL);
-	group_block(2);
+	group_block("ip daddr 239.1.0.2");
 	feed = group_open_fast(NET_IPV4);
 	blocked = feed;
 	blocked.to = group_address(NET_IPV4, 2);

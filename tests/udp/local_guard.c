@@ -1,5 +1,6 @@
 /* Who may read a group's memory on one host, and who may write to it. */
 #include <fcntl.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -123,7 +124,7 @@ TEST_IN_C(ShmGroupGuard, AnotherUserIsAdmittedOnlyWhereTheFirewallLetsTheGroupIn
 
 	process_require_root();
 	group_set_up(NULL);
-	group_block(2);
+	group_block("ip daddr 239.1.0.2");
 	for (int i = 0; i < 2; i++)
 		fds[i] = bind_as(NOBODY, group_address(NET_IPV4, i + 1));
 	fds[2] = bind_as(NOBODY, group_address(NET_IPV4, 2));
@@ -138,4 +139,49 @@ TEST_IN_C(ShmGroupGuard, AnotherUserIsAdmittedOnlyWhereTheFirewallLetsTheGroupIn
 	/* It cannot escape the test by keeping the port to itself. */
 	net_set_option(fds[2], SOL_SOCKET, SO_REUSEADDR, 0);
 	CHECK(!is_admitted(&feeds[1], fds[2], NOBODY));
+}
+
+static int count_sockets_on_port(void)
+{
+	FILE *file = fopen("/proc/self/net/udp", "r");
+	char line[256], local[32];
+	int count = 0;
+
+	while (fgets(line, sizeof(line), file))
+		count += sscanf(line, "%*s %*[0-9A-F]:%31s", local) == 1 &&
+			 strtoul(local, NULL, 16) == GROUP_PORT;
+	fclose(file);
+	return count;
+}
+
+TEST_IN_C(ShmGroupGuard, AnotherUsersMemberGoesFastAndNoProbeOutlastsASend)
+{
+	_Atomic uint64_t *read = shared_alloc(sizeof(*read));
+	struct pair feed;
+	pid_t member;
+
+	process_require_root();
+	group_set_up(NULL);
+	feed = (struct pair){ .sender = net_socket(NET_IPV4, SOCK_DGRAM),
+			      .to = group_address(NET_IPV4, 1) };
+	member = MUST(fork());
+	if (!member) {
+		close(feed.sender);
+		MUST(setuid(NOBODY));
+		feed = group_join(&feed);
+		for (*read = 1; test_has_shunt() && !status_of(feed.receiver).fast_bytes_received;
+		     ++*read)
+			pair_receive(&feed, SMALL);
+		*read = UINT64_MAX;
+		pause();
+	}
+	for (;; usleep(1500)) {
+		AWAIT(*read > feed.sent);
+		if (*read == UINT64_MAX)
+			break;
+		pair_send(&feed, SMALL);
+		CHECK_EQ(count_sockets_on_port(), 1);
+	}
+	kill(member, SIGKILL);
+	CHECK_EQ(child_wait(member), -SIGKILL);
 }

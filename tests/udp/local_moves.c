@@ -8,15 +8,6 @@
 
 #define MEMBERS 3
 
-static void fork_briefly(void)
-{
-	const pid_t child = MUST(fork());
-
-	if (!child)
-		_exit(0);
-	CHECK_EQ(child_wait(child), 0);
-}
-
 static void send_in_pieces(struct pair *feed)
 {
 	uint8_t bytes[SMALL];
@@ -31,7 +22,7 @@ static void disturb(struct pair *members, struct pair *member, uint64_t *random)
 {
 	switch (random_below(random, 8)) {
 	case 0:
-		fork_briefly();
+		process_fork_briefly();
 		break;
 	case 1:
 		shunt_seal(member->receiver);
@@ -136,7 +127,7 @@ TEST_IN_C(ShmGroupMoves, WhileAnotherProcessSends)
 			 status_of(fd).fast_bytes_received < before + 400 * SMALL);
 		shared->read = members->received;
 		if (round % 4 == 3)
-			fork_briefly();
+			process_fork_briefly();
 		else
 			shunt_seal(fd);
 	}

@@ -179,12 +179,63 @@ TEST_IN_C(ShmGroupSuccession, NobodyElseHearsTheQueueAgain)
 		pair_receive(&feed, LARGE);
 }
 
+TEST_IN_C(ShmGroupSuccession, AFirewallThatDropsWhatIsSentAgainCostsNothing)
+{
+	struct pair feed;
+
+	group_set_up(NULL);
+	group_block("udp dport 7000 ip ttl 0");
+	feed = group_open_fast(NET_IPV4);
+	queue_up(&feed, QUEUED, SMALL);
+	process_fork_briefly();
+	group_catch_up(&feed, feed.sent);
+	check_is_empty(feed.receiver);
+}
+
+TEST_IN_C(ShmGroupSuccession, NothingIsSentAgainOnceAnotherHolderMayHaveLeftTheGroup)
+{
+	struct stage *stage = stage_new();
+	struct pair feed;
+	uint64_t sent_out;
+	pid_t child;
+
+	group_set_up(NULL);
+	feed = group_open(NET_IPV4, 1);
+	net_set_option(feed.receiver, SOL_IP, IP_RECVTTL, 1);
+	group_make_fast(&feed, 1);
+	queue_up(&feed, QUEUED, LARGE);
+	sent_out = bytes_sent_out();
+	child = MUST(fork());
+	if (!child) {
+		stage_await(stage, 1);
+		lend(feed.receiver);
+		_exit(0);
+	}
+	group_set(feed.receiver, MCAST_LEAVE_GROUP, &feed.to, NULL);
+	stage_reach(stage, 1);
+	CHECK_EQ(child_wait(child), 0);
+	CHECK(bytes_sent_out() - sent_out < LARGE);
+}
+
+TEST_IN_C(ShmGroupSuccession, TheKernelSocketIsFilledAsFarAsTheKernelWouldFillIt)
+{
+	struct pair feed;
+
+	group_set_up(NULL);
+	feed = group_open_fast(NET_IPV4);
+	queue_up(&feed, 2, 65000);
+	lend(feed.receiver);
+	for (int i = 0; i < 2; i++) {
+		CHECK(kernel_has_input(feed.receiver));
+		group_receive_plainly(&feed, 65000);
+	}
+}
+
 /* The sender never pauses, so that the queue is moved in the middle of its stream. */
 TEST_IN_C(ShmGroupSuccession, ASoleMemberThatForksKeepsTheOrderOfAFlood)
 {
 	_Atomic uint64_t *read = shared_alloc(sizeof(*read));
 	struct pair feed;
-	pid_t child;
 
 	group_set_up(NULL);
 	feed = group_open(NET_IPV4, 1);
@@ -204,10 +255,7 @@ TEST_IN_C(ShmGroupSuccession, ASoleMemberThatForksKeepsTheOrderOfAFlood)
 			*read = feed.received;
 		} while (test_has_shunt() &&
 			 status_of(feed.receiver).fast_bytes_received < before + 400 * SMALL);
-		child = MUST(fork());
-		if (!child)
-			_exit(0);
-		CHECK_EQ(child_wait(child), 0);
+		process_fork_briefly();
 	}
 	*read = UINT64_MAX;
 }

@@ -10,6 +10,8 @@
 
 #define MAX_CALLERS 16
 #define MAX_PROBE_READS 64
+/* Another processor may be the one to deliver it. */
+#define PROBE_WAIT (200 * MICROSECOND)
 #define CALL_LIFETIME (2 * SECOND)
 /* A member could close its socket and keep the ring. */
 #define VERIFY_INTERVAL SECOND
@@ -36,7 +38,6 @@ static void hang_up(struct member *member)
 {
 	member->publisher->caller_count -= member->handshake.connection >= 0;
 	ownfd_close(&member->handshake.connection);
-	ownfd_close(&member->probe);
 }
 
 void member_dismiss(struct member *member)
@@ -102,36 +103,59 @@ static bool would_be_reached(struct member *member, uint64_t cookie)
 	return port_user_admits(&user, &request->flow, request->interface);
 }
 
-static int open_probe(struct member *member)
+bool members_begin_probe(struct publisher *publisher)
 {
-	const struct tx_channel_request *request = &member->publisher->request;
+	const struct tx_channel_request *request = &publisher->request;
 	const struct endpoint *group = &request->flow.remote;
-	const int error = ownfd_open(&member->probe, datagram_socket_open(group, SOCK_DGRAM));
 
-	if (error)
-		return error;
-	sys_set_socket_option(ownfd_number(&member->probe), SOL_SOCKET, SO_REUSEADDR, 1);
-	return datagram_socket_aim(SYS_bind, ownfd_number(&member->probe), group,
-				   request->interface);
+	if (!publisher->wants_probe)
+		return false;
+	if (publisher->probe < 0 &&
+	    !ownfd_open(&publisher->probe, datagram_socket_open(group, SOCK_DGRAM))) {
+		sys_set_socket_option(ownfd_number(&publisher->probe), SOL_SOCKET, SO_REUSEADDR, 1);
+		if (datagram_socket_aim(SYS_bind, ownfd_number(&publisher->probe), group,
+					request->interface))
+			ownfd_close(&publisher->probe);
+	}
+	return true;
 }
 
-/* Another user's word does not show that the flow gets in, so a socket beside theirs waits for it.
- */
-static enum reason check_firewall(struct member *member)
+static bool probe_hears(const struct publisher *publisher)
 {
-	for (int turn = 0; turn < MAX_PROBE_READS && member->probe >= 0; turn++) {
+	struct pollfd probe = { .fd = ownfd_number(&publisher->probe), .events = POLLIN };
+	struct timespec wait = clock_to_timespec(PROBE_WAIT);
+
+	/* The kernel counts the wait down. */
+	for (int turn = 0; turn < MAX_PROBE_READS && probe.fd >= 0 &&
+			   sys_call(SYS_ppoll, &probe, 1, &wait, NULL, SYS_SIGSET_SIZE) > 0;
+	     turn++) {
 		struct sockaddr_storage name;
 		socklen_t size = sizeof(name);
 		struct endpoint source;
 
-		if (sys_call(SYS_recvfrom, ownfd_number(&member->probe), NULL, 0, 0, &name, &size) <
-		    0)
-			break;
-		if (endpoint_from_sockaddr(&source, (const struct sockaddr *)&name, size) &&
-		    endpoint_equal(&source, &member->publisher->request.flow.local))
-			ownfd_close(&member->probe);
+		if (sys_call(SYS_recvfrom, probe.fd, NULL, 0, 0, &name, &size) >= 0 &&
+		    endpoint_from_sockaddr(&source, (const struct sockaddr *)&name, size) &&
+		    endpoint_equal(&source, &publisher->request.flow.local))
+			return true;
 	}
-	return member->probe < 0 ? REASON_NONE : REASON_OFFERED;
+	return false;
+}
+
+void members_end_probe(struct publisher *publisher)
+{
+	enum reason verdict;
+
+	if (!publisher->wants_probe)
+		return;
+	verdict = probe_hears(publisher) ? REASON_NONE : REASON_PEER_UNVERIFIED;
+	ownfd_close(&publisher->probe);
+	publisher->wants_probe = false;
+	list_for_each(node, &publisher->members) {
+		struct member *member = container_of(node, struct member, node);
+
+		if (member->firewall == REASON_OFFERED)
+			member->firewall = verdict;
+	}
 }
 
 static enum reason hear_greeting(struct member *member)
@@ -147,10 +171,11 @@ static enum reason hear_greeting(struct member *member)
 	if (!would_be_reached(member, greeting.cookie) || !owner_is_behind(owner, connection))
 		return REASON_PEER_UNVERIFIED;
 	member->is_identified = true;
-	return owner_is_user(owner, 0) || owner_is_user(owner, (uint32_t)sys_call(SYS_geteuid)) ||
-			       !open_probe(member)
-		       ? REASON_NONE
-		       : REASON_PEER_UNVERIFIED;
+	if (!owner_is_user(owner, 0) && !owner_is_user(owner, (uint32_t)sys_call(SYS_geteuid))) {
+		member->firewall = REASON_OFFERED;
+		member->publisher->wants_probe = true;
+	}
+	return REASON_NONE;
 }
 
 static enum reason admit(struct member *member)
@@ -161,7 +186,7 @@ static enum reason admit(struct member *member)
 	enum reason reason = member->is_identified ? REASON_NONE : hear_greeting(member);
 
 	if (!reason)
-		reason = check_firewall(member);
+		reason = member->firewall;
 	if (reason)
 		return reason;
 	sys_call(SYS_sendto, ownfd_number(&member->handshake.connection), &greeting,
@@ -203,8 +228,7 @@ static bool take_caller(struct publisher *publisher, uint64_t now)
 	*member = (struct member){ .publisher = publisher,
 				   .handshake = { .kind = &handshake_for_publisher,
 						  .own_cookie = publisher->request.cookie },
-				   .verified = now,
-				   .probe = -1 };
+				   .verified = now };
 	list_append(&publisher->members, &member->node);
 	publisher->member_count++;
 	if (ownfd_open(&member->handshake.connection, fd)) {

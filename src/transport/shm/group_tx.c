@@ -147,11 +147,14 @@ static NOINLINE size_t send_copies(struct publisher *publisher, const struct dat
 	struct generation *current = publisher->current;
 	_Atomic uint32_t *copies = &current->ring.header->copies;
 	const uint32_t before = load_relaxed(copies);
+	const bool probes = unlikely(publisher->wants_probe) && members_begin_probe(publisher);
 	size_t sent = 0;
 
 	store_relaxed(copies, before + (uint32_t)count);
 	if (!publisher->outcome)
 		sent = kernel_copy_send(&current->copy, &publisher->request, datagrams, count);
+	if (unlikely(probes))
+		members_end_probe(publisher);
 	if (sent < count) {
 		store_relaxed(copies, before + (uint32_t)sent);
 		publisher->outcome = REASON_NO_ROUTE;
@@ -234,6 +237,7 @@ static void close_tx(struct tx_channel *tx)
 	lock_take(&reactor_lock);
 	reactor_remove(&publisher->entry);
 	ownfd_close(&publisher->listener);
+	ownfd_close(&publisher->probe);
 	list_remove(&publisher->node);
 	if (list_is_empty(&publishers))
 		route_news_stop();
@@ -241,9 +245,21 @@ static void close_tx(struct tx_channel *tx)
 	pool_free(&publisher_pool, publisher);
 }
 
+static bool begin_watch(struct tx_channel *tx)
+{
+	return members_begin_probe(publisher_of(tx));
+}
+
+static void end_watch(struct tx_channel *tx)
+{
+	members_end_probe(publisher_of(tx));
+}
+
 static const struct tx_channel_ops publisher_ops = {
 	.state = state,
 	.send = send_datagrams,
+	.begin_watch = begin_watch,
+	.end_watch = end_watch,
 	.trim = trim,
 	.close = close_tx,
 };
@@ -264,6 +280,7 @@ enum reason shm_publish(const struct tx_channel_request *request, struct tx_chan
 		return REASON_NO_MEMORY;
 	publisher->tx.ops = &publisher_ops;
 	publisher->request = *request;
+	publisher->probe = -1;
 	publisher->entry =
 		(struct reactor_fd){ &publisher->listener, EPOLLIN | EPOLLET, note_caller };
 	list_init(&publisher->members);
