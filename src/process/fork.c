@@ -93,7 +93,7 @@ static void share_udp(struct udp *udp, void *context)
 	(void)context;
 	add_holder(&udp->dgram.eligibility.holders, udp->dgram.pollable.fd);
 	blocking_forget(&udp->blocking);
-	dgram_bar(&udp->dgram, BLOCKER_SHARED);
+	dgram_expect_fork(&udp->dgram);
 }
 
 static void share(struct tcp *tcp, void *context)

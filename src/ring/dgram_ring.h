@@ -41,7 +41,8 @@ struct dgram_ring_control {
 	_Atomic uint32_t bypassed;
 	/* Counts the times that the kernel may have given the flow to another socket. */
 	_Atomic uint32_t doubts;
-	_Atomic uint32_t trimmers; /* those that are giving pages back just now */
+	_Atomic uint32_t name_needs; /* of a ring in a file: see udp/carry.c */
+	_Atomic uint32_t trimmers;   /* those that are giving pages back just now */
 };
 
 /* Comes before each datagram. Records are aligned to its size, so that it never wraps. */
@@ -96,6 +97,7 @@ struct dgram_ring {
 			uint64_t network, socket; /* cookies */
 		} id;
 		uint64_t inode;
+		bool is_maker;
 	} file;
 	uint32_t refused_bytes, drops_passed, drops_counted;
 	/* Set for as long as a transport refers to the ring. Called just before it is freed. */

@@ -1,7 +1,8 @@
 /*
  * Carries what could not be moved to the kernel socket to the socket's next holder, if that runs
  * Shunt. The datagrams go into one closed ring, in a file that is named after the socket, since the
- * giver may be gone by then. Both read the ring, and so take each datagram once between them.
+ * giver may be gone by then. All holders read the ring, and so take each datagram once between
+ * them. A fork makes one too, or the child's exec would take the datagrams from its parent.
  */
 #include <inttypes.h>
 #include <stdio.h>
@@ -16,8 +17,12 @@
 
 #define FOLDER "/dev/shm/"
 /* The number is the format's. */
-#define PREFIX "shunt-queue2-%" PRIx64 "-"
+#define PREFIX "shunt-queue3-%" PRIx64 "-"
 #define OPEN_SAFELY (O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC)
+
+/* Who needs the file's name: its maker until it lets go, and each successor until it has come. */
+#define NEED_OF_MAKER UINT32_C(1)
+#define NEED_OF_SUCCESSOR UINT32_C(2)
 
 #ifndef SO_NETNS_COOKIE
 #define SO_NETNS_COOKIE 71
@@ -48,23 +53,47 @@ static struct path_name name_of_queue(struct queue_id id)
 	return name;
 }
 
-/* The giver has read it all, so no successor needs the file. */
-static void release(struct dgram_ring *ring)
+static bool has_name(const struct dgram_ring *ring)
 {
-	const struct path_name name = name_of_queue(ring->file.id);
 	struct stat file = { 0 };
 
-	if (dgram_ring_is_empty(ring) &&
-	    !sys_call(SYS_newfstatat, AT_FDCWD, name.text, &file, AT_SYMLINK_NOFOLLOW) &&
-	    file.st_ino == ring->file.inode)
-		sys_call(SYS_unlinkat, AT_FDCWD, name.text, 0);
+	return ring->file.inode &&
+	       !sys_call(SYS_newfstatat, AT_FDCWD, name_of_queue(ring->file.id).text, &file,
+			 AT_SYMLINK_NOFOLLOW) &&
+	       file.st_ino == ring->file.inode;
 }
 
-static struct dgram_ring *map_ring(int fd, uint32_t size)
+static void drop_need(const struct dgram_ring *ring, uint32_t need)
+{
+	if ((atomic_fetch_sub(&ring->control->name_needs, need) <= need ||
+	     dgram_ring_is_empty(ring)) &&
+	    has_name(ring))
+		sys_call(SYS_unlinkat, AT_FDCWD, name_of_queue(ring->file.id).text, 0);
+}
+
+static void release(struct dgram_ring *ring)
+{
+	drop_need(ring, ring->file.is_maker ? NEED_OF_MAKER : 0);
+	ring->file.is_maker = false;
+}
+
+void carry_let_go(struct dgram *dgram)
+{
+	queue_for_each(ring, &dgram->queue)
+		if (ring->release == release)
+			release(ring);
+}
+
+static struct dgram_ring *map_ring(int fd, uint32_t size, struct queue_id id)
 {
 	struct dgram_ring *ring = dgram_ring_create(fd, size);
+	struct stat file = { 0 };
 
 	if (ring) {
+		sys_call(SYS_fstat, fd, &file);
+		ring->file.id = id;
+		ring->file.inode = file.st_ino;
+		ring->release = release;
 		ring->prefix_size = sizeof(struct dgram_ring_prefix);
 		ring->inherited = true;
 	}
@@ -87,19 +116,17 @@ static uint32_t size_for(const struct queue *queue)
 static struct dgram_ring *create_ring(int fd, uint32_t size, struct queue_id id)
 {
 	struct rlimit limit = { .rlim_cur = RLIM_INFINITY };
-	struct stat file = { 0 };
 	struct dgram_ring *ring;
 
 	sys_call(SYS_prlimit64, 0, RLIMIT_FSIZE, NULL, &limit);
-	if (dgram_ring_memory_size(size) > limit.rlim_cur || sys_call(SYS_fstat, fd, &file) ||
+	if (dgram_ring_memory_size(size) > limit.rlim_cur ||
 	    sys_call(SYS_ftruncate, fd, dgram_ring_memory_size(size)) ||
 	    sys_call(SYS_fallocate, fd, 0, 0, DGRAM_RING_HEADER_SIZE))
 		return NULL;
-	ring = map_ring(fd, size);
+	ring = map_ring(fd, size, id);
 	if (ring) {
-		ring->file.id = id;
-		ring->file.inode = file.st_ino;
-		ring->release = release;
+		ring->file.is_maker = true;
+		store_relaxed(&ring->control->name_needs, NEED_OF_MAKER);
 		dgram_ring_open(ring, size);
 	}
 	return ring;
@@ -190,15 +217,35 @@ static void sweep(uint64_t network)
 	sys_close(folder.fd);
 }
 
-void carry_leave(struct dgram *dgram, int socket)
+/* Whether the queue is left where it is: in a file already, or with a parent that goes on filling
+ * it. */
+static bool stays(const struct queue *queue, uint32_t need)
 {
+	struct dgram_ring *filled = NULL;
+
+	queue_for_each(ring, queue) {
+		if (dgram_ring_is_empty(ring))
+			continue;
+		if (filled)
+			return false;
+		filled = ring;
+	}
+	if (!filled || (filled->inherited && filled->prefix_size && dgram_ring_is_open(filled)))
+		return true;
+	return filled->file.inode && atomic_fetch_add(&filled->control->name_needs, need) &&
+	       has_name(filled);
+}
+
+void carry_leave(struct dgram *dgram, int socket, bool has_successor)
+{
+	const uint32_t need = has_successor ? NEED_OF_SUCCESSOR : 0;
 	struct queue *queue = &dgram->queue;
 	struct dgram_ring *ring = NULL;
 	struct path_name name;
 	struct queue_id id;
 	int fd;
 
-	if (queue_is_empty(queue))
+	if (stays(queue, need))
 		return;
 	id = id_of(socket);
 	name = name_of_queue(id);
@@ -211,6 +258,7 @@ void carry_leave(struct dgram *dgram, int socket)
 	if (queue_add(queue, NULL, QUEUE_MAX_RINGS))
 		ring = create_ring(fd, size_for(queue), id);
 	if (ring) {
+		atomic_fetch_add(&ring->control->name_needs, need);
 		fill(dgram, ring, fd);
 		queue_add(queue, ring, QUEUE_MAX_RINGS);
 	}
@@ -218,7 +266,7 @@ void carry_leave(struct dgram *dgram, int socket)
 	if (!ring || !ring->position)
 		sys_call(SYS_unlinkat, AT_FDCWD, name.text, 0);
 	/* Finding this socket shows that this thread can see those of its network namespace. */
-	else if (id.network && !is_orphaned(fd, id.socket))
+	else if (has_successor && id.network && !is_orphaned(fd, id.socket))
 		sweep(id.network);
 	sys_close(fd);
 	dgram->receiver.choice = CHOICE_NONE;
@@ -241,19 +289,22 @@ static uint32_t dgram_ring_size_in(int fd)
 
 void carry_collect(struct dgram *dgram)
 {
-	const struct path_name name = name_of_queue(id_of(dgram_fd(dgram)));
-	const int fd = (int)sys_call(SYS_openat, AT_FDCWD, name.text, O_RDWR | OPEN_SAFELY);
+	const struct queue_id id = id_of(dgram_fd(dgram));
+	const int fd =
+		(int)sys_call(SYS_openat, AT_FDCWD, name_of_queue(id).text, O_RDWR | OPEN_SAFELY);
 	struct dgram_ring *ring;
 	uint32_t size;
 
 	if (fd < 0)
 		return;
 	size = dgram_ring_size_in(fd);
-	ring = size ? map_ring(fd, size) : NULL;
+	ring = size ? map_ring(fd, size, id) : NULL;
 	sys_close(fd);
 	if (!ring)
 		return;
-	sys_call(SYS_unlinkat, AT_FDCWD, name.text, 0);
+	drop_need(ring, load_relaxed(&ring->control->name_needs) >= NEED_OF_SUCCESSOR
+				? NEED_OF_SUCCESSOR
+				: 0);
 	lock_take(&dgram->sink_lock);
 	queue_add(&dgram->queue, ring, QUEUE_MAX_RINGS);
 	lock_drop(&dgram->sink_lock);

@@ -214,6 +214,8 @@ void dgram_bar(struct dgram *dgram, uint32_t blockers);
  * `fd` for it, and must close none of its parent's descriptors.
  */
 void dgram_hand_off(struct dgram *dgram, int fd, bool in_vfork_child);
+/* The same before a fork. */
+void dgram_expect_fork(struct dgram *dgram);
 /* Before a vfork, whose child cannot do this: what it sends must come after what has been sent. */
 void dgram_expect_other_sender(struct dgram *dgram);
 /* Closes the rx channels and tx channels, or only RDMA's. What is queued stays. */

@@ -148,8 +148,11 @@ void dgram_requeue(struct dgram *dgram, int fd, bool is_needed);
  */
 void dgram_keep_order(struct dgram *dgram);
 
-/* carry.c, with both locks: for what is still queued at a hand-off, and for the next holder. */
-void carry_leave(struct dgram *dgram, int socket);
+/* carry.c, with both locks: for what is still queued at a fork or hand-off, and for the next
+ * holder. */
+void carry_leave(struct dgram *dgram, int socket, bool has_successor);
+/* At an exit or exec. */
+void carry_let_go(struct dgram *dgram);
 void carry_collect(struct dgram *dgram);
 
 /* poll.c */

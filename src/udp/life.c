@@ -316,6 +316,14 @@ void dgram_bar(struct dgram *dgram, uint32_t blockers)
 	dgram_want_upkeep(dgram);
 }
 
+void dgram_expect_fork(struct dgram *dgram)
+{
+	dgram_bar(dgram, BLOCKER_SHARED);
+	/* RDMA goes on bringing a group's datagrams, which the child reads from the same ring. */
+	if (!process_is_sandboxed && !dgram->receiver.rx_channels[CHANNEL_GROUPS])
+		carry_leave(dgram, dgram_fd(dgram), false);
+}
+
 void dgram_hand_off(struct dgram *dgram, int fd, bool in_vfork_child)
 {
 	if (dgram->state == DGRAM_YOUNG)
@@ -334,7 +342,7 @@ void dgram_hand_off(struct dgram *dgram, int fd, bool in_vfork_child)
 	/* What was on its way over RDMA has come by now. */
 	if (dgram->receiver.rx_channels[CHANNEL_FABRIC])
 		dgram_requeue(dgram, fd, true);
-	carry_leave(dgram, fd);
+	carry_leave(dgram, fd, true);
 }
 
 static void apply_holds(struct dgram *dgram)
@@ -373,6 +381,8 @@ void dgram_retire(struct dgram *dgram, uint32_t blockers, bool only_devices)
 		rx_channel_close(dgram, kind);
 	if (!only_devices)
 		shared_port_close(dgram);
+	if (blockers & (BLOCKER_EXIT | BLOCKER_HANDED_OFF))
+		carry_let_go(dgram);
 	dgram_want_upkeep(dgram);
 }
 

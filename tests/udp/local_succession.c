@@ -215,6 +215,9 @@ TEST_IN_C(ShmGroupSuccession, NothingIsSentAgainOnceAnotherHolderMayHaveLeftTheG
 	stage_reach(stage, 1);
 	CHECK_EQ(child_wait(child), 0);
 	CHECK(bytes_sent_out() - sent_out < LARGE);
+	while (feed.received < feed.sent)
+		pair_receive(&feed, LARGE);
+	close(feed.receiver);
 }
 
 TEST_IN_C(ShmGroupSuccession, TheKernelSocketIsFilledAsFarAsTheKernelWouldFillIt)

@@ -129,7 +129,7 @@ static bool has_file(uint64_t cookie)
 	glob_t found;
 	bool exists;
 
-	snprintf(pattern, sizeof(pattern), "/dev/shm/shunt-queue2-*-%" PRIx64, cookie);
+	snprintf(pattern, sizeof(pattern), "/dev/shm/shunt-queue3-*-%" PRIx64, cookie);
 	exists = !glob(pattern, 0, NULL, &found);
 	globfree(&found);
 	return exists;
@@ -232,6 +232,82 @@ TEST_IN_C(Succession, AHelperThatIgnoresTheSocketTakesNothing)
 	}
 	inherit(&pair, remote->port, QUEUED + 2, NO_PRIVILEGE);
 	check_no_file_is_left(pair.receiver);
+}
+
+/* As a shell starts a pipeline: both are forked before either execs. */
+static void fork_two_helpers(enum peer_kind kind)
+{
+	static struct peer_command command;
+	struct stage *stage = stage_new();
+	pid_t children[2];
+
+	peer_command_init(&command, kind, "use 0");
+	for (int i = 0; i < 2; i++) {
+		children[i] = MUST(fork());
+		if (children[i])
+			continue;
+		stage_await(stage, i + 1);
+		MUST(execve(command.argv[0], command.argv, command.envp));
+	}
+	for (int i = 0; i < 2; i++) {
+		stage_reach(stage, i + 1);
+		CHECK_EQ(child_wait(children[i]), 0);
+	}
+}
+
+TEST_IN_C(Succession, ForkedHelpersThatIgnoreTheSocketTakeNothing)
+{
+	for (enum peer_kind kind = PEER_PLAIN; kind <= PEER_SHUNT; kind++) {
+		struct pair pair = pair_open(NET_IPV4);
+		struct remote *remote = queue_up(&pair, NO_PRIVILEGE);
+
+		MUST(fcntl(pair.receiver, F_SETFD, 0));
+		fork_two_helpers(kind);
+		inherit(&pair, remote->port, QUEUED, NO_PRIVILEGE);
+		check_no_file_is_left(pair.receiver);
+		close(pair.receiver);
+	}
+}
+
+TEST_IN_C(Succession, AChildThatExecsAfterItsParentHasClosedGetsTheQueue)
+{
+	struct pair pair = pair_open(NET_IPV4);
+	struct stage *stage = stage_new();
+	static struct peer_command command;
+	uint64_t cookie = cookie_of(pair.receiver);
+	pid_t child;
+
+	queue_up(&pair, NO_PRIVILEGE);
+	MUST(fcntl(pair.receiver, F_SETFD, 0));
+	peer_command_init(&command, PEER_SHUNT, "await %d", pair.receiver);
+	child = MUST(fork());
+	if (!child) {
+		stage_await(stage, 1);
+		MUST(execve(command.argv[0], command.argv, command.envp));
+	}
+	close(pair.receiver);
+	CHECK(!has_file(cookie));
+	stage_reach(stage, 1);
+	CHECK_EQ(child_wait(child), 0);
+	CHECK(!has_file(cookie));
+}
+
+TEST_IN_C(Succession, AForkLeavesNoFileBehindAQueueThatIsNeverRead)
+{
+	_Atomic uint64_t *cookie = shared_alloc(sizeof(*cookie));
+	const pid_t child = MUST(fork());
+
+	if (!child) {
+		struct pair pair = pair_open(NET_IPV4);
+		struct remote *remote = queue_up(&pair, NO_PRIVILEGE);
+
+		*cookie = cookie_of(pair.receiver);
+		process_fork_briefly();
+		remote_kill(remote);
+		exit(0);
+	}
+	CHECK_EQ(child_wait(child), 0);
+	CHECK(!has_file(*cookie));
 }
 
 TEST_IN_C(ShmSuccession, TheFileOfASocketThatIsGoneGoesAtTheNextHandOff)
