@@ -3,10 +3,10 @@ libcommon_a_SOURCES += \
 	src/base/clock.c src/base/clock.h \
 	src/base/compiler.h \
 	src/base/confinement.c src/base/confinement.h \
+	src/base/datagram_socket.c src/base/datagram_socket.h \
 	src/base/detached.c src/base/detached.h \
 	src/base/direction.h \
 	src/base/elf.c src/base/elf.h \
-	src/base/datagram_socket.c src/base/datagram_socket.h \
 	src/base/endpoint.c src/base/endpoint.h \
 	src/base/fatal_signals.c src/base/fatal_signals.h \
 	src/base/envelope.c src/base/envelope.h \

@@ -266,7 +266,7 @@ void carry_leave(struct dgram *dgram, int socket, bool has_successor)
 	if (!ring || !ring->position)
 		sys_call(SYS_unlinkat, AT_FDCWD, name.text, 0);
 	/* Finding this socket shows that this thread can see those of its network namespace. */
-	else if (has_successor && id.network && !is_orphaned(fd, id.socket))
+	else if (id.network && !is_orphaned(fd, id.socket))
 		sweep(id.network);
 	sys_close(fd);
 	dgram->receiver.choice = CHOICE_NONE;

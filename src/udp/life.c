@@ -447,7 +447,9 @@ void dgram_inherit(struct dgram *dgram)
 	receiver->managed_until = receiver->fabric_until = 0;
 	queue_for_each(ring, &dgram->queue) {
 		ring->inherited = true;
-		ring->release = NULL;
+		ring->file.is_maker = false;
+		if (!ring->file.inode)
+			ring->release = NULL;
 	}
 	/* Its next upkeep gives it a record of its own. */
 	if (dgram->state != DGRAM_YOUNG)

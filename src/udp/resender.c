@@ -115,12 +115,16 @@ static int open_beside_publisher(const struct dgram *dgram, const struct flow *f
 	const struct sending_socket sender =
 		subscriber ? subscriber->ops->find_sender(subscriber, flow)
 			   : (struct sending_socket){ 0 };
+	/* Closing a borrowed copy of its own socket would cost the process its locks on that. */
+	const bool is_own = has_cookie(sender.fd, sender.cookie);
+	const int holder = is_own ? sender.fd : borrow(sender.pid, sender.fd);
 	int fd = datagram_socket_open(&flow->remote, SOCK_DGRAM);
-	int holder = borrow(sender.pid, sender.fd);
 
-	holder = keep_if(holder, has_cookie(holder, sender.cookie));
-	fd = keep_if(fd, fd >= 0 && !datagram_socket_share_port(fd, &flow->remote, holder));
-	keep_if(holder, false);
+	fd = keep_if(fd, fd >= 0 && !datagram_socket_share_port(
+					    fd, &flow->remote,
+					    has_cookie(holder, sender.cookie) ? holder : -1));
+	if (!is_own && holder >= 0)
+		sys_close(holder);
 	return fd;
 }
 

@@ -114,10 +114,13 @@ TEST_F(Stat, KeepsToWhatTheUserMaySee)
 
 TEST_F(Stat, LeavesNothingAfterACrash)
 {
-	EXPECT_TRUE(has(fails(1, "serve; hold -- until shm; kill -KILL $client; wait $client "
-				 "2>/dev/null || true\n"
-				 "! compgen -G '/dev/shm/*shunt*' || exit 9; shunt stat $client"),
-			{ "there is no process" }));
+	EXPECT_TRUE(has(
+		fails(1,
+		      "files=$(echo /dev/shm/*shunt*)\n"
+		      "serve; hold -- until shm; kill -KILL $client; wait $client "
+		      "2>/dev/null || true\n"
+		      "[[ $(echo /dev/shm/*shunt*) == \"$files\" ]] || exit 9; shunt stat $client"),
+		{ "there is no process" }));
 }
 
 TEST_F(Disable, MovesALiveConnectionToTheKernelAndBack)

@@ -106,6 +106,26 @@ TEST_IN_C(ShmGroupSuccession, TheQueueMovesToTheKernelSocketByEachMeansAndStaysO
 	}
 }
 
+TEST_IN_C(ShmGroupSuccession, ASenderInTheMembersProcessStaysSharedWithTheChild)
+{
+	struct pair feed;
+	pid_t child;
+
+	group_set_up(NULL);
+	process_drop_capabilities();
+	feed = group_open_fast(NET_IPV4);
+	queue_up(&feed, QUEUED, SMALL);
+	child = MUST(fork());
+	if (!child) {
+		for (int i = 0; i < 100; i++, usleep(3000))
+			pair_send(&feed, SMALL);
+		if (test_has_shunt())
+			status_check_reason(feed.sender, "shared");
+		_exit(0);
+	}
+	CHECK_EQ(child_wait(child), 0);
+}
+
 /* The sender goes on between the fork and the exec. */
 TEST_IN_C(ShmGroupSuccession, AProgramWithoutShuntReadsTheQueueAndThenWhatFollows)
 {

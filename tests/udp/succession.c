@@ -292,6 +292,20 @@ TEST_IN_C(Succession, AChildThatExecsAfterItsParentHasClosedGetsTheQueue)
 	CHECK(!has_file(cookie));
 }
 
+TEST_IN_C(Succession, AChildThatReadsTheQueueDeletesItsParentsFile)
+{
+	struct pair pair = pair_open(NET_IPV4);
+	const uint16_t port = queue_up(&pair, NO_PRIVILEGE)->port;
+	const pid_t child = MUST(fork());
+
+	if (!child) {
+		inherit(&pair, port, QUEUED, NO_PRIVILEGE);
+		check_no_file_is_left(pair.receiver);
+		_exit(0);
+	}
+	CHECK_EQ(child_wait(child), 0);
+}
+
 TEST_IN_C(Succession, AForkLeavesNoFileBehindAQueueThatIsNeverRead)
 {
 	_Atomic uint64_t *cookie = shared_alloc(sizeof(*cookie));
