@@ -19,14 +19,16 @@ int errors_receive(int fd, struct mmsghdr *message, int flags)
 	struct error_queue *queue;
 	ssize_t result = UDP_KERNEL;
 	struct file *file;
+	struct udp *udp;
 
 	thread_allow_cancel();
 	thread_enter();
 	file = file_get(fd);
 	queue = queue_of(file);
+	udp = udp_of(file);
 	/* Reading an ICMP error's entry clears the pending error, or gives it the next one's. */
-	if (udp_of(file) && options_queue_errors(&udp_of(file)->dgram.options))
-		dgram_take_error(&udp_of(file)->dgram, 0);
+	if (udp && udp->dgram.options.queues_errors)
+		dgram_take_error(&udp->dgram, 0);
 	if (queue && (!process_is_sandboxed || error_queue_has_entries(queue)))
 		result = error_queue_read(queue, fd, &message->msg_hdr, flags);
 	if (file)

@@ -62,6 +62,7 @@ static void conclude(struct dgram_options *options)
 				 value[DGRAM_PKTINFO] || value[DGRAM_PKTINFO6] ||
 				 value[DGRAM_GRO] || value[DGRAM_RECVTTL] || value[DGRAM_RECVTOS] ||
 				 value[DGRAM_RECVHOPLIMIT] || value[DGRAM_RECVTCLASS];
+	options->queues_errors = value[DGRAM_RECVERR] || value[DGRAM_RECVERR6];
 	options->has_plain_sends = !value[DGRAM_SEGMENT] && !(stamps & STAMPING_TX_DATAGRAM);
 }
 

@@ -103,6 +103,8 @@ struct dgram_options {
 	bool wants_times, wants_control;
 	bool has_own_filter;  /* the socket's filter is Shunt's, and so none of the program's */
 	bool has_plain_sends; /* each makes one datagram, and no timestamp */
+	/* IP_RECVERR in either form. Readers of the error queue hold no lock. */
+	_Atomic bool queues_errors;
 	struct stamping stamping;
 	/* The remote port is 0 unless it is connected, and the local one until it is bound. */
 	struct flow flow;
@@ -132,8 +134,3 @@ bool options_share_port(const struct dgram_options *options);
 enum reason options_refuse_unicast(const struct dgram_options *options);
 /* For any option that was set, even on a socket whose options have not been read. */
 void options_note(struct dgram_options *options, int fd, int level, int name);
-
-static inline bool options_queue_errors(const struct dgram_options *options)
-{
-	return options->value[DGRAM_RECVERR] || options->value[DGRAM_RECVERR6];
-}

@@ -10,7 +10,7 @@ static bool has_keys(const struct dgram *dgram)
 /* The kernel's entries go first. To take an ICMP error from there would clear the socket's. */
 static bool catch_up_with_kernel(struct dgram *dgram)
 {
-	if (!options_queue_errors(&dgram->options))
+	if (!dgram->options.queues_errors)
 		error_queue_absorb(&dgram->errors, dgram_fd(dgram));
 	else if (sys_poll_one(dgram_fd(dgram), 0) & POLLERR)
 		return false;
