@@ -117,6 +117,15 @@ static inline int sys_set_socket_option(int fd, int level, int name, int value)
 	return sys_setsockopt(fd, level, name, &value, sizeof(value));
 }
 
+/* SO_COOKIE or SO_NETNS_COOKIE, or 0 on failure. */
+static inline uint64_t sys_socket_cookie(int fd, int name)
+{
+	uint64_t cookie = 0;
+
+	sys_getsockopt(fd, SOL_SOCKET, name, &cookie, sizeof(cookie));
+	return cookie;
+}
+
 /* Of a path within a folder, or of the descriptor itself if that is empty. 0 on failure. */
 uint64_t sys_inode(int fd, const char *path);
 

@@ -32,17 +32,10 @@ struct path_name {
 	char text[sizeof(FOLDER PREFIX) + 32];
 };
 
-static uint64_t read_cookie(int fd, int name)
-{
-	uint64_t cookie = 0;
-
-	sys_getsockopt(fd, SOL_SOCKET, name, &cookie, sizeof(cookie));
-	return cookie;
-}
-
 static struct queue_id id_of(int fd)
 {
-	return (struct queue_id){ read_cookie(fd, SO_NETNS_COOKIE), read_cookie(fd, SO_COOKIE) };
+	return (struct queue_id){ sys_socket_cookie(fd, SO_NETNS_COOKIE),
+				  sys_socket_cookie(fd, SO_COOKIE) };
 }
 
 static struct path_name name_of_queue(struct queue_id id)

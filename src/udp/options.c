@@ -81,7 +81,7 @@ bool options_read(struct dgram_options *options, int fd)
 	bool changed = options_read_addresses(options, fd);
 
 	options->ipv6 = sys_socket_option(fd, SOL_SOCKET, SO_DOMAIN) == AF_INET6;
-	sys_getsockopt(fd, SOL_SOCKET, SO_COOKIE, &options->cookie, sizeof(options->cookie));
+	options->cookie = sys_socket_cookie(fd, SO_COOKIE);
 	for (size_t i = 0; i < ARRAY_SIZE(rows); i++)
 		changed |= read_row(options, fd, i);
 	stamping_read(&options->stamping, fd, 0);

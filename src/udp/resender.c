@@ -7,10 +7,7 @@
 
 static bool has_cookie(int fd, uint64_t wanted)
 {
-	uint64_t cookie = 0;
-
-	return !sys_getsockopt(fd, SOL_SOCKET, SO_COOKIE, &cookie, sizeof(cookie)) &&
-	       cookie == wanted;
+	return wanted && sys_socket_cookie(fd, SO_COOKIE) == wanted;
 }
 
 static bool sends_as_it_did(int fd, const struct dgram_ring *ring)

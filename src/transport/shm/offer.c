@@ -68,8 +68,7 @@ static void start(struct shm_offer *offer, const struct offer_request *request)
 		.outcome = REASON_OFFERED,
 		.waiters = request->waiters,
 	};
-	sys_getsockopt(request->fd, SOL_SOCKET, SO_COOKIE, &offer->handshake.own_cookie,
-		       sizeof(offer->handshake.own_cookie));
+	offer->handshake.own_cookie = sys_socket_cookie(request->fd, SO_COOKIE);
 	/* A server may have thousands of peers, and its client few. */
 	mail_start(offer, request->role != ROLE_SERVER);
 	if (offer->outcome == REASON_OFFERED &&
