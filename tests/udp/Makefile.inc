@@ -16,11 +16,13 @@ tests_datagrams_SOURCES = \
 	tests/udp/local_moves.c \
 	tests/udp/local_succession.c \
 	tests/udp/memory.c \
+	tests/udp/mirror.c \
 	tests/udp/multicast.c \
 	tests/udp/numbers.c \
 	tests/udp/on_fallback.c \
 	tests/udp/options.c \
 	tests/udp/pair.c tests/udp/pair.h \
+	tests/udp/rdma_group.c tests/udp/rdma_group.h \
 	tests/udp/segments.c \
 	tests/udp/shared_port.c \
 	tests/udp/sharing.c \
