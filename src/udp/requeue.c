@@ -7,25 +7,43 @@
 #include "base/sys.h"
 #include "udp/resender.h"
 
-#define DELIVERY_WAIT MILLISECOND
+/* Another processor may be the one to deliver a datagram, or loopback may hold it back. */
+#define DELIVERY_WAIT (200 * MILLISECOND)
+#define DELIVERY_NAP (50 * MICROSECOND)
 /* How many more of a group's datagrams may come while its queue is being moved. */
 #define MAX_LATECOMERS 256
 
-/* A fast member's filter drops all the time, and a firewall's drops count nowhere. */
-static bool send_and_see(const struct resender *resender, const struct queued *queued, int fd)
+struct mover {
+	struct resender resender;
+	int fd;
+	bool is_needed, has_moved_group;
+	uint64_t since;		/* see movable_since() */
+	uint32_t before, moved; /* of the kernel's queue, in its own units */
+};
+
+/*
+ * A fast member's filter drops all the time, and a firewall's drops count nowhere. What is taken
+ * for lost is read from its ring, and so would be read twice if it came after all.
+ */
+static bool send_and_see(const struct dgram *dgram, const struct resender *resender,
+			 const struct queued *queued, int fd)
 {
 	const uint32_t before = dgram_kernel_memory(fd, SK_MEMINFO_RMEM_ALLOC, 0);
-	uint64_t deadline;
-	bool is_late = false;
+	const bool may_be_full =
+		before + kernel_charge(queued->record.size) > load_relaxed(&dgram->sink.capacity);
+	const uint32_t drops = may_be_full ? dgram_kernel_memory(fd, SK_MEMINFO_DROPS, 0) : 0;
+	const uint64_t deadline = clock_now() + DELIVERY_WAIT;
+	bool is_lost = false;
 
 	if (!resender_send(resender, queued))
 		return false;
-	/* Another processor may be the one to deliver it. */
-	for (deadline = clock_now() + DELIVERY_WAIT;
-	     dgram_kernel_memory(fd, SK_MEMINFO_RMEM_ALLOC, 0) == before;
-	     is_late = clock_now() > deadline)
-		if (is_late)
+	while (dgram_kernel_memory(fd, SK_MEMINFO_RMEM_ALLOC, 0) == before) {
+		if (is_lost)
 			return false;
+		sys_sleep(DELIVERY_NAP);
+		is_lost = clock_now() > deadline ||
+			  (may_be_full && dgram_kernel_memory(fd, SK_MEMINFO_DROPS, 0) != drops);
+	}
 	return true;
 }
 
@@ -35,7 +53,7 @@ static bool arrives(const struct dgram *dgram, const struct resender *resender,
 	uint32_t drops;
 
 	if (dgram->options.has_own_filter || endpoint_is_multicast(&resender->arrival.flow.local))
-		return send_and_see(resender, queued, fd);
+		return send_and_see(dgram, resender, queued, fd);
 	drops = dgram_kernel_memory(fd, SK_MEMINFO_DROPS, 0);
 	return resender_send(resender, queued) &&
 	       dgram_kernel_memory(fd, SK_MEMINFO_DROPS, 0) == drops;
@@ -102,62 +120,62 @@ static bool may_move(const struct queued *queued, const struct arrival *arrival,
 	       (flags & DATAGRAM_TIMED || (is_needed && flags & DATAGRAM_FROM_KERNEL));
 }
 
-/* Once a group's queue is moved, it goes on with some that have come meanwhile. */
-static bool find_next(struct dgram *dgram, struct queued *next, bool has_moved_group,
-		      uint32_t *latecomers)
+/* Returns how many datagrams it has dealt with. */
+static uint32_t move_some(struct dgram *dgram, struct mover *mover, uint32_t limit)
 {
-	if (has_moved_group && queue_is_empty(&dgram->queue)) {
+	struct queued next;
+	uint32_t count = 0;
+
+	/* Bounded, since a writer can open its ring again. */
+	for (; count < limit && mover->moved < DGRAM_RING_MAX_SIZE && peek(dgram, &next); count++) {
+		struct dgram_ring_prefix storage;
+		const struct arrival *arrival = &queued_prefix(&next, &storage)->arrival;
+		const bool tries = may_move(&next, arrival, mover->is_needed, mover->since);
+
+		if (tries)
+			resender_aim(&mover->resender, dgram, next.ring, arrival);
+		if (!tries || !move(dgram, &mover->resender, &next, mover->fd)) {
+			leave_behind(dgram, &next, mover->moved ? mover->before + mover->moved : 0);
+			continue;
+		}
+		mover->moved += next.record.size + KERNEL_OVERHEAD;
+		mover->has_moved_group |= next.record.flags & DATAGRAM_TIMED;
+	}
+	return count;
+}
+
+/* Goes on with some that have come meanwhile. What is published after those cannot be moved. */
+static void leave_publishers(struct dgram *dgram, struct mover *mover)
+{
+	uint32_t left = MAX_LATECOMERS, count = 1;
+	struct queued next;
+	uint64_t now;
+
+	for (; count && left && queue_is_empty(&dgram->queue); left -= count) {
 		lock_drop(&dgram->sink_lock);
 		dgram_progress(dgram);
 		lock_take(&dgram->sink_lock);
-		++*latecomers;
-	} else if (*latecomers) {
-		++*latecomers;
+		count = move_some(dgram, mover, left);
 	}
-	return *latecomers <= MAX_LATECOMERS && peek(dgram, next);
-}
-
-/* At once, since what is published from now until then cannot be moved any more. */
-static void leave_publishers(struct dgram *dgram, int fd)
-{
-	const uint64_t now = clock_wall();
-
+	now = clock_wall();
 	lock_drop(&dgram->sink_lock);
-	local_groups_release(dgram, fd, NULL);
+	local_groups_release(dgram, mover->fd, NULL);
 	lock_take(&dgram->sink_lock);
 	queue_postdate(&dgram->queue, now);
+	while (peek(dgram, &next))
+		leave_behind(dgram, &next, mover->moved);
 }
 
 static void move_all(struct dgram *dgram, int fd, bool is_needed)
 {
-	const uint32_t before = dgram_kernel_memory(fd, SK_MEMINFO_RMEM_ALLOC, 1);
-	const uint64_t since = movable_since(dgram, is_needed, before);
-	struct resender resender = { .fd = -1 };
-	bool has_moved_group = false;
-	struct queued next;
-	uint32_t moved = 0, latecomers = 0;
+	struct mover mover = { .resender.fd = -1, .fd = fd, .is_needed = is_needed };
 
-	/* Bounded, since a writer can open its ring again. */
-	while (moved < DGRAM_RING_MAX_SIZE &&
-	       find_next(dgram, &next, has_moved_group, &latecomers)) {
-		struct dgram_ring_prefix storage;
-		const struct arrival *arrival = &queued_prefix(&next, &storage)->arrival;
-		const bool tries = may_move(&next, arrival, is_needed, since);
-
-		if (tries)
-			resender_aim(&resender, dgram, next.ring, arrival);
-		if (!tries || !move(dgram, &resender, &next, fd)) {
-			leave_behind(dgram, &next, moved ? before + moved : 0);
-			continue;
-		}
-		moved += next.record.size + KERNEL_OVERHEAD;
-		has_moved_group |= next.record.flags & DATAGRAM_TIMED;
-	}
-	if (has_moved_group)
-		leave_publishers(dgram, fd);
-	while (has_moved_group && peek(dgram, &next))
-		leave_behind(dgram, &next, moved);
-	resender_close(&resender);
+	mover.before = dgram_kernel_memory(fd, SK_MEMINFO_RMEM_ALLOC, 1);
+	mover.since = movable_since(dgram, is_needed, mover.before);
+	move_some(dgram, &mover, UINT32_MAX);
+	if (mover.has_moved_group)
+		leave_publishers(dgram, &mover);
+	resender_close(&mover.resender);
 }
 
 /* Moved now, they would come after what their senders have sent through the kernel since. */

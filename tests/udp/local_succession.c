@@ -283,6 +283,123 @@ TEST_IN_C(ShmGroupSuccession, ASoleMemberThatForksKeepsTheOrderOfAFlood)
 	*read = UINT64_MAX;
 }
 
+static struct {
+	_Atomic uint64_t wanted, sent;
+} * rival;
+
+static int outrun(const struct seccomp_data *call)
+{
+	(void)call;
+	for (rival->wanted += 2; rival->sent < rival->wanted;)
+		KERNEL_CALL(SYS_nanosleep, &(struct timespec){ .tv_nsec = 20000 });
+	return 0;
+}
+
+/* Gives the fast sender to a child, which sends as many as are wanted. */
+static void start_rival(struct pair *feed)
+{
+	rival = shared_alloc(sizeof(*rival));
+	if (!MUST(fork())) {
+		close(feed->receiver);
+		for (;; usleep(20))
+			for (; feed->sent < rival->wanted; rival->sent = feed->sent)
+				pair_send(feed, SMALL);
+	}
+	close(feed->sender);
+	do {
+		group_catch_up(feed, ++rival->wanted);
+		usleep(300);
+	} while (test_has_shunt() && !status_of(feed->receiver).fast_bytes_received);
+	rival->wanted += QUEUED;
+	AWAIT(rival->sent == rival->wanted);
+}
+
+/* From now on it sends two for each datagram that is sent again here. */
+static void be_outrun(void)
+{
+	struct call_filter filter;
+
+	call_filter_init(&filter, (const long[]){ SYS_sendmsg }, 1, SECCOMP_RET_USER_NOTIF,
+			 SECCOMP_RET_ALLOW);
+	call_supervise(&filter, outrun);
+}
+
+TEST_IN_C(ShmGroupSuccession, AForkDoesNotChaseASenderThatOutrunsIt)
+{
+	struct pair feed;
+	uint64_t before;
+
+	group_set_up(NULL);
+	feed = group_open(NET_IPV4, 1);
+	net_set_option(feed.receiver, SOL_SOCKET, SO_RCVBUFFORCE, 4 << 20);
+	start_rival(&feed);
+	before = rival->sent;
+	be_outrun();
+	process_fork_briefly();
+	CHECK_EQ(rival->sent > before, test_has_shunt());
+	CHECK(rival->sent - before < 1000);
+	group_catch_up(&feed, rival->sent);
+}
+
+/* The TTL keeps the queue where it is at the fork, after which the sender uses the kernel. */
+TEST_IN_C(ShmGroupSuccession, AQueueThatAForkHasLeftIsNotSentAgainAmongLaterDatagrams)
+{
+	struct pair feed;
+
+	group_set_up(NULL);
+	feed = group_open(NET_IPV4, 1);
+	net_set_option(feed.receiver, SOL_IP, IP_RECVTTL, 1);
+	start_rival(&feed);
+	process_fork_briefly();
+	be_outrun();
+	lend(feed.receiver);
+	group_catch_up(&feed, ++rival->wanted);
+}
+
+TEST_IN_C(ShmGroupSuccession, WeighingTheKernelsQueueLeavesAnErrorForTheNextHolder)
+{
+	const struct net_address nobody = net_address_for(NET_IPV4, 7);
+	struct pair feed;
+	pid_t child;
+
+	group_set_up(NULL);
+	feed = group_open(NET_IPV4, 1);
+	net_set_option(feed.receiver, SOL_IP, IP_RECVERR, 1);
+	group_make_fast(&feed, 1);
+	queue_up(&feed, 1, SMALL);
+	pair_send_plainly(&feed, SMALL);
+	CHECK_EQ(sendto(feed.receiver, "x", 1, 0, &nobody.any, nobody.size), 1);
+	CHECK_EQ(net_await(feed.receiver, POLLIN), POLLIN | POLLERR);
+	child = MUST(fork());
+	if (!child)
+		_exit(net_option(feed.receiver, SOL_SOCKET, SO_ERROR));
+	CHECK_EQ(child_wait(child), ECONNREFUSED);
+}
+
+TEST_IN_C(ShmGroupSuccession, ADatagramThatLoopbackHoldsBackIsReadOnce)
+{
+	struct pair feed, direct;
+
+	group_set_up(NULL);
+	feed = group_open_fast(NET_IPV4);
+	direct = (struct pair){ .sender = net_socket(NET_IPV4, SOCK_DGRAM | SOCK_CLOEXEC),
+				.receiver = feed.receiver,
+				.to = net_address_for(NET_IPV4, GROUP_PORT) };
+	pair_make_fast(&direct);
+	if (system("LD_PRELOAD= PATH=$PATH:/usr/sbin "
+		   "tc qdisc add dev lo root tbf rate 1mbit burst 2k latency 1s"))
+		case_skip("no tc, or no token bucket filter");
+	group_make_fast(&feed, 1);
+	pair_make_fast(&direct);
+	for (int i = 0; i < QUEUED; i++)
+		pair_send(&direct, LARGE);
+	lend(feed.receiver);
+	while (direct.received < direct.sent)
+		pair_receive(&direct, LARGE);
+	usleep(50000);
+	check_is_empty(feed.receiver);
+}
+
 /* Far longer than a sender takes to find that it need send no copies. */
 static void send_for_a_while(struct pair *feed)
 {
