@@ -5,6 +5,7 @@ libcommon_a_SOURCES += \
 	src/config/encoding.c \
 	src/config/file.c src/config/file.h \
 	src/config/key.c src/config/key.h \
+	src/config/libconfig.c src/config/libconfig.h \
 	src/config/option.c src/config/option.h \
 	src/config/options.h \
 	src/config/rule.c src/config/rule.h \

@@ -1,15 +1,14 @@
 /* Finds the configuration file, and takes settings from libconfig's tree of it. */
 #include <dlfcn.h>
 #include <errno.h>
-#include <libconfig.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/sys.h"
-#include "build-config.h"
 #include "config/file.h"
+#include "config/libconfig.h"
 #include "config/rule.h"
 #include "config/settings.h"
 #include "config/tidy.h"
@@ -17,41 +16,12 @@
 
 #define FULL_NAME_SIZE (2 * OPTION_NAME_SIZE)
 
-struct libconfig {
-	void *handle;
-	void (*init)(config_t *tree);
-	int (*read_string)(config_t *tree, const char *text);
-	void (*destroy)(config_t *tree);
-	config_setting_t *(*get_elem)(const config_setting_t *setting, unsigned int index);
-	const char *(*get_string)(const config_setting_t *setting);
-};
-
 struct document {
 	struct settings *settings;
 	struct libconfig library;
 	char *folder;
 	unsigned int lines[MAX_OPTIONS], rules_line; /* where each was set */
 };
-
-/*
- * In a namespace of its own, it sees neither the application's symbols (config_init is a common
- * name) nor its allocator, and the application does not see it.
- */
-static bool libconfig_open(struct libconfig *library)
-{
-	void *handle = dlmopen(LM_ID_NEWLM, LIBCONFIG_SONAME, RTLD_LAZY | RTLD_LOCAL);
-
-	if (!handle)
-		return false;
-	library->handle = handle;
-	*(void **)&library->init = dlsym(handle, "config_init");
-	*(void **)&library->read_string = dlsym(handle, "config_read_string");
-	*(void **)&library->destroy = dlsym(handle, "config_destroy");
-	*(void **)&library->get_elem = dlsym(handle, "config_setting_get_elem");
-	*(void **)&library->get_string = dlsym(handle, "config_setting_get_string");
-	return library->init && library->read_string && library->destroy && library->get_elem &&
-	       library->get_string;
-}
 
 /* libconfig exits when an allocation fails, so first see that there is room for its worst case. */
 static bool has_room_for(const struct tidied *tidied)
@@ -65,7 +35,7 @@ static bool has_room_for(const struct tidied *tidied)
 }
 
 static __attribute__((format(printf, 3, 4))) void
-complain(struct document *document, const config_setting_t *where, const char *format, ...)
+complain(struct document *document, const struct libconfig_setting *where, const char *format, ...)
 {
 	struct message message = { 0 };
 	va_list arguments;
@@ -73,39 +43,39 @@ complain(struct document *document, const config_setting_t *where, const char *f
 	va_start(arguments, format);
 	message_add_list(&message, format, arguments);
 	va_end(arguments);
-	settings_complain(document->settings, "%s:%u: %s", document->settings->file,
-			  config_setting_source_line(where), message.text);
+	settings_complain(document->settings, "%s:%u: %s", document->settings->file, where->line,
+			  message.text);
 }
 
-static const config_setting_t *child(const struct document *document,
-				     const config_setting_t *parent, unsigned int index)
+static const struct libconfig_setting *
+child(const struct document *document, const struct libconfig_setting *parent, unsigned int index)
 {
 	return document->library.get_elem(parent, index);
 }
 
 /* A setting that is not a list counts as a list of one. */
-static const config_setting_t *item(const struct document *document,
-				    const config_setting_t *setting, unsigned int index)
+static const struct libconfig_setting *
+item(const struct document *document, const struct libconfig_setting *setting, unsigned int index)
 {
-	if (config_setting_is_list(setting))
+	if (setting->type == LIBCONFIG_LIST)
 		return child(document, setting, index);
 	return index ? NULL : setting;
 }
 
-static const char *name_of(const config_setting_t *setting, const char *group,
+static const char *name_of(const struct libconfig_setting *setting, const char *group,
 			   char name[FULL_NAME_SIZE])
 {
 	snprintf(name, FULL_NAME_SIZE, "%.60s%s%.60s", group, *group ? "." : "",
-		 strchr(config_setting_name(setting) + 1, TIDY_DOT) + 1);
+		 strchr(setting->name + 1, TIDY_DOT) + 1);
 	for (char *dot = name; (dot = strchr(dot, TIDY_DOT));)
 		*dot = '.';
 	return name;
 }
 
-static void read_value(struct document *document, const config_setting_t *setting,
+static void read_value(struct document *document, const struct libconfig_setting *setting,
 		       const struct option_spec *option, void *owner)
 {
-	const config_setting_t *value;
+	const struct libconfig_setting *value;
 
 	if (!option_is_list(option) &&
 	    (!item(document, setting, 0) || item(document, setting, 1))) {
@@ -127,7 +97,7 @@ static void read_value(struct document *document, const config_setting_t *settin
 	}
 }
 
-static void read_rule_member(struct document *document, const config_setting_t *setting,
+static void read_rule_member(struct document *document, const struct libconfig_setting *setting,
 			     struct rule *rule)
 {
 	const unsigned int mistakes = document->settings->mistakes;
@@ -150,10 +120,10 @@ static void read_rule_member(struct document *document, const config_setting_t *
 	}
 }
 
-static void read_rules(struct document *document, const config_setting_t *setting)
+static void read_rules(struct document *document, const struct libconfig_setting *setting)
 {
 	struct config *values = &document->settings->values;
-	const config_setting_t *group, *member;
+	const struct libconfig_setting *group, *member;
 	unsigned int count = 0;
 
 	while (item(document, setting, count))
@@ -172,28 +142,28 @@ static void read_rules(struct document *document, const config_setting_t *settin
 		struct rule *rule = &values->rules[values->rule_count++];
 
 		group = item(document, setting, i);
-		rule->line = config_setting_source_line(group);
-		if (!config_setting_is_group(group))
+		rule->line = group->line;
+		if (group->type != LIBCONFIG_GROUP)
 			complain(document, group,
 				 "expected a rule such as { port = 80; path = \"kernel\"; }");
 		for (unsigned int j = 0;
-		     config_setting_is_group(group) && (member = child(document, group, j)); j++)
+		     group->type == LIBCONFIG_GROUP && (member = child(document, group, j)); j++)
 			read_rule_member(document, member, rule);
 	}
 }
 
-static bool is_first(struct document *document, const config_setting_t *setting, const char *name,
-		     unsigned int *line)
+static bool is_first(struct document *document, const struct libconfig_setting *setting,
+		     const char *name, unsigned int *line)
 {
 	if (*line) {
 		complain(document, setting, "%s is already set on line %u", name, *line);
 		return false;
 	}
-	*line = config_setting_source_line(setting);
+	*line = setting->line;
 	return true;
 }
 
-static void read_option(struct document *document, const config_setting_t *setting,
+static void read_option(struct document *document, const struct libconfig_setting *setting,
 			const struct option_spec *option)
 {
 	struct origin *origin = settings_origin(document->settings, option);
@@ -211,7 +181,7 @@ static void read_option(struct document *document, const config_setting_t *setti
 	read_value(document, setting, option, &document->settings->values);
 }
 
-static void complain_of_name(struct document *document, const config_setting_t *setting,
+static void complain_of_name(struct document *document, const struct libconfig_setting *setting,
 			     const char *name)
 {
 #define GROUP_NAME(group, rows) #group,
@@ -228,7 +198,7 @@ static void complain_of_name(struct document *document, const config_setting_t *
 			 name, name);
 		return;
 	}
-	for (size_t i = 0; config_setting_is_group(setting) && i < ARRAY_SIZE(groups); i++)
+	for (size_t i = 0; setting->type == LIBCONFIG_GROUP && i < ARRAY_SIZE(groups); i++)
 		nearest_consider(&nearest, groups[i]);
 	nearest_consider(&nearest, option_nearest(&config_options, name));
 	nearest_consider(&nearest, "rules");
@@ -236,7 +206,7 @@ static void complain_of_name(struct document *document, const config_setting_t *
 		 nearest.best);
 }
 
-static void read_member(struct document *document, const config_setting_t *setting,
+static void read_member(struct document *document, const struct libconfig_setting *setting,
 			const char *name)
 {
 	const struct option_spec *option = option_find(&config_options, name);
@@ -249,14 +219,14 @@ static void read_member(struct document *document, const config_setting_t *setti
 		read_rules(document, setting);
 }
 
-static void read_root(struct document *document, const config_setting_t *root)
+static void read_root(struct document *document, const struct libconfig_setting *root)
 {
-	const config_setting_t *setting, *member;
+	const struct libconfig_setting *setting, *member;
 	char name[FULL_NAME_SIZE], member_name[FULL_NAME_SIZE];
 
 	for (unsigned int i = 0; (setting = child(document, root, i)); i++) {
 		if (!option_is_group(name_of(setting, "", name)) ||
-		    !config_setting_is_group(setting))
+		    setting->type != LIBCONFIG_GROUP)
 			read_member(document, setting, name);
 		else
 			for (unsigned int j = 0; (member = child(document, setting, j)); j++)
@@ -268,7 +238,7 @@ static void read_tidied(struct settings *settings, const struct tidied *tidied)
 {
 	struct document document = { .settings = settings };
 	struct libconfig *library = &document.library;
-	config_t tree;
+	union libconfig_tree tree;
 
 	document.folder =
 		strndup(settings->file, (size_t)(basename(settings->file) - settings->file));
@@ -282,14 +252,14 @@ static void read_tidied(struct settings *settings, const struct tidied *tidied)
 	} else {
 		library->init(&tree);
 		if (library->read_string(&tree, tidied->text))
-			read_root(&document, config_root_setting(&tree));
+			read_root(&document, tree.root);
 		else
 			settings_complain(settings, "%s:%d: %s", settings->file,
-					  config_error_line(&tree), config_error_text(&tree));
+					  libconfig_last_error(library, &tree).line,
+					  libconfig_last_error(library, &tree).text);
 		library->destroy(&tree);
 	}
-	if (library->handle)
-		dlclose(library->handle);
+	libconfig_close(library);
 	free(document.folder);
 }
 
