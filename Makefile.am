@@ -1,8 +1,9 @@
 # One non-recursive Makefile: each folder adds its files through a Makefile.inc.
 
-WARNINGS = -Wall -Wextra -Wconversion -Wshadow -Wstrict-prototypes -Wmissing-prototypes $(WERROR)
+WARNINGS = -Wall -Wextra -Wconversion -Wshadow -Wstrict-prototypes -Wmissing-prototypes \
+	$(MUTED_WARNINGS) $(WERROR)
 AM_CPPFLAGS = -D_GNU_SOURCE -I$(top_srcdir)/src -I$(top_srcdir)/src/include \
-	-DSYSCONFDIR='"$(sysconfdir)"' -DLIBDIR='"$(libdir)"' $(LIBCONFIG_CFLAGS) $(RDMA_CFLAGS)
+	-DSYSCONFDIR='"$(sysconfdir)"' -DLIBDIR='"$(libdir)"' $(RDMA_CFLAGS)
 AM_CFLAGS = -std=c11 -fPIC -fno-plt -fvisibility=hidden -pthread $(WARNINGS)
 
 bin_PROGRAMS =
@@ -22,8 +23,9 @@ preloadexecdir = $(libdir)
 preloadexec_PROGRAMS = libshunt.so
 libshunt_so_SOURCES =
 libshunt_so_LDADD = libcommon.a
+# It needs all of libc's libraries, though no symbol of some: src/base/real.c looks into them.
 libshunt_so_LDFLAGS = -shared -Wl,-soname,libshunt.so -Wl,-z,defs -Wl,-Bsymbolic-functions -Wl,-z,now -Wl,-z,nodelete \
-	-Wl,--version-script=$(top_srcdir)/preload/libshunt.map
+	-Wl,--no-as-needed -Wl,--version-script=$(top_srcdir)/preload/libshunt.map
 EXTRA_DIST += preload/libshunt.map
 
 include src/base/Makefile.inc

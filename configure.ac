@@ -23,28 +23,33 @@ AC_ARG_ENABLE([werror],
 AS_IF([test "x$enable_werror" = xyes], [WERROR=-Werror])
 AC_SUBST([WERROR])
 
-dnl libconfig and rdma-core are loaded on first need, so only their headers are used here.
-PKG_CHECK_MODULES([LIBCONFIG], [libconfig], [],
-	[AC_MSG_ERROR([libconfig's development files are missing (Debian: libconfig-dev)])])
-AC_CHECK_TOOL([OBJDUMP], [objdump])
-PKG_CHECK_VAR([LIBCONFIG_LIBDIR], [libconfig], [libdir])
-libconfig_soname=`$OBJDUMP -p "$LIBCONFIG_LIBDIR/libconfig.so" | sed -n 's/^ *SONAME *//p'`
-AS_IF([test -z "$libconfig_soname"],
-	[AC_MSG_ERROR([cannot read the SONAME of $LIBCONFIG_LIBDIR/libconfig.so])])
-AC_DEFINE_UNQUOTED([LIBCONFIG_SONAME], ["$libconfig_soname"], [The libconfig that matches its header.])
+dnl gcc 8 and 9 object to `byte |= 1`, and gcc 8 to designated initializers with atomics in them.
+AC_COMPILE_IFELSE([AC_LANG_SOURCE([[
+#if !defined(__clang__) && __GNUC__ < 10
+#error
+#endif
+]])], [], [MUTED_WARNINGS='-Wno-conversion -Wno-missing-field-initializers'])
+AC_SUBST([MUTED_WARNINGS])
 
+dnl Before glibc 2.34 these are libraries of their own.
+AC_SEARCH_LIBS([dlopen], [dl])
+AC_SEARCH_LIBS([pthread_create], [pthread])
+AC_SEARCH_LIBS([aio_read], [rt])
+AC_SEARCH_LIBS([openpty], [util])
+
+dnl rdma-core is loaded on first need, so only its headers are used here.
 AC_ARG_WITH([rdma],
 	[AS_HELP_STRING([--without-rdma], [build the shared-memory transport only])],
 	[], [with_rdma=yes])
 AS_IF([test "x$with_rdma" != xno], [
 	PKG_CHECK_MODULES([RDMA], [libibverbs librdmacm], [],
-		[AC_MSG_ERROR([rdma-core's development files are missing (Debian: libibverbs-dev and librdmacm-dev); install them or pass --without-rdma])])
+		[AC_MSG_ERROR([rdma-core's development files are missing (Debian: libibverbs-dev and librdmacm-dev; RHEL: rdma-core-devel); install them or pass --without-rdma])])
 	AC_DEFINE([HAVE_RDMA], [1], [Build the RDMA transport.])])
 AM_CONDITIONAL([HAVE_RDMA], [test "x$with_rdma" != xno])
 
-PKG_CHECK_MODULES([GTEST], [gtest], [have_gtest=yes],
+PKG_CHECK_MODULES([GTEST], [gtest >= 1.11], [have_gtest=yes],
 	[have_gtest=no
-	 AC_MSG_WARN([Google Test is missing (Debian: libgtest-dev): the tests will not be built])])
+	 AC_MSG_WARN([Google Test 1.11 or later is missing (Debian: libgtest-dev; RHEL: gtest-devel): the tests will not be built])])
 AM_CONDITIONAL([HAVE_GTEST], [test "x$have_gtest" = xyes])
 
 AM_CONDITIONAL([CROSS_COMPILING], [test "x$cross_compiling" = xyes])

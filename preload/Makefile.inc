@@ -13,6 +13,7 @@ libshunt_so_SOURCES += \
 	preload/raw.h \
 	preload/rebind.c preload/rebind.h \
 	preload/receive.c \
+	preload/resolver.c \
 	preload/select.c \
 	preload/send.c \
 	preload/shell.c \

@@ -79,6 +79,9 @@ ALSO_KNOWN_AS(lio_listio, lio_listio64);
 
 /* Linux AIO. */
 
+/* IOCB_CMD_POLL, an enumerator that the headers of Linux 4.18 lack. */
+#define AIO_POLL 5
+
 static uint32_t directions_of(const struct iocb *request)
 {
 	switch (request->aio_lio_opcode) {
@@ -88,7 +91,7 @@ static uint32_t directions_of(const struct iocb *request)
 	case IOCB_CMD_PWRITE:
 	case IOCB_CMD_PWRITEV:
 		return POLLOUT;
-	case IOCB_CMD_POLL:
+	case AIO_POLL:
 		return (request->aio_buf & (POLL_INPUT | POLLRDHUP) ? POLLIN : 0U) |
 		       (request->aio_buf & POLL_OUTPUT ? POLLOUT : 0U);
 	default:
@@ -192,7 +195,7 @@ long aio_submit(aio_context_t context, long count, struct iocb **requests)
 		if (!prepare_linux(&requests[done]))
 			result = sys_call6(SYS_io_submit, (long)context, 1, (long)&requests[done],
 					   0, 0, 0);
-		else if (requests[done]->aio_lio_opcode == IOCB_CMD_POLL)
+		else if (requests[done]->aio_lio_opcode == AIO_POLL)
 			result = submit_poll(context, requests[done]);
 		else
 			result = submit_read(context, requests[done]);

@@ -4,6 +4,7 @@
 #include <alloca.h>
 #include <stdarg.h>
 
+#include "process/descriptor.h"
 #include "process/hand_off.h"
 
 /* Makes the real call once the sockets that it passes on are fit for that; else gives `failure`. */
@@ -85,21 +86,21 @@ EXEC_LIST(execl, execve, false)
 EXEC_LIST(execle, execve, true)
 EXEC_LIST(execlp, execvpe, false)
 
-/* The first argument points to a pid or a pidfd. */
-#define SPAWN(name)                                                                              \
+#define SPAWN(name, gives_pidfd)                                                                 \
 	EXPORT int name(int *child, const char *path, const posix_spawn_file_actions_t *actions, \
 			const posix_spawnattr_t *attributes, char *const arguments[],            \
 			char *const environment[])                                               \
 	{                                                                                        \
-		return HANDING_OFF(hand_off_begin_spawn(&hand_off, actions),                     \
-				   REAL(name)(child, path, hand_off.actions, attributes,         \
-					      arguments, environment),                           \
-				   -error);                                                      \
+		const int failure = HANDING_OFF(hand_off_begin_spawn(&hand_off, actions),        \
+						REAL(name)(child, path, hand_off.actions,        \
+							   attributes, arguments, environment),  \
+						-error);                                         \
+		if ((gives_pidfd) && !failure && MAYBE_NULL(child))                              \
+			descriptor_opened(*child);                                               \
+		return failure;                                                                  \
 	}
 
-SPAWN(posix_spawn)
-SPAWN(posix_spawnp)
-#if __GLIBC_PREREQ(2, 39)
-SPAWN(pidfd_spawn)
-SPAWN(pidfd_spawnp)
-#endif
+SPAWN(posix_spawn, false)
+SPAWN(posix_spawnp, false)
+SPAWN(pidfd_spawn, true)
+SPAWN(pidfd_spawnp, true)

@@ -55,6 +55,7 @@ static void list_objects(bool wraps_liburing)
  */
 static void note_object(void)
 {
+	resolver_unbind();
 	if (loads && process_is_tracking() && !thread_is_inside())
 		KEEPING_ERRNO(list_objects(false));
 }
@@ -81,6 +82,7 @@ static int take_start_hook(struct dl_phdr_info *info, size_t size, void *context
 void loader_start(void)
 {
 	real_for_each_object(take_start_hook, NULL);
+	resolver_unbind();
 	/* What dlopen has brought may go again. */
 	list_objects(!loads);
 }

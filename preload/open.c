@@ -6,6 +6,7 @@
 
 #include <dirent.h>
 
+#include "process/adopt.h"
 #include "process/descriptor.h"
 
 union word {
@@ -57,6 +58,9 @@ static NOINLINE long open_with(long a, long b, long c, long d, long e, enum real
 		note_standard_replaced(!result.fd);
 		break;
 	/* NOLINTEND(clang-analyzer-core.NullDereference) */
+	case REAL_pidfd_getfd:
+		KEEPING_ERRNO(adopt_descriptor(result.fd));
+		break;
 	case REAL_login_tty:
 	case REAL_daemon:
 		note_standard_replaced(!result.fd && (function == REAL_login_tty || !second.fd));

@@ -17,10 +17,27 @@
 _Atomic enum rebinding libc_rebinding;
 
 static struct layout {
-	struct elf_object own, libc, sanitizer, interposers[MAX_INTERPOSERS];
-	size_t interposer_count;
+	struct elf_object own, libc[LIBC_OBJECTS], sanitizer, interposers[MAX_INTERPOSERS];
+	size_t libc_count, interposer_count;
 	bool sanitizer_is_behind;
 } layout;
+
+static uintptr_t libc_find(const char *name)
+{
+	uintptr_t address = 0;
+
+	for (size_t i = 0; !address && i < layout.libc_count; i++)
+		address = elf_find(&layout.libc[i], name);
+	return address;
+}
+
+static bool libc_contains(uintptr_t address)
+{
+	for (size_t i = 0; i < layout.libc_count; i++)
+		if (elf_contains(&layout.libc[i], address))
+			return true;
+	return false;
+}
 
 static bool defines_a_wrapped_name(const struct elf_object *object)
 {
@@ -32,8 +49,18 @@ static bool defines_a_wrapped_name(const struct elf_object *object)
 	return false;
 }
 
+static bool has_a_real_function(const struct elf_object *object)
+{
+	for (size_t i = 0; i < REAL_FUNCTION_COUNT; i++)
+		if (elf_contains(object, (uintptr_t)real_functions[i]))
+			return true;
+	return false;
+}
+
 static int place_object(struct dl_phdr_info *info, size_t size, void *context)
 {
+	/* Behind libc itself, an object can come before only the rest of LIBC_OBJECTS. */
+	const bool is_late = libc_find("gnu_get_libc_version");
 	struct elf_object object, *place = NULL;
 
 	(void)size, (void)context;
@@ -41,18 +68,21 @@ static int place_object(struct dl_phdr_info *info, size_t size, void *context)
 	if (elf_is_own(&object)) {
 		place = &layout.own;
 	} else if (elf_is_libc(&object)) {
-		place = &layout.libc;
-	} else if (!layout.sanitizer.dynamic && elf_is_sanitizer(&object)) {
+		if (layout.libc_count == LIBC_OBJECTS)
+			return 1;
+		place = &layout.libc[layout.libc_count++];
+	} else if (!is_late && !layout.sanitizer.dynamic && elf_is_sanitizer(&object)) {
 		place = &layout.sanitizer;
 		layout.sanitizer_is_behind = layout.own.dynamic;
-	} else if (layout.own.dynamic && defines_a_wrapped_name(&object)) {
+	} else if (layout.own.dynamic &&
+		   (is_late ? has_a_real_function : defines_a_wrapped_name)(&object)) {
 		if (layout.interposer_count == MAX_INTERPOSERS)
 			return 1;
 		place = &layout.interposers[layout.interposer_count++];
 	}
 	if (place)
 		elf_from_info(place, info);
-	return place == &layout.libc;
+	return 0;
 }
 
 /*
@@ -76,7 +106,7 @@ static uintptr_t choose_wrapper(const char *name, uintptr_t address, void *parti
 {
 	const uintptr_t wrapper = elf_find(&layout.own, name);
 	const uintptr_t interceptor = elf_find(&layout.sanitizer, name);
-	const uintptr_t original = elf_find(&layout.libc, name);
+	const uintptr_t original = libc_find(name);
 
 	if (is_interposed(wrapper)) {
 		*(bool *)partial = true;
@@ -92,15 +122,13 @@ static uintptr_t choose_wrapper(const char *name, uintptr_t address, void *parti
 
 bool rebind_has_left_out(const char *name)
 {
-	return libc_rebinding == REBINDING_REFUSED ||
-	       elf_contains(&layout.libc, elf_find(&layout.libc, name));
+	return libc_rebinding == REBINDING_REFUSED || libc_contains(libc_find(name));
 }
 
 static uintptr_t choose_interceptor(const char *name, uintptr_t wrapper, void *context)
 {
 	(void)context;
-	return elf_find(&layout.libc, name) == wrapper ? elf_find(&layout.sanitizer, name)
-						       : wrapper;
+	return libc_find(name) == wrapper ? elf_find(&layout.sanitizer, name) : wrapper;
 }
 
 static uintptr_t follow_symbol(const char *name, uintptr_t address, void *library)
@@ -135,10 +163,10 @@ static uintptr_t choose_unchecked(const char *name, uintptr_t address, void *con
 		"vsnprintf", "__snprintf", "__sprintf", "__vsnprintf", "sig",	   "inet_",
 		"clock_",    "bcmp",	   "_setjmp",	"_longjmp"
 	};
-	const uintptr_t original = elf_find(&layout.libc, name);
+	const uintptr_t original = libc_find(name);
 
 	(void)context;
-	if (!elf_contains(&layout.sanitizer, address) || !elf_contains(&layout.libc, original))
+	if (!elf_contains(&layout.sanitizer, address) || !libc_contains(original))
 		return address;
 	for (size_t i = 0; i < ARRAY_SIZE(prefixes); i++)
 		if (elf_name_starts_with(name, prefixes[i]))
@@ -158,18 +186,25 @@ static void make_way_for_sanitizer(enum rebinding rebinding)
 	blocker_add(fits ? SCOPE_DEVICES : SCOPE_SOCKETS, BLOCKER_SANITIZER);
 }
 
+static bool redirect_libc(bool *partial)
+{
+	for (size_t i = 0; i < layout.libc_count; i++)
+		if (!elf_redirect_symbols(&layout.libc[i], &layout.own, choose_wrapper, partial))
+			return false;
+	return layout.libc_count;
+}
+
 /* As a callback, it runs under the loader's lock, which keeps other threads out. */
 static int rebind_once(struct dl_phdr_info *info, size_t size, void *context)
 {
 	enum rebinding rebinding = REBINDING_REFUSED;
-	bool partial = false;
+	bool partial = false, is_placed;
 
 	(void)info, (void)size, (void)context;
 	if (libc_rebinding)
 		return 1;
-	real_for_each_object(place_object, NULL);
-	if (layout.own.dynamic && layout.libc.dynamic &&
-	    elf_redirect_symbols(&layout.libc, &layout.own, choose_wrapper, &partial))
+	is_placed = !real_for_each_object(place_object, NULL);
+	if (layout.own.dynamic && is_placed && redirect_libc(&partial))
 		rebinding = partial ? REBINDING_PARTIAL : REBINDING_WHOLE;
 	if (layout.sanitizer.dynamic && layout.own.dynamic)
 		make_way_for_sanitizer(rebinding);

@@ -34,5 +34,8 @@ bool uring_is_wrapped(struct elf_object *library, const char *path, bool may_wra
 /* syscall(SYS_io_uring_setup), made from that address. Returns a negative errno on failure. */
 long uring_set_up(long entries, void *parameters, uintptr_t caller);
 
+/* resolver.c: whenever libresolv may have been loaded. */
+void resolver_unbind(void);
+
 /* loader.c: at start-up, lists the code that is loaded. */
 void loader_start(void);

@@ -4,7 +4,6 @@
  */
 #include "wrap.h"
 
-#include <linux/sched.h>
 #include <linux/seccomp.h>
 #include <stdarg.h>
 #include <string.h>
@@ -312,7 +311,7 @@ static long follow(const struct route *route, const union argument *a)
 	/* A thread that may be cancelled at any instruction may be cancelled in a system call too.
 	 */
 	const bool shields =
-		!__libc_single_threaded && route->traits & MAY_WAIT && !this_thread.cancels_at_once;
+		!is_single_threaded() && route->traits & MAY_WAIT && !this_thread.cancels_at_once;
 	const struct routed_call outer = in_progress;
 	int cancel_state;
 	long result;
@@ -392,15 +391,18 @@ static long install_filter(const union argument *a)
 
 static bool is_fork(long number, const union argument *a)
 {
-	struct clone_args clone3;
+	/* The first version of struct clone_args, which older headers lack. */
+	struct {
+		uint64_t flags, pidfd, child_tid, parent_tid, exit_signal, stack, stack_size, tls;
+	} clone3;
 
 #ifdef SYS_fork
 	if (number == SYS_fork)
 		return true;
 #endif
 	if (number == SYS_clone3)
-		return a[1].size >= CLONE_ARGS_SIZE_VER0 && a[0].pointer &&
-		       user_copy(&clone3, a[0].pointer, CLONE_ARGS_SIZE_VER0) && !clone3.stack &&
+		return a[1].size >= sizeof(clone3) && a[0].pointer &&
+		       user_copy(&clone3, a[0].pointer, sizeof(clone3)) && !clone3.stack &&
 		       fork_is_like(clone3.flags);
 	return number == SYS_clone && !a[1].pointer && fork_is_like(a[0].size);
 }
@@ -418,9 +420,7 @@ static long note_opened(long number, const union argument *a, long result)
 	case SYS_signalfd:
 	case SYS_inotify_init:
 #endif
-#ifdef SYS_memfd_secret
 	case SYS_memfd_secret:
-#endif
 	case SYS_openat:
 	case SYS_openat2:
 	case SYS_open_by_handle_at:
@@ -457,7 +457,7 @@ static long note_opened(long number, const union argument *a, long result)
 
 static bool is_last_thread(void)
 {
-	return __libc_single_threaded || process_has_one_thread();
+	return is_single_threaded() || process_has_one_thread();
 }
 
 static long dispatch(long number, const union argument *a, uintptr_t caller)

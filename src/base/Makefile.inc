@@ -15,6 +15,8 @@ libcommon_a_SOURCES += \
 	src/base/folder.c src/base/folder.h \
 	src/base/hash.h \
 	src/base/held_signals.c src/base/held_signals.h \
+	src/base/kernel_compat.h \
+	src/base/libc_compat.h \
 	src/base/lines.c src/base/lines.h \
 	src/base/list.h \
 	src/base/lock.c src/base/lock.h \
@@ -30,6 +32,8 @@ libcommon_a_SOURCES += \
 	src/base/seccomp.c src/base/seccomp.h \
 	src/base/send_room.h \
 	src/base/signals.c src/base/signals.h \
+	src/base/single_threaded.h \
+	src/base/substitutes.c src/base/substitutes.h \
 	src/base/sys.c src/base/sys.h \
 	src/base/thread.c src/base/thread.h \
 	src/base/unix.c src/base/unix.h \

@@ -1,5 +1,6 @@
 #include "base/elf.h"
 
+#include <gnu/lib-names.h>
 #include <unistd.h>
 
 #include "base/sys.h"
@@ -75,9 +76,23 @@ bool elf_steers_search(const struct elf_object *object, bool for_its_own)
 		(value_of(object, DT_RUNPATH) || value_of(object, DT_FLAGS_1) & DF_1_NODEFLIB));
 }
 
+static const char *skip_prefix(const char *name, const char *prefix)
+{
+	while (*prefix && *name == *prefix)
+		name++, prefix++;
+	return *prefix ? NULL : name;
+}
+
 bool elf_is_libc(const struct elf_object *object)
 {
-	return elf_find(object, "gnu_get_libc_version");
+	static const char *const names[LIBC_OBJECTS] = { LIBC_SO, LIBPTHREAD_SO, LIBDL_SO, LIBRT_SO,
+							 LIBUTIL_SO };
+	const uintptr_t soname = value_of(object, DT_SONAME);
+
+	for (size_t i = 0; soname && i < ARRAY_SIZE(names); i++)
+		if (skip_prefix(object->strings + soname, names[i]))
+			return true;
+	return false;
 }
 
 /* One that is linked into the program may export nothing but what it intercepts. */
@@ -103,13 +118,6 @@ static const Elf64_Phdr *find_segment(const struct elf_object *object, uint32_t 
 bool elf_contains(const struct elf_object *object, uintptr_t address)
 {
 	return find_segment(object, PT_LOAD, address);
-}
-
-static const char *skip_prefix(const char *name, const char *prefix)
-{
-	while (*prefix && *name == *prefix)
-		name++, prefix++;
-	return *prefix ? NULL : name;
 }
 
 bool elf_name_starts_with(const char *name, const char *prefix)

@@ -8,6 +8,9 @@
 
 #include "base/compiler.h"
 
+/* libc itself, and libpthread, libdl, librt and libutil, which have parts of it before 2.34. */
+#define LIBC_OBJECTS 5
+
 struct elf_object {
 	uintptr_t base;
 	const Elf64_Dyn *dynamic;
@@ -26,6 +29,7 @@ void elf_from_info(struct elf_object *object, const struct dl_phdr_info *info);
 /* The loader's entry for the object that this code is in. */
 const struct link_map *elf_own_map(void);
 bool elf_is_own(const struct elf_object *object);
+/* Whether it is one of LIBC_OBJECTS. */
 bool elf_is_libc(const struct elf_object *object);
 /* Whether it holds a sanitizer's runtime. */
 bool elf_is_sanitizer(const struct elf_object *object);

@@ -1,7 +1,6 @@
 #include "base/fd_thread.h"
 
 #include <limits.h>
-#include <linux/close_range.h>
 #include <linux/futex.h>
 #include <linux/prctl.h>
 

@@ -4,9 +4,7 @@
  */
 #pragma once
 
-#include <sys/single_threaded.h>
-
-#include "base/compiler.h"
+#include "base/single_threaded.h"
 
 enum {
 	LOCK_FREE,
@@ -28,7 +26,7 @@ static inline bool lock_try(struct lock *lock)
 {
 	uint32_t expected = LOCK_FREE;
 
-	if (__libc_single_threaded && load_relaxed(&lock->state) == LOCK_FREE) {
+	if (is_single_threaded() && load_relaxed(&lock->state) == LOCK_FREE) {
 		store_relaxed(&lock->state, LOCK_HELD);
 		return true;
 	}
@@ -44,7 +42,7 @@ static inline void lock_take(struct lock *lock)
 
 static inline void lock_drop(struct lock *lock)
 {
-	if (__libc_single_threaded)
+	if (is_single_threaded())
 		store_relaxed(&lock->state, LOCK_FREE);
 	else if (atomic_exchange_explicit(&lock->state, LOCK_FREE, memory_order_release) ==
 		 LOCK_CONTENDED)

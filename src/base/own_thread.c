@@ -3,6 +3,7 @@
 #include <signal.h>
 
 #include "base/clock.h"
+#include "base/real.h"
 #include "base/sys.h"
 
 #define STACK_SIZE ((size_t)512 * 1024)
@@ -10,15 +11,18 @@
 int own_thread_start(pthread_t *thread, void *(*function)(void *))
 {
 	pthread_attr_t attributes;
-	sigset_t all;
+	sigset_t all, mask;
 	int error;
 
 	sigfillset(&all);
 	pthread_attr_init(&attributes);
 	pthread_attr_setstacksize(&attributes, STACK_SIZE);
-	error = pthread_attr_setsigmask_np(&attributes, &all);
-	if (!error)
+	/* The thread inherits the mask. libc leaves out its own signals, which setuid() needs. */
+	error = REAL(pthread_sigmask)(SIG_BLOCK, &all, &mask);
+	if (!error) {
 		error = pthread_create(thread, &attributes, function, NULL);
+		REAL(pthread_sigmask)(SIG_SETMASK, &mask, NULL);
+	}
 	pthread_attr_destroy(&attributes);
 	return -error;
 }

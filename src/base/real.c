@@ -1,9 +1,10 @@
 #include "base/real.h"
 
-#include <errno.h>
+#include <string.h>
 
 #include "base/clock.h"
 #include "base/elf.h"
+#include "base/substitutes.h"
 #include "base/sys.h"
 
 /* In pauses. A walk can be waiting for a thread that is held up by the fork. */
@@ -11,17 +12,17 @@
 #define WALK_PAUSE (100 * MICROSECOND)
 
 _Atomic(any_function) real_functions[REAL_FUNCTION_COUNT];
-_Atomic bool real_is_interposed;
+_Atomic bool real_is_interposed, real_libc_is_split;
+
+static const char *const names[] = {
+#define X(name) #name,
+	REAL_FUNCTIONS(X)
+#undef X
+};
 
 static _Atomic uintptr_t libc_iterator;
 static _Atomic unsigned int walkers, forks;
 static THREAD_LOCAL bool is_walking;
-
-static long unavailable(void)
-{
-	errno = ENOSYS;
-	return -1;
-}
 
 /* The first answer stands: libc's symbols may since have been pointed at the wrappers. */
 static bool settle(enum real_function function, any_function found)
@@ -31,30 +32,29 @@ static bool settle(enum real_function function, any_function found)
 	return found && atomic_compare_exchange_strong(&real_functions[function], &none, found);
 }
 
-/* True if the object is libc, where the search ends. */
-static bool search(const struct link_map *map, bool only_libc)
+static void search(const struct link_map *map, bool only_libc)
 {
-	static const char *const names[] = {
-#define X(name) #name,
-		REAL_FUNCTIONS(X)
-#undef X
-	};
 	struct elf_object object;
 	bool is_libc;
 
 	elf_from_map(&object, map);
 	is_libc = elf_is_libc(&object);
-	if (is_libc)
+	if (is_libc && elf_find(&object, "dl_iterate_phdr")) {
 		atomic_compare_exchange_strong(&libc_iterator, &(uintptr_t){ 0 },
 					       elf_find(&object, "dl_iterate_phdr"));
+		real_libc_is_split = !elf_find(&object, "dlopen");
+	}
 	for (enum real_function i = 0; i < REAL_FUNCTION_COUNT && (is_libc || !only_libc); i++)
-		/* NOLINTNEXTLINE(performance-no-int-to-ptr): ELF has addresses as numbers. */
-		if (settle(i, (any_function)elf_find(&object, names[i])) && !is_libc)
+		if (!load_relaxed(&real_functions[i]) &&
+		    /* NOLINTNEXTLINE(performance-no-int-to-ptr): ELF has addresses as numbers. */
+		    settle(i, (any_function)elf_find(&object, names[i])) && !is_libc)
 			real_is_interposed = true;
-	return is_libc;
 }
 
-/* Finds what dlsym(RTLD_NEXT) would, which is itself among the functions to be found. */
+/*
+ * Finds what dlsym(RTLD_NEXT) would, which is itself among the functions to be found, and which
+ * before glibc 2.36 gives a function's oldest version instead of its default one.
+ */
 void real_find_all(void)
 {
 	static _Atomic bool done;
@@ -62,13 +62,13 @@ void real_find_all(void)
 
 	if (load_acquire(&done))
 		return;
-	for (map = elf_own_map(); map && (map = map->l_next) && !search(map, false);)
-		continue;
+	for (map = elf_own_map(); map && (map = map->l_next);)
+		search(map, false);
 	/* Loaded by dlopen, Shunt comes after libc. */
-	for (map = map ? NULL : _r_debug.r_map; map && !search(map, true);)
-		map = map->l_next;
+	for (map = _r_debug.r_map; map; map = map->l_next)
+		search(map, true);
 	for (enum real_function i = 0; i < REAL_FUNCTION_COUNT; i++)
-		settle(i, (any_function)unavailable);
+		settle(i, substitute_for(i));
 	store_release(&done, true);
 }
 
@@ -116,4 +116,12 @@ any_function real_find(enum real_function function)
 {
 	real_find_all();
 	return real_functions[function];
+}
+
+any_function real_by_name(const char *name)
+{
+	for (enum real_function i = 0; i < REAL_FUNCTION_COUNT; i++)
+		if (!strcmp(name, names[i]))
+			return real_get(i);
+	return NULL;
 }

@@ -39,19 +39,9 @@ int __vdprintf_chk(int fd, int flag, const char *format, va_list arguments);
 	X(eventfd) X(timerfd_create) X(signalfd) X(inotify_init) X(inotify_init1) X(fanotify_init) \
 	X(posix_openpt) X(getpt) X(openpty) X(forkpty) X(login_tty) X(daemon) \
 	X(pipe) X(pipe2) X(socketpair) X(opendir) STREAM_OPENERS(X) \
-	OPENERS_2_36(X)
-#if __GLIBC_PREREQ(2, 36)
-#define OPENERS_2_36(X) X(pidfd_open)
-#else
-#define OPENERS_2_36(X)
-#endif
-#if __GLIBC_PREREQ(2, 39)
-#define SPAWNERS_2_39(X) X(pidfd_spawn) X(pidfd_spawnp)
-#else
-#define SPAWNERS_2_39(X)
-#endif
+	X(__mq_open_2) X(pidfd_open) X(pidfd_getfd) X(fsopen) X(fsmount) X(fspick) X(open_tree)
 #define REAL_FUNCTIONS(X) \
-	OPENERS(X) SPAWNERS_2_39(X) \
+	OPENERS(X) \
 	X(socket) X(bind) X(connect) X(listen) X(accept) X(accept4) X(shutdown) X(setsockopt) X(getsockopt) X(sockatmark) \
 	X(read) X(readv) X(preadv2) X(recv) X(recvfrom) X(recvmsg) X(recvmmsg) \
 	X(write) X(writev) X(pwritev2) X(send) X(sendto) X(sendmsg) X(sendmmsg) \
@@ -61,7 +51,8 @@ int __vdprintf_chk(int fd, int flag, const char *format, va_list arguments);
 	X(epoll_create) X(epoll_create1) X(epoll_ctl) X(epoll_wait) X(epoll_pwait) X(epoll_pwait2) \
 	X(fdopen) X(fclose) X(freopen) X(__vdprintf_chk) \
 	X(execve) X(execveat) X(fexecve) X(execvpe) X(_Fork) X(clone) X(_exit) \
-	X(posix_spawn) X(posix_spawnp) X(system) X(popen) X(wordexp) X(vfork) \
+	X(posix_spawn) X(posix_spawnp) X(pidfd_spawn) X(pidfd_spawnp) \
+	X(system) X(popen) X(wordexp) X(vfork) \
 	X(getsockname) X(getpeername) X(backtrace_symbols_fd) \
 	X(setuid) X(seteuid) X(setreuid) X(setresuid) X(setgid) X(setegid) X(setregid) \
 	X(setresgid) X(setgroups) X(initgroups) X(setfsuid) X(setfsgid) X(unshare) X(setns) X(prctl) \
@@ -82,11 +73,15 @@ typedef void (*any_function)(void);
 
 extern _Atomic(any_function) real_functions[REAL_FUNCTION_COUNT];
 
-/* A function that this libc lacks is replaced by one that fails with ENOSYS. */
+/* A function that this libc lacks is replaced by one from substitutes.h. */
 __attribute__((cold)) any_function real_find(enum real_function function);
 void real_find_all(void);
 /* Whether some of them belong to a library between Shunt and libc. */
 extern _Atomic bool real_is_interposed;
+/* Whether libc is older than 2.34, and so leaves parts of itself to other libraries. */
+extern _Atomic bool real_libc_is_split;
+/* NULL for a name that is not in the list. */
+any_function real_by_name(const char *name);
 /* libc's own dl_iterate_phdr(), past any such library. The visits hold the loader's lock. */
 int real_for_each_object(int (*visit)(struct dl_phdr_info *, size_t, void *), void *context);
 /* These keep such walks away from a fork, since libc leaves that lock as it is in the child. */

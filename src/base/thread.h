@@ -7,9 +7,8 @@
 
 #include <pthread.h>
 #include <signal.h>
-#include <sys/single_threaded.h>
 
-#include "base/compiler.h"
+#include "base/single_threaded.h"
 
 /* In touched_kernel: it is still true, and kernel_epoch has moved for it. */
 #define TOUCH_COUNTED 2
@@ -68,7 +67,7 @@ static inline uint32_t thread_kernel_epoch(void)
 /* Makes the call a cancellation point. Only another thread could have asked for one. */
 static inline void thread_allow_cancel(void)
 {
-	if (!__libc_single_threaded)
+	if (!is_single_threaded())
 		pthread_testcancel();
 }
 

@@ -91,7 +91,7 @@ int epoll_control(int epoll_fd, int operation, int fd, const struct epoll_event 
 		file = file_entry(epoll_fd);
 		target = file_entry(fd);
 		/* With one thread nothing can close them meanwhile, so they need no references. */
-		if (__libc_single_threaded && is_set(file) && target != &plain_file &&
+		if (is_single_threaded() && is_set(file) && target != &plain_file &&
 		    file_is_socket(target))
 			result = control_set(file, epoll_fd, operation, fd, target, event);
 		else
@@ -133,7 +133,7 @@ static bool leave_to_kernel(struct epoll_call *call, struct epoll_set *set)
 	if (set->pollable.managed)
 		return false;
 	call->set = set;
-	if (__libc_single_threaded)
+	if (is_single_threaded())
 		return true;
 	call->pin = pollable_pin(&set->pollable, POLLIN);
 	if (!set->pollable.managed) {

@@ -47,7 +47,7 @@ static bool leave_to_kernel(struct poll_call *call, struct pollable *pollable, u
 {
 	struct pin *pin = &call->pins[call->pin_count];
 
-	if (pollable->managed || __libc_single_threaded)
+	if (pollable->managed || is_single_threaded())
 		return !pollable->managed;
 	*pin = pollable_pin(pollable, events);
 	if (pollable->managed) {
@@ -139,7 +139,7 @@ int poll_start(struct poll_call *call, struct pollfd *fds, size_t count, uint64_
 
 	call->pin_count = 0;
 	call->scratch.mapping = NULL;
-	if (!file_count || (!any_managed && __libc_single_threaded))
+	if (!file_count || (!any_managed && is_single_threaded()))
 		return POLL_KERNEL;
 	thread_allow_cancel();
 	/* The kernel says so only after its wait, however that ends. */

@@ -60,11 +60,23 @@ void tcp_option_set(int fd, int level, int name)
 		tcp_hold(fd, BOTH_DIRECTIONS, BLOCKER_SOCKET_OPTION, FOREVER);
 }
 
+/* struct tcp_zerocopy_receive of Linux 5.12. Older headers have only its start. */
+struct zerocopy_receive {
+	uint64_t address;
+	uint32_t length, recv_skip_hint, inq;
+	int32_t err;
+	uint64_t copybuf_address;
+	int32_t copybuf_len;
+	uint32_t flags;
+	uint64_t msg_control, msg_controllen;
+	uint32_t msg_flags, reserved;
+};
+
 /* Only the kernel's pages can be mapped. It has the caller read any other bytes in the usual way.
  */
 bool tcp_option_answer(int fd, int level, int name, void *value, const socklen_t *size)
 {
-	struct tcp_zerocopy_receive request = { 0 };
+	struct zerocopy_receive request = { 0 };
 	socklen_t room = 0;
 
 	if (level != IPPROTO_TCP || name != TCP_ZEROCOPY_RECEIVE ||

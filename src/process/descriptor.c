@@ -2,7 +2,6 @@
 
 #include <errno.h>
 #include <limits.h>
-#include <linux/close_range.h>
 #include <sys/resource.h>
 
 #include "base/ownfd.h"
@@ -122,7 +121,7 @@ int descriptor_close_range(unsigned int first, unsigned int last, int flags)
 	if (flags && !process_is_vfork_child() && process_has_one_thread())
 		flags = 0;
 	/* A thread that takes a table of its own closes nothing for the others. */
-	if (first <= INT_MAX && (!flags || __libc_single_threaded) && !process_is_vfork_child()) {
+	if (first <= INT_MAX && (!flags || is_single_threaded()) && !process_is_vfork_child()) {
 		for (int fd = fdmap_next(&file_table, (int)first);
 		     fd >= 0 && (unsigned int)fd <= last; fd = fdmap_next(&file_table, fd + 1))
 			if (descriptor_close_concerns_shunt(fd))
@@ -147,7 +146,7 @@ static bool is_copy(struct file *file, int fd, int copy)
 {
 	bool same;
 
-	if (!file_is_socket(file) || __libc_single_threaded || process_is_sandboxed)
+	if (!file_is_socket(file) || is_single_threaded() || process_is_sandboxed)
 		return file_is_at(file, fd);
 	lock_take(&files_lock);
 	same = file_inode(file) == socket_inode(copy);
@@ -304,7 +303,7 @@ static bool replacement_concerns_shunt(int fd, int to)
 {
 	/* Another thread may be putting a socket on either number. */
 	return file_peek(fd) || has_file(to) || ownfd_is(fd) || ownfd_is(to) ||
-	       (!__libc_single_threaded && (process_is_tracking() || !list_is_empty(&files)));
+	       (!is_single_threaded() && (process_is_tracking() || !list_is_empty(&files)));
 }
 
 int descriptor_replace(copy_function real_call, int fd, int to, int flags)

@@ -33,7 +33,7 @@ static char stdio_directions[(POLLIN | POLLOUT) + 1];
 /* Handlers are put off inside Shunt, so with one thread nothing can come between the two steps. */
 static bool change_references(struct file *file, int *seen, int change)
 {
-	if (!__libc_single_threaded)
+	if (!is_single_threaded())
 		return atomic_compare_exchange_weak(&file->references, seen, *seen + change);
 	store_relaxed(&file->references, *seen + change);
 	return true;
@@ -345,7 +345,7 @@ static bool may_have_stragglers(int fd)
 {
 	struct file *entry;
 
-	if (__libc_single_threaded)
+	if (is_single_threaded())
 		return false;
 	/* A look enters the number as plain before it ends, and all who see that set out. */
 	if (looked_at == fd)

@@ -106,7 +106,7 @@ __attribute__((constructor)) static void create_exit_key(void)
 
 void pins_entrust(const struct pin *pins, size_t number)
 {
-	if (__libc_single_threaded)
+	if (is_single_threaded())
 		return;
 	if (unlikely(!entrusted.registered) && exit_key < KEYS_WITHOUT_MALLOC)
 		entrusted.registered = !pthread_setspecific(exit_key, &entrusted);

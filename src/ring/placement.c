@@ -8,13 +8,6 @@
 #include "base/log.h"
 #include "base/sys.h"
 
-#ifndef MADV_POPULATE_WRITE
-#define MADV_POPULATE_WRITE 23 /* Linux 5.14 */
-#endif
-#ifndef MADV_COLLAPSE
-#define MADV_COLLAPSE 25 /* Linux 6.1 */
-#endif
-
 #define MAX_NODES 1024
 
 static void note(const char *option, long error)

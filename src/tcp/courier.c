@@ -16,10 +16,6 @@
 
 #define LOOK_INTERVAL (20 * MILLISECOND)
 
-#ifndef SO_BUF_LOCK
-#define SO_BUF_LOCK 72
-#endif
-
 enum courier_flag {
 	/* Orders. */
 	COURIER_SENDS_FIN = 1 << 0,

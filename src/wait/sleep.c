@@ -1,6 +1,7 @@
 #include "wait/sleep.h"
 
 #include <errno.h>
+#include <linux/futex.h>
 #include <sys/eventfd.h>
 
 #include "base/at_fork.h"
@@ -20,7 +21,7 @@
 enum {
 	AWAKE,
 	WOKEN,
-	ASLEEP_ON_SEMAPHORE,
+	ASLEEP_ON_FUTEX,
 	ASLEEP_IN_POLL
 };
 
@@ -44,8 +45,8 @@ void sleeper_wake(struct sleeper *sleeper)
 	const int state = atomic_exchange(&sleeper->state, WOKEN);
 	const uint64_t one = 1;
 
-	if (state == ASLEEP_ON_SEMAPHORE)
-		sem_post(&sleeper->semaphore);
+	if (state == ASLEEP_ON_FUTEX)
+		sys_call(SYS_futex, &sleeper->state, FUTEX_WAKE_PRIVATE, 1);
 	else if (state == ASLEEP_IN_POLL && sleeper->waker)
 		sys_call(SYS_write, ownfd_number(&sleeper->waker->fd), &one, sizeof(one));
 }
@@ -58,7 +59,6 @@ static void wake_self(void)
 void sleeper_join(struct sleeper *sleeper)
 {
 	*sleeper = (struct sleeper){ .joined = true };
-	sem_init(&sleeper->semaphore, 0, 0);
 	lock_take(&sleepers_lock);
 	if (list_is_empty(&sleepers))
 		leader = sleeper;
@@ -138,27 +138,29 @@ static bool fall_asleep(struct sleeper *sleeper, int state)
 	return atomic_compare_exchange_strong(&sleeper->state, &awake, state);
 }
 
-static int sleep_on_semaphore(struct sleeper *sleeper, uint64_t deadline)
+/* A system call that is a cancellation point, as libc makes one. */
+static int call_cancellably(long number, const void *a, long b, long c, const void *d, long e,
+			    long f)
 {
-	const struct timespec time = clock_to_timespec(min_u64(deadline, INT32_MAX * SECOND));
-
-	if (!fall_asleep(sleeper, ASLEEP_ON_SEMAPHORE))
-		return 0;
-	return sem_clockwait(&sleeper->semaphore, CLOCK_MONOTONIC, &time) && errno == EINTR ? -EINTR
-											    : 0;
-}
-
-/* A cancellation point, as libc makes one. */
-static int poll_directly(struct pollfd *fds, size_t count, struct timespec *timeout,
-			 const sigset_t *mask)
-{
-	int type, ready;
+	int type, result;
 
 	/* NOLINTNEXTLINE(cert-pos47-c,concurrency-thread-canceltype-asynchronous) */
 	pthread_setcanceltype(PTHREAD_CANCEL_ASYNCHRONOUS, &type);
-	ready = (int)sys_call(SYS_ppoll, fds, count, timeout, mask, SYS_SIGSET_SIZE);
+	result = (int)sys_call(number, a, b, c, d, e, f);
 	pthread_setcanceltype(type, NULL);
-	return ready;
+	return result;
+}
+
+static int sleep_on_futex(struct sleeper *sleeper, uint64_t deadline)
+{
+	const struct timespec time = clock_to_timespec(min_u64(deadline, INT32_MAX * SECOND));
+	int result;
+
+	if (!fall_asleep(sleeper, ASLEEP_ON_FUTEX))
+		return 0;
+	result = call_cancellably(SYS_futex, &sleeper->state, FUTEX_WAIT_BITSET_PRIVATE,
+				  ASLEEP_ON_FUTEX, &time, 0, FUTEX_BITSET_MATCH_ANY);
+	return result == -EINTR ? result : 0;
 }
 
 static int poll_until(struct sleeper *sleeper, struct pollfd *fds, size_t count, uint64_t deadline,
@@ -171,7 +173,8 @@ static int poll_until(struct sleeper *sleeper, struct pollfd *fds, size_t count,
 	if (!sys_may_call(SYS_ppoll))
 		return count ? -EPERM : 0;
 	if (unlikely(sleeper->faked) && deadline != sleeper->scaled_deadline)
-		return poll_directly(fds, count, &timeout, mask);
+		return call_cancellably(SYS_ppoll, fds, (long)count, (long)&timeout, mask,
+					SYS_SIGSET_SIZE, 0);
 	/* libfaketime scales ppoll's timeout only from a second on. */
 	if (unlikely(sleeper->faked) && !mask && !timeout.tv_sec && !load_relaxed(&seccomp_copies))
 		ready = REAL(poll)(
@@ -233,7 +236,7 @@ int sleeper_sleep(struct sleeper *sleeper, struct pollfd *fds, size_t count, uin
 	if (leads || count || mask || process_is_sandboxed || sleeper->scaled_deadline)
 		result = sleep_in_poll(sleeper, all, count, deadline, mask);
 	else
-		result = sleep_on_semaphore(sleeper, deadline);
+		result = sleep_on_futex(sleeper, deadline);
 	leave_reactor(sleeper);
 	if (all[count + 1].revents)
 		reactor_poll();

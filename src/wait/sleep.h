@@ -6,7 +6,6 @@
 #pragma once
 
 #include <poll.h>
-#include <semaphore.h>
 #include <signal.h>
 
 #include "base/list.h"
@@ -17,7 +16,6 @@
 struct sleeper {
 	struct list node;
 	_Atomic int state;
-	sem_t semaphore;
 	struct waker *waker;
 	/* Unlike the node, which its neighbours change, these are the thread's own. */
 	bool joined, in_reactor;

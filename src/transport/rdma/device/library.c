@@ -46,10 +46,11 @@ static bool find_call(void *handle, const char *name, void *slot)
 /* Before Linux 5.12 a fork would otherwise take pinned queue pages away from the parent. */
 static void prepare_for_fork(void *handle)
 {
-	__typeof__(ibv_is_fork_initialized) *status;
+	/* From rdma-core 35 on. It gives IBV_FORK_DISABLED, which is 0, if the call is needed. */
+	int (*status)(void);
 	__typeof__(ibv_fork_init) *initialize;
 
-	if (find_call(handle, "ibv_is_fork_initialized", &status) && status() != IBV_FORK_DISABLED)
+	if (find_call(handle, "ibv_is_fork_initialized", &status) && status())
 		return;
 	if (find_call(handle, "ibv_fork_init", &initialize))
 		initialize();
