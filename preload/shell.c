@@ -163,11 +163,15 @@ static bool has_own_pipe_stream(void)
 static int spawn_with_pipe(struct hand_off *hand_off, pid_t *child, const char *command, int end,
 			   int to)
 {
+	/* Before glibc 2.29, a copy onto the same number would stay close-on-exec. */
+	const int from = end == to ? fcntl(end, F_DUPFD_CLOEXEC, 0) : end;
 	posix_spawn_file_actions_t actions;
 	int error;
 
+	if (from < 0)
+		return errno;
 	posix_spawn_file_actions_init(&actions);
-	error = posix_spawn_file_actions_adddup2(&actions, end, to);
+	error = posix_spawn_file_actions_adddup2(&actions, from, to);
 	for (const struct pipe_stream *entry = pipe_streams; entry && !error; entry = entry->next)
 		if (entry->stream->_fileno != to)
 			error = posix_spawn_file_actions_addclose(&actions, entry->stream->_fileno);
@@ -176,6 +180,8 @@ static int spawn_with_pipe(struct hand_off *hand_off, pid_t *child, const char *
 	if (!error)
 		error = spawn_shell(child, command, hand_off->actions, NULL);
 	posix_spawn_file_actions_destroy(&actions);
+	if (from != end)
+		close(from);
 	return error;
 }
 
