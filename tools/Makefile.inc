@@ -12,6 +12,7 @@ shunt_SOURCES = \
 	tools/cli/fabric.c \
 	tools/cli/figures.c tools/cli/figures.h \
 	tools/cli/import.c tools/cli/import.h \
+	tools/cli/kernel.c tools/cli/kernel.h \
 	tools/cli/keygen.c \
 	tools/cli/library.c \
 	tools/cli/main.c \

@@ -1,0 +1,17 @@
+#include "kernel.h"
+
+#include <linux/tcp.h>
+#include <netinet/in.h>
+
+#include "base/sys.h"
+
+bool kernel_counts_tcp_bytes(void)
+{
+	const int fd = (int)sys_call(SYS_socket, AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+	struct tcp_info info;
+	socklen_t size = sizeof(info);
+	const long error = sys_call(SYS_getsockopt, fd, IPPROTO_TCP, TCP_INFO, &info, &size);
+
+	sys_close(fd);
+	return !error && size >= offsetof(struct tcp_info, tcpi_dsack_dups);
+}
