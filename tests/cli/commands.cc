@@ -148,6 +148,13 @@ TEST_F(Launch, SaysWhyTheLibraryCannotBePreloaded)
 	EXPECT_TRUE(has(doctor.out, { "PROBLEM  loopback", "libshunt.so did not load", "fix: " }));
 }
 
+/* RHEL 8's kernel calls itself 4.18, and has what 4.19 brought. */
+TEST_F(Launch, DoctorJudgesTheKernelByWhatItCanDo)
+{
+	EXPECT_TRUE(has(ok("setarch --uname-2.6 shunt doctor | grep 'kernel  *Linux'"),
+			{ "ok ", "Linux 2.6" }));
+}
+
 TEST_F(Launch, RunsAProgramBuiltWithAddressSanitizer)
 {
 	write("main.c", "int main(void) { return 7; }");

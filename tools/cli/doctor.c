@@ -10,6 +10,7 @@
 
 #include "build-config.h"
 #include "cli.h"
+#include "kernel.h"
 #include "output.h"
 #include "proc.h"
 
@@ -83,12 +84,9 @@ static void check_settings(void)
 static void check_kernel(void)
 {
 	struct utsname system;
-	unsigned long major;
-	char *rest;
 
 	uname(&system);
-	major = strtoul(system.release, &rest, 10);
-	if (major > 4 || (major == 4 && strtoul(rest + 1, NULL, 10) >= 19)) {
+	if (kernel_counts_tcp_bytes()) {
 		finding(VERDICT_OK, "kernel", "Linux %s", system.release);
 		return;
 	}
