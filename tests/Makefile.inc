@@ -3,7 +3,7 @@
 #   tests/unit   links libcommon.a, and runs with nothing preloaded
 
 TEST_CPPFLAGS = $(AM_CPPFLAGS) -I$(top_srcdir)/tests
-AM_CXXFLAGS = -std=c++17 -pthread -Wall -Wextra -Wconversion -Wshadow $(WERROR) $(GTEST_CFLAGS)
+AM_CXXFLAGS = -std=c++17 -pthread -Wall -Wextra -Wconversion -Wshadow $(MUTED_WARNINGS) $(WERROR) $(GTEST_CFLAGS)
 TEST_LIBS = tests/libharness.a $(GTEST_LIBS)
 
 if HAVE_GTEST
@@ -15,6 +15,8 @@ tests_libharness_a_SOURCES = \
 	tests/harness/end.c tests/harness/end.h \
 	tests/harness/filter.c tests/harness/filter.h \
 	tests/harness/harness.h \
+	tests/harness/kernel.h \
+	tests/harness/libc.c tests/harness/libc.h \
 	tests/harness/main.cc \
 	tests/harness/measure.c tests/harness/measure.h \
 	tests/harness/net.c tests/harness/net.h \
@@ -64,6 +66,7 @@ tests_cases_SOURCES = \
 	tests/preload/api.cc \
 	tests/preload/entry_points.cc \
 	tests/preload/fortified.h \
+	tests/preload/libc_versions.cc \
 	tests/preload/start_up.cc \
 	tests/preload/syscall.cc \
 	tests/preload/unseen.cc \

@@ -185,3 +185,23 @@ TEST_IN_C(Process, KnowsAVforkChild)
 		_exit(process_is_vfork_child());
 	CHECK_EQ(child_wait(child), 1);
 }
+
+static void *note_single_threaded(void *result)
+{
+	*(bool *)result = is_single_threaded();
+	return NULL;
+}
+
+TEST_IN_C(Thread, ProcessIsSingleThreadedUntilItStartsOne)
+{
+	bool in_thread = true;
+	pthread_t thread;
+
+#if defined(__x86_64__) || __GLIBC_PREREQ(2, 32)
+	CHECK(is_single_threaded());
+#endif
+	CHECK_EQ(pthread_create(&thread, NULL, note_single_threaded, &in_thread), 0);
+	CHECK(!is_single_threaded());
+	CHECK_EQ(pthread_join(thread, NULL), 0);
+	CHECK(!in_thread);
+}

@@ -59,7 +59,7 @@ static size_t moved(ssize_t result)
 {
 	if (result >= 0)
 		return (size_t)result;
-	puts(strerrorname_np(errno));
+	puts(strerrordesc_np(errno));
 	exit(EXIT_TRANSFER_FAILED);
 }
 

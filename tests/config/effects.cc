@@ -109,7 +109,7 @@ TEST_F(Effect, OnFallbackIsQuietOrLogsOrFails)
 	const Output failed = run(plain + "talk -s on_fallback=fail -- settle ping 1 1");
 
 	EXPECT_EQ(failed.status, 3);
-	EXPECT_EQ(failed.out, "ENOLINK\n");
+	EXPECT_EQ(failed.out, "Link has been severed\n");
 	ok("serve; talk -s on_fallback=fail -- until shm ping 10 10");
 }
 

@@ -123,7 +123,7 @@ answer ask(const World &world, const Actor &actor, const order &what)
 
 void report_answer(const World &world, const answer &result)
 {
-	world.report(" = %zu %s", result.amount, result.error ? strerrorname_np(result.error) : "");
+	world.report(" = %zu %s", result.amount, result.error ? strerrordesc_np(result.error) : "");
 }
 
 void set_stopped(Actor &actor, bool stopped)
@@ -367,7 +367,7 @@ void end_one(World &world, uint64_t *random)
 	}
 	world.report("%s ", name_of(world, actor).c_str());
 	if (signal) {
-		world.report("gets SIG%s", sigabbrev_np(signal));
+		world.report("gets signal %d", signal);
 		end_by_signal(world, actor, signal);
 	} else {
 		world.report(kind == ORDER_CLOSE ? "closes" : "exits");
@@ -440,9 +440,8 @@ void kill_in_mid_transfer(World &world, uint64_t *random)
 
 	if (!from || !to || find_other(world, *victim))
 		return world.report("nothing");
-	world.report("%s sends to %s until %s gets SIG%s", name_of(world, *from).c_str(),
-		     name_of(world, *to).c_str(), name_of(world, *victim).c_str(),
-		     sigabbrev_np(signal));
+	world.report("%s sends to %s until %s gets signal %d", name_of(world, *from).c_str(),
+		     name_of(world, *to).c_str(), name_of(world, *victim).c_str(), signal);
 	/* Input that the writer left unread would make its end a reset. */
 	ask(world, *from, order_for(ORDER_RECEIVE, unread_from(world, !world.side)));
 	tell(*from, pick_transfer(ORDER_SEND, ENDLESS, random));
@@ -455,9 +454,9 @@ void kill_in_mid_transfer(World &world, uint64_t *random)
 	if (victim == to)
 		world.report("; the send fails with %s", error == ECONNRESET || error == EPIPE
 								 ? "ECONNRESET or EPIPE"
-								 : strerrorname_np(error));
+								 : strerrordesc_np(error));
 	else
-		world.report("; %s after %s", error ? strerrorname_np(error) : "a clean end",
+		world.report("; %s after %s", error ? strerrordesc_np(error) : "a clean end",
 			     sent.read >= sent.written ? "all" : "too little");
 	world.report("; a new connection");
 	start_afresh(world, random_below(random, 2));

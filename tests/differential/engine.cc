@@ -42,7 +42,7 @@ void World::report(const char *format, ...) const
 long World::report_result(long result) const
 {
 	if (result < 0)
-		report(" = %s", strerrorname_np(errno));
+		report(" = %s", strerrordesc_np(errno));
 	else
 		report(" = %ld", result);
 	return result;

@@ -9,6 +9,12 @@
 /* After this many turns a wait is worth a line in the output of a case that hangs. */
 #define AWAIT_TURNS_BEFORE_NOTE 1000
 
+/* Every program that is made with the harness has this file. */
+__attribute__((constructor)) static void start(void)
+{
+	libc_check();
+}
+
 void case_fail_at(const char *file, int line, const char *format, ...)
 {
 	va_list arguments;

@@ -10,6 +10,8 @@ extern "C" {
 #include "harness/check.h"
 #include "harness/end.h"
 #include "harness/filter.h"
+#include "harness/kernel.h"
+#include "harness/libc.h"
 #include "harness/net.h"
 #include "harness/pattern.h"
 #include "harness/process.h"

@@ -1,6 +1,12 @@
 /* Joins Google Test to the runner. With SHUNT_TEST_CASE set, runs that case in this process. */
 #include "harness/cases.h"
 
+/* Google Test has these from 1.12 on. */
+#ifndef GTEST_FLAG_GET
+#define GTEST_FLAG_GET(name) testing::GTEST_FLAG(name)
+#define GTEST_FLAG_SET(name, value) (testing::GTEST_FLAG(name) = (value))
+#endif
+
 namespace
 {
 class CaseInC : public testing::Test

@@ -68,6 +68,17 @@ int child_wait(pid_t pid)
 	return WIFEXITED(status) ? WEXITSTATUS(status) : -WTERMSIG(status);
 }
 
+int child_wait_by_pidfd(int pidfd)
+{
+	/* P_PIDFD, which glibc names from 2.36 on. */
+	const idtype_t by_pidfd = (idtype_t)3;
+	siginfo_t info = { 0 };
+
+	while (waitid(by_pidfd, (id_t)pidfd, &info, WEXITED))
+		CHECK_EQ(errno, EINTR);
+	return info.si_code == CLD_EXITED ? info.si_status : -info.si_status;
+}
+
 void child_stop(pid_t pid)
 {
 	int status;

@@ -19,6 +19,7 @@ void stage_await(const struct stage *stage, int number);
 
 /* Returns the exit status, or minus the signal that killed the child. */
 int child_wait(pid_t pid);
+int child_wait_by_pidfd(int pidfd);
 /* Forks a child that exits at once, and waits for it. */
 void process_fork_briefly(void);
 /* Stops a child, and returns once it is stopped. */

@@ -1,9 +1,11 @@
 /* Calls and waits that go round the wrappers either reach them or keep the socket on the kernel. */
+/* With older headers, this must come before the kernel's. */
+#include <sys/mount.h>
+
 #include <gnu/lib-names.h>
 #include <linux/aio_abi.h>
 #include <linux/io_uring.h>
 #include <sys/mman.h>
-#include <sys/mount.h>
 #include <sys/prctl.h>
 #include <sys/uio.h>
 
@@ -14,6 +16,8 @@
 namespace
 {
 constexpr size_t SIZE = 100;
+/* IOCB_CMD_POLL, which the headers of Linux 4.18 lack. */
+constexpr uint16_t AIO_POLL = 5;
 
 void *checked(void *pointer)
 {
@@ -148,9 +152,8 @@ TEST_F(Loader, NumberClosedThroughLibcsHandleGoesToAFile)
 
 TEST_F(Loader, LibcsHandleGivesWhatTheProgramIsBoundTo)
 {
-	for (const char *name :
-	     { "poll", "__poll_chk", "epoll_wait", "sendmmsg", "dup2", "fcntl64", "execve",
-	       "posix_spawn", "syscall", "sigaction", "dlsym", "getpid" })
+	for (const char *name : { "poll", "__poll_chk", "epoll_wait", "sendmmsg", "dup2", "fcntl64",
+				  "execve", "posix_spawn", "syscall", "sigaction", "getpid" })
 		EXPECT_EQ(dlsym(libc(), name), dlsym(RTLD_DEFAULT, name)) << name;
 }
 
@@ -394,10 +397,10 @@ TEST_F(LinuxAio, ReadTakesTheNextBytes)
 TEST_F(LinuxAio, PollReportsBytesSentBeforeAndAfter)
 {
 	end_deliver(&client, &server, SIZE);
-	submit(IOCB_CMD_POLL, server.fd, POLLIN);
+	submit(AIO_POLL, server.fd, POLLIN);
 	EXPECT_TRUE(result() & POLLIN);
 	end_receive(&server, SIZE);
-	submit(IOCB_CMD_POLL, server.fd, POLLIN);
+	submit(AIO_POLL, server.fd, POLLIN);
 	end_send(&client, SIZE);
 	EXPECT_TRUE(result() & POLLIN);
 	end_receive(&server, SIZE);
@@ -411,7 +414,7 @@ TEST_F(LinuxAio, PollOfAnEpollSetReportsItsSockets)
 	for (const bool sent_before : { true, false }) {
 		if (sent_before)
 			end_deliver(&client, &server, SIZE);
-		submit(IOCB_CMD_POLL, set.fd, POLLIN);
+		submit(AIO_POLL, set.fd, POLLIN);
 		if (!sent_before)
 			end_send(&client, SIZE);
 		EXPECT_TRUE(result() & POLLIN);

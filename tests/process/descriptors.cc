@@ -147,6 +147,26 @@ long accept_unix(int number)
 	return accept(listener, nullptr, nullptr);
 }
 
+/* Calls a function that libc may be too old to declare. */
+template <class... Arguments> int call_newer(const char *name, Arguments... arguments)
+{
+	const int result =
+		reinterpret_cast<int (*)(Arguments...)>(libc_require(name))(arguments...);
+
+	if (result < 0 && (errno == EPERM || errno == ENOSYS))
+		case_skip("the kernel refuses the call");
+	return result;
+}
+
+long spawn_with_pidfd(int)
+{
+	const char *const arguments[] = { "sh", "-c", "exit", nullptr };
+	int pidfd = -1;
+
+	CHECK_EQ(call_newer("pidfd_spawnp", &pidfd, "sh", nullptr, nullptr, arguments, environ), 0);
+	return pidfd;
+}
+
 const sigset_t no_signals = {};
 
 #define OPENER(name, call)                              \
@@ -171,6 +191,11 @@ const Call openers[] = {
 	OPENER(tmpfile, fileno(tmpfile())),
 	OPENER(popen, fileno(popen("exit", "r"))),
 	OPENER(opendir, dirfd(opendir("/"))),
+	OPENER(pidfd_open, call_newer("pidfd_open", getpid(), 0)),
+	OPENER(open_tree, call_newer("open_tree", AT_FDCWD, "/", 0)),
+	OPENER(fsopen, call_newer("fsopen", "tmpfs", 0)),
+	OPENER(fspick, call_newer("fspick", AT_FDCWD, "/proc", 0)),
+	{ "pidfd_spawnp", spawn_with_pidfd },
 	{ "mkstemp", make_temporary },
 	{ "unix_accept", accept_unix },
 };

@@ -38,7 +38,7 @@ struct Launch {
 		return child_wait(child);
 	}
 
-	int spawned(decltype(&posix_spawn) spawn)
+	int spawned(decltype(&posix_spawn) spawn, int (*wait)(int) = child_wait)
 	{
 		posix_spawn_file_actions_t actions;
 		pid_t child = -1;
@@ -49,7 +49,13 @@ struct Launch {
 			       command.envp),
 			 0);
 		posix_spawn_file_actions_destroy(&actions);
-		return child_wait(child);
+		return wait(child);
+	}
+
+	int spawned_with_pidfd(decltype(&posix_spawn) weak_reference)
+	{
+		libc_require("pidfd_spawn");
+		return spawned(weak_reference, child_wait_by_pidfd);
 	}
 
 	/* For calls that can only inherit. */
@@ -123,6 +129,8 @@ const Way rarer_ways[] = {
 	EXEC(execveat, execveat(AT_FDCWD, l.argv[0], l.argv, environ, 0)),
 	EXEC(syscall_execve, syscall(SYS_execve, l.argv[0], l.argv, environ)),
 	WAY(posix_spawnp, l.spawned(posix_spawnp)),
+	WAY(pidfd_spawn, l.spawned_with_pidfd(pidfd_spawn)),
+	WAY(pidfd_spawnp, l.spawned_with_pidfd(pidfd_spawnp)),
 	WAY(wordexp, l.inheriting([&] { return l.expanded(); })),
 	WAY(popen, l.inheriting([&] { return pclose(popen(l.command.line, "r")); })),
 };

@@ -1,6 +1,8 @@
 /* Connections that stay on the kernel or return to it, and the reasons that they give. */
-#include <linux/io_uring.h>
+/* With older headers, this must come before the kernel's. */
 #include <sys/mount.h>
+
+#include <linux/io_uring.h>
 #include <sys/resource.h>
 
 #include "harness/cases.h"

@@ -1,5 +1,6 @@
 /* Sockets that threads share, cancellation, and closing under a blocked thread. */
 #include <atomic>
+#include <climits>
 #include <deque>
 
 #include "wait/waiters.h"

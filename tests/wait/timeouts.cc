@@ -100,8 +100,10 @@ protected:
 		const std::string own = getenv("LD_PRELOAD") ? getenv("LD_PRELOAD") : "";
 		glob_t found;
 
-		if (test_is_sanitized() || glob("/usr/lib{/*,64}/faketime/libfaketimeMT.so.1",
-						GLOB_BRACE, nullptr, &found))
+		if (test_is_sanitized() ||
+		    glob(getenv("SHUNT_TEST_FAKETIME")
+				 ?: "/usr/lib{/*,64}/faketime/libfaketimeMT.so.1",
+			 GLOB_BRACE, nullptr, &found))
 			case_skip("this needs libfaketime, and no sanitizer");
 
 		const std::string fake = found.gl_pathv[0];
