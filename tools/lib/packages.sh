@@ -1,64 +1,65 @@
 # shellcheck shell=bash
-# The Debian packages that each job needs, and their installation.
+# The packages that each job needs, and their installation.
 
-# Rows are "package proof". The proof is a program, a file, or pc:NAME for pkg-config; with it,
+# Rows are: Debian's package, a proof, and dnf's package if its name differs, or - if it has none.
+# The proof is a program, a file, pc:NAME for pkg-config or so:NAME for a shared library; with it,
 # what was installed in another way counts, and other distributions learn what they lack.
 declare -A package_rows=(
 	[build]='
 		gcc gcc
-		g++ g++
-		libc6-dev /usr/include/stdio.h
+		g++ g++ gcc-c++
+		libc6-dev /usr/include/stdio.h glibc-devel
 		make make
 		autoconf autoreconf
 		automake automake
-		pkg-config pkg-config
-		libconfig-dev pc:libconfig
-		libibverbs-dev pc:libibverbs
-		librdmacm-dev pc:librdmacm'
+		pkg-config pkg-config pkgconf-pkg-config
+		libconfig-dev so:libconfig libconfig
+		libibverbs-dev pc:libibverbs rdma-core-devel
+		librdmacm-dev pc:librdmacm rdma-core-devel'
 	[tests]='
-		libgtest-dev pc:gtest
-		libsodium23 pc:libsodium
-		faketime faketime
-		iproute2 ip
-		procps ps'
+		libgtest-dev pc:gtest gtest-devel
+		libsodium23 so:libsodium libsodium
+		faketime faketime libfaketime
+		iproute2 ip iproute
+		procps ps procps-ng'
 	[cli]='
 		jq jq
 		nftables nft
-		prometheus promtool
-		liburing-dev pc:liburing
+		prometheus promtool golang-github-prometheus
+		liburing-dev pc:liburing liburing-devel
 		clang clang
-		libclang-rt-dev /usr/share/doc/libclang-rt-dev'
+		libclang-rt-dev /usr/share/doc/libclang-rt-dev compiler-rt'
 	[lab]='
-		qemu-system-x86 qemu-system-x86_64
-		busybox-static /usr/share/doc/busybox-static
+		qemu-system-x86 qemu-system-x86_64 -
+		busybox-static /usr/share/doc/busybox-static -
 		cpio cpio
 		kmod modprobe
-		xz-utils xz
-		iproute2 rdma
+		xz-utils xz xz
+		iproute2 rdma iproute
 		nftables nft
-		ibverbs-providers /etc/libibverbs.d/rxe.driver'
+		ibverbs-providers /etc/libibverbs.d/rxe.driver libibverbs'
 	[demo]='
 		sockperf sockperf
-		redis-server redis-server
-		iproute2 ss
-		redis-tools redis-benchmark'
+		redis-server redis-server redis
+		iproute2 ss iproute
+		redis-tools redis-benchmark redis'
 	[compare-host]='
 		jq jq
 		iperf3 iperf3
-		nginx-light nginx
-		wrk wrk
-		ucx-utils ucx_perftest
+		nginx-light nginx nginx
+		wrk wrk -
+		ucx-utils ucx_perftest ucx
 		hyperfine hyperfine'
 	[compare-lab]='
 		jq jq
 		perftest ib_write_lat'
 	[apps]='
 		iperf3 iperf3
-		ffmpeg ffmpeg
+		ffmpeg ffmpeg ffmpeg-free
 		nftables nft
-		nginx-light nginx
+		nginx-light nginx nginx
 		curl curl
-		wrk wrk
+		wrk wrk -
 		socat socat
 		openssl openssl
 		python3 /usr/bin/python3
@@ -66,72 +67,104 @@ declare -A package_rows=(
 		memcached memcached
 		haproxy haproxy'
 	[slow-apps]='
-		postgresql /usr/lib/postgresql
+		postgresql /usr/lib/postgresql postgresql-server
 		openssh-server sshd
-		openssh-client ssh
-		default-jdk-headless javac
+		openssh-client ssh openssh-clients
+		default-jdk-headless javac java-devel
 		nodejs node
-		srt-tools srt-live-transmit
-		gstreamer1.0-tools gst-launch-1.0
-		gstreamer1.0-plugins-base /usr/share/doc/gstreamer1.0-plugins-base
-		gstreamer1.0-plugins-good /usr/share/doc/gstreamer1.0-plugins-good
-		libquickfix-dev pc:quickfix
-		libpython3.11-testsuite /usr/lib/python3.11/test/test_socket.py'
+		srt-tools srt-live-transmit srt
+		gstreamer1.0-tools gst-launch-1.0 gstreamer1
+		gstreamer1.0-plugins-base /usr/share/doc/gstreamer1.0-plugins-base gstreamer1-plugins-base
+		gstreamer1.0-plugins-good /usr/share/doc/gstreamer1.0-plugins-good gstreamer1-plugins-good
+		libquickfix-dev pc:quickfix -
+		libpython3.11-testsuite /usr/lib/python3.11/test/test_socket.py -'
 	[fuzz]='
 		clang clang
-		libclang-rt-dev /usr/share/doc/libclang-rt-dev'
+		libclang-rt-dev /usr/share/doc/libclang-rt-dev compiler-rt'
 	[coverage]='
 		clang clang
-		libclang-rt-dev /usr/share/doc/libclang-rt-dev
+		libclang-rt-dev /usr/share/doc/libclang-rt-dev compiler-rt
 		llvm llvm-cov'
 	[tar]='
 		gzip gzip'
+	[binary]='
+		gzip gzip'
 	[deb]='
-		build-essential /usr/share/build-essential
+		build-essential /usr/share/build-essential -
 		debhelper dh'
 	[rpm]='
-		rpm rpmbuild'
+		rpm rpmbuild rpm-build'
 	[packaging]='
 		git git
 		clang clang
 		cpio cpio
 		gcc-aarch64-linux-gnu aarch64-linux-gnu-gcc
-		libc6-dev-arm64-cross /usr/aarch64-linux-gnu/include/stdio.h
+		libc6-dev-arm64-cross /usr/aarch64-linux-gnu/include/stdio.h -
 		bash-completion /usr/share/bash-completion/bash_completion
 		man-db man
-		lintian lintian'
+		lintian lintian -'
 	[lint]='
 		git git
 		clang clang
-		clang-format clang-format
-		clang-tidy clang-tidy
-		libquickfix-dev pc:quickfix
-		shellcheck shellcheck'
+		clang-format clang-format clang-tools-extra
+		clang-tidy clang-tidy clang-tools-extra
+		libquickfix-dev pc:quickfix -
+		shellcheck shellcheck ShellCheck'
 )
 
-package_present() {
-	# Slim images leave out /usr/share/doc, so a proof may be absent from an installed package.
-	case $2 in
-	pc:*) pkg-config --exists "${2#pc:}" 2>/dev/null ;;
-	/*) [[ -e $2 ]] ;;
-	*) have "$2" ;;
-	esac || [[ $(dpkg-query -W -f '${db:Status-Status}' "$1" 2>/dev/null) == installed ]]
+is_debian() {
+	grep -qsx 'ID=debian' /etc/os-release
 }
 
-# packages_missing GROUP...: prints them on one line.
+uses_dnf() {
+	grep -qsE '^ID(_LIKE)?=.*\<(fedora|rhel)\>' /etc/os-release
+}
+
+# package_present PACKAGE PROOF
+package_present() {
+	case $2 in
+	pc:*) pkg-config --exists "${2#pc:}" 2>/dev/null ;;
+	so:*) [[ $(ldconfig -p) == *$'\t'"${2#so:}.so."* ]] ;;
+	/*) [[ -e $2 ]] ;;
+	*) have "$2" ;;
+	esac && return
+	# A proof may be absent from an installed package: slim images leave out /usr/share/doc, and
+	# the files are Debian's.
+	if uses_dnf; then
+		rpm -q --whatprovides -- "$1" &>/dev/null
+	else
+		[[ $(dpkg-query -W -f '${db:Status-Status}' "$1" 2>/dev/null) == installed ]]
+	fi
+}
+
+# packages_missing GROUP...: prints them on one line, by this system's names.
 packages_missing() {
-	local group package proof
+	local group package proof for_dnf
 	for group; do
-		while read -r package proof; do
-			[[ -z $package ]] || package_present "$package" "$proof" || echo "$package"
+		while read -r package proof for_dnf; do
+			[[ $package ]] || continue
+			! uses_dnf || package=${for_dnf:-$package}
+			if package_present "$package" "$proof"; then
+				continue
+			elif [[ $package == - ]]; then
+				note "dnf has no package for $proof, so some of '$group' cannot run here"
+			else
+				echo "$package"
+			fi
 		done <<<"${package_rows[$group]}"
 	done | sort -u | paste -sd ' '
+}
+
+# packages_demand NAMES
+packages_demand() {
+	! uses_dnf || die "run this first (on RHEL, with EPEL and CRB or PowerTools enabled): dnf install $1"
+	die "install these first (the names are Debian's): $1"
 }
 
 packages_require() {
 	local missing
 	missing=$(packages_missing "$@")
-	[[ -z $missing ]] || die "install these first (the names are Debian's): $missing"
+	[[ -z $missing ]] || packages_demand "$missing"
 }
 
 # Runs as root. Debian starts a server when it is installed, unless policy-rc.d forbids it.
@@ -164,7 +197,7 @@ packages_install() {
 	local missing as_root=()
 	read -ra missing <<<"$(packages_missing "$@")"
 	((${#missing[@]})) || return 0
-	grep -qsx 'ID=debian' /etc/os-release || packages_require "$@"
+	is_debian || packages_demand "${missing[*]}"
 	if ((EUID != 0)); then
 		have sudo || die "sudo is missing; as root, run: apt-get install ${missing[*]}"
 		as_root=(sudo)
