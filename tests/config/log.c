@@ -58,7 +58,8 @@ TEST_IN_C(Log, ALongLineIsCutAndStillEnds)
 
 static void check_no_signal_is_left(void)
 {
-	sigset_t set;
+	/* Older versions of libc look at more of it than the kernel fills. */
+	sigset_t set = { 0 };
 
 	CHECK_EQ(errno, EDOM);
 	MUST(sigpending(&set));

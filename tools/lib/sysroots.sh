@@ -36,6 +36,7 @@ sysroots_obstacle() {
 choose_oldest_toolchain() {
 	local folder
 	folder=$(conda_folder rhel8 g{cc,xx}_impl_linux-64=8.5 sysroot_linux-64=2.28 rdma-core=28.9) || return
-	toolchain=("CC=$folder/bin/x86_64-conda-linux-gnu-gcc" "CXX=$folder/bin/x86_64-conda-linux-gnu-g++"
-		"PKG_CONFIG_LIBDIR=$folder/lib/pkgconfig" PKG_CONFIG_PATH=)
+	# The packaged specs would put that folder on the run path of everything that is linked.
+	toolchain=("CC=$folder/bin/x86_64-conda-linux-gnu-gcc -specs=builtin.specs"
+		"CXX=$folder/bin/x86_64-conda-linux-gnu-g++" "PKG_CONFIG_LIBDIR=$folder/lib/pkgconfig" PKG_CONFIG_PATH=)
 }
