@@ -6,6 +6,8 @@
 %global _build_id_links none
 %global _binary_payload w9.gzdio
 %global _rpmformat 4
+# shunt.pc is of no use to most hosts.
+%global __requires_exclude ^/usr/bin/pkg-config$
 
 Name:           shunt
 Version:        @VERSION@

@@ -167,6 +167,17 @@ long spawn_with_pidfd(int)
 	return pidfd;
 }
 
+long take_through_pidfd(int number)
+{
+	const int process = 200;
+
+	if (KERNEL_CALL(SYS_pidfd_open, getpid(), 0) != number)
+		case_skip("this kernel has no pidfds");
+	KERNEL_CALL(SYS_dup3, number, process, 0);
+	KERNEL_CALL(SYS_close, number);
+	return call_newer("pidfd_getfd", process, process, 0);
+}
+
 const sigset_t no_signals = {};
 
 #define OPENER(name, call)                              \
@@ -195,6 +206,7 @@ const Call openers[] = {
 	OPENER(open_tree, call_newer("open_tree", AT_FDCWD, "/", 0)),
 	OPENER(fsopen, call_newer("fsopen", "tmpfs", 0)),
 	OPENER(fspick, call_newer("fspick", AT_FDCWD, "/proc", 0)),
+	{ "pidfd_getfd", take_through_pidfd },
 	{ "pidfd_spawnp", spawn_with_pidfd },
 	{ "mkstemp", make_temporary },
 	{ "unix_accept", accept_unix },
