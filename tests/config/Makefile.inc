@@ -1,4 +1,5 @@
 tests_unit_SOURCES += \
+	tests/config/libconfig.c \
 	tests/config/log.c \
 	tests/ring/memory.c \
 	tests/config/policy.c
