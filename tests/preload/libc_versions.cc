@@ -15,6 +15,7 @@
 namespace
 {
 using LibcVersions = Fast;
+using Loader = Fast;
 
 template <class Function> Function *required(const char *name)
 {
@@ -39,7 +40,7 @@ void refuse(std::initializer_list<long> calls)
 	MUST(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter.program));
 }
 
-TEST_F(LibcVersions, HandleOfEachOfLibcsLibrariesGivesTheWrappers)
+TEST_F(Loader, HandleOfEachOfLibcsLibrariesGivesTheWrappers)
 {
 	const std::pair<const char *, const char *> homes[] = {
 		{ LIBPTHREAD_SO, "write" }, { LIBPTHREAD_SO, "pthread_sigmask" },
