@@ -79,15 +79,14 @@ TEST_F(LibcVersions, ResolversSocketLeavesNothingOnItsNumber)
 	auto *const query = reinterpret_cast<decltype(&res_nquery)>(
 		dlsym(library, "res_nquery") ?: dlsym(library, "__res_nquery"));
 	const int name_server = net_socket(NET_IPV4, SOCK_DGRAM);
+	const net_address address = net_address_for(NET_IPV4, net_bind(name_server, NET_IPV4, 0));
 	struct __res_state resolver = {};
 	unsigned char message[512];
 
 	ASSERT_TRUE(query);
 	ASSERT_EQ(res_ninit(&resolver), 0);
 	resolver.nscount = resolver.retry = resolver.retrans = 1;
-	resolver.nsaddr_list[0] = {
-		AF_INET, htons(net_bind(name_server, NET_IPV4, 0)), { htonl(INADDR_LOOPBACK) }, {}
-	};
+	memcpy(resolver.nsaddr_list, &address.storage, sizeof(resolver.nsaddr_list[0]));
 	EXPECT_EQ(query(&resolver, "name.test", ns_c_in, ns_t_a, message, sizeof(message)), -1);
 	ASSERT_GT(recv(name_server, message, sizeof(message), MSG_DONTWAIT), 0);
 

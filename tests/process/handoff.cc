@@ -52,12 +52,6 @@ struct Launch {
 		return wait(child);
 	}
 
-	int spawned_with_pidfd(decltype(&posix_spawn) weak_reference)
-	{
-		libc_require("pidfd_spawn");
-		return spawned(weak_reference, child_wait_by_pidfd);
-	}
-
 	/* For calls that can only inherit. */
 	int inheriting(const std::function<int()> &call) const
 	{
@@ -129,8 +123,8 @@ const Way rarer_ways[] = {
 	EXEC(execveat, execveat(AT_FDCWD, l.argv[0], l.argv, environ, 0)),
 	EXEC(syscall_execve, syscall(SYS_execve, l.argv[0], l.argv, environ)),
 	WAY(posix_spawnp, l.spawned(posix_spawnp)),
-	WAY(pidfd_spawn, l.spawned_with_pidfd(pidfd_spawn)),
-	WAY(pidfd_spawnp, l.spawned_with_pidfd(pidfd_spawnp)),
+	WAY(pidfd_spawn, l.spawned(pidfd_spawn, child_wait_by_pidfd)),
+	WAY(pidfd_spawnp, l.spawned(pidfd_spawnp, child_wait_by_pidfd)),
 	WAY(wordexp, l.inheriting([&] { return l.expanded(); })),
 	WAY(popen, l.inheriting([&] { return pclose(popen(l.command.line, "r")); })),
 };
@@ -182,6 +176,8 @@ using EveryHandoff = Handoff;
 
 TEST_P(EveryHandoff, PlainProgramReadsTheUnreadBytesAndCarriesOn)
 {
+	if (strstr(GetParam().name, "pidfd_spawn"))
+		libc_require(GetParam().name);
 	start(1000, [](end &other) {
 		end_receive(&other, 300);
 		end_send(&other, 500);

@@ -34,9 +34,9 @@ exported_names_drive() {
 	libc=$(ldd "$library" | awk '$1 ~ /^libc\.so/ {print $3}')
 	defined_names "$library" >names
 	expect_in names $'\nepoll_wait\n'
-	# libc has __gmon_start__ in its start files.
+	# libc has __gmon_start__ in its start files, and pidfd_spawn only from 2.39 on.
 	expect_equal 'what is exported besides the names of libc and shunt_*' \
-		"$(defined_names "$libc" | comm -13 - names | sed '/^shunt_/d')" __gmon_start__
+		"$(defined_names "$libc" | comm -13 - names | sed '/^shunt_/d; /^pidfd_spawn/d')" __gmon_start__
 	expect_equal 'what the library needs besides libc' \
 		"$(readelf -d "$library" | awk '/NEEDED/ && !/\[(libc\.so|ld-linux)/')" ''
 }
