@@ -32,7 +32,7 @@ libcommon_a_SOURCES += \
 	src/base/seccomp.c src/base/seccomp.h \
 	src/base/send_room.h \
 	src/base/signals.c src/base/signals.h \
-	src/base/single_threaded.h \
+	src/base/single_threaded.c src/base/single_threaded.h \
 	src/base/substitutes.c src/base/substitutes.h \
 	src/base/sys.c src/base/sys.h \
 	src/base/thread.c src/base/thread.h \

@@ -53,21 +53,6 @@ bool endpoint_is_loopback(const struct endpoint *endpoint)
 	return memcmp(endpoint->address, &in6addr_loopback, sizeof(endpoint->address)) == 0;
 }
 
-bool endpoint_is_wildcard(const struct endpoint *endpoint)
-{
-	const size_t start = endpoint_is_ipv4(endpoint) ? sizeof(mapped_prefix) : 0;
-
-	return memcmp(endpoint->address + start, &in6addr_any, sizeof(endpoint->address) - start) ==
-	       0;
-}
-
-bool endpoint_is_multicast(const struct endpoint *endpoint)
-{
-	if (endpoint_is_ipv4(endpoint))
-		return (endpoint->address[sizeof(mapped_prefix)] & 0xf0) == 0xe0;
-	return endpoint->address[0] == 0xff;
-}
-
 bool endpoint_is_link_local(const struct endpoint *endpoint)
 {
 	return endpoint->address[0] == 0xfe && (endpoint->address[1] & 0xc0) == 0x80;

@@ -26,9 +26,6 @@ bool endpoint_from_sockaddr(struct endpoint *endpoint, const struct sockaddr *ad
 /* Gives a sockaddr_in for IPv4, else a sockaddr_in6. Returns its size. */
 socklen_t endpoint_to_sockaddr(const struct endpoint *endpoint, struct sockaddr_storage *address);
 bool endpoint_is_loopback(const struct endpoint *endpoint);
-/* 0.0.0.0 or ::. */
-bool endpoint_is_wildcard(const struct endpoint *endpoint);
-bool endpoint_is_multicast(const struct endpoint *endpoint);
 /* An IPv6 unicast address that means nothing without an interface. */
 bool endpoint_is_link_local(const struct endpoint *endpoint);
 /* From the 4 bytes of an IPv4 address or the 16 of an IPv6 one. Leaves the port. */
@@ -37,9 +34,35 @@ void endpoint_set_address(struct endpoint *endpoint, const void *address, size_t
 int endpoint_compare(const struct endpoint *a, const struct endpoint *b);
 const char *endpoint_format(const struct endpoint *endpoint, char text[ENDPOINT_TEXT_SIZE]);
 
+/* By words, since gcc would build a constant to compare with on the stack each time. */
+static inline bool endpoint_has_prefix(const struct endpoint *endpoint, uint32_t third_word)
+{
+	uint64_t start;
+	uint32_t third;
+
+	memcpy(&start, endpoint->address, sizeof(start));
+	memcpy(&third, endpoint->address + sizeof(start), sizeof(third));
+	return !start && third == third_word;
+}
+
 static inline bool endpoint_is_ipv4(const struct endpoint *endpoint)
 {
-	return !memcmp(endpoint->address, (const uint8_t[12]){ [10] = 0xff, [11] = 0xff }, 12);
+	return endpoint_has_prefix(endpoint, htonl(0xffff));
+}
+
+/* 0.0.0.0 or ::. */
+static inline bool endpoint_is_wildcard(const struct endpoint *endpoint)
+{
+	uint32_t last;
+
+	memcpy(&last, endpoint->address + 12, sizeof(last));
+	return !last && (endpoint_is_ipv4(endpoint) || endpoint_has_prefix(endpoint, 0));
+}
+
+static inline bool endpoint_is_multicast(const struct endpoint *endpoint)
+{
+	return endpoint_is_ipv4(endpoint) ? (endpoint->address[12] & 0xf0) == 0xe0
+					  : endpoint->address[0] == 0xff;
 }
 
 static inline bool endpoint_same_address(const struct endpoint *a, const struct endpoint *b)

@@ -22,16 +22,29 @@ extern void (*lock_on_long_wait)(void);
 void lock_wait(struct lock *lock);
 void lock_wake(struct lock *lock);
 
-static inline bool lock_try(struct lock *lock)
+/* This and lock_drop_shared() spare a look, where the process is known to have threads. */
+static inline bool lock_try_shared(struct lock *lock)
 {
 	uint32_t expected = LOCK_FREE;
 
+	return atomic_compare_exchange_strong_explicit(&lock->state, &expected, LOCK_HELD,
+						       memory_order_acquire, memory_order_relaxed);
+}
+
+static inline void lock_drop_shared(struct lock *lock)
+{
+	if (unlikely(atomic_exchange_explicit(&lock->state, LOCK_FREE, memory_order_release) ==
+		     LOCK_CONTENDED))
+		lock_wake(lock);
+}
+
+static inline bool lock_try(struct lock *lock)
+{
 	if (is_single_threaded() && load_relaxed(&lock->state) == LOCK_FREE) {
 		store_relaxed(&lock->state, LOCK_HELD);
 		return true;
 	}
-	return atomic_compare_exchange_strong_explicit(&lock->state, &expected, LOCK_HELD,
-						       memory_order_acquire, memory_order_relaxed);
+	return lock_try_shared(lock);
 }
 
 static inline void lock_take(struct lock *lock)
@@ -44,9 +57,8 @@ static inline void lock_drop(struct lock *lock)
 {
 	if (is_single_threaded())
 		store_relaxed(&lock->state, LOCK_FREE);
-	else if (atomic_exchange_explicit(&lock->state, LOCK_FREE, memory_order_release) ==
-		 LOCK_CONTENDED)
-		lock_wake(lock);
+	else
+		lock_drop_shared(lock);
 }
 
 /* For a forked child, where the thread that held the lock does not exist. */

@@ -3,18 +3,11 @@
 
 #include "base/compiler.h"
 
-/* NOLINTNEXTLINE(bugprone-reserved-identifier): libc's, from version 2.32 on. */
-extern char __libc_single_threaded __attribute__((weak));
+/* Where libc keeps that, and the value that means it. Until start-up they do not match. */
+extern const volatile char *thread_flag;
+extern char thread_flag_if_single;
 
 static inline bool is_single_threaded(void)
 {
-	int multiple_threads = true;
-
-	if (likely(&__libc_single_threaded))
-		return __libc_single_threaded;
-#if defined(__x86_64__)
-	/* Older versions keep it in the thread control block, for their own locks. */
-	__asm__ volatile("movl %%fs:0x18, %0" : "=r"(multiple_threads));
-#endif
-	return !multiple_threads;
+	return *thread_flag == thread_flag_if_single;
 }

@@ -168,6 +168,8 @@ int epoll_start(struct epoll_call *call)
 	if (!is_set(file) || call->room <= 0 || !wait_can_read_mask(call->mask) ||
 	    (size_t)call->room > INT_MAX / sizeof(struct epoll_event))
 		return EPOLL_KERNEL;
+	if (unlikely(!load_relaxed(&set_of(file)->pollable.home)))
+		store_relaxed(&set_of(file)->pollable.home, home_of_thread());
 	thread_allow_cancel();
 	count = call->mask ? 0 : harvest_quickly(call, file);
 	if (count)

@@ -5,6 +5,7 @@
 #include "base/real.h"
 #include "base/user_memory.h"
 #include "calls/errors.h"
+#include "calls/quick.h"
 #include "calls/udp.h"
 #include "wait/wait.h"
 
@@ -34,7 +35,30 @@ struct receive_wait {
 	struct wait_watch watch;
 	bool saw_error;
 	uint64_t error_edge;
+	/* A message that the spin itself may fill, and whether it has. */
+	struct mmsghdr *quick;
+	bool is_filled;
 };
+
+/* Returns POLLIN with the message filled, 0 to go on spinning, or -EBUSY if it takes a poll. */
+static ALWAYS_INLINE int receive_in_spin(struct receive_wait *wait)
+{
+	struct dgram *dgram = &wait->udp->dgram;
+	ssize_t size;
+
+	lock_take(&dgram->side[RX].lock);
+	size = dgram_receive_directly(dgram, &wait->quick->msg_hdr);
+	if (size == -EAGAIN)
+		dgram_suggest_waiting(dgram, &wait->waiter.query);
+	lock_drop(&dgram->side[RX].lock);
+	if (size == -ENODEV)
+		wait->quick = NULL;
+	if (size < 0)
+		return size == -EAGAIN ? 0 : -EBUSY;
+	wait->quick->msg_len = (unsigned int)size;
+	wait->is_filled = true;
+	return POLLIN;
+}
 
 static int look(struct waiter *waiter, enum look kind)
 {
@@ -42,6 +66,12 @@ static int look(struct waiter *waiter, enum look kind)
 	struct pollable *pollable = &wait->udp->dgram.pollable;
 	uint32_t events;
 
+	if (kind == LOOK_MEMORY && wait->quick) {
+		const int result = receive_in_spin(wait);
+
+		if (likely(result >= 0))
+			return result;
+	}
 	if (kind == LOOK_ARM)
 		wait_watch(waiter, &wait->watch, &pollable->waiters);
 	if (unlikely(pollable->fd < 0))
@@ -107,12 +137,20 @@ static NOINLINE int take_more(struct dgram *dgram, struct receive_call *call)
 	return (int)done;
 }
 
+static bool is_quick(const struct receive_call *call)
+{
+	return call->count == 1 && call->messages->msg_hdr.msg_iovlen == 1 &&
+	       !(call->flags & ~QUICK_RECEIVE_FLAGS);
+}
+
 /* Needs the receive lock. */
 static ALWAYS_INLINE int take(struct dgram *dgram, struct receive_call *call)
 {
-	const ssize_t size =
-		dgram_receive(dgram, &call->messages->msg_hdr, call->flags, call->continues);
+	struct msghdr *message = &call->messages->msg_hdr;
+	ssize_t size = is_quick(call) ? dgram_receive_directly(dgram, message) : -EBUSY;
 
+	if (size == -EBUSY || size == -ENODEV)
+		size = dgram_receive(dgram, message, call->flags, call->continues);
 	if (size < 0)
 		return (int)size;
 	call->messages->msg_len = (unsigned int)size;
@@ -163,6 +201,7 @@ static int block(struct udp *udp, struct receive_call *call, uint64_t timeout)
 			    .exclusive = true,
 			    .query = { .events = POLLIN | POLLRDHUP, .is_transfer = true } },
 		.udp = udp,
+		.quick = is_quick(call) ? call->messages : NULL,
 	};
 
 	for (;;) {
@@ -176,6 +215,8 @@ static int block(struct udp *udp, struct receive_call *call, uint64_t timeout)
 		if (events <= 0)
 			return events ? events : -EAGAIN;
 		stats_add(wait.waiter.slept ? &stats->sleeps : &stats->spins, 1);
+		if (wait.is_filled)
+			return 1;
 		wait.waiter.slept = false;
 		result = attempt(udp, call, false);
 		if (likely(result != -EAGAIN) || (call->continues && events & POLLERR))

@@ -63,46 +63,50 @@
 	  .help = "The NUMA node preferred for rings. With auto a page comes from the node of " \
 		  "the thread that first touches it.")
 
-#define RDMA_OPTIONS(X)                                                                            \
-	X(rdma, peers, SUBNETS, .example = "10.1.0.0/16",                                          \
-	  .help = "The subnets toward which RDMA is tried. Without a key, every user of those "    \
-		  "hosts is trusted.")                                                             \
-	X(rdma, key_file, FILE, .example = "/etc/shunt.key",                                       \
-	  .help = "A key from shunt keygen, which both ends must prove. If rdma.peers is empty, "  \
-		  "RDMA is then tried toward directly connected subnets.")                         \
-	X(rdma, device, TEXT, .example = "mlx5_0",                                                 \
-	  .help = "Use only this device. Otherwise each connection uses the one that has its "     \
-		  "local address.")                                                                \
-	X(rdma, max_links, NUMBER, .initial = "4096", .min = 1, .max = 1000000,                    \
-	  .help = "The most RDMA connections in one process. Idle ones give way to new ones.")     \
-	X(rdma, inline_size, SIZE, .initial = "128", .max = KIB,                                   \
-	  .help = "A send up to this size travels inside its work request, if the device "         \
-		  "allows as much.")                                                               \
-	X(rdma, send_depth, NUMBER, .initial = "64", .min = 16, .max = 4096, .power_of_two = true, \
-	  .help = "Work requests in flight on one connection. Further sends are merged.")          \
-	X(rdma, receive_depth, NUMBER, .initial = "64", .min = 8, .max = 4096,                     \
-	  .power_of_two = true,                                                                    \
-	  .help = "Messages that can wait for their reader at one work request each. Further "     \
-		  "ones cost three.")                                                              \
-	X(rdma, datagram_depth, NUMBER, .initial = "1024", .min = 16, .max = 32768,                \
-	  .help = "UDP packets that can wait in a device until the process moves them to their "   \
-		  "sockets. Each locks a buffer of the link's MTU.")                               \
-	X(rdma, timeout, TIME, .initial = "750ms", .min = 10 * MILLISECOND, .max = 600 * SECOND,   \
-	  .help = "How long the peer's device may stay silent before the connection goes "         \
-		  "back to the kernel.")                                                           \
-	X(rdma, ack_timeout, NUMBER, .initial = "15", .min = 1, .max = 31,                         \
-	  .help = "The device sends a packet again after 4.096us times 2 to this power.")          \
-	X(rdma, retries, NUMBER, .initial = "7", .max = 7,                                         \
-	  .help = "How often the device sends a packet again before it gives up.")                 \
-	X(rdma, dscp, INDEX, .initial = "auto", .max = 63,                                         \
-	  .help = "The DSCP of RDMA packets, for sockets with no IP_TOS or IPV6_TCLASS of "        \
-		  "their own. With auto the system chooses.")                                      \
-	X(rdma, ecn, FLAG, .initial = "false", .help = "Mark RDMA packets as ECN-capable.")        \
-	X(rdma, service_level, INDEX, .initial = "auto", .max = 15,                                \
-	  .help = "The InfiniBand service level, or on RoCE the VLAN priority. With auto it "      \
-		  "comes from the route.")                                                         \
-	X(rdma, thread_cpu, INDEX, .initial = "auto", .max = 1023,                                 \
-	  .help = "The CPU for the thread that handles RDMA connection events. With auto it "      \
+#define RDMA_OPTIONS(X)                                                                           \
+	X(rdma, peers, SUBNETS, .example = "10.1.0.0/16",                                         \
+	  .help = "The subnets toward which RDMA is tried. Without a key, every user of those "   \
+		  "hosts is trusted.")                                                            \
+	X(rdma, key_file, FILE, .example = "/etc/shunt.key",                                      \
+	  .help = "A key from shunt keygen, which both ends must prove. If rdma.peers is empty, " \
+		  "RDMA is then tried toward directly connected subnets.")                        \
+	X(rdma, device, TEXT, .example = "mlx5_0",                                                \
+	  .help = "Use only this device. Otherwise each connection uses the one that has its "    \
+		  "local address.")                                                               \
+	X(rdma, max_links, NUMBER, .initial = "4096", .min = 1, .max = 1000000,                   \
+	  .help = "The most RDMA connections in one process. Idle ones give way to new ones.")    \
+	X(rdma, inline_size, SIZE, .initial = "128", .max = KIB,                                  \
+	  .help = "A send up to this size travels inside its work request. The device may "       \
+		  "allow less, or grant more. With 0 none does.")                                 \
+	X(rdma, send_depth, NUMBER, .initial = "auto", .word = "auto", .min = 16, .max = 4096,    \
+	  .power_of_two = true,                                                                   \
+	  .help = "Work requests in flight on one connection. Further sends are merged. With "    \
+		  "auto it is 256, or less with many connections or little locked memory.")       \
+	X(rdma, receive_depth, NUMBER, .initial = "auto", .word = "auto", .min = 8, .max = 4096,  \
+	  .power_of_two = true,                                                                   \
+	  .help = "Messages that can wait for their reader at one work request each. Further "    \
+		  "ones are merged. With auto it is 512, or less as for rdma.send_depth.")        \
+	X(rdma, datagram_depth, NUMBER, .initial = "1024", .min = 16, .max = 32768,               \
+	  .help = "UDP packets that can wait in a device until the process moves them to their "  \
+		  "sockets. Each locks a buffer of the link's MTU.")                              \
+	X(rdma, timeout, TIME, .initial = "auto", .word = "auto", .min = 10 * MILLISECOND,        \
+	  .max = 600 * SECOND,                                                                    \
+	  .help = "How long the peer's device may stay silent before the connection goes "        \
+		  "back to the kernel. With auto it is 750ms, or the time that this end's "       \
+		  "device needs to send a packet four times.")                                    \
+	X(rdma, ack_timeout, NUMBER, .initial = "15", .min = 1, .max = 31,                        \
+	  .help = "The device sends a packet again after 4.096us times 2 to this power.")         \
+	X(rdma, retries, NUMBER, .initial = "7", .max = 7,                                        \
+	  .help = "How often the device sends a packet again before it gives up.")                \
+	X(rdma, dscp, INDEX, .initial = "auto", .max = 63,                                        \
+	  .help = "The DSCP of RDMA packets, for sockets with no IP_TOS or IPV6_TCLASS of "       \
+		  "their own. With auto the system chooses.")                                     \
+	X(rdma, ecn, FLAG, .initial = "false", .help = "Mark RDMA packets as ECN-capable.")       \
+	X(rdma, service_level, INDEX, .initial = "auto", .max = 15,                               \
+	  .help = "The InfiniBand service level, or on RoCE the VLAN priority. With auto it "     \
+		  "comes from the route.")                                                        \
+	X(rdma, thread_cpu, INDEX, .initial = "auto", .max = 1023,                                \
+	  .help = "The CPU for the thread that handles RDMA connection events. With auto it "     \
 		  "may run wherever the thread that started it may.")
 
 #define LOG_OPTIONS(X)                                                                       \

@@ -1,5 +1,6 @@
 libcommon_a_SOURCES += \
 	src/reactor/fd_copy.c src/reactor/fd_copy.h \
+	src/reactor/home.c src/reactor/home.h \
 	src/reactor/pollable.c src/reactor/pollable.h \
 	src/reactor/reactor.c src/reactor/reactor.h \
 	src/reactor/timer.c src/reactor/timer.h \

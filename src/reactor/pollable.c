@@ -45,6 +45,7 @@ void pollable_init(struct pollable *pollable, int fd,
 	store_relaxed(&pollable->managed, false);
 	store_relaxed(&pollable->wait_known, false);
 	store_relaxed(&pollable->listens, false);
+	store_relaxed(&pollable->home, 0);
 	store_relaxed(&pollable->left_unregistered, false);
 	pollable_void_pins(pollable);
 }

@@ -6,6 +6,7 @@
 #include <poll.h>
 
 #include "base/direction.h"
+#include "reactor/home.h"
 #include "reactor/wait_queue.h"
 
 #define POLL_INPUT ((uint32_t)(POLLIN | POLLRDNORM))
@@ -68,6 +69,9 @@ struct pollable {
 	_Atomic bool left_unregistered;
 	/* The last that an epoll set saw, for one that deletes it and adds it again. */
 	_Atomic uint32_t writer_epoch;
+	/* Of the thread that waits on the epoll set which has it, or on the set that it is; or 0.
+	 */
+	_Atomic uint32_t home;
 	/* One of the descriptors that refer to it, or -1. */
 	_Atomic int fd;
 	/*
@@ -126,6 +130,14 @@ static inline void pollable_note_wait(struct pollable *pollable)
 {
 	if (unlikely(!pollable_wait_is_known(pollable)))
 		store_relaxed(&pollable->wait_known, true);
+}
+
+/* An epoll set's sockets share their queues, since only a queue keeps the order of arrivals. */
+static inline uint32_t pollable_home(const struct pollable *pollable)
+{
+	const uint32_t home = load_relaxed(&pollable->home);
+
+	return home ? home : home_of_thread();
 }
 
 /* For the reactor, which reads it only while it cannot change. */

@@ -27,6 +27,7 @@ static unsigned int sleepers;
 struct source_list {
 	alignas(CACHE_LINE) _Atomic unsigned int count;
 	_Atomic(const _Atomic uint64_t *) pending[LISTED_SOURCES];
+	_Atomic(struct poller *) pollers[LISTED_SOURCES];
 	struct reactor_source *sources[LISTED_SOURCES];
 };
 
@@ -120,6 +121,7 @@ static bool enlist(struct source_list *list, struct reactor_source *source, unsi
 		return false;
 	list->sources[count] = source;
 	store_relaxed(&list->pending[count], source->pending);
+	store_relaxed(&list->pollers[count], source->poller);
 	store_release(&list->count, count + 1);
 	return true;
 }
@@ -133,6 +135,7 @@ static bool delist(struct source_list *list, const struct reactor_source *source
 			continue;
 		list->sources[i] = list->sources[count - 1];
 		store_relaxed(&list->pending[i], list->sources[i]->pending);
+		store_relaxed(&list->pollers[i], list->sources[i]->poller);
 		store_release(&list->count, count - 1);
 		return true;
 	}
@@ -174,17 +177,37 @@ static ALWAYS_INLINE bool any_may_be_pending(const struct source_list *list)
 	return false;
 }
 
-static void collect(const struct source_list *list)
+static void collect(const struct source_list *list, bool with_pollers)
 {
-	for (unsigned int i = load_relaxed(&list->count); i-- > 0;)
-		if (may_be_pending(list->sources[i]->pending))
-			list->sources[i]->collect(list->sources[i]);
+	for (unsigned int i = load_relaxed(&list->count); i-- > 0;) {
+		struct reactor_source *source = list->sources[i];
+
+		if (source->poller ? with_pollers : load_relaxed(source->pending) != 0)
+			source->collect(source);
+	}
+}
+
+/* Returns whether any other source has something. */
+static ALWAYS_INLINE bool poll_own_queues(const struct source_list *list, bool waits)
+{
+	const unsigned int count = load_acquire(&list->count);
+	bool is_pending = false;
+
+	for (unsigned int i = 0; i < count; i++) {
+		const _Atomic uint64_t *pending = load_relaxed(&list->pending[i]);
+		struct poller *poller = pending ? NULL : load_relaxed(&list->pollers[i]);
+
+		if (poller && load_relaxed(&poller->homes) & own_home)
+			poller->poll(poller, waits);
+		is_pending |= pending && load_relaxed(pending);
+	}
+	return is_pending;
 }
 
 void reactor_collect(void)
 {
-	if (any_may_be_pending(&hot) && lock_try(&reactor_lock)) {
-		collect(&hot);
+	if (poll_own_queues(&hot, false) && lock_try(&reactor_lock)) {
+		collect(&hot, false);
 		lock_drop(&reactor_lock);
 	}
 }
@@ -204,8 +227,10 @@ void reactor_catch_up(void)
 		reactor_poll();
 		return;
 	}
+	if (!poll_own_queues(&listed, true) && load_acquire(&reactor_lock.state) == LOCK_FREE)
+		return;
 	lock_take(&reactor_lock);
-	collect(&listed);
+	collect(&listed, false);
 	lock_drop(&reactor_lock);
 }
 
@@ -226,7 +251,7 @@ static void poll_and_unlock(void)
 				entry->ready(entry, events[i].events);
 		}
 	}
-	collect(&hot);
+	collect(&hot, true);
 	lock_drop(&reactor_lock);
 }
 

@@ -9,6 +9,7 @@
 #pragma once
 
 #include "base/lock.h"
+#include "reactor/home.h"
 
 extern struct lock reactor_lock;
 
@@ -19,10 +20,28 @@ struct reactor_fd {
 	void (*ready)(struct reactor_fd *entry, uint32_t events);
 };
 
+/*
+ * A device's queue, which has a lock of its own. A spinning thread polls only those that it has
+ * used, and without reactor_lock. Its memory must keep its type for good.
+ */
+struct poller {
+	/* Unless it `waits`, it leaves the work to a thread that is at it already. */
+	void (*poll)(struct poller *poller, bool waits);
+	_Atomic uint32_t homes;
+};
+
+static inline void poller_note_use(struct poller *poller)
+{
+	if (unlikely(!(load_relaxed(&poller->homes) & own_home)))
+		poller->homes |= home_of_thread();
+}
+
 /* A source is hot (polled in memory) or armed (its next event makes a reactor descriptor ready). */
 struct reactor_source {
-	/* Not zero when there is something to collect; stays mapped for good. NULL: always try. */
+	/* Not zero when there is something to collect; stays mapped for good. */
 	const _Atomic uint64_t *pending;
+	/* In its place. */
+	struct poller *poller;
 	void (*collect)(struct reactor_source *source);
 	/* The reactor collects once more afterwards, for what came in between. */
 	void (*arm)(struct reactor_source *source);
@@ -41,11 +60,11 @@ void reactor_source_remove(struct reactor_source *source);
 
 /* Opens the set now, so that a thread which runs beside the program will not have to. */
 void reactor_prepare(void);
-/* Collects from the hot sources. Makes no system call, and writes nothing if all are idle. */
+/* Collects from the hot sources, apart from other threads' queues. Makes no system call. */
 void reactor_collect(void);
 /* Whether every source is known to have nothing, which an RDMA queue never is. Takes no lock. */
 bool reactor_is_quiet(void);
-/* On return, whatever any source had before the call has been signalled, even an armed one's. */
+/* On return, whatever those sources had before the call has been signalled, even if armed. */
 void reactor_catch_up(void);
 /* Runs the handlers of the ready descriptors, and collects. */
 void reactor_poll(void);

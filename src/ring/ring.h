@@ -108,6 +108,13 @@ static inline bool ring_stamp(struct ring_control *control, uint64_t position, u
 	return true;
 }
 
+/* Whether that or the next has anything to do. */
+static inline bool ring_wants_times(const struct ring_control *control, uint64_t position)
+{
+	return load_relaxed(&control->stamp_wanted) == position ||
+	       load_relaxed(&control->wants_marks);
+}
+
 /* Before the tail word moves to `end`. Returns whether a mark was wanted. */
 static inline bool ring_mark(struct ring_control *control, uint64_t end)
 {
@@ -123,22 +130,22 @@ static inline bool ring_mark(struct ring_control *control, uint64_t end)
 }
 
 /*
- * When the byte before `end` arrived, or 0. If its mark is gone that is a later byte's time, as
- * when the kernel merges what waits to be read.
+ * The index of the mark for the byte before `end`, or -1. If its own is gone that is a later
+ * byte's, as when the kernel merges what waits to be read.
  */
-static inline uint64_t ring_arrival(const struct ring_control *control, uint64_t end)
+static inline int ring_find_mark(const struct ring_control *control, uint64_t end)
 {
 	const uint32_t count = load_acquire(&control->mark_count);
-	uint64_t time = 0;
+	int found = -1;
 
 	for (uint32_t age = 1; age <= RING_MARKS; age++) {
-		const struct ring_mark *mark = &control->marks[(count - age) % RING_MARKS];
+		const uint32_t index = (count - age) % RING_MARKS;
 
-		if (load_relaxed(&mark->end) < end)
+		if (load_relaxed(&control->marks[index].end) < end)
 			break;
-		time = load_relaxed(&mark->time);
+		found = (int)index;
 	}
-	return time;
+	return found;
 }
 
 /* Only a change is stored: a reader that spins could take the line back before the commit. */

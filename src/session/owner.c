@@ -11,6 +11,9 @@
 #include "base/ownfd.h"
 #include "base/sys.h"
 
+/* INET_DIAG_SOCKOPT, of Linux 5.10. Its ninth bit is IP_BIND_ADDRESS_NO_PORT. */
+#define DIAG_SOCKOPT 22
+
 struct diag_request {
 	struct nlmsghdr header;
 	struct inet_diag_req_v2 query;
@@ -151,9 +154,8 @@ static void visit_socket(const void *payload, size_t size, void *context)
 	     attribute = RTA_NEXT(attribute, left))
 		if (attribute->rta_type == INET_DIAG_SKV6ONLY)
 			user.ipv6_only = *(const uint8_t *)RTA_DATA(attribute);
-		else if (attribute->rta_type == INET_DIAG_SOCKOPT)
-			user.is_flagged = ((const struct inet_diag_sockopt *)RTA_DATA(attribute))
-						  ->bind_address_no_port;
+		else if (attribute->rta_type == DIAG_SOCKOPT)
+			user.is_flagged = ((const uint8_t *)RTA_DATA(attribute))[1] & 1;
 	visit->visit(&user, visit->context);
 }
 

@@ -184,22 +184,26 @@ static int read_before_ring(struct stream *stream, struct transfer *transfer,
 	return result;
 }
 
-static NOINLINE void note_arrival(const struct ring *ring, uint64_t end, struct arrival_time *time)
+static NOINLINE void note_arrival(const struct link *link, uint64_t end, struct arrival_time *time)
 {
-	const uint64_t arrival = ring_arrival(ring->control, end);
+	const int mark = ring_find_mark(link->rx.control, end);
 
-	if (arrival)
-		*time = (struct arrival_time){ .software = arrival };
+	if (mark >= 0)
+		*time = (struct arrival_time){ load_relaxed(&link->rx.control->marks[mark].time),
+					       link->device_marks
+						       ? load_relaxed(&link->device_marks[mark])
+						       : 0 };
 }
 
 /* The bytes from `head` on lie at that offset. */
-static ALWAYS_INLINE bool copy_from_ring(const struct ring *ring, uint64_t head, size_t offset,
+static ALWAYS_INLINE bool copy_from_ring(const struct link *link, uint64_t head, size_t offset,
 					 struct transfer *transfer, size_t size)
 {
+	const struct ring *ring = &link->rx;
 	const size_t first = min_size(size, ring->size - offset);
 
 	if (unlikely(transfer->receipt) && size)
-		note_arrival(ring, head + size, &transfer->receipt->time);
+		note_arrival(link, head + size, &transfer->receipt->time);
 	if (unlikely(transfer->flags & MSG_TRUNC)) {
 		transfer_advance(transfer, size);
 		return true;
@@ -220,7 +224,8 @@ static ALWAYS_INLINE bool read_ring(struct stream *stream, struct transfer *tran
 		min_size(min_size(side->position - head, transfer_left(transfer)), RING_STEP);
 	const bool starts_call = !transfer->done;
 
-	if (!copy_from_ring(ring, head, (head - side->origin) & (ring->size - 1), transfer, size))
+	if (!copy_from_ring(stream->link, head, (head - side->origin) & (ring->size - 1), transfer,
+			    size))
 		return false;
 	rx_consume(stream, size, starts_call);
 	return true;
@@ -254,9 +259,8 @@ static int peek_across_ring(struct stream *stream, struct transfer *transfer,
 		if (transfer->done < view->before)
 			return result;
 	}
-	if (!copy_from_ring(&stream->link->rx, view->head,
-			    ring_offset(&stream->link->rx, view->head), transfer,
-			    min_size(view->unread, transfer_left(transfer))))
+	if (!copy_from_ring(stream->link, view->head, ring_offset(&stream->link->rx, view->head),
+			    transfer, min_size(view->unread, transfer_left(transfer))))
 		return -EFAULT;
 	if (transfer_left(transfer) && !(view->tail & RING_OPEN) && !stream->link->rx_unsettled)
 		peek_after_ring(stream, transfer, view->before);
@@ -344,6 +348,8 @@ static bool welcome(struct stream *stream)
 		atomic_fetch_or(&link->rx.control->reader_state, RING_READER_HALF_CLOSED);
 	stamps_ask_writer(stream);
 	link->ops->welcome(link);
+	/* Now, since a later ring may come to lie where the one before was. */
+	window_aim(stream, RX);
 	/* A link that is about to end declines, and the kernel's bytes must not wait for that. */
 	if (!ring_moved(link, &view) && !link->rx_unsettled)
 		return false;
@@ -476,7 +482,7 @@ static int read_shared(struct stream *stream, struct transfer *transfer)
 	} else if (size) {
 		rx_count(stream, (size_t)size, !transfer->done);
 		/* Another thread may have unmapped the buffer since the claim. */
-		if (!copy_from_ring(&link->rx, head, ring_offset(&link->rx, head), transfer,
+		if (!copy_from_ring(link, head, ring_offset(&link->rx, head), transfer,
 				    (size_t)size))
 			return -EFAULT;
 		link->ops->consumed(link, head);

@@ -28,6 +28,10 @@ static void unmap(struct link *link)
 		ring_block_put(link->block);
 	else
 		memory_unmap(link->mapping, link->mapping_size);
+	for (enum direction direction = RX; direction <= TX; direction++)
+		if (link->apart[direction].iov_len)
+			memory_unmap(link->apart[direction].iov_base,
+				     link->apart[direction].iov_len);
 }
 
 static const struct link_ops remnant_ops = {
@@ -37,22 +41,26 @@ static const struct link_ops remnant_ops = {
 	.close = unmap,
 };
 
-static void take_over(struct stream *stream, char *mapping, enum reason reason)
+static void take_over(struct stream *stream, char *mapping, const struct iovec apart[2],
+		      enum reason reason)
 {
 	const struct link *link = stream->link;
 	const char *old = link->mapping;
+	void *data = apart[RX].iov_len ? apart[RX].iov_base
+				       : mapping + ((const char *)link->rx.data - old);
 
 	stream->remnant = (struct link){
 		.ops = &remnant_ops,
 		.former_ops = link->ops,
-		.rx = { (void *)(mapping + ((const char *)link->rx.control - old)),
-			(uint8_t *)mapping + ((const char *)link->rx.data - old), link->rx.size },
+		.rx = { (void *)(mapping + ((const char *)link->rx.control - old)), data,
+			link->rx.size },
 		.tx = { .control = &closed },
 		.path = link->path,
 		.ended = (uint8_t)reason,
 		.rx_unsettled = link->rx_unsettled,
 		.mapping = mapping,
 		.mapping_size = link->mapping_size,
+		.apart = { apart[RX], apart[TX] },
 		.block = link->block,
 	};
 	stream->link = &stream->remnant;
@@ -62,6 +70,7 @@ static void take_over(struct stream *stream, char *mapping, enum reason reason)
 bool remnant_replace(struct stream *stream, enum reason reason)
 {
 	struct link *link = stream->link;
+	struct iovec apart[2] = { [RX] = link->apart[RX] };
 	char *mapping;
 
 	if (link == &stream->remnant)
@@ -70,10 +79,15 @@ bool remnant_replace(struct stream *stream, enum reason reason)
 	mapping = link->block ? link->mapping : memory_map_again(link->mapping, link->mapping_size);
 	if (!mapping)
 		return false;
+	if (apart[RX].iov_len &&
+	    !(apart[RX].iov_base = memory_map_again(apart[RX].iov_base, apart[RX].iov_len))) {
+		memory_unmap(mapping, link->mapping_size);
+		return false;
+	}
 	if (link->block)
 		ring_block_hold(link->block);
 	link->is_outlived = true;
-	take_over(stream, mapping, reason);
+	take_over(stream, mapping, apart, reason);
 	link->ops->close(link);
 	return true;
 }
@@ -81,7 +95,7 @@ bool remnant_replace(struct stream *stream, enum reason reason)
 void remnant_inherit(struct stream *stream)
 {
 	if (stream->link != &stream->remnant)
-		take_over(stream, stream->link->mapping, REASON_SHARED);
+		take_over(stream, stream->link->mapping, stream->link->apart, REASON_SHARED);
 }
 
 void remnant_create(struct stream *stream, struct ring_control *control, uint32_t size)

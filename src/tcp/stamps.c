@@ -35,8 +35,13 @@ static struct key_shift shift_at(const struct stream *stream, uint64_t kernel_po
 
 void stamps_ask_writer(const struct stream *stream)
 {
-	if (stream->link && stamping_is_on(&stream->stamps.stamping))
-		store_relaxed(&stream->link->rx.control->wants_marks, true);
+	struct link *link = stream->link;
+
+	if (!link || !stamping_is_on(&stream->stamps.stamping))
+		return;
+	store_relaxed(&link->rx.control->wants_marks, true);
+	if (link->device_marks && stream->stamps.stamping.flags & SOF_TIMESTAMPING_RAW_HARDWARE)
+		link->ops->want_device_times(link);
 }
 
 void stamps_read(struct stream *stream, int name)
@@ -65,9 +70,11 @@ void stamps_check(struct stream *stream)
 bool stamps_need_kernel(const struct stream *stream, bool on_device)
 {
 	const struct stamping *stamping = &stream->stamps.stamping;
+	const uint32_t beyond_device = !stream->link || stream->link->device_marks
+					       ? SOF_TIMESTAMPING_TX_HARDWARE
+					       : STAMPING_HARDWARE;
 
-	return stamping_needs_kernel(stamping) ||
-	       (on_device && stamping->flags & STAMPING_HARDWARE) ||
+	return stamping_needs_kernel(stamping) || (on_device && stamping->flags & beyond_device) ||
 	       (stamping->flags & SOF_TIMESTAMPING_OPT_ID && !stream->stamps.has_base);
 }
 

@@ -126,6 +126,7 @@ static enum reason make_offer(struct stream *stream)
 	struct offer_request request = {
 		.fd = stream_fd(stream),
 		.role = stream->role,
+		.home = pollable_home(&stream->pollable),
 		.waiters = &stream->pollable.waiters,
 		.only_look =
 			failures >= FULL_OFFERS && !(failures >= 16 && is_power_of_two(failures)),
@@ -275,7 +276,13 @@ static void collect_offer(struct stream *stream, uint64_t now, bool runs_reactor
 	stream->offer = NULL;
 	stream_advance(stream, reason ? EVENT_LAPSE : EVENT_LINK);
 	if (reason == REASON_NONE) {
-		reason = eligibility_vet(&stream->eligibility, &stream->pollable);
+		/* Only now is it known whether the device has a clock. */
+		if (stream->stamps.stamping.flags & STAMPING_HARDWARE) {
+			stream->options_doubted = true;
+			reason = blockers_reason(read_options(stream));
+		}
+		if (!reason)
+			reason = eligibility_vet(&stream->eligibility, &stream->pollable);
 		if (!reason)
 			reason = manage(stream);
 		if (reason)
@@ -319,6 +326,7 @@ static void tend_link(struct stream *stream, uint64_t now)
 	stream_watch_idleness(stream);
 	if (!link->ended)
 		look_at_kernel(stream, now);
+	link->home = pollable_home(&stream->pollable);
 	if (link->ops->tend)
 		link->ops->tend(link, stream_fd(stream));
 	if (stream->side[TX].settling)

@@ -23,6 +23,8 @@ void window_aim(struct stream *stream, enum direction direction)
 	struct stream_side *side = &stream->side[direction];
 	const struct ring *ring = stream_ring(stream, direction);
 
+	if (side->window.current && side->window.shows != ring->data)
+		window_lose_link(&side->window);
 	side->data = side->window.current ? side->window.memory : ring->data;
 	side->span = side->window.current ? side->window.size : ring->size;
 }
@@ -47,6 +49,7 @@ static NOINLINE bool open_window(struct stream *stream, enum direction direction
 		return false;
 	}
 	window->current = true;
+	window->shows = ring->data;
 	window_aim(stream, direction);
 	return true;
 }

@@ -9,8 +9,9 @@
 struct window {
 	uint8_t *memory;
 	size_t size;
-	/* It shows the stream's present link. */
+	/* It shows a ring of the stream's present link, and where that lies. */
 	bool current;
+	const uint8_t *shows;
 	/* It could not be mapped for this link. */
 	bool failed;
 	/* The application's piece of it, or NULL. */

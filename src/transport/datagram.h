@@ -47,7 +47,7 @@ struct sink {
 	/*
 	 * Copies a whole datagram into the socket's queue and wakes its readers, or drops it if the
 	 * queue is full or the socket's port, peer or source filters rule it out. False only if it
-	 * failed the check, which may be NULL.
+	 * failed the check. Without one, the datagram has a single part and no offset.
 	 */
 	bool (*deliver)(struct sink *sink, const struct arrival *arrival,
 			const struct datagram *datagram, const struct overwrite_check *check);
@@ -88,6 +88,8 @@ struct rx_channel;
 struct rx_channel_ops {
 	/* Delivers what has arrived. Called in every turn of a spin. May be NULL. */
 	void (*progress)(struct rx_channel *rx);
+	/* Has arrivals carry the device's time from now on, if it has a clock. May be NULL. */
+	void (*want_device_times)(struct rx_channel *rx);
 	/* REASON_OFFERED while it opens, REASON_NONE while it works, then why it ended for good. */
 	enum reason (*state)(struct rx_channel *rx);
 	/*
@@ -119,6 +121,7 @@ struct rx_channel_request {
 	struct endpoint local;
 	bool ipv6_only;	 /* but with this, :: takes no IPv4 */
 	uint64_t cookie; /* SO_COOKIE */
+	uint32_t home;
 	/*
 	 * Whether senders can look it up. Otherwise it serves only the groups that it joins, and
 	 * several such rx channels may have one port, in one process or many.

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <sys/types.h>
+#include <sys/uio.h>
 
 #include "config/config.h"
 #include "reactor/wait_queue.h"
@@ -27,7 +28,10 @@ struct link_ops {
 	 */
 	void (*progress)(struct link *link);
 
-	/* Sets RING_WELCOME on the closed, empty rx ring, and tells the writer. */
+	/*
+	 * Sets RING_WELCOME on the closed, empty rx ring, and tells the writer. It may change the
+	 * ring's memory and size, as `open` may those of tx.
+	 */
 	void (*welcome)(struct link *link);
 	/*
 	 * rx's head moved on from old_head, or its kernel_read did while the ring waits its turn.
@@ -82,6 +86,8 @@ struct link_ops {
 	 */
 	int (*settle_tx)(struct link *link, int fd);
 
+	/* Has `device_marks` filled from now on. Only for a link that has them. */
+	void (*want_device_times)(struct link *link);
 	/*
 	 * Called every few milliseconds while the stream is in use, and for needs_attention. May
 	 * be NULL.
@@ -133,8 +139,13 @@ struct link {
 	 */
 	void *mapping;
 	size_t mapping_size;
-	/* If that is part of a session's block, a reference to this keeps it, and it is not
-	 * unmapped. */
+	/* For each direction: the mapping that has the ring's bytes, if it is another. */
+	struct iovec apart[2];
+	/* Beside rx's marks: when the device received those bytes. NULL if it has no clock. */
+	const _Atomic uint64_t *device_marks;
+	/* The stream's: pollable_home() at its last upkeep. */
+	uint32_t home;
+	/* If `mapping` is part of a session's block, a reference to this keeps it instead. */
 	struct ring_block *block;
 	/* The stream's: that memory may be in use after the link has closed. */
 	bool is_outlived;
@@ -145,6 +156,7 @@ struct offer_request {
 	struct flow flow;
 	struct policy policy;
 	enum role role;
+	uint32_t home;
 	/* Signalled when the offer has an outcome. The link takes it over. */
 	struct wait_queue *waiters;
 	/* Earlier offers went unanswered: look for one of the peer's, and spend little on it. */

@@ -4,6 +4,7 @@ libshunt_so_SOURCES += \
 	src/udp/copies.c \
 	src/udp/describe.c \
 	src/udp/dgram.h \
+	src/udp/direct.h \
 	src/udp/dup_filter.c src/udp/dup_filter.h \
 	src/udp/group_entry.h \
 	src/udp/group_joins.c \

@@ -92,7 +92,8 @@ struct dgram_receiver {
 	uint64_t kernel_time;  /* no later than its next datagram came, or 0 */
 	uint32_t since_kernel; /* datagrams from the queue */
 	bool asks_times;       /* by ioctl, or for epoll's order */
-	uint64_t last_time;    /* of the datagram last read, if it came by a fast path */
+	/* Of the datagram last read, if it came by a fast path. FOREVER if none was taken. */
+	uint64_t last_time;
 	uint64_t last_empty;
 	uint64_t spin;
 	uint32_t kernel_drops;
@@ -122,7 +123,8 @@ struct dgram_receiver {
 	int device;
 	uint64_t cookie;
 	enum reason refusal; /* of unicast senders */
-	bool ignores_mirrored, kernel_came_first;
+	bool ignores_mirrored;
+	_Atomic bool kernel_came_first;
 	uint64_t managed_until, fabric_until;
 	struct dgram_ring *own_ring;
 	/* A hash of each source that the kernel has delivered from, above a count. */
@@ -236,6 +238,13 @@ ssize_t dgram_receive(struct dgram *dgram, struct msghdr *message, int flags, bo
  */
 ssize_t dgram_receive_quickly(struct dgram *dgram, const struct iovec *part, struct sockaddr *name,
 			      socklen_t *name_size, bool *lingers);
+/*
+ * Polls the device once, for a message of one part and no flags. Returns -EAGAIN if nothing has
+ * come, -EBUSY if it takes dgram_receive() to tell, and -ENODEV if it always will.
+ */
+ssize_t dgram_receive_directly(struct dgram *dgram, struct msghdr *message);
+/* Sets how long a wait for it is to spin. */
+void dgram_suggest_waiting(const struct dgram *dgram, struct poll_query *query);
 /* Before "nothing there" is said: asks the kernel, unless that was done within the interval. */
 bool dgram_ask_kernel(struct dgram *dgram, uint64_t interval);
 /* When the datagram last read arrived, or 0 if the kernel knows. Later times are exact. */

@@ -27,6 +27,12 @@ static inline void dgram_want_attention(struct dgram *dgram)
 	wait_queue_wake(&dgram->pollable.waiters);
 }
 
+static inline bool dgram_has_device(const struct dgram *dgram)
+{
+	return dgram->receiver.rx_channels[CHANNEL_FABRIC] ||
+	       dgram->receiver.rx_channels[CHANNEL_GROUPS];
+}
+
 static inline void dgram_progress(const struct dgram *dgram)
 {
 	struct subscriber *subscriber = dgram->receiver.local.subscriber;
@@ -85,6 +91,8 @@ void rx_channel_close(struct dgram *dgram, enum rx_channel_kind kind);
 void rx_channels_revoke(struct dgram *dgram, enum reason reason);
 /* The kernel has brought enough unicast from there to be worth an rx channel. */
 void rx_channels_consider(struct dgram *dgram, const struct endpoint *source, uint64_t now);
+/* Asks them for the device's times, if the socket wants those. */
+void rx_channels_follow_options(const struct dgram *dgram);
 /* Opens and closes rx channels, frees spent rings, and decides whether the socket is managed. */
 void rx_channels_review(struct dgram *dgram, uint64_t now);
 void rx_channels_free_rings(struct dgram *dgram, bool all);

@@ -54,6 +54,7 @@ static void apply_options(struct dgram *dgram, bool tx_channels_are_wrong)
 	const uint32_t capacity = (uint32_t)dgram->options.value[DGRAM_RCVBUF];
 
 	dgram_want_upkeep(dgram);
+	rx_channels_follow_options(dgram);
 	if (tx_channels_are_wrong)
 		routes_close(dgram, false);
 	if (capacity == load_relaxed(&dgram->sink.capacity))

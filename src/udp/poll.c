@@ -17,7 +17,7 @@ static void look_again_soon(struct poll_query *query)
 	query->deadline = min_u64(query->deadline, clock_now() + BLIND_INTERVAL);
 }
 
-static void suggest_waiting(const struct dgram *dgram, struct poll_query *query)
+void dgram_suggest_waiting(const struct dgram *dgram, struct poll_query *query)
 {
 	const uint32_t cpu = (uint32_t)sched_getcpu();
 
@@ -83,7 +83,7 @@ static bool is_readable(struct dgram *dgram, struct poll_query *query)
 	if (unlikely(dgram->receiver.choice == CHOICE_KERNEL) &&
 	    !(socket_watch_events(&dgram->watch, POLLIN) & POLLIN))
 		dgram->receiver.choice = CHOICE_NONE;
-	suggest_waiting(dgram, query);
+	dgram_suggest_waiting(dgram, query);
 	if (query->ordered && unlikely(!dgram->receiver.asks_times))
 		ask_for_times(dgram);
 	if (dgram_choose(dgram)) {

@@ -4,8 +4,8 @@
 
 #include "base/sys.h"
 #include "base/user_memory.h"
+#include "udp/direct.h"
 #include "udp/dup_filter.h"
-#include "udp/internal.h"
 
 /* Datagrams of a backlog between two looks at the kernel. */
 #define KERNEL_LOOK_GAP 64
@@ -67,28 +67,39 @@ static NOINLINE size_t copy_batch(struct queued *first, const struct msghdr *mes
 	return size;
 }
 
+static ALWAYS_INLINE void count_fast(const struct dgram *dgram, size_t size)
+{
+	struct direction_stats *stats = &dgram->stats->direction[RX];
+
+	stats_add(&stats->fast_calls, 1);
+	stats_add(&stats->fast_bytes, size);
+}
+
+/* After a datagram that did not come straight from the kernel. */
+static ALWAYS_INLINE void note_turn(struct dgram *dgram)
+{
+	this_thread.has_sent = false;
+	dgram->receiver.kernel_turn = true;
+	dgram->receiver.since_kernel++;
+	if (unlikely(!dgram->side[RX].path))
+		dgram_want_upkeep(dgram);
+}
+
 static ALWAYS_INLINE void note_taken(struct dgram *dgram, const struct queued *queued, size_t size)
 {
 	struct dgram_receiver *receiver = &dgram->receiver;
-	struct direction_stats *stats = &dgram->stats->direction[RX];
 
-	if (unlikely(queued->record.flags & DATAGRAM_FROM_KERNEL)) {
+	if (unlikely(queued->record.flags & DATAGRAM_FROM_KERNEL))
 		dgram_count_kernel(dgram, RX, 1, size);
-	} else {
-		stats_add(&stats->fast_calls, 1);
-		stats_add(&stats->fast_bytes, size);
-	}
-	this_thread.has_sent = false;
-	receiver->kernel_turn = true;
-	receiver->since_kernel++;
+	else
+		count_fast(dgram, size);
+	note_turn(dgram);
 	if (unlikely(receiver->dup_filter) &&
 	    queued->record.flags & (DATAGRAM_MIRRORED | DATAGRAM_FROM_KERNEL))
 		dup_filter_note(receiver->dup_filter, receiver->chosen_hash,
 				queued->record.flags & DATAGRAM_FROM_KERNEL);
 	if (unlikely(queued->record.flags & DATAGRAM_AFTER_KERNEL))
 		sink_heard_since_move(dgram, queued, true);
-	if (unlikely(!dgram->side[RX].path))
-		dgram_want_upkeep(dgram);
 	/* A reader that never has to wait would not hear of the kernel's datagrams. */
 	if (unlikely(receiver->since_kernel % KERNEL_LOOK_GAP == 0) &&
 	    queued->ring->known_end != load_relaxed(&queued->ring->control->head))
@@ -228,6 +239,13 @@ ssize_t dgram_receive(struct dgram *dgram, struct msghdr *message, int flags, bo
 	return result;
 }
 
+static ALWAYS_INLINE bool may_linger(const struct dgram *dgram, const struct dgram_ring *ring)
+{
+	return dgram->receiver.spin >= LINGER_TIME &&
+	       load_relaxed(&ring->control->writer_cpu) != (uint32_t)sched_getcpu() &&
+	       !dgram_is_due(dgram);
+}
+
 /* Spins for a moment on the socket's only ring, if that is empty and its writer may be running. */
 static ALWAYS_INLINE bool linger(struct dgram *dgram)
 {
@@ -235,9 +253,7 @@ static ALWAYS_INLINE bool linger(struct dgram *dgram)
 		load_acquire(&dgram->queue.count) == 1 ? dgram->queue.rings[0] : NULL;
 	uint64_t head;
 
-	if (!ring || dgram->receiver.spin < LINGER_TIME ||
-	    load_relaxed(&ring->control->writer_cpu) == (uint32_t)sched_getcpu() ||
-	    dgram_is_due(dgram))
+	if (!ring || !may_linger(dgram, ring))
 		return false;
 	head = load_relaxed(&ring->control->head);
 	for (int turn = 0; turn < LINGER_TURNS; turn++) {
@@ -252,6 +268,43 @@ static ALWAYS_INLINE bool linger(struct dgram *dgram)
 	return false;
 }
 
+static ALWAYS_INLINE ssize_t note_direct_read(struct dgram *dgram, const struct direct_read *read)
+{
+	dgram->receiver.last_time = FOREVER;
+	count_fast(dgram, (size_t)read->size);
+	note_turn(dgram);
+	return read->size;
+}
+
+/* As linger(), after a first look. -EAGAIN if nothing came, or the queue has it. */
+static ALWAYS_INLINE ssize_t read_directly(struct dgram *dgram, const struct dgram_ring *ring,
+					   struct msghdr *message, bool *lingers)
+{
+	struct direct_read read = { dgram, ring, message, -EAGAIN };
+	const bool was_allowed = *lingers;
+
+	*lingers = false;
+	if (direct_read_poll(&read))
+		return note_direct_read(dgram, &read);
+	if (!was_allowed || !may_linger(dgram, ring))
+		return -EAGAIN;
+	for (int turn = 0; turn < LINGER_TURNS && dgram_ring_is_empty(ring); turn++) {
+		cpu_relax();
+		if (direct_read_poll(&read)) {
+			*lingers = true;
+			stats_add(&dgram->stats->direction[RX].spins, 1);
+			return note_direct_read(dgram, &read);
+		}
+	}
+	return -EAGAIN;
+}
+
+static ALWAYS_INLINE bool has_plain_reads(const struct dgram *dgram)
+{
+	return likely(!dgram->options.wants_control && !dgram->side[RX].blockers &&
+		      !dgram->receiver.fails);
+}
+
 ssize_t dgram_receive_quickly(struct dgram *dgram, const struct iovec *part, struct sockaddr *name,
 			      socklen_t *name_size, bool *lingers)
 {
@@ -259,22 +312,51 @@ ssize_t dgram_receive_quickly(struct dgram *dgram, const struct iovec *part, str
 				  .msg_namelen = name ? *name_size : 0,
 				  .msg_iov = (struct iovec *)part,
 				  .msg_iovlen = 1 };
-	enum choice choice;
-	ssize_t size;
+	const struct dgram_ring *ring;
+	ssize_t size = -EAGAIN;
 
-	if (unlikely(dgram->options.wants_control || dgram->side[RX].blockers ||
-		     dgram->receiver.fails))
+	if (!has_plain_reads(dgram))
 		return -EAGAIN;
-	choice = dgram_choose(dgram);
-	*lingers = *lingers && choice == CHOICE_NONE && linger(dgram);
-	if (*lingers)
-		choice = dgram_choose(dgram);
-	if (choice != CHOICE_QUEUE || may_have_error(dgram))
-		return -EAGAIN;
-	size = read_queue(dgram, &message, 0, true);
+	ring = direct_read_ring(dgram);
+	if (ring)
+		size = read_directly(dgram, ring, &message, lingers);
+	if (size < 0 && !(ring && dgram_ring_is_empty(ring))) {
+		enum choice choice = dgram_choose(dgram);
+
+		*lingers = *lingers && choice == CHOICE_NONE && linger(dgram);
+		if (*lingers)
+			choice = dgram_choose(dgram);
+		if (choice == CHOICE_QUEUE && !may_have_error(dgram))
+			size = read_queue(dgram, &message, 0, true);
+	}
 	if (name && likely(size >= 0))
 		*name_size = message.msg_namelen;
 	return size;
+}
+
+/* Whether an empty queue still needs a look, for the sake of something else. */
+static bool has_chores(const struct dgram_receiver *receiver)
+{
+	return receiver->local.subscriber || load_relaxed(&receiver->needs_attention) ||
+	       load_relaxed(&receiver->groups_are_missing) ||
+	       (receiver->dup_filter && (dup_filter_owed(receiver->dup_filter, true) ||
+					 dup_filter_owed(receiver->dup_filter, false)));
+}
+
+ssize_t dgram_receive_directly(struct dgram *dgram, struct msghdr *message)
+{
+	struct direct_read read = { dgram, NULL, message, -EAGAIN };
+
+	if (!dgram_has_device(dgram) || !has_plain_reads(dgram))
+		return -ENODEV;
+	read.ring = direct_read_ring(dgram);
+	if (!read.ring || has_chores(&dgram->receiver))
+		return -EBUSY;
+	if (!direct_read_poll(&read))
+		return dgram_ring_is_empty(read.ring) ? -EAGAIN : -EBUSY;
+	message->msg_flags = 0;
+	message->msg_controllen = 0;
+	return note_direct_read(dgram, &read);
 }
 
 bool dgram_ask_kernel(struct dgram *dgram, uint64_t interval)
@@ -294,6 +376,9 @@ uint64_t dgram_last_arrival(struct dgram *dgram)
 	if (!dgram->receiver.asks_times && dgram->state != DGRAM_YOUNG)
 		dgram_want_upkeep(dgram);
 	dgram->receiver.asks_times = true;
+	/* As the kernel does for one that it has not stamped. */
+	if (dgram->receiver.last_time == FOREVER)
+		dgram->receiver.last_time = clock_wall();
 	return dgram->receiver.last_time;
 }
 

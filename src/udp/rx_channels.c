@@ -17,6 +17,7 @@ enum reason rx_channel_open(struct dgram *dgram, enum rx_channel_kind kind)
 		.local = dgram->options.flow.local,
 		.ipv6_only = dgram->options.value[DGRAM_V6ONLY],
 		.cookie = dgram->options.cookie,
+		.home = pollable_home(&dgram->pollable),
 		.unicast = kind != CHANNEL_GROUPS,
 	};
 	enum reason reason = eligibility_vet(&dgram->eligibility, &dgram->pollable);
@@ -25,7 +26,20 @@ enum reason rx_channel_open(struct dgram *dgram, enum rx_channel_kind kind)
 		return reason;
 	dgram->receiver.rx_channel_address[kind] = request.local;
 	reason = transport->listen(&request, &dgram->receiver.rx_channels[kind]);
+	rx_channels_follow_options(dgram);
 	return reason == REASON_OFFERED ? REASON_NONE : reason;
+}
+
+void rx_channels_follow_options(const struct dgram *dgram)
+{
+	if (!(dgram->options.stamping.flags & SOF_TIMESTAMPING_RAW_HARDWARE))
+		return;
+	for (enum rx_channel_kind kind = CHANNEL_LOCAL; kind < CHANNEL_KINDS; kind++) {
+		struct rx_channel *rx = dgram->receiver.rx_channels[kind];
+
+		if (rx && rx->ops->want_device_times)
+			rx->ops->want_device_times(rx);
+	}
 }
 
 void rx_channel_close(struct dgram *dgram, enum rx_channel_kind kind)
@@ -240,8 +254,8 @@ void rx_channels_review(struct dgram *dgram, uint64_t now)
 	if (dgram->options.value[DGRAM_RXQ_OVFL] && dgram->pollable.managed &&
 	    !receiver->dup_filter && !dgram_choose(dgram))
 		dgram_ask_for_drops(dgram);
-	/* A socket that is never idle waits nowhere, and so would answer no sender. */
-	if (receiver->rx_channels[CHANNEL_LOCAL] || receiver->rx_channels[CHANNEL_FABRIC] ||
+	/* A socket that is never idle waits nowhere, and so would hear of no other sender. */
+	if (receiver->rx_channels[CHANNEL_LOCAL] || dgram_has_device(dgram) ||
 	    has_publishers(dgram))
 		reactor_poll();
 }

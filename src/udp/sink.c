@@ -9,7 +9,7 @@
 #include "base/hash.h"
 #include "base/netlink.h"
 #include "session/owner.h"
-#include "udp/internal.h"
+#include "udp/direct.h"
 
 #define HEARD_WAYS 4
 #define HEARD_COUNT UINT64_C(0x7f)
@@ -17,6 +17,8 @@
 #define HEARD_CONSIDERED UINT64_C(0x80)
 #define HEARD_WATCHED UINT64_C(0x100)
 #define HEARD_HASH (~(HEARD_COUNT | HEARD_CONSIDERED | HEARD_WATCHED))
+
+THREAD_LOCAL struct direct_read *direct_read;
 
 static struct dgram *dgram_of(struct sink *sink)
 {
@@ -219,15 +221,16 @@ struct dgram_ring *sink_own_ring(struct dgram *dgram)
 	return ring;
 }
 
-/* Needs the sink lock. Gives the address that a reply would come from. */
-static const struct endpoint *let_in(const struct dgram_receiver *receiver,
-				     const struct arrival *arrival, uint32_t flags)
+/* Needs the sink lock or the receive lock. Gives the address that a reply would come from. */
+static ALWAYS_INLINE const struct endpoint *let_in(const struct dgram_receiver *receiver,
+						   const struct arrival *arrival, uint32_t flags)
 {
 	const struct flow *own = &receiver->flow, *flow = &arrival->flow;
 	const struct membership *membership;
 
 	if (flow->local.port != own->local.port ||
-	    (!endpoint_is_wildcard(&own->local) && !endpoint_equal(&own->local, &flow->local)) ||
+	    (!endpoint_same_address(&own->local, &flow->local) &&
+	     !endpoint_is_wildcard(&own->local)) ||
 	    (own->remote.port && !endpoint_equal(&own->remote, &flow->remote)))
 		return NULL;
 	if (!endpoint_is_multicast(&flow->local))
@@ -250,10 +253,9 @@ static bool passes(const struct overwrite_check *check, const struct dgram_ring 
 	return load_relaxed(check->oldest) <= check->position;
 }
 
-static bool deliver(struct sink *sink, const struct arrival *arrival,
-		    const struct datagram *original, const struct overwrite_check *check)
+static NOINLINE bool enqueue(struct dgram *dgram, const struct arrival *arrival,
+			     const struct datagram *original, const struct overwrite_check *check)
 {
-	struct dgram *dgram = dgram_of(sink);
 	struct dgram_receiver *receiver = &dgram->receiver;
 	struct datagram datagram = *original;
 	const struct endpoint *answerer;
@@ -268,9 +270,10 @@ static bool deliver(struct sink *sink, const struct arrival *arrival,
 	if (ring) {
 		const struct dgram_ring_prefix prefix = { *arrival, *answerer, datagram.gap };
 
-		if (receiver->kernel_came_first)
+		if (unlikely(load_relaxed(&receiver->kernel_came_first))) {
 			datagram.flags |= DATAGRAM_AFTER_KERNEL;
-		receiver->kernel_came_first = false;
+			store_relaxed(&receiver->kernel_came_first, false);
+		}
 		if (load_relaxed(&ring->control->bypassed) && dgram_ring_is_empty(ring))
 			store_relaxed(&ring->control->bypassed, 0);
 		do {
@@ -286,8 +289,20 @@ static bool deliver(struct sink *sink, const struct arrival *arrival,
 	}
 	lock_drop(&dgram->sink_lock);
 	if (wakes)
-		wait_queue_wake(sink->waiters);
+		wait_queue_wake(dgram->sink.waiters);
 	return is_intact;
+}
+
+static bool deliver(struct sink *sink, const struct arrival *arrival,
+		    const struct datagram *datagram, const struct overwrite_check *check)
+{
+	struct dgram *dgram = dgram_of(sink);
+	struct direct_read *read = direct_read;
+
+	if (read && read->dgram == dgram && !check && let_in(&dgram->receiver, arrival, 0) &&
+	    direct_read_take(read, arrival, datagram))
+		return true;
+	return enqueue(dgram, arrival, datagram, check);
 }
 
 static uint32_t room(struct sink *sink, size_t size)

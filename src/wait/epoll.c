@@ -407,8 +407,10 @@ __attribute__((flatten)) int epoll_set_control(struct epoll_set *set, int operat
 	was_managed = load_relaxed(&set->pollable.managed);
 	set_catch_up(set, false);
 	error = control(set, operation, fd, target, event);
-	if (!error && operation != EPOLL_CTL_DEL && event->events & POLL_INPUT)
+	if (!error && operation != EPOLL_CTL_DEL && event->events & POLL_INPUT) {
 		pollable_note_wait(target);
+		store_relaxed(&target->home, load_relaxed(&set->pollable.home));
+	}
 	if (unlikely(set->pins_items) && !error && operation == EPOLL_CTL_ADD)
 		target_hand_off(target, false);
 	unlock_and_announce(set, was_managed);

@@ -101,6 +101,8 @@ static void count_calls_on(int fd)
 static void check_batches(struct pair feed)
 {
 	net_set_option(feed.receiver, SOL_SOCKET, SO_RCVBUF, 1024 * BURST);
+	/* With half of it taken by copies that wait for the link, a send is the kernel's alone. */
+	net_set_option(feed.sender, SOL_SOCKET, SO_SNDBUFFORCE, 4096 * BURST);
 	for (int i = 0; i < 12; i++) {
 		pair_send_plainly(&feed, SMALL);
 		pair_receive(&feed, SMALL);

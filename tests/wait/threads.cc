@@ -412,12 +412,15 @@ TEST_F(Threads, ManyPairsLoseNoWakeUp)
 			end a, b;
 
 			ends_connect(&a, &b);
-			ends_make_fast(&a, &b);
 
+			/* A link that passes to another thread is made again. */
 			const Thread echo([&] {
+				end_make_fast(&b, false);
 				while (MUST(end_try_receive(&b, 1, 0)))
 					end_send(&b, 1);
 			});
+
+			end_make_fast(&a, true);
 
 			for (size_t round = 0; round < test_scaled(1500); round++) {
 				if (!random_below(&random, 8))

@@ -10,11 +10,16 @@ libcommon_a_SOURCES += \
 	src/transport/rdma/device/cq_source.c src/transport/rdma/device/cq_source.h \
 	src/transport/rdma/device/detours.c src/transport/rdma/device/detours.h \
 	src/transport/rdma/device/device.c src/transport/rdma/device/device.h \
+	src/transport/rdma/device/device_clock.c src/transport/rdma/device/device_clock.h \
 	src/transport/rdma/device/fabric.c src/transport/rdma/device/fabric.h \
 	src/transport/rdma/device/library.c src/transport/rdma/device/library.h \
+	src/transport/rdma/device/pinned.c src/transport/rdma/device/pinned.h \
+	src/transport/rdma/device/qp.c src/transport/rdma/device/qp.h \
+	src/transport/rdma/device/timeout.h \
 	src/transport/rdma/device/worker.c src/transport/rdma/device/worker.h \
 	src/transport/rdma/rc/cursors.h \
 	src/transport/rdma/rc/dial.c \
+	src/transport/rdma/rc/growth.c \
 	src/transport/rdma/rc/health.c \
 	src/transport/rdma/rc/knock.c src/transport/rdma/rc/knock.h \
 	src/transport/rdma/rc/life.c \
@@ -37,9 +42,11 @@ libcommon_a_SOURCES += \
 	src/transport/rdma/ud/peer.c \
 	src/transport/rdma/ud/port.c src/transport/rdma/ud/port.h \
 	src/transport/rdma/ud/post.c \
+	src/transport/rdma/ud/receipt.h \
 	src/transport/rdma/ud/receive.c \
 	src/transport/rdma/ud/request.c src/transport/rdma/ud/request.h \
 	src/transport/rdma/ud/rx.c \
+	src/transport/rdma/ud/share.c src/transport/rdma/ud/share.h \
 	src/transport/rdma/ud/table.h \
 	src/transport/rdma/ud/tx.c \
 	src/transport/rdma/ud/ud.h

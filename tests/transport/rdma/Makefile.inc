@@ -17,8 +17,10 @@ tests_rc_SOURCES = \
 
 # These run under libshunt.so in both guests of the lab at once: tests/run -p tests/hosts rdma
 HOSTS_HARNESS = \
+	tests/transport/rdma/hosts/flows.c tests/transport/rdma/hosts/flows.h \
 	tests/transport/rdma/hosts/hosts.c tests/transport/rdma/hosts/hosts.h \
-	tests/transport/rdma/hosts/inject.c
+	tests/transport/rdma/hosts/inject.c \
+	tools/cli/conformance/qp_fault.c
 
 check_PROGRAMS += tests/hosts
 tests_hosts_CPPFLAGS = $(TEST_CPPFLAGS)

@@ -15,7 +15,7 @@ static void write_to_peer(struct rc *rc, const void *data, uint32_t size, uint64
 					     .wr.rdma = { address, key } };
 
 	memcpy(staging, data, size);
-	CHECK_EQ(ibv_post_send(rc->queues.qp, &request, &bad), 0);
+	CHECK_EQ(ibv_post_send(rc->queues.qp.handle, &request, &bad), 0);
 }
 
 static void send_note(struct rc *rc)

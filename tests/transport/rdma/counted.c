@@ -1,10 +1,19 @@
 /* The sends and receives that tests/transport/rdma/instructions counts. */
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
 #include <unistd.h>
 
 #include "harness/harness.h"
 #include "transport/rdma/stopped_clock.h"
+
+#if __has_include(<valgrind/callgrind.h>)
+#include <valgrind/callgrind.h>
+#else
+#define CALLGRIND_START_INSTRUMENTATION CHECK(!"built before valgrind was installed")
+#endif
 
 /* Of each kind of receive: twice the longest cycle of housekeeping. */
 #define ROUNDS 32
@@ -13,7 +22,7 @@
 #define LONG_DELAY 100
 #define DELAY_UNIT_US 10000
 
-/* The first byte asks for a delay before the echo. */
+/* The first byte asks for a delay before the echo. The second says that its lease will last. */
 static char message[64];
 
 /* The script knows these by name. */
@@ -42,71 +51,136 @@ __attribute__((noinline)) ssize_t counted_recv_late(int fd)
 	return size;
 }
 
+static bool is_udp;
+
+/* Leaves the clock stopped if the datagram went over RDMA. */
+static bool send_on_lasting_lease(int fd)
+{
+	const uint64_t before = status_of(fd).fast_bytes_sent;
+
+	clock_stop_for_all();
+	CHECK_EQ(send(fd, message, sizeof(message), 0), sizeof(message));
+	if (status_of(fd).fast_bytes_sent != before)
+		return true;
+	clock_restart();
+	return false;
+}
+
 static void echo(uint16_t port)
 {
+	const struct net_address address = net_address_for(NET_IPV4, port);
 	struct end end, other;
 
 	ends_init(&other, &end);
-	end.fd = net_connect(NET_IPV4, port);
-	end_make_fast(&end, false);
-	while (recv(end.fd, message, sizeof(message), 0) == sizeof(message)) {
+	if (is_udp) {
+		end.fd = net_socket(NET_IPV4, SOCK_DGRAM);
+		MUST(connect(end.fd, &address.any, address.size));
+		MUST(send(end.fd, message, sizeof(message), 0));
+	} else {
+		end.fd = net_connect(NET_IPV4, port);
+		end_make_fast(&end, false);
+	}
+	for (bool lasts = !is_udp;;) {
+		/* On a stopped clock, a spin would never look at the kernel's socket. */
+		while (is_udp && recv(end.fd, NULL, 0, MSG_PEEK | MSG_DONTWAIT) < 0)
+			usleep(1000);
+		CHECK_EQ(recv(end.fd, message, sizeof(message), 0), sizeof(message));
 		usleep((useconds_t)message[0] * DELAY_UNIT_US);
-		CHECK_EQ(send(end.fd, message, sizeof(message), 0), sizeof(message));
+		message[1] = lasts;
+		if (lasts || !status_of(end.fd).fast_bytes_received)
+			CHECK_EQ(send(end.fd, message, sizeof(message), 0), sizeof(message));
+		else
+			lasts = send_on_lasting_lease(end.fd);
 	}
 }
 
 /* It runs outside valgrind, and has a completion queue of its own. */
-static pid_t start_echo(const char *program, uint16_t port)
+static pid_t start_echo(char **argv, uint16_t port)
 {
 	const pid_t child = MUST(fork());
 	char text[8];
 
 	if (child)
 		return child;
+	prctl(PR_SET_PDEATHSIG, SIGKILL);
 	snprintf(text, sizeof(text), "%u", port);
-	return MUST(execl(program, program, text, NULL));
+	return MUST(execl(argv[0], argv[0], argv[1], text, NULL));
+}
+
+static int open_stream(char **argv, pid_t *child)
+{
+	const int listener = net_listen(NET_IPV4);
+	struct end end, other;
+
+	*child = start_echo(argv, net_port(listener));
+	ends_init(&end, &other);
+	end.fd = net_accept(listener);
+	end_make_fast(&end, true);
+	return end.fd;
+}
+
+static int open_flow(char **argv, pid_t *child)
+{
+	const int fd = net_socket(NET_IPV4, SOCK_DGRAM | SOCK_CLOEXEC);
+	struct net_address peer = { .size = sizeof(peer.storage) };
+
+	*child = start_echo(argv, net_bind(fd, NET_IPV4, 0));
+	MUST(recvfrom(fd, message, sizeof(message), 0, &peer.any, &peer.size));
+	MUST(connect(fd, &peer.any, peer.size));
+	for (bool lasts = false; !lasts; usleep(10000)) {
+		if (message[1])
+			lasts = send_on_lasting_lease(fd);
+		else
+			MUST(send(fd, message, sizeof(message), 0));
+		MUST(recv(fd, message, sizeof(message), 0));
+	}
+	return fd;
+}
+
+static void send_fast(int fd, char delay)
+{
+	const uint64_t before = status_of(fd).fast_bytes_sent;
+
+	message[0] = delay;
+	CHECK_EQ(counted_send(fd), sizeof(message));
+	CHECK_EQ(status_of(fd).fast_bytes_sent - before, sizeof(message));
 }
 
 static void count(int fd)
 {
-	struct traffic before;
-
-	clock_stop();
+	if (!is_udp)
+		clock_stop();
+	/* Only now, since no lease would outlast the files that callgrind writes. */
+	CALLGRIND_START_INSTRUMENTATION;
+	/* This one does the last upkeep. */
 	CHECK_EQ(send(fd, message, sizeof(message), 0), sizeof(message));
 	CHECK_EQ(recv(fd, message, sizeof(message), 0), sizeof(message));
-	before = traffic_of(fd);
 	for (int round = 0; round < ROUNDS; round++) {
-		message[0] = round < ROUNDS / 2 ? SHORT_DELAY : LONG_DELAY;
-		CHECK_EQ(counted_send(fd), sizeof(message));
+		send_fast(fd, round < ROUNDS / 2 ? SHORT_DELAY : LONG_DELAY);
 		CHECK_EQ(counted_recv_spinning(fd), sizeof(message));
 	}
-	message[0] = 0;
 	for (int round = 0; round < ROUNDS; round++) {
-		CHECK_EQ(counted_send(fd), sizeof(message));
-		do
-			usleep(20000);
-		while (counted_recv_late(fd) < 0);
+		/* Late enough that the send's own checks do not take the reply. */
+		send_fast(fd, 4 * SHORT_DELAY);
+		/* Otherwise shunt-rdma would take a datagram's completion first. */
+		while (counted_recv_late(fd) < 0)
+			usleep(is_udp ? 0 : 6 * SHORT_DELAY * DELAY_UNIT_US);
 	}
 	clock_restart();
-	traffic_check_sent(fd, &before, sizeof(message) * 2 * ROUNDS);
 }
 
+/* counted tcp|udp */
 int main(int argc, char **argv)
 {
-	struct end end, other;
-	int listener;
 	pid_t child;
 
-	if (argc > 1) {
-		echo((uint16_t)strtoul(argv[1], NULL, 10));
+	CHECK(argc > 1);
+	is_udp = !strcmp(argv[1], "udp");
+	if (argc > 2) {
+		echo((uint16_t)strtoul(argv[2], NULL, 10));
 		return 0;
 	}
-	listener = net_listen(NET_IPV4);
-	child = start_echo(argv[0], net_port(listener));
-	ends_init(&end, &other);
-	end.fd = net_accept(listener);
-	end_make_fast(&end, true);
-	count(end.fd);
-	close(end.fd);
-	return child_wait(child);
+	count((is_udp ? open_flow : open_stream)(argv, &child));
+	kill(child, SIGKILL);
+	return child_wait(child) != -SIGKILL;
 }

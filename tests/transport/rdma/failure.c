@@ -1,5 +1,6 @@
 /* A link that fails at one end, and how the stream goes on over the TCP connection. */
 #include <poll.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
@@ -10,7 +11,7 @@ static void fail_qp(const struct side *side)
 {
 	struct ibv_qp_attr attributes = { .qp_state = IBV_QPS_ERR };
 
-	CHECK_EQ(verbs.modify_qp(side_rc(side)->queues.qp, &attributes, IBV_QP_STATE), 0);
+	CHECK_EQ(verbs.modify_qp(side_rc(side)->queues.qp.handle, &attributes, IBV_QP_STATE), 0);
 }
 
 static void await_ends(const struct pair *pair)
@@ -31,6 +32,7 @@ static void fail_in_mid_stream(struct pair *pair)
 	writer = side_rc(&pair->dialler);
 	lock_take(&writer->lock);
 	writer->queues.send_depth = 0;
+	rc_end_shortcuts(writer);
 	lock_drop(&writer->lock);
 	CHECK_EQ(side_send(&pair->dialler, 3000), 0);
 	fail_qp(&pair->dialler);
@@ -160,6 +162,8 @@ TEST_IN_C(RcFailure, CompletionQueueErrorEndsTheLinksAndNewOnesWork)
 	struct pair pair;
 	struct rc *rc;
 
+	if (getenv("SHUNT_TEST_DEVICE"))
+		case_skip("a NIC refuses the requests that would overrun its completion queue");
 	pair_link(&pair);
 	pair_check_works(&pair);
 	rc = side_rc(&pair.dialler);
@@ -167,7 +171,7 @@ TEST_IN_C(RcFailure, CompletionQueueErrorEndsTheLinksAndNewOnesWork)
 	request.wr.rdma.remote_addr = rc->queues.peer.address;
 	request.wr.rdma.rkey = rc->queues.peer.key;
 	for (uint32_t i = 0; i < 4 * rc->queues.send_depth; i++)
-		if (ibv_post_send(rc->queues.qp, &request, &bad) || i % 16 == 0)
+		if (ibv_post_send(rc->queues.qp.handle, &request, &bad) || i % 16 == 0)
 			usleep(10000);
 	rc->connected = false;
 	lock_drop(&rc->lock);

@@ -88,7 +88,6 @@ static void peer_rings(struct rc *rc, struct input *input)
 	struct ibv_wc entry = { .opcode = IBV_WC_RECV_RDMA_WITH_IMM };
 
 	take(input, &entry.imm_data, sizeof(entry.imm_data));
-	entry.imm_data &= ~htonl(IMM_LAST);
 	entry.byte_len = (uint32_t)take_number(input);
 	rc->rx.reposted = rc->rx.imms_heard;
 	rc_received(&rc->cq_client, &entry, 1);
@@ -161,14 +160,17 @@ static void resume(struct rc *rc, struct input *input)
 
 static void fuzz_link(struct input *input)
 {
-	static uint8_t rx_data[RING_SIZE], tx_data[RING_SIZE];
+	static uint8_t rings[2 * RING_SIZE];
 	struct rc_controls controls = { 0 };
 	struct rc_scratch scratch = { 0 };
-	struct rc rc = { .link = { .rx = { &controls.rx, rx_data, RING_SIZE },
-				   .tx = { &controls.tx, tx_data, RING_SIZE } },
-			 .queues = { .scratch = &scratch, .receive_depth = DEPTH },
-			 .connected = true,
-			 .armed = true };
+	struct rc rc = {
+		.link = { .rx = { &controls.rx, rings, RING_SIZE },
+			  .tx = { &controls.tx, rings + RING_SIZE, RING_SIZE },
+			  .mapping = rings },
+		.queues = { .scratch = &scratch, .ring_size = RING_SIZE, .receive_depth = DEPTH },
+		.connected = true,
+		.armed = true
+	};
 
 	for (uint64_t steps = take_number(input) % 64; steps && !rc.broken; steps--) {
 		act(&rc, input);

@@ -47,6 +47,7 @@ enum reason side_try_offer(struct side *side)
 {
 	struct offer_request request = { .fd = side->fd,
 					 .policy = config.policy,
+					 .home = home_of_thread(),
 					 .waiters = &side->waiters };
 
 	CHECK_EQ(flow_of_socket(&request.flow, side->fd), 0);
@@ -114,6 +115,17 @@ int side_send(const struct side *side, size_t size)
 	pattern_fill(ring->data + offset, first, side->seed, position);
 	pattern_fill(ring->data, size - first, side->seed, position + first);
 	return side->link->ops->commit(side->link, size);
+}
+
+void side_lose_credits(const struct side *side)
+{
+	struct rc *rc = side_rc(side);
+
+	lock_take(&rc->lock);
+	rc->sending.granted -= rc_credits(rc);
+	rc->sending.flush_due = true;
+	rc_end_shortcuts(rc);
+	lock_drop(&rc->lock);
 }
 
 size_t side_drain(const struct side *side)

@@ -44,6 +44,8 @@ uint64_t side_tx_word(const struct side *side);
 void ring_open(const struct side *writer, const struct side *reader);
 /* Commits the next bytes of the pattern, waiting for room. Returns as commit does. */
 int side_send(const struct side *side, size_t size);
+/* Its next send goes at once, as a plain write and a note. */
+void side_lose_credits(const struct side *side);
 /* Checks and consumes what the ring holds now, and returns how much that was. */
 size_t side_drain(const struct side *side);
 /* Drains until the reader has that many bytes in all. */

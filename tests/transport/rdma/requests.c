@@ -11,7 +11,7 @@ static struct {
 	struct ibv_context_ops real;
 	struct rc *rc;
 	/* Numbers of work requests, as in struct rc_sending. */
-	uint32_t last_unheard_write, last_read;
+	uint32_t last_unheard_write, last_ring_write;
 	uint32_t notes, ring_writes, longest_read, reposts, reposted;
 	_Atomic uint32_t fruitful_polls;
 	_Atomic bool withholds_completions, raises_sigpipe;
@@ -30,15 +30,9 @@ static void check_note(const struct ibv_send_wr *request)
 	const struct rc_sending *sending = &seen.rc->sending;
 
 	seen.notes++;
-	if (test_has_soft_iwarp()) {
-		CHECK(!(request->send_flags & IBV_SEND_FENCE));
-		return;
-	}
-	if (note->writer_phase == WIRE_CLOSING && seen.last_read != sending->posted - 1)
-		CHECK_EQ(sending->proven, sending->posted - 1);
-	if (seen.last_unheard_write > sending->proven)
-		CHECK(seen.last_read > seen.last_unheard_write &&
-		      request->send_flags & IBV_SEND_FENCE);
+	CHECK(!(request->send_flags & IBV_SEND_FENCE));
+	CHECK(seen.last_unheard_write <= sending->proven);
+	CHECK(note->writer_phase != WIRE_CLOSING || seen.last_ring_write <= sending->proven);
 }
 
 static void note_request(const struct ibv_send_wr *request)
@@ -47,13 +41,13 @@ static void note_request(const struct ibv_send_wr *request)
 
 	CHECK(!request->next);
 	if (request->opcode == IBV_WR_RDMA_READ) {
-		seen.last_read = number;
 		seen.longest_read = (uint32_t)max_u64(seen.longest_read, request->sg_list->length);
 	} else if (request->opcode != IBV_WR_SEND && is_note(request)) {
 		check_note(request);
 		seen.last_unheard_write = number;
-	} else if (request->opcode != IBV_WR_SEND) {
+	} else if (request == &seen.rc->sending.request) {
 		seen.ring_writes++;
+		seen.last_ring_write = number;
 		if (request->opcode == IBV_WR_RDMA_WRITE && !seen.rc->queues.iwarp)
 			seen.last_unheard_write = number;
 	}
@@ -61,7 +55,7 @@ static void note_request(const struct ibv_send_wr *request)
 
 static int post_send(struct ibv_qp *qp, struct ibv_send_wr *request, struct ibv_send_wr **refused)
 {
-	if (qp == seen.rc->queues.qp)
+	if (qp == seen.rc->queues.qp.handle)
 		note_request(request);
 	if (seen.raises_sigpipe)
 		raise(SIGPIPE);
@@ -70,7 +64,7 @@ static int post_send(struct ibv_qp *qp, struct ibv_send_wr *request, struct ibv_
 
 static int post_recv(struct ibv_qp *qp, struct ibv_recv_wr *request, struct ibv_recv_wr **refused)
 {
-	if (qp == seen.rc->queues.qp) {
+	if (qp == seen.rc->queues.qp.handle) {
 		seen.reposts++;
 		for (const struct ibv_recv_wr *one = request; one; one = one->next)
 			seen.reposted++;
@@ -80,12 +74,16 @@ static int post_recv(struct ibv_qp *qp, struct ibv_recv_wr *request, struct ibv_
 
 static int poll_cq(struct ibv_cq *cq, int room, struct ibv_wc *entries)
 {
+	bool is_fruitful = false;
 	int count;
 
 	if (cq == seen.rc->queues.send_cq && seen.withholds_completions)
 		return 0;
 	count = seen.real.poll_cq(cq, room, entries);
-	seen.fruitful_polls += count > 0 && cq == shared_cq_handle(seen.rc->queues.receive_cq);
+	/* The other end's credits come by the same queue. */
+	for (int i = 0; i < count; i++)
+		is_fruitful |= entries[i].wr_id == (uintptr_t)&seen.rc->cq_client;
+	seen.fruitful_polls += is_fruitful;
 	return count;
 }
 
@@ -94,10 +92,12 @@ static void watch(struct pair *pair, const struct side *side)
 {
 	struct ibv_context_ops *ops;
 
+	settings_load_once();
+	config.rdma.send_depth = config.rdma.receive_depth = 64;
 	pair_link(pair);
 	pair_check_works(pair);
 	seen.rc = side_rc(side);
-	ops = &seen.rc->queues.qp->context->ops;
+	ops = &seen.rc->queues.qp.handle->context->ops;
 	seen.real = *ops;
 	atomic_thread_fence(memory_order_seq_cst);
 	ops->post_send = post_send;
@@ -117,11 +117,11 @@ TEST_IN_C(RcRequests, NoteNeverOvertakesWhatItTellsOf)
 	const struct side *a = &pair.dialler, *b = &pair.listener;
 
 	watch(&pair, a);
-	/* Nobody polls, so the credits run out. */
 	for (int i = 0; i < 200; i++) {
+		side_lose_credits(a);
 		send_many(a, 1);
 		lock_take(&seen.rc->lock);
-		AWAIT((rc_advance(seen.rc), !rc_send_queue_is_half_full(seen.rc)));
+		AWAIT((rc_advance(seen.rc), seen.rc->tx.told == seen.rc->tx.committed));
 		lock_drop(&seen.rc->lock);
 	}
 	side_receive_to(b, 3000);
@@ -193,17 +193,22 @@ TEST_IN_C(RcRequests, CompletionsArePolledInBatches)
 {
 	struct pair pair = { 0 };
 	struct rc *writer;
-	uint64_t ticket;
+	uint64_t ticket, heard;
 
 	watch(&pair, &pair.listener);
 	writer = side_rc(&pair.dialler);
-	send_many(&pair.dialler, 48);
+	send_many(&pair.dialler, 47);
 	lock_take(&writer->lock);
 	ticket = rc_announce(writer, NOTE_NONE);
 	AWAIT((rc_advance(writer), rc_is_proven(writer, ticket)));
 	lock_drop(&writer->lock);
-	side_receive_to(&pair.listener, 1480);
-	CHECK_EQ(seen.fruitful_polls, 3);
+	seen.fruitful_polls = 0;
+	heard = seen.rc->rx.imms_heard;
+	side_receive_to(&pair.listener, 1470);
+	/* On iWARP the later sends are merged. */
+	heard = seen.rc->rx.imms_heard - heard;
+	CHECK(heard >= (seen.rc->queues.iwarp ? 2 : 47));
+	CHECK_EQ(seen.fruitful_polls, (heard + 15) / 16);
 }
 
 /* A port limits the size of a message, and rdma.timeout the time that one may take. */
@@ -233,33 +238,43 @@ TEST_IN_C(RcRequests, LongPullIsCutIntoPieces)
 	side_check_healthy(b);
 }
 
-/* A writer that is away polls no queue, so it would never see credits that came with an immediate.
+/* The writer's thread is gone for good, and the reader's has a queue of its own, which it ignores.
  */
-TEST_IN_C(RcCredits, StarvedWriterGetsThemInANoteEvenBehindOtherBytes)
+static void send_past_credits(struct pair *pair, int count)
 {
-	struct rc *writer, *reader;
-	struct pair pair;
-	uint64_t before;
+	settings_load_once();
+	config.rdma.receive_depth = 8;
+	/* With 256, a queue lands at the one offset that Soft-iWARP's provider refuses. */
+	config.rdma.send_depth = 64;
+	pair_connect(pair);
+	side_offer(&pair->listener);
+	own_home <<= 1;
+	side_offer(&pair->dialler);
+	CHECK_EQ(side_collect(&pair->dialler), REASON_NONE);
+	CHECK_EQ(side_collect(&pair->listener), REASON_NONE);
+	ring_open(&pair->dialler, &pair->listener);
+	send_many(&pair->dialler, count);
+}
 
-	pair_link(&pair);
-	ring_open(&pair.dialler, &pair.listener);
-	ring_open(&pair.listener, &pair.dialler);
+/* So that they outlast their writer. */
+TEST_IN_C(RcCredits, BytesWithoutOneReachTheReadersMemoryByThemselves)
+{
+	struct pair pair;
+	const volatile struct wire_note *note;
+
+	send_past_credits(&pair, 100);
+	note = &side_rc(&pair.listener)->queues.scratch->control.note;
+	AWAIT(note->quiet_tail + side_rc(&pair.listener)->rx.rung_bytes >= 900);
+	side_receive_to(&pair.listener, 1000);
+}
+
+TEST_IN_C(RcCredits, ComeBackToAWriterThatIsAway)
+{
+	struct pair pair;
+	struct rc *writer;
+
+	send_past_credits(&pair, 100);
 	writer = side_rc(&pair.dialler);
-	reader = side_rc(&pair.listener);
-	lock_take(&writer->lock);
-	rc_advance(writer);
-	before = writer->peer.quiet_receives;
-	writer->sending.granted -= rc_credits(writer) - 1;
-	lock_drop(&writer->lock);
-	CHECK_EQ(side_send(&pair.dialler, 1), 0);
-	/* As if a send had found the queue full, so that an immediate leaves before the note. */
-	lock_take(&reader->lock);
-	reader->tx.intent = ++reader->tx.committed;
-	lock_drop(&reader->lock);
-	side_receive_to(&pair.listener, 1);
-	AWAIT(side_rx_word(&pair.listener) && !reader->rx.starved);
-	lock_take(&writer->lock);
-	rc_read_note(writer);
-	CHECK(writer->peer.quiet_receives > before);
-	lock_drop(&writer->lock);
+	side_receive_to(&pair.listener, 1000);
+	AWAIT(rc_credits(writer) && !rc_has_backlog(writer));
 }

@@ -23,7 +23,7 @@ static struct ibv_qp_attr query_qp(const struct side *side, struct ibv_qp_cap *c
 	struct ibv_qp_init_attr initial = { 0 };
 	struct ibv_qp_attr attributes = { 0 };
 
-	CHECK_EQ(query(side_rc(side)->queues.qp, &attributes,
+	CHECK_EQ(query(side_rc(side)->queues.qp.handle, &attributes,
 		       IBV_QP_CAP | IBV_QP_AV | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT, &initial),
 		 0);
 	*cap = attributes.cap;
@@ -60,7 +60,7 @@ TEST_IN_C(RcResources, OptionsReachTheQueuePair)
 		struct ibv_qp_cap cap;
 		const struct ibv_qp_attr attributes = query_qp(side, &cap);
 
-		CHECK(cap.max_send_wr >= 256 && cap.max_send_wr < 512 && cap.max_recv_wr >= 512);
+		CHECK(cap.max_send_wr >= 255 && cap.max_send_wr < 512 && cap.max_recv_wr >= 512);
 		CHECK_EQ(side->link->rx.size, 8192);
 		/* iWARP has TCP's timers. */
 		if (side_rc(side)->queues.iwarp)
@@ -108,9 +108,9 @@ TEST_IN_C(RcResources, InlineSizeIsCutToWhatTheDeviceAllows)
 		pair_link(&pair);
 		pair_check_works(&pair);
 		query_qp(&pair.dialler, &cap);
-		used = side_rc(&pair.dialler)->queues.inline_size;
-		CHECK(used <= cap.max_inline_data);
-		CHECK(sizes[i] < 1024 ? used == sizes[i] : used >= 64 && used < 1024);
+		used = side_rc(&pair.dialler)->queues.qp.inline_size;
+		CHECK(used >= min_u64(sizes[i], 64) && used <= cap.max_inline_data);
+		CHECK(sizes[i] ? used < 1024 : !used);
 	}
 }
 
@@ -200,6 +200,7 @@ TEST_IN_C(RcResources, SendsThatFindTheQueueFullAreMerged)
 	lock_take(&writer->lock);
 	depth = writer->queues.send_depth;
 	writer->queues.send_depth = 0;
+	rc_end_shortcuts(writer);
 	posted = writer->sending.posted;
 	lock_drop(&writer->lock);
 	for (int i = 0; i < 200; i++)
@@ -299,7 +300,7 @@ TEST_IN_C(RcResources, QpThatOutlivesItsLinkHarmsNoOther)
 
 	pair_link(&pair);
 	pair_link(&other);
-	qp = side_rc(&pair.listener)->queues.qp;
+	qp = side_rc(&pair.listener)->queues.qp.handle;
 	memory = pair.listener.link->mapping;
 	real = verbs;
 	verbs.modify_qp = refuse_to_modify;

@@ -146,10 +146,15 @@ TEST_IN_C(RcRounds, SleeperIsWokenWhenReceivesRunOut)
 
 	settings_load_once();
 	config.rdma.receive_depth = 8;
+	/* With 256, a queue lands at the one offset that Soft-iWARP's provider refuses. */
+	config.rdma.send_depth = 64;
 	pair_link(&pair);
 	ring_open(a, b);
 	wait_queue_add(&pair.listener.waiters, &counter);
 	for (int burst = 0; burst < 60; burst++) {
+		/* Before this, credits may always have come back in time. */
+		if (burst >= 50)
+			side_lose_credits(a);
 		for (size_t i = random_below(&seed, 20); i-- > 0; sent++)
 			CHECK_EQ(side_send(a, 1), 0);
 		for (;;) {

@@ -7,13 +7,14 @@
 #include "base/compiler.h"
 
 static _Thread_local bool is_stopped;
-static _Thread_local struct timespec stop_time;
+static _Atomic bool is_stopped_for_all;
+static struct timespec stop_time;
 
 EXPORT int clock_gettime(clockid_t clock, struct timespec *time)
 {
 	static _Atomic(__typeof__(clock_gettime) *) real;
 
-	if (is_stopped) {
+	if (is_stopped || is_stopped_for_all) {
 		*time = stop_time;
 		return 0;
 	}
@@ -36,7 +37,14 @@ void clock_stop(void)
 	is_stopped = true;
 }
 
+void clock_stop_for_all(void)
+{
+	clock_stop();
+	is_stopped_for_all = true;
+}
+
 void clock_restart(void)
 {
 	is_stopped = false;
+	is_stopped_for_all = false;
 }

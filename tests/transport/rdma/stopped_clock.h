@@ -6,4 +6,6 @@
 
 /* For the calling thread. */
 void clock_stop(void);
+/* For Shunt's own threads too, so that a lease neither lapses nor is renewed. */
+void clock_stop_for_all(void);
 void clock_restart(void);

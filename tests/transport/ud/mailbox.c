@@ -44,7 +44,10 @@ struct endpoint endpoint_group(uint8_t number)
 	struct endpoint group = endpoint_here(NET_IPV4);
 	const uint8_t address[] = { 239, (uint8_t)(group.address[15] * 32 + number),
 				    (uint8_t)(case_port() >> 8), (uint8_t)case_port() };
+	const char *model = getenv("SHUNT_TEST_DEVICE");
 
+	if (model && !strcmp(model, "bnxt_re"))
+		case_skip("bnxt_re has no multicast");
 	memcpy(group.address + 12, address, sizeof(address));
 	return group;
 }
@@ -129,10 +132,26 @@ struct mailbox *mailbox_listen(struct endpoint local)
 	return mailbox;
 }
 
+/* The kernel has joined by the time that a socket asks the transport, and on RoCE that counts. */
+static void join_in_kernel(const struct endpoint *group)
+{
+	static int fds[2];
+	struct group_req request = { .gr_interface = (uint32_t)interface_here() };
+	const socklen_t size = endpoint_to_sockaddr(group, &request.gr_group);
+	const bool is_ipv4 = size == sizeof(struct sockaddr_in);
+
+	if (!fds[is_ipv4])
+		fds[is_ipv4] = MUST(socket(request.gr_group.ss_family, SOCK_DGRAM, 0));
+	CHECK(!setsockopt(fds[is_ipv4], is_ipv4 ? SOL_IP : SOL_IPV6, MCAST_JOIN_GROUP, &request,
+			  sizeof(request)) ||
+	      errno == EADDRINUSE);
+}
+
 struct membership membership_of(struct endpoint group)
 {
 	struct membership membership = { group, interface_here(), endpoint_here(NET_IPV4) };
 
+	join_in_kernel(&group);
 	membership.local.port = 0;
 	return membership;
 }

@@ -57,3 +57,14 @@ struct tx_channel *tx_channel_open(struct endpoint destination);
 bool tx_channel_try_send(struct tx_channel *tx, uint64_t number, size_t size, uint32_t flags);
 /* The same, waiting out the lapses that a busy machine causes. */
 void tx_channel_send(struct tx_channel *tx, uint64_t number, size_t size, uint32_t flags);
+
+/* The main thread's, which is the first to have a home. */
+static inline struct ud_share *own_share(void)
+{
+	return ud_share_of(1);
+}
+
+static inline struct ud_port *own_port(void)
+{
+	return container_of(own_share()->ports.next, struct ud_port, node);
+}

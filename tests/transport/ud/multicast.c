@@ -45,7 +45,7 @@ TEST_IN_C(UdGroup, AnEthernetDatagramIsOnePacketWhereTheMtuAllows)
 {
 	struct mailbox *mailbox = mailbox_join(endpoint_group(0));
 	struct tx_channel *tx = tx_channel_open(endpoint_group(0));
-	const struct ud_port *ud_port = container_of(ud_ports.next, struct ud_port, node);
+	const struct ud_port *ud_port = own_port();
 
 	for (size_t size = 1316; size <= 1472; size += 1472 - 1316) {
 		const uint64_t before = ud_port->posted;
@@ -110,9 +110,9 @@ TEST_IN_C(UdGroup, AMemberHearsThatItsQueuePairFailed)
 {
 	struct mailbox *mailbox = mailbox_join(endpoint_group(0));
 
-	lock_take(&ud_receive_lock);
-	ud_port_fail(container_of(ud_ports.next, struct ud_port, node), "a test", 0);
-	lock_drop(&ud_receive_lock);
+	lock_take(&own_share()->receive_lock);
+	ud_port_fail(own_port(), "a test", 0);
+	lock_drop(&own_share()->receive_lock);
 	AWAIT(mailbox->rx->ops->state(mailbox->rx) == REASON_LINK_FAILED);
 	mailbox->rx->ops->close(mailbox->rx);
 	mailbox = mailbox_join(endpoint_group(0));
@@ -164,7 +164,7 @@ static int poll_slowly(struct ibv_cq *cq, int room, struct ibv_wc *entries)
 	static int fragments;
 	int count;
 
-	if (cq != container_of(ud_ports.next, struct ud_port, node)->receive_cq)
+	if (cq != own_port()->receive_cq)
 		return real_poll(cq, room, entries);
 	if (fragments == 1) {
 		fragments++;
@@ -186,13 +186,16 @@ TEST_IN_C(UdGroup, AProcessThatDoesNotRunLosesNeitherItsJoinNorItsFragments)
 	config.rdma.timeout = SECOND;
 	real_join = cm.join_multicast_ex;
 	cm.join_multicast_ex = join_slowly;
+	/* Only on InfiniBand does a member ask the fabric. */
+	own_port()->ethernet = false;
 	mailbox = mailbox_join(endpoint_group(0));
+	own_port()->ethernet = true;
 
-	lock_take(&ud_receive_lock);
-	ops = &container_of(ud_ports.next, struct ud_port, node)->qp->context->ops;
+	lock_take(&own_share()->receive_lock);
+	ops = &own_port()->qp.handle->context->ops;
 	real_poll = ops->poll_cq;
 	ops->poll_cq = poll_slowly;
-	lock_drop(&ud_receive_lock);
+	lock_drop(&own_share()->receive_lock);
 	tx_channel_send(tx, 0, 3000, 0);
 	mailbox_expect(mailbox, 0, 3000);
 }

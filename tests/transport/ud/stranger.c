@@ -22,8 +22,7 @@ struct stranger *stranger_new(void)
 	/* This keeps the library where `cm` points, whenever the worker reloads it. */
 	static void *library;
 	struct ibv_qp_init_attr attributes = { .cap = { 1, STRANGER_RECEIVES, 1, 1, 0 },
-					       .qp_type = IBV_QPT_UD,
-					       .sq_sig_all = 1 };
+					       .qp_type = IBV_QPT_UD };
 	struct stranger *stranger = calloc(1, sizeof(*stranger));
 	__typeof__(rdma_create_qp) *create_qp;
 
@@ -166,6 +165,7 @@ void stranger_send(struct stranger *stranger, const void *packet, size_t size)
 	struct ibv_send_wr request = { .sg_list = &piece,
 				       .num_sge = size != 0,
 				       .opcode = IBV_WR_SEND,
+				       .send_flags = IBV_SEND_SIGNALED,
 				       .wr.ud = { stranger->target.ah, stranger->target.qp_num,
 						  RDMA_UDP_QKEY } };
 	struct ibv_send_wr *bad;
@@ -195,6 +195,6 @@ void stranger_turn_back(struct stranger *stranger)
 	memcpy(&grh, stranger->slots[stranger->completion.wr_id], sizeof(grh));
 	stranger->target.ah = verbs.create_ah_from_wc(stranger->id->pd, &stranger->completion, &grh,
 						      stranger->id->port_num);
-	stranger->target.qp_num = stranger->completion.src_qp;
+	stranger->target.qp_num = stranger->lookup.question.qp_num;
 	CHECK(stranger->target.ah);
 }

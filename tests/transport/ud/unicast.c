@@ -1,13 +1,16 @@
 /* Lookups, leases and datagrams between two honest ends. */
 #include <arpa/inet.h>
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
 #include "base/at_fork.h"
 #include "base/ownfd.h"
+#include "base/sys.h"
 #include "stats/stats.h"
+#include "transport/rdma/device/pinned.h"
 #include "transport/rdma/transport.h"
 #include "transport/ud/mailbox.h"
 
@@ -83,7 +86,7 @@ TEST_IN_C(Ud, OnlyAReaderThatKeepsUpGivesCredit)
 		mailbox_expect(mailbox, i, 100);
 	}
 	CHECK_EQ(inner->credit, 0);
-	ud_ports_drain();
+	ud_share_drain(own_share());
 	mailbox->lags = false;
 	tx_channel_send(tx, 20, 100, 0);
 	AWAIT(inner->credit > 21);
@@ -118,11 +121,11 @@ TEST_IN_C(Ud, WhatTheDeviceHasNoRoomForIsCounted)
 	while (sent <= 16) {
 		CHECK_EQ(tx_channel_settle(tx), REASON_NONE);
 		/* As if the receiving process stood still. */
-		lock_take(&ud_receive_lock);
+		lock_take(&own_share()->receive_lock);
 		for (int i = 0; i < 40; i++)
 			sent += tx_channel_try_send(tx, 0, 10, 0);
 		tx->ops->bypass(tx);
-		lock_drop(&ud_receive_lock);
+		lock_drop(&own_share()->receive_lock);
 	}
 	AWAIT(mailbox->count + mailbox->lost >= sent);
 	CHECK_EQ(mailbox->count + mailbox->lost, sent);
@@ -291,11 +294,9 @@ TEST_IN_C(Ud, AFailedQueuePairEndsItsTxChannelsAndIsReplaced)
 	struct tx_channel *tx = tx_channel_open(endpoint_here(NET_IPV4));
 	struct ibv_qp_attr broken = { .qp_state = IBV_QPS_ERR };
 
-	lock_take(&ud_receive_lock);
-	CHECK_EQ(verbs.modify_qp(container_of(ud_ports.next, struct ud_port, node)->qp, &broken,
-				 IBV_QP_STATE),
-		 0);
-	lock_drop(&ud_receive_lock);
+	lock_take(&own_share()->receive_lock);
+	CHECK_EQ(verbs.modify_qp(own_port()->qp.handle, &broken, IBV_QP_STATE), 0);
+	lock_drop(&own_share()->receive_lock);
 	CHECK_EQ(tx_channel_await_end(tx), REASON_LINK_FAILED);
 	CHECK(!tx_channel_try_send(tx, 0, 10, 0));
 	tx_channel_send(tx_channel_open(endpoint_here(NET_IPV4)), 1, 10, 0);
@@ -332,6 +333,42 @@ TEST_IN_C(Ud, SuspendingGivesEverythingBackAndAnotherUserCanGoOn)
 	CHECK_EQ(folder_size("/proc/self/fd"), descriptors);
 }
 
+static void *listen_and_be_heard(void *port_offset)
+{
+	struct endpoint here = endpoint_here(NET_IPV4);
+	struct mailbox *mailbox;
+
+	here.port = htons((uint16_t)(ntohs(here.port) + *(const int *)port_offset));
+	mailbox = mailbox_listen(here);
+	tx_channel_send(tx_channel_open(here), 0, 10, 0);
+	mailbox_expect(mailbox, 0, 10);
+	return NULL;
+}
+
+TEST_IN_C(Ud, AThreadSharesAPortWhenOthersHaveLockedTheMemory)
+{
+	const size_t size = 5 << 20;
+	pthread_t thread;
+	long pinned;
+
+	process_limit(RLIMIT_MEMLOCK, 8 << 20);
+	MUST(setuid(65532));
+	listen_and_be_heard(&(int){ 0 });
+	CHECK(verbs.reg_mr(own_port()->qp.pd, sys_map(size, -1), size, 0));
+	pinned = process_status("VmPin");
+	CHECK_EQ(pthread_create(&thread, NULL, listen_and_be_heard, &(int){ 10000 }), 0);
+	CHECK_EQ(pthread_join(thread, NULL), 0);
+	CHECK_EQ(process_status("VmPin"), pinned);
+}
+
+TEST_IN_C(Ud, TheLimitOnLockedMemoryHoldsForRootOfAUserNamespace)
+{
+	process_limit(RLIMIT_MEMLOCK, 1 << 20);
+	CHECK_EQ(pinned_limit(), SIZE_MAX);
+	MUST(unshare(CLONE_NEWUSER));
+	CHECK_EQ(pinned_limit(), 1 << 20);
+}
+
 TEST_IN_C(Ud, TooLittleLockedMemoryIsNamed)
 {
 	process_limit(RLIMIT_MEMLOCK, 64 << 10);
@@ -361,11 +398,11 @@ TEST_IN_C(Ud, ReceivesAreRepostedInBatches)
 	struct tx_channel *tx = tx_channel_open(endpoint_here(NET_IPV4));
 	struct ibv_context_ops *ops;
 
-	lock_take(&ud_receive_lock);
-	ops = &container_of(ud_ports.next, struct ud_port, node)->qp->context->ops;
+	lock_take(&own_share()->receive_lock);
+	ops = &own_port()->qp.handle->context->ops;
 	real_post_recv = ops->post_recv;
 	ops->post_recv = count_reposts;
-	lock_drop(&ud_receive_lock);
+	lock_drop(&own_share()->receive_lock);
 	for (uint64_t i = 0; i <= 4 * (uint64_t)UD_PORT_RECEIVE_BATCH; i++) {
 		tx_channel_send(tx, i, 10, 0);
 		mailbox_expect(mailbox, i, 10);

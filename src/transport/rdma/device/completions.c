@@ -6,16 +6,23 @@
 #include "base/sys.h"
 #include "reactor/fd_copy.h"
 #include "transport/rdma/device/cq_source.h"
+#include "transport/rdma/device/pinned.h"
 
-/* Queues are pinned memory, so the first is small. Each further one is four times the last. */
-#define FIRST_ENTRIES UINT32_C(1024)
+/* Only one queue keeps its clients' order, so it has room for many if memory may be pinned. */
+#define LIMIT_SHARE 24
 #define MOST_ENTRIES UINT32_C(16384)
 #define POLL_BATCH 16
 
 struct shared_cq {
 	alignas(CACHE_LINE) struct lock lock;
+	bool reads_times;
 	struct ibv_cq *cq; /* NULL while the object is free */
-	uint32_t capacity, reserved;
+	struct poller poller;
+	uint32_t capacity, reserved, home;
+	_Atomic uint32_t last_user;
+	/* The same queue, where the device has a clock. */
+	struct ibv_cq_ex *timed_cq;
+	const struct device_clock *clock;
 	struct cq_source source;
 	struct list node;
 };
@@ -53,7 +60,23 @@ static struct cq_client *client_of(const struct ibv_wc *entry)
 
 static int poll_batch(const struct shared_cq *queue, struct ibv_wc *entries)
 {
-	return likely(queue->cq) ? ibv_poll_cq(queue->cq, POLL_BATCH, entries) : 0;
+	return ibv_poll_cq(queue->cq, POLL_BATCH, entries);
+}
+
+static NOINLINE void deliver_with_times(const struct shared_cq *queue)
+{
+	struct ibv_wc entry;
+	uint64_t time;
+
+	for (uint32_t done = 0; done < MOST_ENTRIES &&
+				device_clock_poll(queue->clock, queue->timed_cq, &entry, &time) > 0;
+	     done++) {
+		struct cq_client *client = client_of(&entry);
+
+		store_relaxed(&client->device_time, time);
+		client->received(client, &entry, 1);
+		store_relaxed(&client->device_time, 0);
+	}
 }
 
 /* Goes on from a batch. Bounded, since a peer can keep the queue from ever being empty. */
@@ -77,8 +100,15 @@ static NOINLINE void deliver_many(const struct shared_cq *queue, struct ibv_wc *
 static ALWAYS_INLINE void deliver_all(const struct shared_cq *queue)
 {
 	struct ibv_wc entries[POLL_BATCH];
-	const int count = poll_batch(queue, entries);
+	int count;
 
+	if (unlikely(!queue->cq))
+		return;
+	if (unlikely(queue->reads_times)) {
+		deliver_with_times(queue);
+		return;
+	}
+	count = poll_batch(queue, entries);
 	if (likely(count == 1))
 		client_of(entries)->received(client_of(entries), entries, 1);
 	else if (count > 0)
@@ -87,10 +117,11 @@ static ALWAYS_INLINE void deliver_all(const struct shared_cq *queue)
 
 void shared_cq_poll(struct shared_cq *queue)
 {
-	if (!lock_try(&queue->lock))
+	poller_note_use(&queue->poller);
+	if (!lock_try_shared(&queue->lock))
 		return;
 	deliver_all(queue);
-	lock_drop(&queue->lock);
+	lock_drop_shared(&queue->lock);
 }
 
 void shared_cq_drain(struct shared_cq *queue)
@@ -100,9 +131,9 @@ void shared_cq_drain(struct shared_cq *queue)
 	lock_drop(&queue->lock);
 }
 
-static void collect(struct reactor_source *source)
+static void poll_queue(struct poller *poller, bool waits)
 {
-	shared_cq_drain(container_of(source, struct shared_cq, source.reactor));
+	(waits ? shared_cq_drain : shared_cq_poll)(container_of(poller, struct shared_cq, poller));
 }
 
 static void read_channel(struct reactor_fd *entry, uint32_t events)
@@ -125,14 +156,16 @@ static void read_channel(struct reactor_fd *entry, uint32_t events)
 	verbs_leave(guard);
 }
 
-int completions_open(struct completions *set, struct ibv_context *context, uint32_t max_entries)
+int completions_open(struct completions *set, struct ibv_context *context,
+		     const struct device_clock *clock, uint32_t max_entries)
 {
 	int error = channel_open(context, &set->channel);
 
 	if (error)
 		return error;
 	set->context = context;
-	set->max_entries = (uint32_t)min_u64(max_entries, MOST_ENTRIES);
+	set->clock = clock;
+	set->max_entries = max_entries;
 	set->reactor_fd = (struct reactor_fd){ &set->channel->fd, EPOLLIN, read_channel };
 	list_init(&set->queues);
 	lock_take(&reactor_lock);
@@ -156,16 +189,29 @@ void completions_close(struct completions *set)
 		lock_take(&queue->lock);
 		verbs.destroy_cq(queue->cq);
 		queue->cq = NULL;
+		queue->reads_times = false;
 		lock_drop(&queue->lock);
 		pool_free(&queue_pool, queue);
 	}
 	channel_close(set->channel);
 }
 
-static struct shared_cq *add_queue(struct completions *set, uint32_t entries)
+/* One less than a power of two: mlx5 and others add one, and round that up. */
+static uint32_t choose_capacity(const struct completions *set, uint32_t entries)
 {
-	const uint64_t usual = (uint64_t)FIRST_ENTRIES << 2 * min_u64(set->queue_count, 2);
-	const uint32_t capacity = (uint32_t)max_u64(entries, min_u64(usual, set->max_entries));
+	/* Further homes are likely to have one thread's few connections each. */
+	const uint32_t most = set->queue_count ? MOST_ENTRIES / 4 : MOST_ENTRIES;
+	const uint64_t wanted = min_u64(pinned_room() / LIMIT_SHARE / PINNED_CQ_ENTRY, most);
+	uint32_t size = 1;
+
+	while (size <= entries || 2 * (uint64_t)size <= wanted)
+		size *= 2;
+	return (uint32_t)min_u64(size - 1, set->max_entries);
+}
+
+static struct shared_cq *add_queue(struct completions *set, uint32_t entries, uint32_t home)
+{
+	const uint32_t capacity = choose_capacity(set, entries);
 	struct shared_cq *queue = pool_alloc(&queue_pool);
 	struct ibv_cq *cq;
 
@@ -173,7 +219,9 @@ static struct shared_cq *add_queue(struct completions *set, uint32_t entries)
 		errno = ENOMEM;
 		return NULL;
 	}
-	cq = verbs.create_cq(set->context, (int)capacity, queue, set->channel, 0);
+	queue->timed_cq = device_clock_create_cq(set->clock, capacity, queue, set->channel);
+	cq = queue->timed_cq ? ibv_cq_ex_to_cq(queue->timed_cq)
+			     : verbs.create_cq(set->context, (int)capacity, queue, set->channel, 0);
 	if (!cq) {
 		pool_free(&queue_pool, queue);
 		return NULL;
@@ -181,9 +229,11 @@ static struct shared_cq *add_queue(struct completions *set, uint32_t entries)
 	lock_take(&queue->lock);
 	queue->cq = cq;
 	lock_drop(&queue->lock);
+	queue->poller.poll = poll_queue;
+	queue->poller.homes = queue->home = home;
+	queue->clock = set->clock;
 	queue->capacity = capacity;
-	queue->reserved = entries;
-	cq_source_init(&queue->source, cq, collect);
+	cq_source_init(&queue->source, cq, &queue->poller);
 	list_append(&set->queues, &queue->node);
 	lock_take(&reactor_lock);
 	set->queue_count++;
@@ -192,17 +242,30 @@ static struct shared_cq *add_queue(struct completions *set, uint32_t entries)
 	return queue;
 }
 
-struct shared_cq *shared_cq_reserve(struct completions *set, uint32_t entries)
+static struct shared_cq *find_room(const struct completions *set, uint32_t entries, uint32_t homes)
 {
 	list_for_each(node, &set->queues) {
 		struct shared_cq *queue = container_of(node, struct shared_cq, node);
 
-		if (queue->capacity - queue->reserved >= entries) {
-			queue->reserved += entries;
+		if (queue->home & homes && queue->capacity - queue->reserved >= entries &&
+		    (!queue->timed_cq || set->clock->mask))
 			return queue;
-		}
 	}
-	return add_queue(set, entries);
+	return NULL;
+}
+
+struct shared_cq *shared_cq_reserve(struct completions *set, uint32_t entries, uint32_t home)
+{
+	struct shared_cq *queue = find_room(set, entries, home);
+
+	if (!queue)
+		queue = add_queue(set, entries, home);
+	/* A shared lock is better than the kernel. */
+	if (!queue)
+		queue = find_room(set, entries, UINT32_MAX);
+	if (queue)
+		queue->reserved += entries;
+	return queue;
 }
 
 void shared_cq_release(struct shared_cq *queue, uint32_t entries)
@@ -226,4 +289,24 @@ void shared_cq_ignore(struct shared_cq *queue, struct cq_client *client)
 struct ibv_cq *shared_cq_handle(const struct shared_cq *queue)
 {
 	return queue->cq;
+}
+
+bool shared_cq_has_clock(const struct shared_cq *queue)
+{
+	return queue->timed_cq;
+}
+
+void shared_cq_want_times(struct shared_cq *queue)
+{
+	lock_take(&queue->lock);
+	queue->reads_times = queue->cq && queue->timed_cq;
+	lock_drop(&queue->lock);
+}
+
+bool shared_cq_is_contended(struct shared_cq *queue, uint32_t home)
+{
+	if (load_relaxed(&queue->last_user) == home)
+		return false;
+	store_relaxed(&queue->last_user, home);
+	return true;
 }

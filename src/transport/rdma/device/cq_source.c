@@ -19,22 +19,27 @@ static void arm(struct reactor_source *reactor)
 	cq_source_arm(container_of(reactor, struct cq_source, reactor));
 }
 
+static void collect(struct reactor_source *reactor)
+{
+	reactor->poller->poll(reactor->poller, true);
+}
+
 static void retry(struct job *job)
 {
 	struct cq_source *source = container_of(job, struct cq_source, retry);
 
 	lock_take(&reactor_lock);
 	cq_source_arm(source);
-	source->reactor.collect(&source->reactor);
+	collect(&source->reactor);
 	lock_drop(&reactor_lock);
 }
 
-void cq_source_init(struct cq_source *source, struct ibv_cq *cq,
-		    void (*collect)(struct reactor_source *source))
+void cq_source_init(struct cq_source *source, struct ibv_cq *cq, struct poller *poller)
 {
-	*source = (struct cq_source){ .reactor = { .collect = collect, .arm = arm },
-				      .cq = cq,
-				      .retry.run = retry };
+	*source =
+		(struct cq_source){ .reactor = { .poller = poller, .collect = collect, .arm = arm },
+				    .cq = cq,
+				    .retry.run = retry };
 }
 
 void cq_source_remove(struct cq_source *source)

@@ -11,8 +11,7 @@ struct cq_source {
 	struct job retry;
 };
 
-void cq_source_init(struct cq_source *source, struct ibv_cq *cq,
-		    void (*collect)(struct reactor_source *source));
+void cq_source_init(struct cq_source *source, struct ibv_cq *cq, struct poller *poller);
 /* Needs reactor_lock. While the device refuses, the worker collects in the event's place. */
 void cq_source_arm(struct cq_source *source);
 /* For the worker, with reactor_lock. */

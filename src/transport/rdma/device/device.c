@@ -16,6 +16,10 @@
 #define MAX_CM_CONTEXTS 64
 #define REMOVAL_INTERVAL (250 * MILLISECOND)
 #define SYSFS_CLASS "/sys/class/infiniband_verbs"
+#define ACK_TIMEOUT_UNIT UINT64_C(4096)
+#define LOSSES_SURVIVED 3
+
+_Atomic uint64_t rdma_automatic_timeout = 750 * MILLISECOND;
 
 static struct pool device_pool = POOL_INIT(struct device);
 static struct list devices = LIST_INIT(devices);
@@ -177,6 +181,20 @@ static void look_for_removals(struct job *job)
 	worker_post(job, clock_now() + REMOVAL_INTERVAL);
 }
 
+/* ConnectX raises a QP's ACK timeout to its own delay, and then waits twice as long. */
+static void allow_for_resends(const struct device *device)
+{
+	const uint8_t floor = device->limits.local_ca_ack_delay % 32;
+	const uint64_t resend_time = device_is_connectx(device)
+					     ? 2 * ACK_TIMEOUT_UNIT
+						       << max_u64(config.rdma.ack_timeout, floor)
+					     : ACK_TIMEOUT_UNIT << config.rdma.ack_timeout;
+
+	if (!device->iwarp)
+		rdma_automatic_timeout =
+			max_u64(rdma_automatic_timeout, (LOSSES_SURVIVED + 1) * resend_time);
+}
+
 static int device_open(struct device *device, const struct rdma_cm_id *id)
 {
 	int error;
@@ -197,9 +215,13 @@ static int device_open(struct device *device, const struct rdma_cm_id *id)
 	if (!error)
 		error = worker_watch(device->worker_channel->fd, &device->channel_job);
 	if (!error)
-		error = completions_open(&device->completions, device->context,
+		error = completions_open(&device->completions, device->context, &device->clock,
 					 (uint32_t)device->limits.max_cqe);
-	return error;
+	if (error)
+		return error;
+	device_clock_init(&device->clock, device->context, device_is_mlx5(device));
+	allow_for_resends(device);
+	return 0;
 }
 
 enum reason device_get(const struct rdma_cm_id *id, struct device **result)
@@ -254,20 +276,17 @@ uint8_t device_port_mtu(const struct device *device, uint8_t number)
 	return device_query_port(device, number, &port) ? 0 : (uint8_t)port.active_mtu;
 }
 
-struct ibv_qp *device_create_qp(struct ibv_pd *pd, const struct ibv_qp_init_attr *wanted,
-				uint32_t *inline_size)
+uint64_t device_port_speed(const struct device *device, uint8_t number)
 {
-	/* No call gives a device's limit on inline data, and no error is set aside for it. */
-	for (uint32_t size = (uint32_t)config.rdma.inline_size;; size /= 2) {
-		struct ibv_qp_init_attr attributes = *wanted;
-		struct ibv_qp *qp;
+	/* Each is given as one bit. A lane's speed is in Mbit/s. */
+	static const uint32_t speeds[] = { 2500, 5000, 10000, 10000, 14000, 25000, 50000, 100000 };
+	static const uint8_t lanes[] = { 1, 4, 8, 12, 2, 0, 0, 0 };
+	struct ibv_port_attr port;
 
-		attributes.cap.max_inline_data = size;
-		qp = verbs.create_qp(pd, &attributes);
-		*inline_size = (uint32_t)min_u64(size, attributes.cap.max_inline_data);
-		if (qp || !size)
-			return qp;
-	}
+	if (device_query_port(device, number, &port) || !port.active_speed || !port.active_width)
+		return 0;
+	return UINT64_C(1000000) * speeds[__builtin_ctz(port.active_speed)] *
+	       lanes[__builtin_ctz(port.active_width)];
 }
 
 void device_removed(struct ibv_context *cm_context)
@@ -310,13 +329,3 @@ static void reset_in_child(void)
 	memset(cm_contexts, 0, sizeof(cm_contexts));
 }
 AT_FORK(reset_in_child);
-
-bool device_destroy_qp(struct ibv_qp *qp)
-{
-	const int error = verbs.destroy_qp(qp);
-
-	if (error)
-		qp->qp_context = NULL;
-	/* A device that was torn from its users has destroyed it already. */
-	return !error || error == EIO;
-}

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "transport/rdma/device/completions.h"
+#include "transport/rdma/device/timeout.h"
 #include "transport/rdma/device/worker.h"
 
 struct device {
@@ -11,7 +12,10 @@ struct device {
 	struct ibv_device_attr limits;
 	/* No immediate data, and a completed send has only reached the local TCP stack. */
 	bool iwarp;
+	struct device_clock clock;
 	struct completions completions;
+	/* For qp.c. The least that RC and UD are known to refuse, or 0. */
+	uint32_t refused_inline_size[2], thread_domains;
 	/* For queues that the worker follows. Their context must be a job, which an event posts. */
 	struct ibv_comp_channel *worker_channel;
 	struct job channel_job, event_job;
@@ -39,9 +43,8 @@ int device_query_port(const struct device *device, uint8_t number, struct ibv_po
 /* As an enum ibv_mtu; 0 if the device does not say. */
 uint8_t device_port_mtu(const struct device *device, uint8_t number);
 
-/* With as much of rdma.inline_size as the device allows. NULL sets errno. */
-struct ibv_qp *device_create_qp(struct ibv_pd *pd, const struct ibv_qp_init_attr *wanted,
-				uint32_t *inline_size);
+/* In bits a second; 0 if the device does not say. */
+uint64_t device_port_speed(const struct device *device, uint8_t number);
 
 /* Lets go of a device that is being removed: the kernel waits for its last descriptor. */
 void device_removed(struct ibv_context *cm_context);
@@ -50,8 +53,17 @@ void devices_close(void);
 /* Closes the contexts that librdmacm left behind when it was unloaded. */
 void devices_close_cm_contexts(void);
 
-/* False if the kernel refused, and completions may still come. No event reaches its user again. */
-bool device_destroy_qp(struct ibv_qp *qp);
+static inline bool device_is_connectx(const struct device *device)
+{
+	return device->limits.vendor_id == 0x02c9;
+}
+
+/* From Connect-IB on. Earlier ones are mlx4's. */
+static inline bool device_is_mlx5(const struct device *device)
+{
+	return device_is_connectx(device) && device->limits.vendor_part_id > 0x1010 &&
+	       (device->limits.vendor_part_id < 0x6000 || device->limits.vendor_part_id > 0xa000);
+}
 
 static inline bool device_is_soft_iwarp(const struct device *device)
 {

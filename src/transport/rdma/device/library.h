@@ -87,12 +87,24 @@ struct verbs_guard {
 	bool dropped_sigpipe;
 };
 
+static inline bool verbs_drop_sigpipe(void)
+{
+	const bool dropped = this_thread.drops_sigpipe;
+
+	this_thread.drops_sigpipe = true;
+	return dropped;
+}
+
+static inline void verbs_restore_sigpipe(bool dropped)
+{
+	this_thread.drops_sigpipe = dropped;
+}
+
 static inline struct verbs_guard verbs_enter(void)
 {
 	struct verbs_guard guard = { .saved_errno = errno,
-				     .dropped_sigpipe = this_thread.drops_sigpipe };
+				     .dropped_sigpipe = verbs_drop_sigpipe() };
 
-	this_thread.drops_sigpipe = true;
 	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &guard.cancel_state);
 	return guard;
 }
@@ -100,7 +112,7 @@ static inline struct verbs_guard verbs_enter(void)
 static inline void verbs_leave(struct verbs_guard guard)
 {
 	pthread_setcancelstate(guard.cancel_state, NULL);
-	this_thread.drops_sigpipe = guard.dropped_sigpipe;
+	verbs_restore_sigpipe(guard.dropped_sigpipe);
 	errno = guard.saved_errno;
 }
 

@@ -19,6 +19,7 @@
 #include "config/config.h"
 #include "reactor/fd_copy.h"
 #include "reactor/reactor.h"
+#include "transport/rdma/device/timeout.h"
 
 /* Opening a device takes milliseconds, so the thread outlasts a gap between connections. */
 #define LINGER (5 * SECOND)
@@ -154,8 +155,8 @@ void worker_forbid_fork(void)
 	lock_take(&worker.fork_lock);
 }
 
-/* Readies the jobs whose time has come. Returns how long to sleep, in ms. */
-static int prepare_sleep(void)
+/* Readies the jobs whose time has come. Returns how long to sleep. */
+static uint64_t prepare_sleep(void)
 {
 	const uint64_t now = clock_now();
 	uint64_t next = now + HOUSEKEEPING_INTERVAL;
@@ -176,16 +177,21 @@ static int prepare_sleep(void)
 	if (!worker.asleep)
 		next = now;
 	lock_drop(&worker.lock);
-	return (int)((next - now + MILLISECOND - 1) / MILLISECOND);
+	return next - now;
 }
 
 static void await_events(void)
 {
 	struct epoll_event events[MAX_WATCHES] = { 0 };
-	const int timeout = prepare_sleep();
-	const long count = sys_call(SYS_epoll_pwait, worker.epoll, events, MAX_WATCHES, timeout,
-				    NULL, SYS_SIGSET_SIZE);
+	const uint64_t time = prepare_sleep();
+	long count;
 
+	/* epoll counts in milliseconds. */
+	if (time && time < MILLISECOND)
+		sys_call(SYS_ppoll, (&(struct pollfd){ worker.epoll, POLLIN, 0 }), 1,
+			 (&(struct timespec){ 0, (long)time }), NULL, SYS_SIGSET_SIZE);
+	count = sys_call(SYS_epoll_pwait, worker.epoll, events, MAX_WATCHES, time / MILLISECOND,
+			 NULL, SYS_SIGSET_SIZE);
 	lock_take(&worker.lock);
 	worker.asleep = false;
 	lock_drop(&worker.lock);
@@ -377,7 +383,7 @@ enum reason worker_hold(void)
 	if (!reason)
 		reactor_prepare();
 	if (!reason && !process_is_vfork_child())
-		fatal_signals_catch(2 * config.rdma.timeout + SECOND + holds * SEAL_TIME);
+		fatal_signals_catch(2 * rdma_timeout() + SECOND + holds * SEAL_TIME);
 	if (!reason && starts)
 		log_info("the RDMA thread has started");
 	errno = saved_errno;

@@ -20,21 +20,36 @@ static ALWAYS_INLINE bool rc_move_tail(struct rc *rc, uint64_t tail)
 	const uint64_t step = ring_advance(0, tail - rc->rx.tail);
 	uint64_t old = load_relaxed(word);
 
-	ring_stamp(rc->link.rx.control, rc->rx.tail, 0);
-	ring_mark(rc->link.rx.control, tail);
 	rc->rx.tail = tail;
 	while (unlikely(!atomic_compare_exchange_weak(word, &old, (old & ~RING_ARMED) + step)))
 		continue;
 	return old & RING_ARMED;
 }
 
+static inline void rc_note_arrival(const struct rc *rc, uint64_t tail)
+{
+	struct ring_control *control = rc->link.rx.control;
+
+	ring_stamp(control, rc->rx.tail, 0);
+	if (unlikely(load_relaxed(&control->wants_marks))) {
+		store_relaxed(
+			&container_of(control, struct rc_controls, rx)
+				 ->device_marks[load_relaxed(&control->mark_count) % RING_MARKS],
+			load_relaxed(&rc->cq_client.device_time));
+		ring_mark(control, tail);
+	}
+}
+
 static inline void rc_take_bytes_to(struct rc *rc, uint64_t tail)
 {
 	if (tail <= rc->rx.tail)
 		return;
-	if (!rc->rx.opened || !rc_fits_in_rx(rc, tail))
+	if (!rc->rx.opened || !rc_fits_in_rx(rc, tail)) {
 		rc_break(rc, REASON_PROTOCOL);
-	else if (rc_move_tail(rc, tail))
+		return;
+	}
+	rc_note_arrival(rc, tail);
+	if (rc_move_tail(rc, tail))
 		rc_signal(rc);
 }
 
@@ -59,6 +74,7 @@ static inline void rc_take_head(struct rc *rc)
 		rc_break(rc, REASON_PROTOCOL);
 		return;
 	}
+	tx->was_full |= tx->intent - tx->head > rc->link.tx.size - ring_wake_room(&rc->link.tx);
 	tx->head = head;
 	atomic_store(&control->head, head);
 	if (unlikely(atomic_load(&control->writer_armed)) &&

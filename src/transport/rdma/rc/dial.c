@@ -115,7 +115,7 @@ static void send_request(struct rc_offer *offer)
 	/* The port lies at the same place in both families. */
 	transcript->dialler_cm_port = offer->id->route.addr.src_sin.sin_port;
 	request->prefix = wire_prefix_for(transcript, WIRE_REQUEST_MAGIC);
-	request->prefix.ring_shift = rc_choose_ring_shift(offer->ring_size);
+	request->prefix.ring_shift = rc_ring_shift(offer->rc);
 	request->prefix.qp_num = offer_qp_num(offer);
 	wire_sign_request(transcript);
 	parameters = offer_parameters(offer, request, sizeof(*request));

@@ -23,7 +23,7 @@ static struct job tick_job = { .run = tick }, probe_job = { .run = probe_links }
 
 static uint64_t tick_length(void)
 {
-	return min_u64(config.rdma.timeout / TICKS_PER_TIMEOUT, LONGEST_TICK);
+	return min_u64(rdma_timeout() / TICKS_PER_TIMEOUT, LONGEST_TICK);
 }
 
 /* A probe on top of such a request would prove no more, and add to a congested fabric's load. */
@@ -43,10 +43,12 @@ static void check_for_stall(struct rc *rc)
 
 	rc->last_proven = sending->proven;
 	sending->signal_next = true;
+	sending->ready_flags = IBV_SEND_SIGNALED;
 	if (moved || sending->proven == sending->posted) {
 		rc->stalled_ticks = 0;
-	} else if (++rc->stalled_ticks * tick_length() >= config.rdma.timeout) {
-		log_info("queue pair %u: no answer within rdma.timeout", rc->queues.qp->qp_num);
+	} else if (++rc->stalled_ticks * tick_length() >= rdma_timeout()) {
+		log_info("queue pair %u: no answer within rdma.timeout",
+			 rc->queues.qp.handle->qp_num);
 		rc_break_fabric(rc);
 	} else if (!awaits_proof(rc)) {
 		rc_announce(rc, NOTE_NONE);
@@ -62,17 +64,16 @@ static void check_idleness(struct rc *rc)
 	rc->last_traffic = traffic;
 	if (!rc->collected && rc->idle_ticks * tick_length() >= COLLECTION_TIME)
 		rc_break(rc, REASON_IDLE);
-	if (rc->rx.starved ||
-	    (unused && (rc->idle_ticks + 1) % (KEEPALIVE_INTERVAL / tick_length()) == 0))
+	if (unused && (rc->idle_ticks + 1) % (KEEPALIVE_INTERVAL / tick_length()) == 0)
 		rc_announce(rc, NOTE_NONE);
 }
 
-/* Not at the first chance, since under load the next commit would need another note. */
+/* Not at the first chance, since under load the next commit would need another write. */
 static void check_own_backlog(struct rc *rc)
 {
-	if (rc->own.backlogged && rc->idle_ticks && !rc_has_backlog(rc) &&
-	    rc->sending.proven == rc->sending.posted) {
-		rc->own.backlogged = false;
+	if (rc->own.backlogs_ended != rc->tx.backlogs_begun && rc->idle_ticks &&
+	    rc->tx.told == rc->tx.committed && rc->sending.proven == rc->sending.posted) {
+		rc->own.backlogs_ended = rc->tx.backlogs_begun;
 		rc_note_is_due(rc, NOTE_QUIET);
 	}
 }
@@ -89,7 +90,7 @@ static void check_peer_backlog(struct rc *rc)
 	rc->last_tail = rx->tail;
 	if (rx->stage > RX_WELCOME)
 		return;
-	if (moved || !rc->peer.backlogged || !rx->opened)
+	if (moved || !rc_peer_is_backlogged(rc) || !rx->opened)
 		rx->backlog_ticket = 0;
 	else if (!rc_is_proven(rc, rx->backlog_ticket))
 		return;
@@ -119,9 +120,10 @@ static void tick(struct job *job)
 		lock_take(&rc->lock);
 		if (rc->sending.proven != rc->sending.posted || rc_has_new_note(rc))
 			rc_advance(rc);
-		backlogged = rc->peer.backlogged;
+		backlogged = rc_peer_is_backlogged(rc) || rc_lacks_credit(rc);
 		lock_drop(&rc->lock);
-		/* Bytes that have come must not be missed because the application is away. */
+		/* Bytes and credits that have come must not be missed because the application is
+		 * away. */
 		if (backlogged)
 			shared_cq_drain(rc->queues.receive_cq);
 		lock_take(&rc->lock);
@@ -137,6 +139,7 @@ static void tick(struct job *job)
 		if (rc->evicting)
 			worker_post(&rc->job, 0);
 		lock_drop(&rc->lock);
+		rc_review_size(rc);
 	}
 	worker_post(job, clock_now() + tick_length());
 }
@@ -195,8 +198,7 @@ void rc_probe_all(void)
 	const uint64_t now = clock_now();
 	uint64_t due = load_relaxed(&not_before);
 
-	if (now < due ||
-	    !atomic_compare_exchange_strong(&not_before, &due, now + config.rdma.timeout))
+	if (now < due || !atomic_compare_exchange_strong(&not_before, &due, now + rdma_timeout()))
 		return;
 	/* Here if possible, since a fork keeps the worker from its jobs. */
 	if (process_is_vfork_child())
@@ -205,13 +207,15 @@ void rc_probe_all(void)
 		probe_links(NULL);
 }
 
-bool rc_evict_one(void)
+bool rc_evict_one(bool lacks_memory)
 {
 	struct rc *oldest = NULL;
 
 	list_for_each(node, &links) {
 		struct rc *rc = container_of(node, struct rc, node);
 
+		if (lacks_memory && rc_give_up_growth(rc))
+			return true;
 		if (!rc->evicting && (!oldest || rc->idle_ticks > oldest->idle_ticks))
 			oldest = rc;
 	}
@@ -227,7 +231,9 @@ bool rc_evict_one(void)
 bool rc_is_evicting(void)
 {
 	list_for_each(node, &links) {
-		if (container_of(node, struct rc, node)->evicting)
+		const struct rc *rc = container_of(node, struct rc, node);
+
+		if (rc->evicting || rc->tx.is_shrinking)
 			return true;
 	}
 	return false;

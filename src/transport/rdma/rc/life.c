@@ -4,6 +4,12 @@
 #include "transport/rdma/rc/rc.h"
 
 #define LONGEST_RESEND_PAUSE (100 * MILLISECOND)
+/* From then on the tick looks for credits. */
+#define LONGEST_RETRY_PAUSE (64 * MILLISECOND)
+/* A writer that goes on sending finds credits by itself, but its bytes should not depend on it. */
+#define RETRIES_PER_FLUSH 16
+/* Upkeeps, which are a millisecond or more apart. */
+#define CONTENDED_LOOKS 64
 
 void rc_break(struct rc *rc, enum reason reason)
 {
@@ -13,12 +19,13 @@ void rc_break(struct rc *rc, enum reason reason)
 	if (load_relaxed(&rc->broken))
 		return;
 	store_relaxed(&rc->broken, (uint8_t)reason);
+	rc_end_shortcuts(rc);
 	/* The peer's probes see this even where the QP cannot be stopped, as in a vfork child. */
 	rc_expose(&rc->queues.scratch->control.probe_area.gone, 1);
 	/* Acknowledge no more: the peer would take those bytes as delivered. */
 	guard = verbs_enter();
-	if (rc->queues.qp->state != IBV_QPS_RESET)
-		verbs.modify_qp(rc->queues.qp, &attributes, IBV_QP_STATE);
+	if (rc->queues.qp.handle->state != IBV_QPS_RESET)
+		verbs.modify_qp(rc->queues.qp.handle, &attributes, IBV_QP_STATE);
 	verbs_leave(guard);
 	worker_post(&rc->job, 0);
 }
@@ -96,13 +103,42 @@ static void retire(struct rc *rc, enum reason reason)
 	resend(&rc->job);
 }
 
+/* Needs the lock, which it drops for a moment. The application may be away for good. */
+static void retry(struct rc *rc)
+{
+	struct rc_sending *sending = &rc->sending;
+	const uint64_t now = clock_now();
+	uint64_t pause = 2 * sending->retry_pause;
+
+	if (now >= sending->retry_time) {
+		lock_drop(&rc->lock);
+		shared_cq_drain(rc->queues.receive_cq);
+		lock_take(&rc->lock);
+		if (rc->tx.sent != rc->tx.committed) {
+			sending->flush_due |= sending->committed_at_retry == rc->tx.committed ||
+					      ++sending->retries % RETRIES_PER_FLUSH == 0;
+			pause = min_u64(pause, RETRY_PAUSE_WITH_BYTES);
+		}
+		sending->committed_at_retry = rc->tx.committed;
+		sending->retry_pause = pause;
+		sending->retry_time =
+			rc_lacks_credit(rc) && pause <= LONGEST_RETRY_PAUSE ? now + pause : 0;
+	}
+	if (sending->retry_time)
+		worker_post(&rc->job, sending->retry_time);
+}
+
 static void attend(struct job *job)
 {
 	struct rc *rc = container_of(job, struct rc, job);
 	enum reason reason;
 
+	if (!rc->handshake)
+		rc_resize(rc);
 	lock_take(&rc->lock);
 	rc->armed = false;
+	if (rc->sending.retry_time)
+		retry(rc);
 	rc_nudge(rc);
 	if (rc->closed)
 		rc_break(rc, REASON_PEER_LEFT);
@@ -113,6 +149,12 @@ static void attend(struct job *job)
 	rc_advance(rc);
 	if (rc->evicting && rc_rx_is_sealed(rc) && rc->tx.stage <= TX_WELCOME)
 		rc_break(rc, REASON_IDLE);
+	/* The seal is over, and the next step has no event of its own. */
+	if (rc->resizing && rc->rx.stage <= RX_WELCOME && !rc_has_backlog(rc) &&
+	    (rc->tx.stage <= TX_WELCOME || rc->tx.stage == TX_OPEN)) {
+		rc->resizing = false;
+		worker_post(job, 0);
+	}
 	reason = load_relaxed(&rc->broken);
 	lock_drop(&rc->lock);
 	if (rc->handshake)
@@ -154,6 +196,28 @@ static void connection_event(struct fabric_client *client, const struct fabric_e
 	default:
 		break;
 	}
+}
+
+/* A QP cannot change its completion queue, but the stream offers again at once. */
+void rc_follow_home(struct rc *rc)
+{
+	const uint32_t home = rc->link.home;
+	const uint64_t tail = ring_position(load_relaxed(&rc->link.rx.control->tail));
+
+	if (tail == rc->tail_at_look)
+		return;
+	rc->tail_at_look = tail;
+	if (home != rc->last_home)
+		rc->contended_looks = 0;
+	rc->last_home = home;
+	if (!shared_cq_is_contended(rc->queues.receive_cq, home) || home == rc->home ||
+	    ++rc->contended_looks != CONTENDED_LOOKS)
+		return;
+	lock_take(&rc->lock);
+	rc->evicting = true;
+	if (!load_relaxed(&rc->broken))
+		worker_post(&rc->job, 0);
+	lock_drop(&rc->lock);
 }
 
 void rc_init(struct rc *rc)

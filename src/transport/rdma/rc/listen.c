@@ -9,7 +9,7 @@
 #define HELLO_TIME (offer_answer_time() * 3 / 2)
 #define LONGEST_PAUSE (100 * MILLISECOND)
 /* Half of what a caller waits for its reply. */
-#define SLOW_PREPARATION (config.rdma.timeout / 2 + 125 * MILLISECOND)
+#define SLOW_PREPARATION (rdma_timeout() / 2 + 125 * MILLISECOND)
 
 static enum reason start_listening(struct rc_offer *offer)
 {
@@ -96,8 +96,8 @@ static enum reason prepare_link(struct rc_offer *offer)
 	if (reason)
 		return reason;
 	reply->prefix = wire_prefix_for(transcript, WIRE_REPLY_MAGIC);
-	reply->prefix.ring_shift = (uint8_t)min_u64(rc_choose_ring_shift(offer->ring_size),
-						    transcript->request.prefix.ring_shift);
+	reply->prefix.ring_shift =
+		(uint8_t)min_u64(rc_ring_shift(offer->rc), transcript->request.prefix.ring_shift);
 	reply->prefix.qp_num = offer_qp_num(offer);
 	reason = proof_make_nonce(reply->nonce, sizeof(reply->nonce));
 	return reason ? reason : offer_add_memory(offer, reply->prefix.ring_shift, &reply->region);
@@ -202,7 +202,7 @@ static void take_event(struct rc_offer *offer, const struct fabric_event *event)
 		/*
 		 * A dialler that backs out, and was not kept waiting, has run short of something.
 		 */
-		if (clock_now() - offer->attempt_time < config.rdma.timeout / 2)
+		if (clock_now() - offer->attempt_time < rdma_timeout() / 2)
 			offer->hindrance = REASON_PEER_SHORTAGE;
 		offer_drop_link(offer);
 	}

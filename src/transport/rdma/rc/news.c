@@ -3,11 +3,10 @@
 
 #include "base/clock.h"
 #include "transport/rdma/rc/cursors.h"
+#include "transport/rdma/rc/post.h"
 
 /* A note is one packet. It stays half written this long only if the peer means it to. */
 #define TORN_NOTE_LIMIT (100 * MILLISECOND)
-/* After this many with no new note, the peer has stopped, and is probed only once a tick. */
-#define MAX_STARVED_PROBES 16
 
 static NOINLINE void copy_note(struct rc *rc)
 {
@@ -28,8 +27,8 @@ static NOINLINE void copy_note(struct rc *rc)
 	atomic_thread_fence(memory_order_acquire);
 	rc_include_device_in_order();
 	rc->peer = note;
-	rc->rx.starved_probes = 0;
 	rc->peer_changed = true;
+	rc_end_shortcuts(rc);
 	/* Until the note has been followed, a look without the lock must not take it for old. */
 	store_relaxed(&rc->waiting, true);
 	store_release(&rc->peer_checksum, note.checksum);
@@ -41,32 +40,25 @@ void rc_read_note(struct rc *rc)
 		copy_note(rc);
 }
 
-/*
- * Credits were granted and then the peer's probe area was read. If no note is under way, the peer's
- * next one finds the credits and rings. Until then, each probe's completion makes us look.
- */
-static void follow_starvation(struct rc *rc)
-{
-	struct rc_receiving *rx = &rc->rx;
-
-	if (!rc_is_proven(rc, rx->starved_ticket))
-		return;
-	if (rc->sending.seen.sequence == wire_scramble(rc->peer.sequence)) {
-		rx->starved = false;
-	} else if (rx->starved_probes < MAX_STARVED_PROBES) {
-		rx->starved_probes++;
-		rx->starved_ticket = rc_announce(rc, NOTE_NONE);
-	}
-}
-
-/* These have nobody waiting on them, and so the worker must. */
+/* These wait for a send completion, and no thread of the application may be there to take it. */
 static bool needs_worker(const struct rc *rc)
 {
-	const bool probing = rc->sending.probes_wanted > rc->sending.probes_done;
+	const struct rc_sending *sending = &rc->sending;
+	const bool probing = sending->probes_wanted > sending->probes_done;
+	const bool has_bytes = rc->tx.sent != rc->tx.committed;
 
-	return rc->tx.sent != rc->tx.committed || rc->sending.note_due ||
-	       (probing && (rc->rx.starved || rc->rx.backlog_ticket || rc->evicting ||
+	return sending->note_due || (has_bytes && sending->flush_due) ||
+	       ((has_bytes || sending->imm_due) && rc_credits(rc)) ||
+	       (probing && (rc->rx.backlog_ticket || rc->evicting || rc->resizing ||
 			    rc->handshake || rc->delegated));
+}
+
+static void ready_for_imms(struct rc *rc)
+{
+	const bool is_usual =
+		rc->rx.opened && !load_relaxed(&rc->waiting) && !load_relaxed(&rc->broken);
+
+	rc->rx.usual_until = is_usual ? rc->rx.reposted + rc->queues.receive_depth / 4 : 0;
 }
 
 void rc_advance(struct rc *rc)
@@ -79,24 +71,21 @@ void rc_advance(struct rc *rc)
 		rc->peer_changed = false;
 		rc_follow_writer(rc);
 		rc_follow_reader(rc);
-		if (rc->rx.starved)
-			follow_starvation(rc);
 		rc_post_due(rc);
-		if (rc->peer_changed)
-			continue;
 		if (rc->armed || !needs_worker(rc) || load_relaxed(&rc->broken))
 			break;
 		/* Then go round again, for a completion that came before this. */
 		rc_arm(rc);
 	}
-	store_release(&rc->waiting, rc_has_backlog(rc) || rc->rx.starved);
+	store_release(&rc->waiting, rc_has_backlog(rc));
+	rc_ready_post(rc);
+	ready_for_imms(rc);
 }
 
 static ALWAYS_INLINE void hear_imm(struct rc *rc, uint32_t word, uint32_t size)
 {
 	rc->rx.imms_heard++;
-	rc->rx.rung_bytes += word & IMM_NOTE ? 0 : size;
-	rc->rx.starved = word & IMM_LAST;
+	rc->rx.rung_bytes += word & IMM_NO_BYTES ? 0 : size;
 	rc->tx.rung_head += word & IMM_HEAD_MASK;
 	rc->sending.granted += word >> IMM_RECEIVES_SHIFT & IMM_RECEIVES_MASK;
 }
@@ -121,25 +110,20 @@ void rc_repost(struct rc *rc)
 
 	rc_post_receives(rc, rx->reposted, (uint32_t)(rx->imms_heard - rx->reposted));
 	rx->reposted = rx->imms_heard;
+	ready_for_imms(rc);
 }
 
-/* Otherwise a send reposts, once its own message has left, and the credits ride on the next. */
+/*
+ * Otherwise a send reposts, once its own message has left, and the credits ride on the next. A
+ * writer that has none left is sure to get some.
+ */
 static void grant_credits(struct rc *rc)
 {
 	struct rc_receiving *rx = &rc->rx;
 
-	if (rx->starved) {
+	if (rx->imms_heard - rx->announced_receives >= rc->queues.receive_depth / 2) {
 		rc_repost(rc);
-		/* Before an immediate can take them: the probe proves only what is in the peer's
-		 * memory.
-		 */
-		rc_put_credits_in_note(rc);
-		rx->starved_probes = 0;
-		rx->starved_ticket = rc_announce(rc, NOTE_QUIET);
-	} else if (rc_may_repost(rc) &&
-		   rx->imms_heard - rx->announced_receives >= rc->queues.receive_depth / 2) {
-		rc_repost(rc);
-		rc_note_is_due(rc, NOTE_QUIET);
+		rc_return_is_due(rc, NOTE_QUIET);
 	}
 }
 
@@ -175,43 +159,46 @@ static NOINLINE void wake_reader(struct rc *rc)
 	lock_drop(&rc->lock);
 }
 
-/* A message's immediate, which leaves the peer with credits. */
+/* A message's immediate. */
 static ALWAYS_INLINE bool is_usual_imm(const struct ibv_wc *entry, uint32_t word)
 {
 	return entry->status == IBV_WC_SUCCESS && entry->opcode == IBV_WC_RECV_RDMA_WITH_IMM &&
-	       !(word & (IMM_NOTE | IMM_LAST));
+	       !(word & IMM_NO_BYTES);
 }
 
 /* With half of tx known to be free, the room that an immediate returns can wait for the next send.
  */
 static ALWAYS_INLINE bool only_tail_must_move(const struct rc *rc, uint64_t tail)
 {
-	return !rc_may_repost(rc) && !load_relaxed(&rc->waiting) && !has_more_than_imms(rc) &&
+	const struct ring_control *control = rc->link.rx.control;
+
+	return rc->rx.imms_heard < rc->rx.usual_until && !rc_has_new_note(rc) &&
 	       rc->tx.intent - rc->tx.head <= rc->link.tx.size / 2 && tail > rc->rx.tail &&
-	       rc_fits_in_rx(rc, tail);
+	       rc_fits_in_rx(rc, tail) && !ring_wants_times(control, rc->rx.tail);
 }
 
 void rc_received(struct cq_client *client, const struct ibv_wc *entries, int count)
 {
 	struct rc *rc = container_of(client, struct rc, cq_client);
-	const uint32_t word = ntohl(entries->imm_data), size = entries->byte_len;
+	uint32_t word;
 	uint64_t tail;
 
-	if (unlikely(!lock_try(&rc->lock))) {
+	if (unlikely(!lock_try_shared(&rc->lock))) {
 		wait_to_take_entries(rc, entries, count);
 		return;
 	}
-	tail = rc->rx.rung_bytes + size + rc->peer.quiet_tail;
+	word = ntohl(entries->imm_data);
+	tail = rc->rx.rung_bytes + entries->byte_len + rc->peer.quiet_tail;
 	if (unlikely(count != 1 || !is_usual_imm(entries, word) ||
 		     !only_tail_must_move(rc, tail))) {
 		take_entries(rc, entries, count);
 		return;
 	}
-	hear_imm(rc, word, size);
+	hear_imm(rc, word, entries->byte_len);
 	if (unlikely(rc_move_tail(rc, tail)))
 		wake_reader(rc);
 	else
-		lock_drop(&rc->lock);
+		lock_drop_shared(&rc->lock);
 }
 
 void rc_abandon_rounds(struct rc *rc)

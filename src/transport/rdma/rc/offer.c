@@ -19,7 +19,7 @@
 #define GLANCE_INTERVAL (50 * MILLISECOND)
 #define GLANCE_BURST 16
 #define MAX_EVICTIONS 4
-#define SHRUNK_RING_SHIFT 15
+#define SHRUNK_RING_SHIFT 14
 
 static struct pool offer_pool = POOL_INIT(struct rc_offer);
 /* Those that dial, and those that listen: one kind must not crowd out its own other ends. */
@@ -30,7 +30,7 @@ static uint64_t memory_time;
 
 uint64_t offer_answer_time(void)
 {
-	return config.rdma.timeout + 250 * MILLISECOND + 2 * memory_time;
+	return rdma_timeout() + 250 * MILLISECOND + 2 * memory_time;
 }
 
 struct sockaddr_storage offer_address(const struct rc_offer *offer, const struct endpoint *endpoint,
@@ -57,7 +57,7 @@ enum reason offer_bind(struct rc_offer *offer, uint16_t port, struct rdma_cm_id 
 
 enum reason offer_create_link(struct rc_offer *offer)
 {
-	return rc_create(offer->device, &offer->job, &offer->rc);
+	return rc_create(offer->device, &offer->request, &offer->job, &offer->rc);
 }
 
 enum reason offer_add_memory(struct rc_offer *offer, uint8_t shift, struct wire_region *region)
@@ -65,10 +65,9 @@ enum reason offer_add_memory(struct rc_offer *offer, uint8_t shift, struct wire_
 	const uint64_t start = clock_now();
 	const enum reason reason = rc_add_memory(offer->rc, shift, region);
 
-	region->in_order = device_is_soft_iwarp(offer->device);
 	memory_time = clock_now() - start;
-	if (reason && !offer->ring_size && shift > SHRUNK_RING_SHIFT) {
-		offer->ring_size = UINT32_C(1) << SHRUNK_RING_SHIFT;
+	if (reason && !offer->request.ring_size && shift > SHRUNK_RING_SHIFT) {
+		offer->request.ring_size = UINT32_C(1) << SHRUNK_RING_SHIFT;
 		offer->shrunk = true;
 	}
 	return reason;
@@ -80,7 +79,9 @@ bool offer_make_room(struct rc_offer *offer)
 		offer->shrunk = false;
 		return true;
 	}
-	return (offer->evictions++ < MAX_EVICTIONS && rc_evict_one()) || rc_is_evicting();
+	return (offer->evictions++ < MAX_EVICTIONS &&
+		rc_evict_one(offer->hindrance == REASON_NO_LOCKED_MEMORY)) ||
+	       rc_is_evicting();
 }
 
 void offer_extend(struct rc_offer *offer)
@@ -294,7 +295,8 @@ enum reason rc_offer(const struct offer_request *request, struct offer **result)
 				    .role = listens ? &listen_role : &dial_role,
 				    .needs_attention = request->needs_attention,
 				    .flow = request->flow,
-				    .ring_size = request->policy.ring_size,
+				    .request = { request->policy.ring_size, request->home,
+						 !request->policy.ring_size },
 				    .only_look = request->only_look,
 				    .job.run = run,
 				    .knock = -1,

@@ -26,7 +26,8 @@ struct rc_offer {
 	const struct offer_role *role;
 	void (*needs_attention)(struct wait_queue *waiters);
 	struct flow flow;
-	uint32_t scope, ring_size;
+	struct rc_request request;
+	uint32_t scope;
 	int traffic_class;
 	bool only_look;
 

@@ -28,7 +28,7 @@ static void pause_for(uint64_t waited)
 	const struct timespec nap =
 		clock_to_timespec(min_u64(max_u64(waited / 4, FIRST_NAP), LONGEST_NAP));
 
-	if (waited > config.rdma.timeout / SUSPICIOUS_FRACTION)
+	if (waited > rdma_timeout() / SUSPICIOUS_FRACTION)
 		rc_probe_all();
 	if (waited < SPIN_TIME)
 		cpu_relax();
@@ -65,7 +65,7 @@ static void await(struct rc *rc, bool (*is_done)(const struct rc *))
 		if (rc->sending.silent_since && !delegates)
 			since = min_u64(since, rc->sending.silent_since);
 		waited = now - since;
-		if (waited > config.rdma.timeout)
+		if (waited > rdma_timeout())
 			rc_break_fabric(rc);
 		lock_drop(&rc->lock);
 		if (load_relaxed(&rc->broken))
@@ -117,10 +117,13 @@ static void welcome(struct link *link)
 	lock_drop(&rc->lock);
 }
 
-static NOINLINE void tell_writer(struct rc *rc)
+static NOINLINE void return_room(struct rc *rc)
 {
+	/* For the credits that the writer needs as much, and those that this needs. */
+	shared_cq_poll(rc->queues.receive_cq);
 	lock_take(&rc->lock);
-	rc_note_is_due(rc, NOTE_WITH_IMM);
+	if (load_relaxed(&rc->link.rx.control->head) != load_relaxed(&rc->rx.announced_head))
+		rc_return_is_due(rc, NOTE_WITH_IMM);
 	rc_advance(rc);
 	lock_drop(&rc->lock);
 }
@@ -135,7 +138,10 @@ static NOINLINE void show_life(struct rc *rc)
 		return;
 	rc->rx.kernel_read_time = now;
 	rc->rx.kernel_read_told = read;
-	tell_writer(rc);
+	lock_take(&rc->lock);
+	rc_note_is_due(rc, NOTE_WITH_IMM);
+	rc_advance(rc);
+	lock_drop(&rc->lock);
 }
 
 static void consumed(struct link *link, uint64_t old_head)
@@ -146,7 +152,7 @@ static void consumed(struct link *link, uint64_t old_head)
 	/* Less than this waits for a ride on the next send. */
 	link->quiet_end = load_relaxed(&rc->rx.announced_head) + ring_wake_room(&link->rx);
 	if (unlikely(head >= link->quiet_end))
-		tell_writer(rc);
+		return_room(rc);
 	else if (unlikely(head == old_head))
 		show_life(rc);
 }
@@ -183,7 +189,7 @@ static void await_death(struct rc *rc)
 	if (!fin_is_explained(rc) && !rc->awaited_death) {
 		rc->awaited_death = true;
 		rc_announce(rc, NOTE_NONE);
-		for (uint64_t waited = 0; waited <= config.rdma.timeout && !fin_is_explained(rc) &&
+		for (uint64_t waited = 0; waited <= rdma_timeout() && !fin_is_explained(rc) &&
 					  !load_relaxed(&rc->broken);
 		     waited = rc_wait_clock() - since) {
 			lock_drop(&rc->lock);
@@ -223,7 +229,7 @@ static bool open_tx(struct link *link, uint64_t kernel_start)
 		await(rc, tx_is_steady);
 		opened = rc->tx.stage == TX_OPEN;
 		link->patience = min_u64(PATIENCE_IN_ROUND_TRIPS * rc->sending.round_trip,
-					 config.rdma.timeout / 2);
+					 rdma_timeout() / 2);
 	}
 	lock_drop(&rc->lock);
 	return opened;
@@ -237,15 +243,10 @@ static void finish_tx(struct rc *rc)
 		await(rc, tx_is_steady);
 }
 
-static ALWAYS_INLINE bool may_commit(const struct rc *rc)
-{
-	return rc->tx.stage == TX_OPEN && !rc_reader_is_sealing(rc) && !load_relaxed(&rc->broken);
-}
-
-static NOINLINE bool may_commit_after_all(struct rc *rc)
+static bool may_commit_after_all(struct rc *rc)
 {
 	rc_advance(rc);
-	if (may_commit(rc))
+	if (rc_may_commit(rc))
 		return true;
 	finish_tx(rc);
 	return false;
@@ -254,7 +255,7 @@ static NOINLINE bool may_commit_after_all(struct rc *rc)
 /*
  * A note came just as the intent went out. If it is a seal, only the reader knows which was first.
  */
-static NOINLINE bool crossed_seal(struct rc *rc)
+static bool crossed_seal(struct rc *rc)
 {
 	rc_read_note(rc);
 	if (!rc_reader_is_sealing(rc))
@@ -275,6 +276,8 @@ static NOINLINE void secure_commit(struct rc *rc)
 	rc_advance(rc);
 	if (rc->tx.told != rc->tx.committed)
 		rc_post_backlog(rc);
+	if (rc_lacks_credit(rc))
+		rc_retry_soon(rc);
 	if (!is_nudged(rc))
 		await(rc, is_nudged);
 }
@@ -285,38 +288,83 @@ static ALWAYS_INLINE void keep_house(struct rc *rc)
 	rc_take_head(rc);
 	if (unlikely(rc_may_repost(rc)))
 		rc_repost(rc);
-	if (unlikely(rc_send_queue_is_half_full(rc) || rc->peer_changed || rc->sending.nudge_due))
+	if (unlikely(rc_send_queue_is_half_full(rc) || rc->tx.told != rc->tx.committed ||
+		     rc->peer_changed || rc->sending.nudge_due))
 		secure_commit(rc);
 }
 
-/* Needs the lock. */
-static ALWAYS_INLINE int publish(struct rc *rc, size_t size)
+/* Needs the lock. Returns whether the reader may have sealed meanwhile. */
+static ALWAYS_INLINE bool expose_intent(struct rc *rc, uint64_t tail)
 {
-	struct rc_transmitting *tx = &rc->tx;
-	const uint64_t start = tx->committed, tail = start + size;
-
-	tx->intent = tail;
+	rc->tx.intent = tail;
 	rc_expose(&rc->queues.scratch->control.probe_area.intent, wire_scramble(tail));
-	if (unlikely(rc_has_new_note(rc)) && crossed_seal(rc))
-		return tx->committed == tail ? 0 : -EPIPE;
-	tx->committed = tail;
+	return rc_has_new_note(rc);
+}
+
+static ALWAYS_INLINE void publish(struct rc *rc, uint64_t tail)
+{
+	rc->tx.committed = tail;
 	store_release(&rc->link.tx.control->tail, ring_advance(RING_OPEN, tail));
-	if (unlikely(!rc_post_at_once(rc, start, size)))
-		rc_post_due(rc);
-	keep_house(rc);
-	return 0;
+}
+
+/* Then the reader may have returned some, in an immediate that a pure sender would never see. */
+static ALWAYS_INLINE bool is_running_short(const struct rc *rc)
+{
+	return rc_credits(rc) <= rc->queues.peer.receives / 4U ||
+	       rc->tx.intent - rc->tx.head >= ring_wake_room(&rc->link.tx);
+}
+
+/* This and the next two drop the lock. */
+static NOINLINE int end_commit(struct rc *rc, int result)
+{
+	bool is_short;
+
+	if (likely(!result))
+		keep_house(rc);
+	rc_ready_post(rc);
+	is_short = is_running_short(rc);
+	lock_drop_shared(&rc->lock);
+	if (unlikely(is_short))
+		shared_cq_poll(rc->queues.receive_cq);
+	return result;
+}
+
+static NOINLINE int commit_intent(struct rc *rc)
+{
+	const uint64_t tail = rc->tx.intent;
+
+	if (rc_has_new_note(rc) && crossed_seal(rc))
+		return end_commit(rc, rc->tx.committed == tail ? 0 : -EPIPE);
+	publish(rc, tail);
+	rc_post_due(rc);
+	return end_commit(rc, 0);
+}
+
+static NOINLINE int commit_slowly(struct rc *rc, size_t size, bool has_lock)
+{
+	if (!has_lock)
+		lock_wait(&rc->lock);
+	if ((rc_has_new_note(rc) || !rc_may_commit(rc)) && !may_commit_after_all(rc))
+		return end_commit(rc, -EPIPE);
+	expose_intent(rc, rc->tx.committed + size);
+	return commit_intent(rc);
 }
 
 static int commit(struct link *link, size_t size)
 {
 	struct rc *rc = rc_of(link);
-	int result = -EPIPE;
+	uint64_t tail;
 
-	lock_take(&rc->lock);
-	if (likely(!rc_has_new_note(rc) && may_commit(rc)) || may_commit_after_all(rc))
-		result = publish(rc, size);
-	lock_drop(&rc->lock);
-	return result;
+	if (unlikely(!lock_try_shared(&rc->lock)))
+		return commit_slowly(rc, size, false);
+	if (unlikely(size - 1 >= rc->sending.ready_size))
+		return commit_slowly(rc, size, true);
+	tail = rc->tx.committed + size;
+	if (unlikely(expose_intent(rc, tail)))
+		return commit_intent(rc);
+	rc_post_ready(rc, (uint32_t)size, tail);
+	publish(rc, rc->tx.intent);
+	return end_commit(rc, 0);
 }
 
 static bool is_posted(const struct rc *rc)
@@ -335,6 +383,7 @@ static bool confirm(struct link *link)
 
 	lock_take(&rc->lock);
 	if (rc->tx.stage == TX_OPEN) {
+		rc->sending.flush_due = !is_posted(rc);
 		await(rc, is_posted);
 		rc->tx.confirm_ticket = rc_announce(rc, NOTE_NONE);
 		await(rc, is_confirmed);
@@ -384,11 +433,28 @@ static void close_link(struct link *link)
 	released = rc->released;
 	if (!released) {
 		sys_call(SYS_madvise, link->mapping, link->mapping_size, MADV_DONTFORK);
+		for (enum direction direction = RX; direction <= TX; direction++)
+			if (link->apart[direction].iov_len)
+				sys_call(SYS_madvise, link->apart[direction].iov_base,
+					 link->apart[direction].iov_len, MADV_DONTFORK);
 		worker_post(&rc->job, 0);
 	}
 	lock_drop(&rc->lock);
 	if (released)
 		rc_free(rc);
+}
+
+static void want_device_times(struct link *link)
+{
+	shared_cq_want_times(rc_of(link)->queues.receive_cq);
+}
+
+static void tend(struct link *link, int fd)
+{
+	if (likely(!load_acquire(&rc_of(link)->end_time)))
+		rc_follow_home(rc_of(link));
+	else
+		rc_tend_resume(link, fd);
 }
 
 const struct link_ops rc_ops = { .progress = progress,
@@ -403,5 +469,6 @@ const struct link_ops rc_ops = { .progress = progress,
 				 .seal_tx = seal_tx,
 				 .shut_down = shut_down,
 				 .settle_tx = rc_settle_tx,
-				 .tend = rc_tend,
+				 .want_device_times = want_device_times,
+				 .tend = tend,
 				 .close = close_link };

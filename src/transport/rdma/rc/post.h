@@ -9,42 +9,51 @@
 
 void rc_post_failed(struct rc *rc, int error);
 
-/* `flags` need not say whether it is inline, nor ask for the completions that free the queue. */
-static ALWAYS_INLINE void rc_post(struct rc *rc, enum ibv_wr_opcode opcode, unsigned int flags,
-				  const void *local, uint32_t size, uint64_t remote)
+static ALWAYS_INLINE bool rc_signal_is_due(const struct rc *rc)
+{
+	const struct rc_sending *sending = &rc->sending;
+
+	return sending->signal_next ||
+	       sending->posted + 1 - sending->last_signalled >= rc->queues.send_depth / 4 ||
+	       sending->unsignalled_bytes >= BYTES_PER_SIGNAL;
+}
+
+/* The request lacks only its id and flags. The caller has decided whether it is signalled. */
+static ALWAYS_INLINE void rc_post(struct rc *rc, struct ibv_send_wr *request, unsigned int flags,
+				  uint32_t size, uint64_t told)
 {
 	struct rc_sending *sending = &rc->sending;
-	const struct rc_queues *queues = &rc->queues;
-	struct ibv_send_wr *request = &sending->request;
-	const uint32_t number = ++sending->posted;
 	int error;
 
+	/* A completion tells how many requests, and how much of the ring, are done. */
+	request->wr_id = told << 32 | ++sending->posted;
+	request->send_flags = flags;
+	error = verbs_post_send(rc->queues.qp.handle, request, &sending->refused);
+	sending->ready_size = 0;
 	sending->unsignalled_bytes += size;
-	if (unlikely(flags & IBV_SEND_SIGNALED || sending->signal_next ||
-		     number - sending->last_signalled >= queues->send_depth / 4 ||
-		     sending->unsignalled_bytes >= BYTES_PER_SIGNAL)) {
-		flags |= IBV_SEND_SIGNALED;
-		sending->last_signalled = number;
+	if (unlikely(request->send_flags & IBV_SEND_SIGNALED)) {
+		sending->last_signalled = sending->posted;
 		sending->unsignalled_bytes = 0;
 		sending->signal_next = false;
-		/* A completion tells how many requests, and how much of the ring, are done. */
-		request->wr_id = rc->tx.told << 32 | number;
 	}
-	if (opcode != IBV_WR_RDMA_READ && size <= queues->inline_size)
-		flags |= IBV_SEND_INLINE;
-	sending->piece.addr = (uintptr_t)local;
-	sending->piece.length = size;
-	request->opcode = opcode;
-	request->send_flags = flags;
-	request->wr.rdma.remote_addr = remote;
-	error = verbs_post_send(queues->qp, request, &sending->refused);
 	if (unlikely(error))
 		rc_post_failed(rc, error);
 }
 
-static inline uint64_t rc_credits(const struct rc *rc)
+static ALWAYS_INLINE unsigned int rc_inline_flag(const struct rc *rc, uint32_t size)
 {
-	return rc->sending.granted + rc->peer.quiet_receives - rc->sending.rung;
+	return size <= rc->queues.qp.inline_size ? IBV_SEND_INLINE : 0;
+}
+
+/* Points the request for ring bytes at those that lie at that offset. */
+static ALWAYS_INLINE struct ibv_send_wr *rc_aim(struct rc *rc, uint64_t offset, uint32_t size)
+{
+	struct rc_sending *sending = &rc->sending;
+
+	sending->piece.addr = (uintptr_t)rc->link.tx.data + offset;
+	sending->piece.length = size;
+	sending->request.wr.rdma.remote_addr = sending->remote_ring + offset;
+	return &sending->request;
 }
 
 /* Takes a credit, and returns an immediate's word with what the peer has not been told yet. */
@@ -52,7 +61,7 @@ static ALWAYS_INLINE uint32_t rc_make_imm(struct rc *rc, uint64_t head)
 {
 	const uint64_t announced = load_relaxed(&rc->rx.announced_head);
 	const uint64_t bytes = min_u64(head - announced, IMM_HEAD_MASK);
-	uint32_t word = (uint32_t)bytes | (rc_credits(rc) == 1 ? IMM_LAST : 0);
+	uint32_t word = (uint32_t)bytes;
 
 	rc->sending.rung++;
 	store_relaxed(&rc->rx.announced_head, announced + bytes);
@@ -67,22 +76,31 @@ static ALWAYS_INLINE uint32_t rc_make_imm(struct rc *rc, uint64_t head)
 }
 
 /*
- * Posts the bytes that were just committed, in the usual case: there are some, none wait before
- * them, they lie together, and a credit is left over. Otherwise does nothing and returns false.
+ * Readies the request for the next commit, in the usual case: it may commit, no bytes wait, and
+ * there is a credit. This is done beforehand, so that it adds nothing to that message's latency.
  */
-static ALWAYS_INLINE bool rc_post_at_once(struct rc *rc, uint64_t start, size_t size)
+static ALWAYS_INLINE void rc_ready_post(struct rc *rc)
 {
-	const struct ring *ring = &rc->link.tx;
-	const uint64_t offset = start & (ring->size - 1);
-	const uint64_t head = load_acquire(&rc->link.rx.control->head);
+	struct rc_sending *sending = &rc->sending;
+	const uint64_t offset = rc->tx.committed & (rc->link.tx.size - 1);
 
-	if (unlikely(rc->tx.told != start || size - 1 >= BYTES_PER_SIGNAL ||
-		     offset + size > ring->size || rc->queues.iwarp || rc_credits(rc) <= 1 ||
-		     rc_send_queue_is_half_full(rc)))
-		return false;
-	rc->tx.told = rc->tx.sent = start + size;
-	rc->sending.request.imm_data = htonl(rc_make_imm(rc, head));
-	rc_post(rc, IBV_WR_RDMA_WRITE_WITH_IMM, 0, ring->data + offset, (uint32_t)size,
-		rc->queues.peer.address + offset);
-	return true;
+	sending->ready_size = 0;
+	if (unlikely(!rc_may_commit(rc) || rc->tx.told != rc->tx.committed || rc->queues.iwarp ||
+		     !rc_credits(rc) || rc_send_queue_is_half_full(rc)))
+		return;
+	rc_aim(rc, offset, 0)->opcode = IBV_WR_RDMA_WRITE_WITH_IMM;
+	sending->ready_flags = rc_signal_is_due(rc) ? IBV_SEND_SIGNALED : 0;
+	sending->ready_size = (uint32_t)min_u64(rc->link.tx.size - offset, BYTES_PER_SIGNAL - 1);
+}
+
+/* Posts the bytes up to that tail, which are no more than ready_size. */
+static ALWAYS_INLINE void rc_post_ready(struct rc *rc, uint32_t size, uint64_t tail)
+{
+	struct rc_sending *sending = &rc->sending;
+
+	sending->piece.length = size;
+	sending->request.imm_data =
+		htonl(rc_make_imm(rc, load_acquire(&rc->link.rx.control->head)));
+	rc->tx.told = rc->tx.sent = tail;
+	rc_post(rc, &sending->request, sending->ready_flags | rc_inline_flag(rc, size), size, tail);
 }

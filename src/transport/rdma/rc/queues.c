@@ -1,4 +1,3 @@
-#include <sys/resource.h>
 #include <unistd.h>
 
 #include "base/at_fork.h"
@@ -6,32 +5,52 @@
 #include "base/sys.h"
 #include "ring/memory.h"
 #include "ring/placement.h"
+#include "transport/rdma/device/pinned.h"
 #include "transport/rdma/rc/rc.h"
 
-/* An automatic ring is at most 256 KiB; and 64 KiB once a process has many. */
-#define LARGE_RING_SHIFT 18
-#define MEDIUM_RING_SHIFT 16
-#define SMALL_RING_SHIFT 14
-#define MANY_LINKS 64
-/* Two rings for each of 128 links fit the limit on locked memory, before the queues' own share. */
-#define RINGS_PER_LIMIT 256
+/* A new link takes at most this share of what may still be pinned, so that over 100 fit in 8 MiB.
+ */
+#define LIMIT_SHARE 48
+/* With its share of the other queues, on most devices. */
+#define PINNED_PER_SEND 512
+
+struct link_size {
+	uint32_t ring, sends, receives;
+	uint32_t most_links; /* that the process may have already */
+};
+
+/* What is automatic starts at the first of these that fits. A busy ring grows: see growth.c. */
+static const struct link_size sizes[] = {
+	{ 256 * 1024, 256, 512, 64 },	   { 64 * 1024, 64, 128, UINT32_MAX },
+	{ 32 * 1024, 64, 64, UINT32_MAX }, { 16 * 1024, 32, 64, UINT32_MAX },
+	{ 8 * 1024, 32, 32, UINT32_MAX },
+};
 
 static struct pool rc_pool = POOL_INIT(struct rc);
 static uint32_t qp_count;
 
-uint8_t rc_choose_ring_shift(uint32_t ring_size)
+static size_t round_to_pages(size_t size)
 {
-	uint8_t shift = qp_count < MANY_LINKS ? LARGE_RING_SHIFT : MEDIUM_RING_SHIFT;
-	struct rlimit limit = { 0 };
+	const size_t page = (size_t)getpagesize();
 
-	if (ring_size)
-		return (uint8_t)__builtin_ctz(ring_size);
-	/* Root is usually exempt. Where it is not, the handshake tries again with less. */
-	if (!sys_call(SYS_geteuid) || sys_call(SYS_prlimit64, 0, RLIMIT_MEMLOCK, NULL, &limit))
-		return shift;
-	while (shift > SMALL_RING_SHIFT && (rlim_t)RINGS_PER_LIMIT << shift > limit.rlim_cur)
-		shift--;
-	return shift;
+	return (size + page - 1) / page * page;
+}
+
+static const struct link_size *choose_size(void)
+{
+	const size_t room = pinned_room() / LIMIT_SHARE;
+	const struct link_size *size = sizes;
+
+	while (size < sizes + ARRAY_SIZE(sizes) - 1 &&
+	       (qp_count >= size->most_links ||
+		2 * (size_t)size->ring + (size_t)size->sends * PINNED_PER_SEND > room))
+		size++;
+	return size;
+}
+
+uint8_t rc_ring_shift(const struct rc *rc)
+{
+	return (uint8_t)__builtin_ctz(rc->queues.ring_size);
 }
 
 /* Both depths are powers of two, so that a count gives a place in the queue. */
@@ -42,46 +61,59 @@ static uint32_t fit_depth(uint32_t wanted, const struct ibv_device_attr *limits)
 	return wanted;
 }
 
-static bool create_qp(struct rc *rc)
+static int create_qp(struct rc *rc)
 {
 	struct rc_queues *queues = &rc->queues;
-	const struct ibv_qp_init_attr attributes = { .qp_context = &rc->user,
-						     .send_cq = queues->send_cq,
-						     .recv_cq =
-							     shared_cq_handle(queues->receive_cq),
-						     .cap = { .max_send_wr = queues->send_depth,
-							      .max_recv_wr = queues->receive_depth,
-							      .max_send_sge = 1,
-							      .max_recv_sge = 1 },
-						     .qp_type = IBV_QPT_RC };
+	struct ibv_qp_init_attr attributes = { .qp_context = &rc->user,
+					       .send_cq = queues->send_cq,
+					       .cap = { .max_send_wr = queues->send_depth - 1,
+							.max_recv_wr = queues->receive_depth,
+							.max_send_sge = 1,
+							.max_recv_sge = 1 },
+					       .qp_type = IBV_QPT_RC };
 
-	queues->qp = device_create_qp(queues->pd, &attributes, &queues->inline_size);
-	return queues->qp != NULL;
+	queues->receive_cq =
+		shared_cq_reserve(&queues->device->completions, queues->receive_depth, rc->home);
+	if (!queues->receive_cq)
+		return -errno;
+	attributes.recv_cq = shared_cq_handle(queues->receive_cq);
+	return qp_create(&queues->qp, queues->device, &attributes);
 }
 
-static bool create_queues(struct rc *rc, struct device *device)
+static int create_queues(struct rc *rc, struct device *device, const struct link_size *size)
 {
 	struct rc_queues *queues = &rc->queues;
+	const uint32_t sends = config.rdma.send_depth, receives = config.rdma.receive_depth;
+	int error;
 
 	queues->device = device;
 	queues->iwarp = device->iwarp;
-	queues->send_depth = fit_depth(config.rdma.send_depth, &device->limits);
-	queues->receive_depth = fit_depth(config.rdma.receive_depth, &device->limits);
+	queues->send_depth = fit_depth(sends ? sends : size->sends, &device->limits);
+	queues->receive_depth = fit_depth(receives ? receives : size->receives, &device->limits);
 	/* A domain of its own is what keeps a peer out of other connections' memory. */
-	queues->pd = verbs.alloc_pd(device->context);
-	if (!queues->pd)
-		return false;
-	queues->send_cq = verbs.create_cq(device->context, (int)queues->send_depth, &rc->job,
+	error = qp_make_domains(&queues->qp, device);
+	if (error)
+		return error;
+	/* One less is ever in flight, since devices add one and round that up to a power of two. */
+	queues->send_cq = verbs.create_cq(device->context, (int)queues->send_depth - 1, &rc->job,
 					  device->worker_channel, 0);
 	if (!queues->send_cq)
-		return false;
-	queues->receive_cq = shared_cq_reserve(&device->completions, queues->receive_depth);
-	return queues->receive_cq && create_qp(rc);
+		return -errno;
+	error = create_qp(rc);
+	if (error != -EOPNOTSUPP || !queues->receive_cq || !shared_cq_has_clock(queues->receive_cq))
+		return error;
+	/* Only now does mlx5 say that its stamps cannot have that format. */
+	device->clock.mask = 0;
+	shared_cq_release(queues->receive_cq, queues->receive_depth);
+	return create_qp(rc);
 }
 
-enum reason rc_create(struct device *device, struct job *handshake, struct rc **result)
+enum reason rc_create(struct device *device, const struct rc_request *request,
+		      struct job *handshake, struct rc **result)
 {
+	const struct link_size *size = choose_size();
 	struct rc *rc;
+	int error;
 
 	if (qp_count >= config.rdma.max_links)
 		return REASON_NO_QUEUE_PAIRS;
@@ -90,21 +122,18 @@ enum reason rc_create(struct device *device, struct job *handshake, struct rc **
 		return REASON_NO_MEMORY;
 	rc_init(rc);
 	rc->handshake = handshake;
+	rc->home = request->home ? request->home : home_of_thread();
+	rc->may_grow = request->may_grow;
+	rc->queues.ring_size = request->ring_size ? request->ring_size : size->ring;
 	qp_count++;
-	if (!create_queues(rc, device)) {
+	error = create_queues(rc, device, size);
+	if (error) {
 		rc_release(rc);
 		rc_free(rc);
-		return REASON_NO_QUEUE_PAIRS;
+		return qp_shortage(error);
 	}
 	*result = rc;
 	return REASON_NONE;
-}
-
-static size_t round_to_pages(size_t size)
-{
-	const size_t page = (size_t)getpagesize();
-
-	return (size + page - 1) / page * page;
 }
 
 static void lay_out(struct rc *rc, uint8_t *memory, uint32_t ring_size, size_t registered_size)
@@ -115,18 +144,20 @@ static void lay_out(struct rc *rc, uint8_t *memory, uint32_t ring_size, size_t r
 	rc->link.rx = (struct ring){ &controls->rx, memory, ring_size };
 	rc->link.tx = (struct ring){ &controls->tx, memory + ring_size, ring_size };
 	queues->scratch = (void *)(memory + 2 * (size_t)ring_size);
-	queues->slots = (void *)(queues->scratch + 1);
-	queues->imms = (void *)(queues->slots + queues->send_depth);
+	queues->sent_imms = (void *)(queues->scratch + 1);
+	queues->imms = queues->sent_imms + queues->send_depth;
+	queues->ring_size = ring_size;
+	if (shared_cq_has_clock(queues->receive_cq))
+		rc->link.device_marks = controls->device_marks;
 }
 
 enum reason rc_add_memory(struct rc *rc, uint8_t ring_shift, struct wire_region *region)
 {
 	struct rc_queues *queues = &rc->queues;
 	const uint32_t ring_size = UINT32_C(1) << ring_shift;
-	const size_t registered_size =
-		round_to_pages(2 * (size_t)ring_size + sizeof(struct rc_scratch) +
-			       queues->send_depth * sizeof(*queues->slots) +
-			       queues->receive_depth * sizeof(*queues->imms));
+	const size_t registered_size = round_to_pages(
+		2 * (size_t)ring_size + sizeof(struct rc_scratch) +
+		(queues->send_depth + queues->receive_depth) * sizeof(struct wire_imm));
 	/* The control words that the stream trusts lie beyond the peer's reach. */
 	const size_t size = registered_size + round_to_pages(sizeof(struct rc_controls));
 	uint8_t *memory = memory_map(size, -1);
@@ -136,7 +167,7 @@ enum reason rc_add_memory(struct rc *rc, uint8_t ring_shift, struct wire_region 
 	/* Until a stream has the link, a forked child would not know to unmap it. */
 	madvise(memory, size, MADV_DONTFORK);
 	memory_tune(memory, size);
-	queues->mr = verbs.reg_mr(queues->pd, memory, registered_size,
+	queues->mr = verbs.reg_mr(queues->qp.pd, memory, registered_size,
 				  IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE |
 					  IBV_ACCESS_REMOTE_READ);
 	if (!queues->mr) {
@@ -180,7 +211,7 @@ int rc_bring_to(struct rc *rc, struct rdma_cm_id *id, enum ibv_qp_state state, i
 			return -errno;
 		attributes.qp_state = steps[i];
 		tune(rc, &attributes, mask, traffic_class);
-		error = verbs.modify_qp(rc->queues.qp, &attributes, mask);
+		error = verbs.modify_qp(rc->queues.qp.handle, &attributes, mask);
 		if (error)
 			return -error;
 	}
@@ -193,7 +224,7 @@ void rc_release(struct rc *rc)
 
 	/* The id comes first, because on iWARP it holds the QP. */
 	fabric_destroy_id(&queues->id);
-	queues->has_stray_qp = queues->qp && !device_destroy_qp(queues->qp);
+	queues->has_stray_qp = !qp_destroy(&queues->qp);
 	if (queues->has_stray_qp)
 		shared_cq_ignore(queues->receive_cq, &rc->cq_client);
 	else if (queues->receive_cq)
@@ -203,8 +234,8 @@ void rc_release(struct rc *rc)
 		queues->send_cq->cq_context = NULL;
 	if (queues->mr)
 		verbs.dereg_mr(queues->mr);
-	if (queues->pd)
-		verbs.dealloc_pd(queues->pd);
+	rc_release_large_rings(rc);
+	qp_free_domains(&queues->qp, queues->device);
 	worker_cancel(&rc->job);
 	qp_count--;
 }
@@ -213,6 +244,10 @@ void rc_free(struct rc *rc)
 {
 	if (rc->link.mapping)
 		memory_unmap(rc->link.mapping, rc->link.mapping_size);
+	if (rc->rx.large.data)
+		memory_unmap(rc->rx.large.data, rc->rx.large.size);
+	if (rc->tx.large.data)
+		memory_unmap(rc->tx.large.data, rc->tx.large.size);
 	if (!rc->queues.has_stray_qp)
 		pool_free(&rc_pool, rc);
 }

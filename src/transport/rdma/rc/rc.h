@@ -10,13 +10,19 @@
  *   reader.c   opens and closes the rx ring
  *   writer.c   opens and closes the tx ring
  *   ops.c      what the stream calls
+ *   growth.c   gives a busy direction a larger ring, and takes it back
  *   resume.c   moves undelivered bytes to the TCP connection after a failure
  *   life.c     the end of a link
  *   health.c   deadlines, eviction, and what else is due while nobody calls
  */
 #pragma once
 
+#include "base/direction.h"
+#include "transport/rdma/device/qp.h"
 #include "transport/rdma/rc/setup.h"
+
+/* The longest that bytes wait in the ring after their reader has returned credits. */
+#define RETRY_PAUSE_WITH_BYTES MILLISECOND
 
 enum rx_stage {
 	RX_CLOSED,
@@ -42,48 +48,60 @@ enum note_urgency {
 	NOTE_WITH_IMM
 };
 
-/* The registered memory behind the control area. The peer can write here too, to its own harm only.
- */
+/* The registered memory behind the rings. The peer can write here too, to its own harm only. */
 struct rc_scratch {
 	struct wire_control control;
+	/* Work requests' own bytes. Only one of each kind is under way, or its bytes do not matter.
+	 */
 	struct wire_probe_area probed;
-};
-
-/* A work request's own bytes, which must stay as they are until it completes. */
-union rc_slot {
 	struct wire_note note;
 	struct wire_hello hello;
-	struct wire_imm imm;
 	uint64_t ignored;
+	uint8_t backlogs_begun;
+};
+
+/* Only the worker sets these, and the stream's thread takes the memory into use and out of it. */
+struct rc_large_ring {
+	uint8_t *data;
+	uint32_t size;
+	struct ibv_mr *mr; /* NULL once no round may use it */
 };
 
 struct rc_queues {
 	struct device *device;
 	struct rdma_cm_id *id;
-	struct ibv_pd *pd;
+	struct qp qp;
 	struct ibv_mr *mr;
-	struct ibv_qp *qp;
 	struct ibv_cq *send_cq;
 	struct shared_cq *receive_cq;
-	uint32_t send_depth, receive_depth, inline_size;
+	uint32_t send_depth, receive_depth;
+	/* Of each of the two rings that the link starts with. */
+	uint32_t ring_size;
 	bool iwarp;
 	/* It could not be destroyed, and its completions go on naming this object. */
 	bool has_stray_qp;
 	/* The listener's port's, as an enum ibv_mtu; 0 if it is not known. */
 	uint8_t mtu_limit;
 	struct rc_scratch *scratch;
-	union rc_slot *slots;  /* one for each place in the send queue */
-	struct wire_imm *imms; /* one for each place in the receive queue */
+	/* For iWARP: one for each place in the send queue, and in the receive queue. */
+	struct wire_imm *sent_imms, *imms;
 	struct wire_region peer;
 };
 
 struct rc_sending {
 	/* Counts of work requests. `proven` ones are known to have reached the peer. */
-	uint32_t posted, completed, proven, last_signalled, last_probe;
-	/* The next note must not overtake this one. */
+	uint32_t posted, completed, proven, last_signalled, last_read, last_probe;
+	/* The next note waits until this one is proven. */
 	uint32_t before_note;
 	uint32_t unsignalled_bytes;
 	bool signal_next, pull_due, nudge_due;
+	/* An immediate is owed: to return room or credits, or for a note that went without. */
+	bool imm_due;
+	/* Bytes are not to wait for a credit any longer. */
+	bool flush_due;
+	/* While credits are lacking: when the worker looks next, or 0, and what it saw last. */
+	uint64_t retry_time, retry_pause, committed_at_retry;
+	unsigned int retries;
 	enum note_urgency note_due;
 	/*
 	 * A probe is a read of the peer's probe area. It proves that all posted before it is in
@@ -97,9 +115,13 @@ struct rc_sending {
 	struct wire_probe_area seen;
 	/* Receives of the peer's: granted by immediate or at the start, and used. */
 	uint64_t granted, rung;
-	/* Kept, so that a send fills in only what changes. A round's OPEN has set the rest. */
+	/* For ring bytes, so that a send fills in only what changes. A round's start sets the rest.
+	 */
 	struct ibv_send_wr request, *refused;
 	struct ibv_sge piece;
+	uint64_t remote_ring;
+	/* See rc_ready_post(). Whatever could spoil that sets the size to 0. */
+	uint32_t ready_size, ready_flags;
 };
 
 struct rc_receiving {
@@ -111,14 +133,17 @@ struct rc_receiving {
 	uint64_t rung_bytes, imms_heard;
 	/* Receives: posted after the first lot, and how many of those the peer was told of. */
 	uint64_t reposted, announced_receives;
+	/* Until that many are heard, one need only move the tail. Whatever spoils that sets it to
+	 * 0. */
+	uint64_t usual_until;
 	_Atomic uint64_t announced_head;
 	/* The last report of reading from the kernel. The stream's receive lock guards these. */
 	uint64_t kernel_read_time, kernel_read_told;
-	/* The peer ran out of receives, and may write without an immediate until it learns of more.
-	 */
-	bool starved;
-	uint64_t starved_ticket;
-	unsigned int starved_probes;
+	/* No other process can be reading the ring, since it had nothing when the round ended. */
+	bool closed_empty;
+	struct rc_large_ring large;
+	/* The size of the writer's offer that the worker was last told of. */
+	uint32_t offered;
 	/* A probe of a backlogged writer from which nothing comes, or 0. */
 	uint64_t backlog_ticket;
 };
@@ -130,6 +155,12 @@ struct rc_transmitting {
 	uint64_t delivered, told, sent, committed, intent;
 	uint64_t round_start, head;
 	uint64_t rung_head;
+	struct rc_large_ring large;
+	/* The ring has been nearly full since the worker last looked. */
+	bool was_full;
+	/* No further round may use the large ring. */
+	bool is_shrinking;
+	uint8_t backlogs_begun;
 	/* The peer vanished with bytes unread. Cleared once the TCP connection has shown why. */
 	_Atomic bool left_unread;
 	/* Where a resend to that reader began, as tcpi_bytes_acked counts; 0 before it. */
@@ -157,6 +188,7 @@ struct rc_resume_in {
 struct rc_controls {
 	struct ring_control rx, tx;
 	struct rc_resume_in resume;
+	_Atomic uint64_t device_marks[RING_MARKS];
 };
 
 static inline struct rc_resume_in *rc_resume_in(const struct link *link)
@@ -181,6 +213,8 @@ struct rc {
 	bool connected, peer_changed, armed, collected, closed, released;
 	/* The worker is sealing both rings, to give the link's resources to another. */
 	bool evicting;
+	/* The worker is ending a round, to change its ring. */
+	bool resizing;
 	/* A vfork child, which cannot post, waits for the worker to seal. */
 	bool delegated;
 	/* The peer has been given its time to explain a FIN. */
@@ -194,6 +228,9 @@ struct rc {
 	/* It brings no bytes and the peer has ended, so it waits for the application's next write.
 	 */
 	_Atomic bool header_is_moot;
+	/* For the stream's upkeep: the home that the link was made for, and who uses it now. */
+	uint32_t home, last_home, contended_looks;
+	uint64_t tail_at_look;
 	struct cq_client cq_client;
 	struct job job;
 	struct endpoint remote;
@@ -207,6 +244,8 @@ struct rc {
 	struct job *handshake;
 	uint32_t last_proven, stalled_ticks;
 	uint64_t last_traffic, idle_ticks, last_tail, last_announced;
+	bool may_grow;
+	uint64_t last_committed, busy_bytes, needed_time, next_growth;
 };
 
 /* queues.c: worker only. */
@@ -216,12 +255,27 @@ void rc_release(struct rc *rc);
 /* Any thread, once released. */
 void rc_free(struct rc *rc);
 
+/* growth.c: worker only, without the lock, apart from the last. */
+
+/* At each tick: decides whether tx is to grow or shrink. */
+void rc_review_size(struct rc *rc);
+/* Takes every step of that, and of following the peer's, that is possible without waiting. */
+void rc_resize(struct rc *rc);
+/* Begins to take back a large ring whose memory another link needs. False if it has none. */
+bool rc_give_up_growth(struct rc *rc);
+void rc_release_large_rings(struct rc *rc);
+/* With the lock and the stream's, between rounds: uses that much of the large ring, or with 0 none.
+ */
+void rc_choose_ring(struct rc *rc, enum direction direction, uint32_t size);
+
 /* post.c: these need the lock. */
 
 /* Posts all that is due and fits. */
 void rc_post_due(struct rc *rc);
 /* Tells the reader that bytes may stay unposted, in room that is kept for that. */
 void rc_post_backlog(struct rc *rc);
+/* Has the worker look for credits soon, unless it will. */
+void rc_retry_soon(struct rc *rc);
 /* For the worker: starts the requests that another thread could queue but not announce. */
 void rc_nudge(struct rc *rc);
 void rc_take_completions(struct rc *rc);
@@ -239,17 +293,42 @@ static inline bool rc_is_proven(const struct rc *rc, uint64_t ticket)
 	return rc->sending.probes_done >= ticket;
 }
 
+/* Neither a send nor an immediate may take its shortcut until the next rc_advance(). */
+static inline void rc_end_shortcuts(struct rc *rc)
+{
+	rc->sending.ready_size = 0;
+	rc->rx.usual_until = 0;
+}
+
 static inline void rc_note_is_due(struct rc *rc, enum note_urgency urgency)
 {
 	if (rc->sending.note_due < urgency)
 		rc->sending.note_due = urgency;
 }
 
-/* The receives that the peer has not been told of go with the next note, and with no immediate. */
-static inline void rc_put_credits_in_note(struct rc *rc)
+static inline uint64_t rc_credits(const struct rc *rc)
 {
-	rc->own.quiet_receives += rc->rx.reposted - rc->rx.announced_receives;
-	rc->rx.announced_receives = rc->rx.reposted;
+	return rc->sending.granted + rc->peer.quiet_receives - rc->sending.rung;
+}
+
+static inline bool rc_lacks_credit(const struct rc *rc)
+{
+	return !rc_credits(rc) && (rc->tx.sent != rc->tx.committed || rc->sending.imm_due);
+}
+
+/* Room and credits go back in an immediate, which need not wait for anything, or else in a note. */
+static inline void rc_return_is_due(struct rc *rc, enum note_urgency urgency)
+{
+	if (rc_credits(rc))
+		rc->sending.imm_due = true;
+	else
+		rc_note_is_due(rc, urgency);
+}
+
+static inline bool rc_peer_is_backlogged(const struct rc *rc)
+{
+	return *(const volatile uint8_t *)&rc->queues.scratch->control.backlogs_begun !=
+	       rc->peer.backlogs_ended;
 }
 
 /* Time to take completions. */
@@ -264,11 +343,11 @@ static inline bool rc_may_repost(const struct rc *rc)
 	return rc->rx.imms_heard - rc->rx.reposted >= rc->queues.receive_depth / 4;
 }
 
-/* Something could not be posted for want of room. */
+/* Something could not be posted yet. */
 static inline bool rc_has_backlog(const struct rc *rc)
 {
-	return rc->tx.sent != rc->tx.committed || rc->sending.note_due || rc->sending.pull_due ||
-	       rc->sending.probes_wanted > rc->sending.probes_posted;
+	return rc->tx.sent != rc->tx.committed || rc->sending.note_due || rc->sending.imm_due ||
+	       rc->sending.pull_due || rc->sending.probes_wanted > rc->sending.probes_posted;
 }
 
 /* news.c: these need the lock, apart from the callback. */
@@ -327,6 +406,11 @@ static inline bool rc_reader_is_sealing(const struct rc *rc)
 	return rc->peer.reader_round != rc->tx.round || rc->peer.reader_phase != WIRE_OPEN;
 }
 
+static inline bool rc_may_commit(const struct rc *rc)
+{
+	return rc->tx.stage == TX_OPEN && !rc_reader_is_sealing(rc) && !load_relaxed(&rc->broken);
+}
+
 /* On x86-64 a device sees what another processor would. Arm's usual barriers leave devices out. */
 static inline void rc_include_device_in_order(void)
 {
@@ -358,7 +442,7 @@ extern const struct link_ops rc_ops;
 bool rc_resume_has_arrived(const struct link *link, int fd);
 ssize_t rc_settle_rx(struct link *link, int fd);
 int rc_settle_tx(struct link *link, int fd);
-void rc_tend(struct link *link, int fd);
+void rc_tend_resume(struct link *link, int fd);
 /* As sys_has_fin(). */
 bool rc_has_fin(const struct rc *rc, int fd);
 /* Sets link.abandoned if the TCP connection has ended as it would at the peer's death. */
@@ -382,5 +466,7 @@ void rc_break(struct rc *rc, enum reason reason);
 void rc_break_fabric(struct rc *rc);
 /* Without the lock: breaks the link if need be, and ends it. */
 void rc_end(struct rc *rc, enum reason reason);
+/* With no lock but the stream's: ends the link in an orderly way if its thread has changed. */
+void rc_follow_home(struct rc *rc);
 /* Worker: readies a link that rc_create() has made. */
 void rc_init(struct rc *rc);

@@ -8,6 +8,7 @@ static void close_rx(struct rc *rc)
 {
 	rc->rx.stage = RX_CLOSED;
 	rc->rx.opened = false;
+	rc->rx.closed_empty = load_acquire(&rc->link.rx.control->head) == rc->rx.tail;
 	rc->own.reader_phase = WIRE_CLOSED;
 	rc->own.reader_end = rc->rx.tail;
 	if (ring_close(&rc->link.rx) & RING_ARMED)
@@ -53,6 +54,10 @@ void rc_follow_writer(struct rc *rc)
 	struct rc_receiving *rx = &rc->rx;
 	const bool current = rx->stage != RX_CLOSED && peer->writer_round == rc->own.reader_round;
 
+	if (unlikely(peer->writer_ring.size != rx->offered)) {
+		rx->offered = peer->writer_ring.size;
+		worker_post(&rc->job, 0);
+	}
 	if (current && !rx->opened) {
 		rx->opened = true;
 		store_relaxed(&rc->link.rx.control->kernel_start, peer->kernel_start);
@@ -81,8 +86,15 @@ void rc_follow_writer(struct rc *rc)
 
 void rc_begin_welcome(struct rc *rc)
 {
+	const struct rc_large_ring *large = &rc->rx.large;
+	struct wire_ring ring = { 0 };
+
 	if (rc->rx.stage != RX_CLOSED || rc->evicting || load_relaxed(&rc->broken))
 		return;
+	if (large->mr && large->size <= rc->peer.writer_ring.size)
+		ring = (struct wire_ring){ (uintptr_t)large->data, large->mr->rkey, large->size };
+	rc_choose_ring(rc, RX, ring.size);
+	rc->own.reader_ring = ring;
 	rc->rx.stage = RX_WELCOME;
 	rc->rx.saw_end = false;
 	rc->own.sealed = false;

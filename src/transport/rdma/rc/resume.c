@@ -75,7 +75,7 @@ static int find_header(const struct link *link, int fd)
 	/* A short message that happens to start like the nonce, or a header that TCP has split. */
 	if (!in->doubt_since)
 		in->doubt_since = clock_now();
-	return ended || clock_now() - in->doubt_since > config.rdma.timeout ? 0 : -EAGAIN;
+	return ended || clock_now() - in->doubt_since > rdma_timeout() ? 0 : -EAGAIN;
 }
 
 static bool header_is_valid(const struct link *link)
@@ -204,10 +204,9 @@ void rc_judge_end(struct rc *rc, int fd)
 		    (!resend_start || info.tcpi_bytes_acked <= resend_start);
 	/* A resend that crosses the FIN draws a reset, which no read would report. */
 	has_fin |= resend_start && sys_poll_one(fd, 0) & POLLHUP;
-	if (is_silent && !has_fin && age <= config.rdma.timeout)
+	if (is_silent && !has_fin && age <= rdma_timeout())
 		return;
-	if (is_silent && has_fin &&
-	    info.tcpi_last_ack_recv * MILLISECOND + config.rdma.timeout >= age)
+	if (is_silent && has_fin && info.tcpi_last_ack_recv * MILLISECOND + rdma_timeout() >= age)
 		rc->link.abandoned = true;
 	/* Only now, or a reader would miss the verdict while the worker is reaching it. */
 	rc->tx.left_unread = false;
@@ -249,12 +248,10 @@ int rc_settle_tx(struct link *link, int fd)
  * bytes still on their way here. But no new link can start before it is sent, so choose a moment
  * when the peer is neither gone nor held up by our window.
  */
-void rc_tend(struct link *link, int fd)
+void rc_tend_resume(struct link *link, int fd)
 {
 	struct rc *rc = container_of(link, struct rc, link);
 
-	if (likely(!load_acquire(&rc->end_time)))
-		return;
 	rc_judge_end(rc, fd);
 	link->awaits_reader = rc->tx.left_unread;
 	if (!link->tx_unsettled)

@@ -48,7 +48,7 @@ struct rc_progress rc_progress(struct rc *rc)
 	struct rc_progress progress;
 
 	lock_take(&rc->lock);
-	progress = (struct rc_progress){ .qp_num = rc->queues.qp->qp_num,
+	progress = (struct rc_progress){ .qp_num = rc->queues.qp.handle->qp_num,
 					 .has_memory = rc->link.mapping,
 					 .is_connected = rc->connected,
 					 .is_broken = load_relaxed(&rc->broken),

@@ -13,11 +13,19 @@ struct rc_progress {
 	bool hello_has_landed;
 };
 
-/* The ring size to ask for, as a power of two, given the policy's (0 for automatic). */
-uint8_t rc_choose_ring_shift(uint32_t ring_size);
+/* What a stream's offer asks of its link. */
+struct rc_request {
+	uint32_t ring_size; /* 0 for automatic */
+	uint32_t home;
+	bool may_grow;
+};
+
+/* The ring size to ask for, as a power of two. */
+uint8_t rc_ring_shift(const struct rc *rc);
 /* Makes the QP. The job is told of its completions until rc_start(). Returns REASON_NONE or the
  * shortage. */
-enum reason rc_create(struct device *device, struct job *handshake, struct rc **rc);
+enum reason rc_create(struct device *device, const struct rc_request *request,
+		      struct job *handshake, struct rc **rc);
 /* Maps and registers the rings, and describes them for the peer. */
 enum reason rc_add_memory(struct rc *rc, uint8_t ring_shift, struct wire_region *region);
 /* Takes the QP as far as `state`, with the addressing that the connection manager found. */
@@ -47,7 +55,7 @@ enum reason rc_hand_over(struct rc *rc, struct wait_queue *waiters, struct link 
 /* For any thread, in place of that. */
 void rc_close(struct rc *rc);
 
-/* Begins to end the link that has been idle longest. False if none is idle enough. */
-bool rc_evict_one(void);
-/* Whether such a link has yet to end. */
+/* Begins to shrink a ring that has grown, or to end the idlest link. False if none will do. */
+bool rc_evict_one(bool lacks_memory);
+/* Whether such a link has yet to give way. */
 bool rc_is_evicting(void);

@@ -10,7 +10,7 @@
 
 _Static_assert(sizeof(struct wire_request) == 48 && sizeof(struct wire_reply) == 64 &&
 		       sizeof(struct wire_hello) == 40 && sizeof(struct wire_transcript) == 192 &&
-		       sizeof(struct wire_note) == 104,
+		       sizeof(struct wire_note) == 136,
 	       "a change of layout needs a new WIRE_VERSION");
 
 bool wire_listens(const struct flow *flow)

@@ -10,7 +10,7 @@
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "fields are sent as they lie in memory");
 
-#define WIRE_VERSION 2
+#define WIRE_VERSION 3
 #define WIRE_REQUEST_MAGIC UINT32_C(0x51746853) /* "ShtQ" */
 #define WIRE_REPLY_MAGIC UINT32_C(0x50746853)	/* "ShtP" */
 #define WIRE_NONCE_SIZE 16
@@ -44,7 +44,7 @@ struct wire_region {
 	uint32_t key;
 	uint16_t receives; /* how many it has posted */
 	uint8_t mtu;	   /* in a reply: the port's, as an enum ibv_mtu */
-	uint8_t in_order;  /* its device is known to place writes in the order of their posting */
+	uint8_t unused;
 };
 
 /* The private data of the connection request, which holds 56 bytes at most. */
@@ -85,6 +85,12 @@ enum wire_phase {
 	WIRE_CLOSING /* the reader's SEAL, or the writer's END */
 };
 
+/* A ring that has grown out of the wire_region. There is none while the size is 0. */
+struct wire_ring {
+	uint64_t address;
+	uint32_t key, size;
+};
+
 /*
  * All of one end's state. Each note overwrites the last. The three `quiet` totals count what no
  * immediate has told of, so that a total plus the sum of any immediates heard is never more than
@@ -97,8 +103,10 @@ struct wire_note {
 	uint64_t reader_round, reader_end;
 	uint64_t writer_round, writer_end, kernel_start;
 	uint32_t reader_phase, writer_phase;
-	/* Committed bytes may be waiting for room in the send queue, and so for this process. */
-	uint32_t backlogged;
+	/* What the reader has for this round, and what the writer offers for the next ones. */
+	struct wire_ring reader_ring, writer_ring;
+	/* See wire_control. */
+	uint32_t backlogs_ended;
 	/* A FIN on the TCP connection comes from shutdown(), and not from this process's death. */
 	uint16_t shut_down;
 	/* The reader has let go of this round, so the link may end with bytes still to be read. */
@@ -107,15 +115,21 @@ struct wire_note {
 	uint64_t checksum;
 };
 
-/* What a probe reads. The first two are scrambled, so that a torn value is far out of range. */
+/* What a probe reads. The first is scrambled, so that a torn value is far out of range. */
 struct wire_probe_area {
-	uint64_t intent;   /* the tail that the writer has committed, or is about to */
-	uint64_t sequence; /* of the last note begun */
-	uint64_t gone;	   /* not zero once this end has given the link up */
+	uint64_t intent; /* the tail that the writer has committed, or is about to */
+	uint64_t gone;	 /* not zero once this end has given the link up */
 };
 
 struct wire_control {
 	alignas(CACHE_LINE) struct wire_note note;
+	/*
+	 * While this differs from the note's count, committed bytes may be waiting for the writer's
+	 * process. It is one byte and no part of the note, so that it can be sent at any time.
+	 */
+	uint8_t backlogs_begun;
+	/* The target of a write that is only for its immediate. */
+	uint8_t ignored;
 	alignas(CACHE_LINE) struct wire_probe_area probe_area;
 	struct wire_hello hello;
 };
@@ -124,9 +138,8 @@ struct wire_control {
  * send. */
 #define IMM_HEAD_MASK UINT32_C(0x3fffff) /* bytes read from the ring since the last word of it */
 #define IMM_RECEIVES_SHIFT 22		 /* receives posted since then */
-#define IMM_RECEIVES_MASK UINT32_C(0xff)
-#define IMM_NOTE (UINT32_C(1) << 30) /* it follows a note, not ring bytes */
-#define IMM_LAST (UINT32_C(1) << 31) /* it took the last receive that the sender knew of */
+#define IMM_RECEIVES_MASK UINT32_C(0x1ff)
+#define IMM_NO_BYTES (UINT32_C(1) << 31) /* it follows a note or nothing, and not ring bytes */
 
 struct wire_imm {
 	uint32_t word, size;

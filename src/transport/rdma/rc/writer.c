@@ -9,6 +9,7 @@ static void set_tx_word(const struct rc *rc, uint64_t state)
 static void close_tx(struct rc *rc)
 {
 	rc->tx.stage = TX_CLOSED;
+	rc_end_shortcuts(rc);
 	rc->own.writer_phase = WIRE_CLOSED;
 	rc->own.writer_end = rc->tx.committed;
 	set_tx_word(rc, 0);
@@ -33,6 +34,10 @@ static void reader_closed(struct rc *rc)
 		return;
 	}
 	tx->committed = tx->intent = rc->peer.reader_end;
+	/* It has fetched what was not posted, which need only be counted. */
+	rc->own.quiet_tail += tx->committed - tx->sent;
+	tx->told += tx->committed - tx->sent;
+	tx->sent = tx->committed;
 	rc_expose(&rc->queues.scratch->control.probe_area.intent, wire_scramble(tx->intent));
 	/* The link is about to go, perhaps before the reader has learnt that its note landed. */
 	if (rc->evicting && tx->stage != TX_CONFIRMING)
@@ -77,9 +82,30 @@ void rc_follow_reader(struct rc *rc)
 	rc_take_head(rc);
 }
 
+/* False if the reader has chosen one that is no longer on offer. It will see that, and seal. */
+static bool take_readers_ring(struct rc *rc)
+{
+	const struct wire_ring *ring = &rc->peer.reader_ring;
+	const struct rc_large_ring *large = &rc->tx.large;
+	struct rc_sending *sending = &rc->sending;
+
+	if (ring->size && (!large->mr || rc->tx.is_shrinking || ring->size > large->size ||
+			   ring->size < rc->queues.ring_size || ring->size & (ring->size - 1)))
+		return false;
+	rc_choose_ring(rc, TX, ring->size);
+	sending->remote_ring = ring->size ? ring->address : rc->queues.peer.address;
+	sending->piece.lkey = (ring->size ? large->mr : rc->queues.mr)->lkey;
+	sending->request = (struct ibv_send_wr){
+		.sg_list = &sending->piece,
+		.num_sge = 1,
+		.wr.rdma.rkey = ring->size ? ring->key : rc->queues.peer.key,
+	};
+	return true;
+}
+
 bool rc_begin_open(struct rc *rc, uint64_t kernel_start)
 {
-	if (rc->tx.stage != TX_WELCOME || rc->evicting)
+	if (rc->tx.stage != TX_WELCOME || rc->evicting || !take_readers_ring(rc))
 		return false;
 	rc->tx.stage = TX_OPENING;
 	rc->tx.round_start = rc->tx.committed;
@@ -96,6 +122,8 @@ void rc_begin_seal_tx(struct rc *rc)
 	if (rc->tx.stage != TX_OPEN)
 		return;
 	rc->tx.stage = TX_ENDING;
+	rc_end_shortcuts(rc);
+	rc->sending.before_note = rc->sending.posted;
 	rc->own.writer_phase = WIRE_CLOSING;
 	rc->own.writer_end = rc->tx.committed;
 	rc->tx.ticket = rc_announce(rc, NOTE_WITH_IMM);

@@ -105,23 +105,3 @@ void assembly_clear(struct assembly *assembly)
 	assembly->memory = NULL;
 	assembly->used = 0;
 }
-
-uint32_t numbering_reach(struct numbering *numbering, uint32_t number)
-{
-	const int32_t gap = numbering->known ? (int32_t)(number - numbering->next) : 0;
-
-	if (gap < 0)
-		return 0;
-	numbering->next = number;
-	numbering->known = true;
-	return (uint32_t)gap;
-}
-
-uint32_t numbering_take(struct numbering *numbering, uint32_t number)
-{
-	const uint32_t gap = numbering_reach(numbering, number);
-
-	if (numbering->next == number)
-		numbering->next++;
-	return gap;
-}

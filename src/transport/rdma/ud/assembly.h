@@ -48,6 +48,23 @@ void assembly_drop(struct assembly *assembly, const struct numbering *owner);
 void assembly_clear(struct assembly *assembly);
 
 /* Notes that all datagrams before that one have been sent. Returns how many were not seen. */
-uint32_t numbering_reach(struct numbering *numbering, uint32_t number);
+static inline uint32_t numbering_reach(struct numbering *numbering, uint32_t number)
+{
+	const int32_t gap = numbering->known ? (int32_t)(number - numbering->next) : 0;
+
+	if (gap < 0)
+		return 0;
+	numbering->next = number;
+	numbering->known = true;
+	return (uint32_t)gap;
+}
+
 /* The same, for a datagram that has arrived whole. */
-uint32_t numbering_take(struct numbering *numbering, uint32_t number);
+static inline uint32_t numbering_take(struct numbering *numbering, uint32_t number)
+{
+	const uint32_t gap = numbering_reach(numbering, number);
+
+	if (numbering->next == number)
+		numbering->next++;
+	return gap;
+}

@@ -3,7 +3,6 @@
  */
 #include <string.h>
 
-#include "base/at_fork.h"
 #include "session/proof.h"
 #include "transport/rdma/ud/ud.h"
 
@@ -21,11 +20,7 @@ struct speaker {
 	struct numbering numbering;
 };
 
-/* All under ud_receive_lock. */
 static struct pool speaker_pool = POOL_INIT(struct speaker);
-static struct token_table speakers;
-static struct list speakers_by_age = LIST_INIT(speakers_by_age);
-static uint32_t speaker_count;
 
 bool group_is_address(const struct endpoint *endpoint)
 {
@@ -83,16 +78,35 @@ enum reason group_tx_step(struct ud_tx *tx)
 	return join_as_sender(tx);
 }
 
+/* bnxt_re and erdma cannot attach, and members whose devices are like ours could not follow. */
+static bool can_attach(struct ud_port *ud_port, const struct ibv_ah_attr *address,
+		       const struct endpoint *group)
+{
+	if (!ud_port->can_attach &&
+	    !verbs.attach_mcast(ud_port->qp.handle, &address->grh.dgid, address->dlid)) {
+		verbs.detach_mcast(ud_port->qp.handle, &address->grh.dgid, address->dlid);
+		ud_share_drain(ud_port->share);
+		group_drop_senders(ud_port, group);
+		ud_port->can_attach = true;
+	}
+	return ud_port->can_attach;
+}
+
 enum reason group_tx_event(struct ud_tx *tx, const struct fabric_event *event)
 {
 	const struct flow *flow = &tx->request.flow;
-	struct ud_group *group = &tx->group;
+	struct ud_group *group = &tx->front.group;
 	enum reason reason;
 
 	if (event->type == RDMA_CM_EVENT_MULTICAST_ERROR)
 		return tx->target.ah ? REASON_JOIN_FAILED : join_as_sender(tx);
 	if (event->type != RDMA_CM_EVENT_MULTICAST_JOIN || tx->target.ah)
 		return REASON_DEVICE_LOST;
+	/* RoCE v1 has other addresses for groups, which no member's socket has joined. */
+	if ((tx->user.ud_port->ethernet &&
+	     memcmp(&event->address.grh.dgid, flow->remote.address, sizeof(union ibv_gid))) ||
+	    !can_attach(tx->user.ud_port, &event->address, &flow->remote))
+		return REASON_JOIN_FAILED;
 	memcpy(&group->group, flow->remote.address + 12, sizeof(group->group));
 	memcpy(&group->source, flow->local.address + 12, sizeof(group->source));
 	group->group_port = flow->remote.port;
@@ -114,11 +128,13 @@ static struct endpoint endpoint_of(uint32_t address, uint16_t port)
 
 static void drop_speaker(struct speaker *speaker)
 {
-	assembly_drop(&ud_assembly, &speaker->numbering);
-	token_remove(&speakers, &speaker->entry);
+	struct ud_share *share = speaker->ud_port->share;
+
+	assembly_drop(&share->assembly, &speaker->numbering);
+	token_remove(&share->speakers, &speaker->entry);
 	list_remove(&speaker->node);
 	pool_free(&speaker_pool, speaker);
-	speaker_count--;
+	share->speaker_count--;
 }
 
 static struct speaker *add_speaker(const struct receipt *receipt)
@@ -131,21 +147,23 @@ static struct speaker *add_speaker(const struct receipt *receipt)
 	if (!group_is_address(&flow.local) || !receipt_is_from(receipt, &flow.remote) ||
 	    ud_group_token(group) != receipt->packet.header.token)
 		return NULL;
-	if (speaker_count == MAX_SPEAKERS)
-		drop_speaker(container_of(speakers_by_age.next, struct speaker, node));
+	if (receipt->ud_port->share->speaker_count == MAX_SPEAKERS)
+		drop_speaker(container_of(receipt->ud_port->share->speakers_by_age.next,
+					  struct speaker, node));
 	speaker = pool_alloc(&speaker_pool);
 	if (!speaker)
 		return NULL;
 	*speaker = (struct speaker){ .ud_port = receipt->ud_port, .group = *group, .flow = flow };
-	token_add(&speakers, &speaker->entry, receipt->packet.header.token);
-	speaker_count++;
+	token_add(&receipt->ud_port->share->speakers, &speaker->entry,
+		  receipt->packet.header.token);
+	receipt->ud_port->share->speaker_count++;
 	return speaker;
 }
 
 /* NULL for a forgery. */
 static struct speaker *find_speaker(const struct receipt *receipt)
 {
-	token_for_each(entry, &speakers, receipt->packet.header.token) {
+	token_for_each(entry, &receipt->ud_port->share->speakers, receipt->packet.header.token) {
 		struct speaker *speaker = container_of(entry, struct speaker, entry);
 
 		if (speaker->ud_port == receipt->ud_port &&
@@ -166,8 +184,8 @@ bool group_receive(const struct receipt *receipt)
 	if (!speaker)
 		return false;
 	list_remove(&speaker->node);
-	list_append(&speakers_by_age, &speaker->node);
-	bytes = assembly_add(&ud_assembly, &speaker->numbering, &receipt->packet, clock_coarse());
+	list_append(&receipt->ud_port->share->speakers_by_age, &speaker->node);
+	bytes = receipt_assemble(receipt, &speaker->numbering);
 	if (bytes)
 		members_deliver(
 			receipt, &speaker->flow, bytes,
@@ -177,21 +195,13 @@ bool group_receive(const struct receipt *receipt)
 
 void group_drop_senders(const struct ud_port *ud_port, const struct endpoint *group)
 {
-	lock_take(&ud_receive_lock);
-	list_for_each_safe(node, &speakers_by_age) {
+	lock_take(&ud_port->share->receive_lock);
+	list_for_each_safe(node, &ud_port->share->speakers_by_age) {
 		struct speaker *speaker = container_of(node, struct speaker, node);
 
 		if (speaker->ud_port == ud_port &&
 		    !memcmp(speaker->flow.local.address, group->address, sizeof(group->address)))
 			drop_speaker(speaker);
 	}
-	lock_drop(&ud_receive_lock);
+	lock_drop(&ud_port->share->receive_lock);
 }
-
-static void reset_in_child(void)
-{
-	speakers = (struct token_table){ 0 };
-	list_init(&speakers_by_age);
-	speaker_count = 0;
-}
-AT_FORK(reset_in_child);

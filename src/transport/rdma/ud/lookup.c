@@ -74,11 +74,12 @@ static enum reason ask(struct ud_tx *tx)
 	struct ud_greeting *question = &tx->lookup.question;
 	struct rdma_conn_param parameters = { .private_data = question,
 					      .private_data_len = sizeof(*question),
-					      .qp_num = tx->user.ud_port->qp->qp_num };
+					      .qp_num = tx->user.ud_port->qp.handle->qp_num };
 	enum reason reason;
 
 	*question = ud_greeting_for(UD_QUESTION_MAGIC, &flow->local, &flow->remote);
 	question->qp_num = parameters.qp_num;
+	question->service_level = tx->id->route.num_paths ? tx->id->route.path_rec->sl : 0;
 	question->mtu = tx->user.ud_port->mtu;
 	reason = proof_make_nonce(question->nonce, sizeof(question->nonce));
 	if (reason)

@@ -1,7 +1,6 @@
 /* One socket's membership of one group. The UD port is attached while any member needs it. */
 #include <string.h>
 
-#include "base/at_fork.h"
 #include "base/sys.h"
 #include "transport/rdma/ud/ud.h"
 
@@ -16,7 +15,7 @@ struct member {
 	struct membership membership;
 	/* The join has gone to the fabric. */
 	_Atomic bool asked;
-	/* Under ud_receive_lock. It is in the table while it is attached. */
+	/* Under the receive lock. It is in the table while it is attached. */
 	struct ud_rx *rx; /* NULL once it has left */
 	struct list node;
 	struct token_entry entry;
@@ -30,7 +29,6 @@ struct member {
 };
 
 static struct pool member_pool = POOL_INIT(struct member);
-static struct token_table members;
 
 static uint64_t key_of(const struct endpoint *group)
 {
@@ -45,7 +43,7 @@ void members_deliver(const struct receipt *receipt, const struct flow *flow, con
 {
 	const struct ud_header *header = &receipt->packet.header;
 
-	token_for_each(entry, &members, key_of(&flow->local)) {
+	token_for_each(entry, &receipt->ud_port->share->members, key_of(&flow->local)) {
 		const struct member *member = container_of(entry, struct member, entry);
 		const struct membership *membership = &member->membership;
 		struct arrival arrival = { .flow = *flow, .interface = membership->interface };
@@ -63,7 +61,7 @@ void members_deliver(const struct receipt *receipt, const struct flow *flow, con
 /* Whether a member in the table has the same group. Only the worker changes the table. */
 static bool has_company(const struct member *member)
 {
-	token_for_each(entry, &members, key_of(&member->membership.group)) {
+	token_for_each(entry, &member->user.share->members, key_of(&member->membership.group)) {
 		if (container_of(entry, struct member, entry)->user.ud_port == member->user.ud_port)
 			return true;
 	}
@@ -74,17 +72,17 @@ static void retire(struct member *member, enum reason reason)
 {
 	bool attached;
 
-	lock_take(&ud_receive_lock);
-	attached = token_remove(&members, &member->entry);
+	lock_take(&member->user.share->receive_lock);
+	attached = token_remove(&member->user.share->members, &member->entry);
 	/* The socket has been told that the group works, and must hear otherwise. */
 	if (attached && member->rx) {
 		ud_request_end(&member->rx->setup, reason);
 		wait_queue_wake(member->rx->sink->waiters);
 	}
-	lock_drop(&ud_receive_lock);
+	lock_drop(&member->user.share->receive_lock);
 	if (attached && !has_company(member)) {
-		verbs.detach_mcast(member->user.ud_port->qp, &member->gid, member->lid);
-		ud_ports_drain();
+		verbs.detach_mcast(member->user.ud_port->qp.handle, &member->gid, member->lid);
+		ud_share_drain(member->user.share);
 		group_drop_senders(member->user.ud_port, &member->membership.group);
 	}
 	if (member->joined)
@@ -104,13 +102,15 @@ static bool attach(struct member *member, const struct ibv_ah_attr *address)
 	member->gid = address->grh.dgid;
 	member->lid = address->dlid;
 	if (!has_company(member) &&
-	    verbs.attach_mcast(member->user.ud_port->qp, &member->gid, member->lid))
+	    verbs.attach_mcast(member->user.ud_port->qp.handle, &member->gid, member->lid))
 		return false;
+	/* So no sender's probe will detach it. */
+	member->user.ud_port->can_attach = true;
 	/* What came for other members before the join is not for this one. */
-	ud_ports_drain();
-	lock_take(&ud_receive_lock);
-	token_add(&members, &member->entry, key_of(&member->membership.group));
-	lock_drop(&ud_receive_lock);
+	ud_share_drain(member->user.share);
+	lock_take(&member->user.share->receive_lock);
+	token_add(&member->user.share->members, &member->entry, key_of(&member->membership.group));
+	lock_drop(&member->user.share->receive_lock);
 	return true;
 }
 
@@ -136,6 +136,19 @@ static enum reason begin(struct member *member)
 				      membership->interface, &member->id);
 	if (reason)
 		return reason;
+	/*
+	 * On Ethernet the socket's own membership brings the packets. A join would ask for every
+	 * source, which can stop a routed source-specific feed for the whole interface.
+	 */
+	if (member->user.ud_port->ethernet) {
+		struct ibv_ah_attr address = { 0 };
+
+		memcpy(&address.grh.dgid, membership->group.address, sizeof(address.grh.dgid));
+		if (!attach(member, &address))
+			return REASON_JOIN_FAILED;
+		ud_request_succeed(&member->setup);
+		return REASON_NONE;
+	}
 	store_release(&member->asked, true);
 	member->joined = group_join(member->id, &membership->group, RDMA_MC_JOIN_FLAG_FULLMEMBER);
 	return member->joined ? REASON_NONE : REASON_JOIN_FAILED;
@@ -153,7 +166,7 @@ static void run(struct job *job)
 		retire(member, reason);
 }
 
-/* Needs ud_receive_lock. */
+/* Needs the receive lock. */
 static void close_member(struct member *member)
 {
 	member->rx = NULL;
@@ -176,7 +189,7 @@ static enum reason await_join(const struct member *member)
 		waited = asked == was_asked
 				 ? waited + min_u64(now - last_turn, LONGEST_COUNTED_TURN)
 				 : 0;
-		if (waited >= start_time + config.rdma.timeout)
+		if (waited >= start_time + rdma_timeout())
 			return REASON_JOIN_FAILED;
 		was_asked = asked;
 		last_turn = now;
@@ -199,26 +212,26 @@ enum reason member_join(struct ud_rx *rx, const struct membership *membership)
 		return REASON_NO_MEMORY;
 	*member = (struct member){ .membership = *membership,
 				   .rx = rx,
-				   .user.lost = ud_port_lost,
+				   .user = { .share = rx->share, .lost = ud_port_lost },
 				   .client.event = take_event };
 	reason = ud_request_start(&member->setup, &member_pool, member, run);
 	if (reason != REASON_OFFERED)
 		return reason;
 	reason = await_join(member);
-	lock_take(&ud_receive_lock);
+	lock_take(&rx->share->receive_lock);
 	if (reason)
 		close_member(member);
 	else
 		list_append(&rx->members, &member->node);
-	lock_drop(&ud_receive_lock);
+	lock_drop(&rx->share->receive_lock);
 	return reason;
 }
 
 void member_leave(struct ud_rx *rx, const struct membership *membership)
 {
 	/* What arrived before the leave is the socket's. */
-	ud_ports_drain();
-	lock_take(&ud_receive_lock);
+	ud_share_drain(rx->share);
+	lock_take(&rx->share->receive_lock);
 	list_for_each_safe(node, &rx->members) {
 		struct member *member = container_of(node, struct member, node);
 
@@ -227,11 +240,5 @@ void member_leave(struct ud_rx *rx, const struct membership *membership)
 		     member->membership.interface == membership->interface))
 			close_member(member);
 	}
-	lock_drop(&ud_receive_lock);
+	lock_drop(&rx->share->receive_lock);
 }
-
-static void reset_in_child(void)
-{
-	members = (struct token_table){ 0 };
-}
-AT_FORK(reset_in_child);

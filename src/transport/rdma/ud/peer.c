@@ -14,12 +14,14 @@
 #define CREDIT_SHARE 4
 #define LEAST_CREDIT 16
 
+/* Those of two threads lie side by side in the pool. */
 struct peer {
-	struct ud_port_user user;
+	alignas(CACHE_LINE) struct ud_port_user user;
 	struct job job;
 	struct arrival arrival;
+	uint8_t service_level;
 
-	/* The rest is under ud_receive_lock. */
+	/* The rest is under the receive lock. */
 	struct token_entry entry;
 	struct list node;
 	struct ud_rx *rx; /* NULL once that is closed */
@@ -34,10 +36,9 @@ struct peer {
 };
 
 static struct pool peer_pool = POOL_INIT(struct peer);
-static struct token_table peers;
 static _Atomic uint32_t peer_count;
 
-/* Needs ud_receive_lock. */
+/* Needs the receive lock. */
 static void tell(const struct peer *peer, enum ud_kind kind, uint64_t stamp)
 {
 	struct ud_header header = ud_header_for(kind, peer->entry.key);
@@ -46,12 +47,12 @@ static void tell(const struct peer *peer, enum ud_kind kind, uint64_t stamp)
 		return;
 	header.sequence = peer->credit;
 	header.stamp = stamp;
-	lock_take(&ud_send_lock);
+	lock_take(&peer->user.share->send_lock);
 	ud_port_tell(peer->user.ud_port, &peer->target, &header, false);
-	lock_drop(&ud_send_lock);
+	lock_drop(&peer->user.share->send_lock);
 }
 
-/* Needs ud_receive_lock. */
+/* Needs the receive lock. */
 static void note_bypass(const struct peer *peer)
 {
 	if (peer->rx && peer->rx->sink->bypassed)
@@ -60,18 +61,18 @@ static void note_bypass(const struct peer *peer)
 
 static void destroy(struct peer *peer)
 {
-	lock_take(&ud_receive_lock);
+	lock_take(&peer->user.share->receive_lock);
 	if (!peer->released)
 		note_bypass(peer);
-	token_remove(&peers, &peer->entry);
-	ud_retire_token(peer->entry.key);
-	assembly_drop(&ud_assembly, &peer->numbering);
+	token_remove(&peer->user.share->peers, &peer->entry);
+	ud_retire_token(peer->user.share, peer->entry.key);
+	assembly_drop(&peer->user.share->assembly, &peer->numbering);
 	list_remove(&peer->node);
-	lock_drop(&ud_receive_lock);
+	lock_drop(&peer->user.share->receive_lock);
 	if (peer->target.ah) {
-		lock_take(&ud_send_lock);
+		lock_take(&peer->user.share->send_lock);
 		ud_port_flush(peer->user.ud_port);
-		lock_drop(&ud_send_lock);
+		lock_drop(&peer->user.share->send_lock);
 		verbs.destroy_ah(peer->target.ah);
 	}
 	worker_cancel(&peer->job);
@@ -86,23 +87,35 @@ static void ud_port_lost(struct ud_port_user *user, enum reason reason)
 	destroy(container_of(user, struct peer, user));
 }
 
-static void grant(struct peer *peer, struct ud_rx *rx)
+/* The way back, with the traffic class that the sender's packet came with. */
+static struct ibv_ah *make_address(struct peer *peer)
 {
 	const struct ud_port *ud_port = peer->user.ud_port;
+	struct ibv_wc completion = peer->completion;
+
+	/* There, devices put the kind of packet in its place. */
+	if (ud_port->ethernet)
+		completion.sl = peer->service_level;
+	if (config.rdma.service_level >= 0)
+		completion.sl = (uint8_t)config.rdma.service_level;
+	return verbs.create_ah_from_wc(ud_port->qp.pd, &completion, &peer->grh, ud_port->user.port);
+}
+
+static void grant(struct peer *peer, struct ud_rx *rx)
+{
 	struct ibv_ah *ah = peer->target.ah;
 	const bool admitted = rx && !rx_channel_admits(rx, &peer->arrival.flow);
 
 	if (!ah)
-		ah = verbs.create_ah_from_wc(ud_port->pd, &peer->completion, &peer->grh,
-					     ud_port->user.port);
-	lock_take(&ud_receive_lock);
+		ah = make_address(peer);
+	lock_take(&peer->user.share->receive_lock);
 	peer->target.ah = ah;
 	peer->asking = false;
 	peer->revoked |= !admitted;
 	if (!peer->revoked)
 		peer->lease_until = clock_now() + DATAGRAM_LEASE;
 	tell(peer, peer->revoked ? UD_REVOKE : UD_GRANT, peer->stamp);
-	lock_drop(&ud_receive_lock);
+	lock_drop(&peer->user.share->receive_lock);
 }
 
 static void run(struct job *job)
@@ -114,13 +127,13 @@ static void run(struct job *job)
 	bool asking;
 
 	/* If this process was stopped, the sender has not been silent. */
-	ud_ports_drain();
-	lock_take(&ud_receive_lock);
-	expiry = peer->released ? 0 : peer->heard_time + SILENCE + config.rdma.timeout;
+	ud_share_drain(peer->user.share);
+	lock_take(&peer->user.share->receive_lock);
+	expiry = peer->released ? 0 : peer->heard_time + SILENCE + rdma_timeout();
 	asking = peer->asking;
 	/* One that has not ended is not freed before this thread retires it. */
 	rx = peer->rx && !ud_request_has_ended(&peer->rx->setup) ? peer->rx : NULL;
-	lock_drop(&ud_receive_lock);
+	lock_drop(&peer->user.share->receive_lock);
 	if (now >= expiry) {
 		destroy(peer);
 		return;
@@ -164,7 +177,8 @@ enum reason peer_admit(struct ud_rx *rx, struct rdma_cm_id *id, struct ud_lookup
 	peer = peer_count < config.rdma.max_links ? pool_alloc(&peer_pool) : NULL;
 	if (!peer)
 		return REASON_NO_MEMORY;
-	*peer = (struct peer){ .user.lost = ud_port_lost,
+	*peer = (struct peer){ .user = { .share = rx->share, .lost = ud_port_lost },
+			       .service_level = question->service_level % 16,
 			       .job.run = run,
 			       .arrival.flow = { question->destination, question->source },
 			       .numbering.known = true,
@@ -176,23 +190,23 @@ enum reason peer_admit(struct ud_rx *rx, struct rdma_cm_id *id, struct ud_lookup
 		return reason;
 	}
 	peer_count++;
-	answer->qp_num = peer->user.ud_port->qp->qp_num;
+	answer->qp_num = peer->user.ud_port->qp.handle->qp_num;
 	answer->mtu = peer->user.ud_port->mtu;
 	ud_sign_answer(lookup);
 	peer->heard_time = clock_now();
-	lock_take(&ud_receive_lock);
-	token_add(&peers, &peer->entry, ud_route_token(lookup));
+	lock_take(&peer->user.share->receive_lock);
+	token_add(&peer->user.share->peers, &peer->entry, ud_route_token(lookup));
 	if (rx->sink) {
 		peer->rx = rx;
 		list_append(&rx->peers, &peer->node);
 	}
-	lock_drop(&ud_receive_lock);
+	lock_drop(&peer->user.share->receive_lock);
 	worker_post(&peer->job, peer->heard_time + SILENCE);
 	return REASON_NONE;
 }
 
 /* Lets the sender go on at full speed, unless the socket's reader lags. */
-static void give_credit(struct peer *peer, const struct ud_header *header)
+static NOINLINE void give_credit(struct peer *peer, const struct ud_header *header)
 {
 	struct sink *sink = peer->rx->sink;
 	const uint32_t senders = (uint32_t)max_u64(peer_count, 1), next = header->sequence + 1;
@@ -213,8 +227,7 @@ static void give_credit(struct peer *peer, const struct ud_header *header)
 static void take_data(struct peer *peer, const struct receipt *receipt)
 {
 	const struct ud_header *header = &receipt->packet.header;
-	const uint8_t *bytes =
-		assembly_add(&ud_assembly, &peer->numbering, &receipt->packet, clock_coarse());
+	const uint8_t *bytes = receipt_assemble(receipt, &peer->numbering);
 
 	if (!bytes)
 		return;
@@ -224,7 +237,7 @@ static void take_data(struct peer *peer, const struct receipt *receipt)
 		give_credit(peer, header);
 }
 
-static void take_request(struct peer *peer, const struct receipt *receipt)
+static NOINLINE void take_request(struct peer *peer, const struct receipt *receipt)
 {
 	const struct ud_header *header = &receipt->packet.header;
 	const uint32_t lost = numbering_reach(&peer->numbering, header->sequence);
@@ -240,7 +253,7 @@ static void take_request(struct peer *peer, const struct receipt *receipt)
 	} else {
 		/* The worker reads these without the lock, while it is asked. */
 		if (!peer->asking) {
-			peer->completion = receipt->completion;
+			peer->completion = *receipt->completion;
 			memcpy(&peer->grh, receipt->grh, sizeof(peer->grh));
 		}
 		peer->asking = true;
@@ -253,14 +266,14 @@ static void take_request(struct peer *peer, const struct receipt *receipt)
 bool peer_receive(const struct receipt *receipt)
 {
 	const struct ud_header *header = &receipt->packet.header;
-	struct token_entry *entry = token_find(&peers, header->token);
+	struct token_entry *entry = token_find(&receipt->ud_port->share->peers, header->token);
 	struct peer *peer;
 
 	if (!entry)
-		return ud_token_is_retired(header->token);
+		return ud_token_is_retired(receipt->ud_port->share, header->token);
 	peer = container_of(entry, struct peer, entry);
 	if (receipt->ud_port != peer->user.ud_port ||
-	    receipt->completion.src_qp != peer->target.qp_num ||
+	    !receipt_is_from_qp(receipt, peer->target.qp_num) ||
 	    !receipt_is_from(receipt, &peer->arrival.flow.remote))
 		return false;
 	if (header->kind != UD_DATA) {
@@ -303,7 +316,6 @@ void peers_detach(struct ud_rx *rx)
 
 static void reset_in_child(void)
 {
-	peers = (struct token_table){ 0 };
 	peer_count = 0;
 }
 AT_FORK(reset_in_child);

@@ -1,22 +1,18 @@
 #include "transport/rdma/ud/port.h"
 
 #include <string.h>
-#include <sys/resource.h>
 
-#include "base/at_fork.h"
 #include "base/log.h"
 #include "base/pool.h"
 #include "base/sys.h"
 #include "ring/placement.h"
+#include "transport/rdma/device/pinned.h"
 #include "transport/rdma/ud/ud.h"
 
 #define LEAST_RECEIVES 16
-/* Of the limit on locked memory, so that TCP's rings have the rest. */
+/* Of what may still be pinned, so that TCP's rings have the rest. */
 #define LIMIT_SHARE 4
 #define SLOT_ALIGNMENT 64
-
-struct lock ud_receive_lock, ud_send_lock;
-struct list ud_ports = LIST_INIT(ud_ports);
 
 static struct pool ud_port_pool = POOL_INIT(struct ud_port);
 
@@ -39,12 +35,13 @@ static int query_port(struct ud_port *ud_port, uint8_t number)
 static uint32_t choose_depth(const struct ud_port *ud_port)
 {
 	const struct ibv_device_attr *limits = &ud_port->device->limits;
-	uint64_t depth = min_u64(config.rdma.datagram_depth,
-				 min_u64((uint64_t)limits->max_qp_wr, (uint64_t)limits->max_cqe));
-	struct rlimit limit = { 0 };
+	const uint64_t most =
+		(uint64_t)min_u64((uint64_t)limits->max_qp_wr, (uint64_t)limits->max_cqe);
+	uint64_t depth = min_u64(min_u64(config.rdma.datagram_depth, most),
+				 pinned_room() / LIMIT_SHARE / ud_port->slot_size);
 
-	if (sys_call(SYS_geteuid) && !sys_call(SYS_prlimit64, 0, RLIMIT_MEMLOCK, NULL, &limit))
-		depth = min_u64(depth, limit.rlim_cur / LIMIT_SHARE / ud_port->slot_size);
+	/* Devices add one to the size of a CQ, and round that up to a power of two. */
+	depth -= !(depth & (depth - 1));
 	return (uint32_t)max_u64(depth, LEAST_RECEIVES);
 }
 
@@ -58,7 +55,7 @@ static bool add_memory(struct ud_port *ud_port)
 			continue;
 		sys_call(SYS_madvise, memory, size, MADV_DONTFORK);
 		memory_tune(memory, size);
-		ud_port->mr = verbs.reg_mr(ud_port->pd, memory, size, IBV_ACCESS_LOCAL_WRITE);
+		ud_port->mr = verbs.reg_mr(ud_port->qp.pd, memory, size, IBV_ACCESS_LOCAL_WRITE);
 		if (ud_port->mr) {
 			ud_port->memory = memory;
 			ud_port->memory_size = size;
@@ -70,59 +67,53 @@ static bool add_memory(struct ud_port *ud_port)
 	return false;
 }
 
-static bool has_clock(struct ibv_context *context)
+static int create_qp(struct ud_port *ud_port)
 {
-	const struct verbs_context *calls = verbs_get_ctx_op(context, query_device_ex);
-	struct ibv_device_attr_ex device = { 0 };
+	const struct device *device = ud_port->device;
+	struct ibv_qp_init_attr attributes = { .qp_context = &ud_port->user,
+					       .send_cq = ud_port->send_cq,
+					       .cap = { .max_send_wr = UD_PORT_SEND_DEPTH - 1,
+							.max_recv_wr = ud_port->receive_depth,
+							.max_send_sge = 1,
+							.max_recv_sge = 1 },
+					       .qp_type = IBV_QPT_UD };
 
-	return calls && !calls->query_device_ex(context, NULL, &device, sizeof(device)) &&
-	       device.completion_timestamp_mask;
+	ud_port->timed_cq = device_clock_create_cq(&device->clock, ud_port->receive_depth, NULL,
+						   ud_port->channel);
+	attributes.recv_cq = ud_port->receive_cq =
+		ud_port->timed_cq ? ibv_cq_ex_to_cq(ud_port->timed_cq)
+				  : verbs.create_cq(device->context, (int)ud_port->receive_depth,
+						    NULL, ud_port->channel, 0);
+	return attributes.recv_cq ? qp_create(&ud_port->qp, ud_port->device, &attributes) : -errno;
 }
 
-static bool create_cqs(struct ud_port *ud_port)
+static int create_queues(struct ud_port *ud_port)
 {
-	struct ibv_context *context = ud_port->device->context;
-	struct ibv_cq_init_attr_ex timed = {
-		.cqe = ud_port->receive_depth,
-		.channel = ud_port->channel,
-		.wc_flags = IBV_WC_EX_WITH_BYTE_LEN | IBV_WC_EX_WITH_SRC_QP | IBV_WC_EX_WITH_SLID |
-			    IBV_WC_EX_WITH_SL | IBV_WC_EX_WITH_DLID_PATH_BITS |
-			    IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK
-	};
+	struct device *device = ud_port->device;
+	int error;
 
-	if (has_clock(context))
-		ud_port->timed_cq = ibv_create_cq_ex(context, &timed);
-	ud_port->receive_cq = ud_port->timed_cq ? ibv_cq_ex_to_cq(ud_port->timed_cq)
-						: verbs.create_cq(context, (int)timed.cqe, NULL,
-								  ud_port->channel, 0);
-	ud_port->send_cq = verbs.create_cq(context, UD_PORT_SEND_DEPTH, NULL, NULL, 0);
-	return ud_port->receive_cq && ud_port->send_cq;
-}
-
-static bool create_qp(struct ud_port *ud_port)
-{
-	const struct ibv_qp_init_attr attributes = { .qp_context = &ud_port->user,
-						     .send_cq = ud_port->send_cq,
-						     .recv_cq = ud_port->receive_cq,
-						     .cap = { .max_send_wr = UD_PORT_SEND_DEPTH,
-							      .max_recv_wr = ud_port->receive_depth,
-							      .max_send_sge = 1,
-							      .max_recv_sge = 1 },
-						     .qp_type = IBV_QPT_UD };
-
-	ud_port->qp = device_create_qp(ud_port->pd, &attributes, &ud_port->inline_size);
-	return ud_port->qp != NULL;
+	ud_port->send_cq = verbs.create_cq(device->context, UD_PORT_SEND_DEPTH - 1, NULL, NULL, 0);
+	if (!ud_port->send_cq)
+		return -errno;
+	error = create_qp(ud_port);
+	if (error != -EOPNOTSUPP || !ud_port->timed_cq)
+		return error;
+	/* Only now does mlx5 say that its stamps cannot have that format. */
+	device->clock.mask = 0;
+	verbs.destroy_cq(ud_port->receive_cq);
+	return create_qp(ud_port);
 }
 
 static int start_qp(const struct ud_port *ud_port, struct ibv_qp_attr *initial, int mask)
 {
 	struct ibv_qp_attr receiving = { .qp_state = IBV_QPS_RTR };
 	struct ibv_qp_attr sending = { .qp_state = IBV_QPS_RTS };
-	int error = verbs.modify_qp(ud_port->qp, initial, mask);
+	int error = verbs.modify_qp(ud_port->qp.handle, initial, mask);
 
 	if (!error)
-		error = verbs.modify_qp(ud_port->qp, &receiving, IBV_QP_STATE);
-	return error ? error : verbs.modify_qp(ud_port->qp, &sending, IBV_QP_STATE | IBV_QP_SQ_PSN);
+		error = verbs.modify_qp(ud_port->qp.handle, &receiving, IBV_QP_STATE);
+	return error ? error
+		     : verbs.modify_qp(ud_port->qp.handle, &sending, IBV_QP_STATE | IBV_QP_SQ_PSN);
 }
 
 static enum reason build(struct ud_port *ud_port, struct ibv_qp_attr *initial, int mask)
@@ -134,12 +125,15 @@ static enum reason build(struct ud_port *ud_port, struct ibv_qp_attr *initial, i
 	error = channel_open(ud_port->device->context, &ud_port->channel);
 	if (error)
 		return reason_of_shortage(error);
-	ud_port->pd = verbs.alloc_pd(ud_port->device->context);
-	if (!ud_port->pd)
+	if (qp_make_domains(&ud_port->qp, ud_port->device))
 		return REASON_NO_QUEUE_PAIRS;
 	if (!add_memory(ud_port))
 		return REASON_NO_LOCKED_MEMORY;
-	if (!create_cqs(ud_port) || !create_qp(ud_port) || start_qp(ud_port, initial, mask))
+	ud_port_prepare_sends(ud_port);
+	error = create_queues(ud_port);
+	if (error)
+		return qp_shortage(error);
+	if (start_qp(ud_port, initial, mask))
 		return REASON_NO_QUEUE_PAIRS;
 	error = ud_port_start_receiving(ud_port);
 	return error ? reason_of_shortage(error) : REASON_NONE;
@@ -150,10 +144,10 @@ void ud_port_close(struct ud_port *ud_port, enum reason reason)
 	struct ibv_qp_attr stopped = { .qp_state = IBV_QPS_ERR };
 
 	/* What has arrived is good, and what has not left may be going through the kernel. */
-	ud_ports_drain();
+	ud_share_drain(ud_port->share);
 	store_release(&ud_port->failed, true);
-	if (ud_port->qp)
-		verbs.modify_qp(ud_port->qp, &stopped, IBV_QP_STATE);
+	if (ud_port->qp.handle)
+		verbs.modify_qp(ud_port->qp.handle, &stopped, IBV_QP_STATE);
 	ud_port_stop_receiving(ud_port);
 	while (!list_is_empty(&ud_port->users)) {
 		struct ud_port_user *user =
@@ -161,8 +155,7 @@ void ud_port_close(struct ud_port *ud_port, enum reason reason)
 
 		user->lost(user, reason);
 	}
-	if (ud_port->qp)
-		device_destroy_qp(ud_port->qp);
+	qp_destroy(&ud_port->qp);
 	if (ud_port->send_cq)
 		verbs.destroy_cq(ud_port->send_cq);
 	if (ud_port->receive_cq)
@@ -173,8 +166,7 @@ void ud_port_close(struct ud_port *ud_port, enum reason reason)
 		verbs.dereg_mr(ud_port->mr);
 		sys_unmap(ud_port->memory, ud_port->memory_size);
 	}
-	if (ud_port->pd)
-		verbs.dealloc_pd(ud_port->pd);
+	qp_free_domains(&ud_port->qp, ud_port->device);
 	worker_cancel(&ud_port->job);
 	list_remove(&ud_port->user.node);
 	pool_free(&ud_port_pool, ud_port);
@@ -185,7 +177,8 @@ static void device_lost(struct device_user *user)
 	ud_port_close(container_of(user, struct ud_port, user), REASON_DEVICE_LOST);
 }
 
-static enum reason ud_port_get(struct rdma_cm_id *id, struct ud_port **result)
+static enum reason ud_port_get(struct ud_share *share, struct rdma_cm_id *id,
+			       struct ud_port **result)
 {
 	struct ibv_qp_attr initial = { .qp_state = IBV_QPS_INIT };
 	struct ud_port *ud_port;
@@ -200,7 +193,7 @@ static enum reason ud_port_get(struct rdma_cm_id *id, struct ud_port **result)
 	if (cm.init_qp_attr(id, &initial, &mask))
 		return REASON_NO_DEVICE;
 	initial.qp_state = IBV_QPS_INIT;
-	list_for_each(node, &ud_ports) {
+	list_for_each(node, &share->ports) {
 		*result = ud_port = container_of(node, struct ud_port, node);
 		if (ud_port->device == device && ud_port->user.port == initial.port_num &&
 		    ud_port->pkey_index == initial.pkey_index)
@@ -210,6 +203,7 @@ static enum reason ud_port_get(struct rdma_cm_id *id, struct ud_port **result)
 	if (!ud_port)
 		return REASON_NO_MEMORY;
 	ud_port->device = device;
+	ud_port->share = share;
 	ud_port->pkey_index = initial.pkey_index;
 	ud_port->user.lost = device_lost;
 	list_init(&ud_port->users);
@@ -223,7 +217,7 @@ static enum reason ud_port_get(struct rdma_cm_id *id, struct ud_port **result)
 enum reason ud_port_use(struct ud_port_user *user, struct rdma_cm_id *id)
 {
 	struct ud_port *ud_port;
-	const enum reason reason = ud_port_get(id, &ud_port);
+	const enum reason reason = ud_port_get(user->share, id, &ud_port);
 
 	if (reason)
 		return reason;
@@ -264,11 +258,3 @@ void ud_port_fail(struct ud_port *ud_port, const char *what, int code)
 		 ud_port->device->context->device->name, what, code);
 	worker_post(&ud_port->job, 0);
 }
-
-static void reset_in_child(void)
-{
-	list_init(&ud_ports);
-	lock_reset(&ud_receive_lock);
-	lock_reset(&ud_send_lock);
-}
-AT_FORK(reset_in_child);

@@ -11,30 +11,12 @@
 static struct pool rx_pool = POOL_INIT(struct ud_rx);
 /* The worker's list of those that it has not retired. */
 static struct list rx_channels = LIST_INIT(rx_channels);
-/* Comes before ud_receive_lock, which is too busy to hold across system calls. */
+/* Comes before the receive lock, which is too busy to hold across system calls. */
 static struct lock admit_lock;
 
 static struct ud_rx *rx_of(struct rx_channel *rx)
 {
 	return container_of(rx, struct ud_rx, rx);
-}
-
-void rx_channel_deliver(const struct ud_rx *rx, struct arrival *arrival,
-			const struct receipt *receipt, const uint8_t *bytes, uint32_t lost)
-{
-	const struct ud_header *header = &receipt->packet.header;
-	const struct iovec part = { (void *)bytes, header->size };
-	const struct datagram datagram = { .parts = &part,
-					   .size = header->size,
-					   .flags = header->flags,
-					   .traffic_class = header->traffic_class,
-					   .gap = header->gap };
-
-	arrival->device_time = receipt->device_time;
-	arrival->hop_limit = receipt_hop_limit(receipt);
-	if (lost)
-		rx->sink->overflowed(rx->sink, lost);
-	rx->sink->deliver(rx->sink, arrival, &datagram, NULL);
 }
 
 enum reason rx_channel_admits(struct ud_rx *rx, const struct flow *flow)
@@ -115,8 +97,19 @@ static void run(struct job *job)
 
 static void rx_channel_progress(struct rx_channel *rx)
 {
-	(void)rx;
-	ud_ports_drain();
+	struct ud_share *share = rx_of(rx)->share;
+
+	poller_note_use(&share->poller);
+	ud_share_drain(share);
+}
+
+static void rx_channel_want_device_times(struct rx_channel *rx)
+{
+	struct ud_share *share = rx_of(rx)->share;
+
+	lock_take(&share->receive_lock);
+	share->reads_times = true;
+	lock_drop(&share->receive_lock);
 }
 
 static enum reason rx_channel_state(struct rx_channel *rx)
@@ -144,10 +137,10 @@ static void rx_channel_revoke(struct rx_channel *rx)
 		const uint64_t now = clock_now();
 		uint64_t until;
 
-		ud_ports_drain();
-		lock_take(&ud_receive_lock);
+		ud_share_drain(rx_of(rx)->share);
+		lock_take(&rx_of(rx)->share->receive_lock);
 		until = peers_revoke(rx_of(rx), now >= next_repeat);
-		lock_drop(&ud_receive_lock);
+		lock_drop(&rx_of(rx)->share->receive_lock);
 		if (now >= min_u64(until, deadline))
 			return;
 		if (now >= next_repeat)
@@ -162,15 +155,17 @@ static void rx_channel_close(struct rx_channel *base)
 
 	member_leave(rx, NULL);
 	lock_take(&admit_lock);
-	lock_take(&ud_receive_lock);
+	lock_take(&rx->share->receive_lock);
 	peers_detach(rx);
 	rx->sink = NULL;
-	lock_drop(&ud_receive_lock);
+	lock_drop(&rx->share->receive_lock);
 	lock_drop(&admit_lock);
 	ud_request_close(&rx->setup);
 }
 
 static const struct rx_channel_ops rx_channel_ops = { .progress = rx_channel_progress,
+						      .want_device_times =
+							      rx_channel_want_device_times,
 						      .state = rx_channel_state,
 						      .join = rx_channel_join,
 						      .leave = rx_channel_leave,
@@ -179,15 +174,18 @@ static const struct rx_channel_ops rx_channel_ops = { .progress = rx_channel_pro
 
 enum reason ud_listen(const struct rx_channel_request *request, struct rx_channel **result)
 {
+	struct ud_share *share;
 	struct ud_rx *rx;
 	enum reason reason;
 
 	if (endpoint_is_loopback(&request->local))
 		return REASON_NO_DEVICE;
-	rx = pool_alloc(&rx_pool);
+	share = ud_share_of(request->home ? request->home : home_of_thread());
+	rx = share ? pool_alloc(&rx_pool) : NULL;
 	if (!rx)
 		return REASON_NO_MEMORY;
-	*rx = (struct ud_rx){ .rx.ops = &rx_channel_ops,
+	*rx = (struct ud_rx){ .rx = { &rx_channel_ops },
+			      .share = share,
 			      .local = request->local,
 			      .ipv6_only = request->ipv6_only,
 			      .unicast = request->unicast,

@@ -11,7 +11,6 @@
 #define HEAD_START (200 * MICROSECOND)
 
 static struct pool tx_pool = POOL_INIT(struct ud_tx);
-static struct token_table tx_channels;
 static _Atomic uint32_t tx_channel_count;
 
 static struct ud_tx *tx_of(struct tx_channel *tx)
@@ -19,7 +18,7 @@ static struct ud_tx *tx_of(struct tx_channel *tx)
 	return container_of(tx, struct ud_tx, tx);
 }
 
-/* Needs ud_send_lock, as the next three do. */
+/* Needs the send lock, as the next three do. */
 static bool may_send(const struct ud_tx *tx, uint64_t now)
 {
 	return now < tx->lease_until && !ud_request_has_ended(&tx->setup) &&
@@ -28,9 +27,9 @@ static bool may_send(const struct ud_tx *tx, uint64_t now)
 
 static void tell(const struct ud_tx *tx, enum ud_kind kind)
 {
-	struct ud_header header = ud_header_for(kind, tx->token);
+	struct ud_header header = ud_header_for(kind, tx->front.header.token);
 
-	header.sequence = tx->sequence;
+	header.sequence = tx->front.header.sequence;
 	header.stamp = tx->ask_time;
 	/* So the first lease proves that the whole path carries packets of the full size. */
 	ud_port_tell(tx->user.ud_port, &tx->target, &header, kind == UD_RENEW && !tx->lease_until);
@@ -38,8 +37,9 @@ static void tell(const struct ud_tx *tx, enum ud_kind kind)
 
 static void release(struct ud_tx *tx, enum reason reason)
 {
-	if (tx->target.ah && !tx->multicast && !ud_request_has_ended(&tx->setup))
-		tell(tx, UD_RELEASE);
+	if (tx->target.ah && !tx->is_released && (tx->flowing || !tx->multicast))
+		tell(tx, tx->multicast ? UD_FLUSH : UD_RELEASE);
+	tx->is_released = true;
 	ud_request_end(&tx->setup, reason);
 }
 
@@ -47,8 +47,8 @@ static void release(struct ud_tx *tx, enum reason reason)
 static void give_way(struct ud_tx *tx)
 {
 	if (tx->flowing && tx->target.ah) {
-		if (!tx->multicast && !ud_request_has_ended(&tx->setup))
-			tell(tx, UD_PAUSE);
+		if (!tx->is_released)
+			tell(tx, tx->multicast ? UD_FLUSH : UD_PAUSE);
 		ud_port_flush(tx->user.ud_port);
 	}
 	tx->flowing = false;
@@ -61,70 +61,68 @@ static enum reason tx_channel_state(struct tx_channel *base)
 	const uint64_t now = clock_now();
 	bool works;
 
-	lock_take(&ud_send_lock);
+	lock_take(&tx->user.share->send_lock);
 	works = may_send(tx, now);
 	if (!works)
 		give_way(tx);
-	lock_drop(&ud_send_lock);
+	lock_drop(&tx->user.share->send_lock);
 	if (works)
 		return REASON_NONE;
 	return ud_request_has_ended(&tx->setup) ? ud_request_state(&tx->setup) : REASON_OFFERED;
 }
 
-/* Needs ud_send_lock. Returns how many were posted whole. */
-static size_t post(struct ud_tx *tx, const struct datagram *datagrams, size_t count)
+/* Needs the send lock. Returns how many were posted whole. */
+static NOINLINE size_t post_batch(struct ud_tx *tx, const struct datagram *datagrams, size_t count)
 {
-	struct ud_header header = ud_header_for(tx->multicast ? UD_GROUP_DATA : UD_DATA, tx->token);
 	struct ud_port *ud_port = tx->user.ud_port;
+	struct ud_front front = tx->front;
 	uint64_t ends[DATAGRAM_MAX_BATCH];
 	size_t taken = 0;
 
-	header.hop_limit = tx->request.hop_limit;
-	for (; taken < count; taken++) {
-		header.sequence = tx->sequence + (uint32_t)taken;
-		if (!ud_port_queue(ud_port, &tx->target, header, tx->multicast ? &tx->group : NULL,
-				   &datagrams[taken]))
-			break;
-		ends[taken] = ud_port->queued;
-	}
+	for (; taken < count && ud_port_queue(ud_port, &tx->target, &front, &datagrams[taken]);
+	     front.header.sequence++)
+		ends[taken++] = ud_port->queued;
 	ud_port_push(ud_port);
 	while (taken && ends[taken - 1] > ud_port->posted)
 		taken--;
-	tx->sequence += (uint32_t)taken;
 	return taken;
 }
 
-static size_t send_some(struct ud_tx *tx, const struct datagram *datagrams, size_t count)
+static ALWAYS_INLINE size_t send_some(struct ud_tx *tx, const struct datagram *datagrams,
+				      size_t count)
 {
 	uint64_t now = clock_now();
 	size_t taken = 0;
 
 	/* Only the socket's own calls write kernel_time, and they come one at a time. */
-	if (count && datagrams->flags & DATAGRAM_AFTER_KERNEL)
+	if (unlikely(datagrams->flags & DATAGRAM_AFTER_KERNEL))
 		for (; now < tx->kernel_time + HEAD_START; now = clock_now())
 			cpu_relax();
-	lock_take(&ud_send_lock);
+	lock_take(&tx->user.share->send_lock);
 	if (may_send(tx, now)) {
-		taken = post(tx, datagrams, count);
+		taken = likely(count == 1)
+				? ud_port_send(tx->user.ud_port, &tx->target, &tx->front, datagrams)
+				: post_batch(tx, datagrams, count);
+		tx->front.header.sequence += (uint32_t)taken;
 		tx->send_time = now;
 	}
 	tx->flowing |= taken != 0;
 	if (taken < count)
 		give_way(tx);
-	lock_drop(&ud_send_lock);
+	lock_drop(&tx->user.share->send_lock);
 	return taken;
 }
 
 /* How many more datagrams may go without a wait. A group's members give no credit. */
 static size_t credit_left(struct ud_tx *tx)
 {
-	const uint32_t credit = load_relaxed(&tx->credit);
+	const uint32_t credit = load_relaxed(&tx->credit), next = tx->front.header.sequence;
 
 	if (tx->multicast)
 		return DATAGRAM_MAX_BATCH;
 	throttle_earn(&tx->throttle, credit - tx->known_credit);
 	tx->known_credit = credit;
-	return (int32_t)(credit - tx->sequence) > 0 ? credit - tx->sequence : 0;
+	return (int32_t)(credit - next) > 0 ? credit - next : 0;
 }
 
 static NOINLINE void hold_back(struct ud_tx *tx, size_t size)
@@ -133,7 +131,7 @@ static NOINLINE void hold_back(struct ud_tx *tx, size_t size)
 	uint64_t waited;
 
 	do {
-		ud_ports_try_drain();
+		ud_share_try_drain(tx->user.share);
 		waited = clock_now() - start;
 	} while (!credit_left(tx) && throttle_holds(&tx->throttle, size, waited));
 	throttle_charge(&tx->throttle, size, waited);
@@ -146,7 +144,9 @@ static size_t tx_channel_send(struct tx_channel *base, const struct datagram *da
 	size_t taken = 0;
 
 	while (taken < count) {
-		const size_t run = min_size(count - taken, max_u64(credit_left(tx), 1));
+		const size_t left = count - taken;
+		const size_t run =
+			likely(left == 1) ? 1 : min_size(left, max_u64(credit_left(tx), 1));
 		const size_t sent = send_some(tx, datagrams + taken, run);
 
 		taken += sent;
@@ -162,20 +162,20 @@ static void tx_channel_bypass(struct tx_channel *base)
 {
 	struct ud_tx *tx = tx_of(base);
 
-	lock_take(&ud_send_lock);
+	lock_take(&tx->user.share->send_lock);
 	give_way(tx);
-	lock_drop(&ud_send_lock);
+	lock_drop(&tx->user.share->send_lock);
 }
 
 static void tx_channel_close(struct tx_channel *base)
 {
 	struct ud_tx *tx = tx_of(base);
 
-	lock_take(&ud_send_lock);
+	lock_take(&tx->user.share->send_lock);
 	release(tx, REASON_SHUTDOWN);
 	if (tx->target.ah)
 		ud_port_flush(tx->user.ud_port);
-	lock_drop(&ud_send_lock);
+	lock_drop(&tx->user.share->send_lock);
 	ud_request_close(&tx->setup);
 }
 
@@ -187,16 +187,17 @@ static const struct tx_channel_ops tx_channel_ops = { .state = tx_channel_state,
 bool tx_channel_receive(const struct receipt *receipt)
 {
 	const struct ud_header *header = &receipt->packet.header;
-	struct token_entry *entry = token_find(&tx_channels, header->token);
+	struct token_entry *entry =
+		token_find(&receipt->ud_port->share->tx_channels, header->token);
 	struct ud_tx *tx;
 	bool genuine;
 
 	if (!entry)
-		return ud_token_is_retired(header->token);
+		return ud_token_is_retired(receipt->ud_port->share, header->token);
 	tx = container_of(entry, struct ud_tx, entry);
-	lock_take(&ud_send_lock);
+	lock_take(&receipt->ud_port->share->send_lock);
 	genuine = receipt->ud_port == tx->user.ud_port &&
-		  receipt->completion.src_qp == tx->target.qp_num &&
+		  receipt_is_from_qp(receipt, tx->target.qp_num) &&
 		  receipt_is_from(receipt, &tx->request.flow.remote) &&
 		  header->stamp <= tx->ask_time;
 	if (genuine && header->kind == UD_REVOKE) {
@@ -209,7 +210,7 @@ bool tx_channel_receive(const struct receipt *receipt)
 		tx->lease_until = max_u64(tx->lease_until, header->stamp + DATAGRAM_LEASE);
 		tx->heard_time = clock_now();
 	}
-	lock_drop(&ud_send_lock);
+	lock_drop(&receipt->ud_port->share->send_lock);
 	return genuine;
 }
 
@@ -217,16 +218,16 @@ static void retire(struct ud_tx *tx, enum reason reason)
 {
 	struct ibv_ah *ah = tx->target.ah;
 
-	lock_take(&ud_receive_lock);
-	if (token_remove(&tx_channels, &tx->entry))
-		ud_retire_token(tx->token);
-	lock_drop(&ud_receive_lock);
-	lock_take(&ud_send_lock);
+	lock_take(&tx->user.share->receive_lock);
+	if (token_remove(&tx->user.share->tx_channels, &tx->entry))
+		ud_retire_token(tx->user.share, tx->front.header.token);
+	lock_drop(&tx->user.share->receive_lock);
+	lock_take(&tx->user.share->send_lock);
 	release(tx, reason);
 	if (ah)
 		ud_port_flush(tx->user.ud_port);
 	tx->target.ah = NULL;
-	lock_drop(&ud_send_lock);
+	lock_drop(&tx->user.share->send_lock);
 	if (ah)
 		verbs.destroy_ah(ah);
 	if (tx->joined)
@@ -255,20 +256,24 @@ enum reason tx_channel_connect(struct ud_tx *tx, const struct fabric_event *even
 		address.grh.hop_limit = tx->request.hop_limit;
 	else if (tx->request.hop_limit && tx->request.hop_limit < address.grh.hop_limit)
 		address.grh.hop_limit = tx->request.hop_limit;
-	ah = verbs.create_ah(tx->user.ud_port->pd, &address);
+	ah = verbs.create_ah(tx->user.ud_port->qp.pd, &address);
 	if (!ah)
 		return REASON_NO_ROUTE;
-	lock_take(&ud_receive_lock);
+	lock_take(&tx->user.share->receive_lock);
 	if (!tx->multicast)
-		token_add(&tx_channels, &tx->entry, token);
-	lock_take(&ud_send_lock);
+		token_add(&tx->user.share->tx_channels, &tx->entry, token);
+	lock_take(&tx->user.share->send_lock);
 	tx->target =
 		(struct target){ ah, event->qp_num, (uint32_t)min_u64(mtu, tx->user.ud_port->mtu) };
-	tx->token = token;
+	tx->front.header = ud_header_for(tx->multicast ? UD_GROUP_DATA : UD_DATA, token);
+	tx->front.header.hop_limit = tx->request.hop_limit;
+	tx->front.header.stride =
+		(uint16_t)(tx->target.mtu -
+			   (tx->multicast ? sizeof(tx->front) : sizeof(struct ud_header)));
 	tx->heard_time = tx->send_time = clock_now();
 	tx->lease_until = tx->multicast ? FOREVER : 0;
-	lock_drop(&ud_send_lock);
-	lock_drop(&ud_receive_lock);
+	lock_drop(&tx->user.share->send_lock);
+	lock_drop(&tx->user.share->receive_lock);
 	worker_post(&tx->setup.job, 0);
 	return REASON_NONE;
 }
@@ -278,11 +283,11 @@ static enum reason renew(struct ud_tx *tx)
 	enum reason reason = REASON_NONE;
 	uint64_t now;
 
-	ud_ports_drain();
-	lock_take(&ud_send_lock);
+	ud_share_drain(tx->user.share);
+	lock_take(&tx->user.share->send_lock);
 	now = clock_now();
 	/* Up to the last question, since a pause of this process is not the receiver's silence. */
-	if (tx->ask_time > tx->heard_time + max_u64(config.rdma.timeout, DATAGRAM_LEASE)) {
+	if (tx->ask_time > tx->heard_time + max_u64(rdma_timeout(), DATAGRAM_LEASE)) {
 		reason = REASON_NO_ANSWER;
 	} else if (now > tx->send_time + IDLE_TIME) {
 		reason = REASON_IDLE;
@@ -290,7 +295,7 @@ static enum reason renew(struct ud_tx *tx)
 		tx->ask_time = now;
 		tell(tx, UD_RENEW);
 	}
-	lock_drop(&ud_send_lock);
+	lock_drop(&tx->user.share->send_lock);
 	/* On a grid, so that one waking serves all tx channels. */
 	worker_post(&tx->setup.job, now - now % RENEW_INTERVAL + RENEW_INTERVAL);
 	return reason;
@@ -331,6 +336,7 @@ static void take_event(struct fabric_client *client, const struct fabric_event *
 
 enum reason ud_look_up(const struct tx_channel_request *request, struct tx_channel **result)
 {
+	struct ud_share *share;
 	struct ud_tx *tx;
 	enum reason reason;
 
@@ -340,13 +346,14 @@ enum reason ud_look_up(const struct tx_channel_request *request, struct tx_chann
 		return REASON_LINK_FAILED;
 	if (load_relaxed(&tx_channel_count) >= config.rdma.max_links)
 		return REASON_NO_QUEUE_PAIRS;
-	tx = pool_alloc(&tx_pool);
+	share = ud_share_of(home_of_thread());
+	tx = share ? pool_alloc(&tx_pool) : NULL;
 	if (!tx)
 		return REASON_NO_MEMORY;
 	*tx = (struct ud_tx){ .tx = { &tx_channel_ops },
 			      .request = *request,
 			      .multicast = group_is_address(&request->flow.remote),
-			      .user.lost = ud_port_lost,
+			      .user = { .share = share, .lost = ud_port_lost },
 			      .client.event = take_event,
 			      .hindrance = REASON_NO_ANSWER };
 	tx_channel_count++;
@@ -360,7 +367,6 @@ enum reason ud_look_up(const struct tx_channel_request *request, struct tx_chann
 
 static void reset_in_child(void)
 {
-	tx_channels = (struct token_table){ 0 };
 	tx_channel_count = 0;
 }
 AT_FORK(reset_in_child);

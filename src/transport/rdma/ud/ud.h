@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ring/throttle.h"
-#include "transport/rdma/ud/port.h"
+#include "transport/rdma/ud/receipt.h"
 #include "transport/rdma/ud/request.h"
 #include "transport/rdma/ud/table.h"
 
@@ -11,11 +11,12 @@ struct listener;
 struct ud_rx {
 	struct rx_channel rx;
 	struct ud_request setup;
+	struct ud_share *share;
 	struct endpoint local;
 	bool ipv6_only, unicast;
-	/* NULL once closed. Either ud_receive_lock or the lock for admitting keeps it as it is. */
+	/* NULL once closed. Either the receive lock or the lock for admitting keeps it as it is. */
 	struct sink *sink;
-	/* Under ud_receive_lock. */
+	/* Under the receive lock. */
 	struct list peers, members;
 	/* For the worker. */
 	struct list node;
@@ -28,16 +29,15 @@ struct ud_tx {
 	struct ud_request setup;
 	struct tx_channel_request request;
 	bool multicast;
-	/* Under ud_receive_lock. */
+	/* Under the receive lock. */
 	struct token_entry entry;
 
-	/* Under ud_send_lock. There is an address handle from the answer to the end. */
+	/* Under the send lock. There is an address handle from the answer to the end. */
 	struct target target;
-	struct ud_group group;
-	uint64_t token;
-	uint32_t sequence;
+	struct ud_front front;
 	/* The last datagram went over RDMA. */
 	bool flowing;
+	bool is_released;
 	uint64_t lease_until, ask_time, heard_time, send_time, kernel_time;
 	/* The receiver's last CREDIT. */
 	_Atomic uint32_t credit;
@@ -58,21 +58,45 @@ struct ud_tx {
 	enum reason hindrance;
 };
 
-/* Each of these takes a packet under ud_receive_lock, and returns false if it is forged. */
+/* Each of these takes a packet under the receive lock, and returns false if it is forged. */
 bool peer_receive(const struct receipt *receipt);
 bool tx_channel_receive(const struct receipt *receipt);
 bool group_receive(const struct receipt *receipt);
 
-/* receive.c: all under ud_receive_lock. */
-extern struct assembly ud_assembly;
-void ud_retire_token(uint64_t token);
-bool ud_token_is_retired(uint64_t token);
+/* Needs the receive lock. The datagram's bytes if it is whole now, as from assembly_add(). */
+static ALWAYS_INLINE const uint8_t *receipt_assemble(const struct receipt *receipt,
+						     const struct numbering *owner)
+{
+	const struct ud_packet *packet = &receipt->packet;
+
+	return likely(packet->size == packet->header.size)
+		       ? packet->bytes
+		       : assembly_add(&receipt->ud_port->share->assembly, owner, packet,
+				      clock_coarse());
+}
+
+/* The same lock. Hands over a whole datagram, after counting those lost before it. */
+static ALWAYS_INLINE void rx_channel_deliver(const struct ud_rx *rx, struct arrival *arrival,
+					     const struct receipt *receipt, const uint8_t *bytes,
+					     uint32_t lost)
+{
+	const struct ud_header *header = &receipt->packet.header;
+	const struct iovec part = { (void *)bytes, header->size };
+	const struct datagram datagram = { .parts = &part,
+					   .size = header->size,
+					   .flags = header->flags,
+					   .traffic_class = header->traffic_class,
+					   .gap = header->gap };
+
+	arrival->device_time = receipt->device_time;
+	arrival->hop_limit = receipt_hop_limit(receipt);
+	if (unlikely(lost))
+		rx->sink->overflowed(rx->sink, lost);
+	rx->sink->deliver(rx->sink, arrival, &datagram, NULL);
+}
 
 /* rx.c */
 enum reason ud_listen(const struct rx_channel_request *request, struct rx_channel **rx);
-/* Needs ud_receive_lock. Hands over a whole datagram, after counting those lost before it. */
-void rx_channel_deliver(const struct ud_rx *rx, struct arrival *arrival,
-			const struct receipt *receipt, const uint8_t *bytes, uint32_t lost);
 /* The rest are for the worker. */
 enum reason rx_channel_admits(struct ud_rx *rx, const struct flow *flow);
 /* The rx channel that the kernel would give a flow to. REASON_NO_ANSWER if none has that port. */
@@ -87,7 +111,7 @@ void listener_put(struct listener *listener);
 /* peer.c: the senders that an rx channel has admitted. */
 /* For the worker: completes the answer to a question that was proved. Returns why not. */
 enum reason peer_admit(struct ud_rx *rx, struct rdma_cm_id *id, struct ud_lookup *lookup);
-/* These need ud_receive_lock. Returns until when one of them may still send, or 0. */
+/* These need the receive lock. Returns until when one of them may still send, or 0. */
 uint64_t peers_revoke(struct ud_rx *rx, bool again);
 void peers_detach(struct ud_rx *rx);
 
@@ -105,7 +129,7 @@ enum reason lookup_event(struct ud_tx *tx, const struct fabric_event *event);
 enum reason member_join(struct ud_rx *rx, const struct membership *membership);
 /* Leaves every group for NULL. */
 void member_leave(struct ud_rx *rx, const struct membership *membership);
-/* Needs ud_receive_lock. Gives a group's whole datagram to its members on that UD port. */
+/* Needs the receive lock. Gives a group's whole datagram to its members on that UD port. */
 void members_deliver(const struct receipt *receipt, const struct flow *flow, const uint8_t *bytes,
 		     uint32_t lost);
 

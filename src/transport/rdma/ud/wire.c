@@ -125,35 +125,3 @@ uint64_t ud_group_token(const struct ud_group *group)
 {
 	return token_of(group, sizeof(*group));
 }
-
-static bool is_whole_fragment(const struct ud_header *header, size_t size)
-{
-	return header->stride && !(header->flags & ~DATAGRAM_ALL_FLAGS) &&
-	       header->size <= DATAGRAM_MAX_SIZE && ud_fragment_count(header) <= UD_MAX_FRAGMENTS &&
-	       header->index < ud_fragment_count(header) &&
-	       size == min_size(header->stride,
-				header->size - (size_t)header->index * header->stride);
-}
-
-bool ud_parse(struct ud_packet *packet, const uint8_t *data, size_t size)
-{
-	const struct ud_header *header = &packet->header;
-	size_t start = sizeof(*header);
-
-	if (size < start)
-		return false;
-	memcpy(&packet->header, data, sizeof(*header));
-	if (header->magic != UD_PACKET_MAGIC || header->version != UD_VERSION || !header->kind ||
-	    header->kind >= UD_KIND_END)
-		return false;
-	if (header->kind == UD_GROUP_DATA) {
-		start += sizeof(packet->group);
-		if (size < start || header->size > UD_MAX_IPV4_DATAGRAM)
-			return false;
-		memcpy(&packet->group, data + sizeof(*header), sizeof(packet->group));
-	}
-	packet->bytes = data + start;
-	packet->size = size - start;
-	/* The others may be padded. */
-	return header->kind > UD_GROUP_DATA || is_whole_fragment(header, packet->size);
-}

@@ -4,10 +4,12 @@
  */
 #pragma once
 
+#include <string.h>
+
 #include "session/proof.h"
 #include "transport/datagram.h"
 
-#define UD_VERSION 3
+#define UD_VERSION 4
 #define UD_QUESTION_MAGIC UINT32_C(0x4c746853) /* "ShtL" */
 #define UD_ANSWER_MAGIC UINT32_C(0x41746853)   /* "ShtA" */
 #define UD_PACKET_MAGIC UINT16_C(0x5553)       /* "SU" */
@@ -36,7 +38,7 @@ struct ud_greeting {
 	uint8_t version;
 	uint8_t refusal; /* enum ud_refusal */
 	uint8_t keyed;
-	uint8_t unused;
+	uint8_t service_level; /* in a question: what its route has */
 	struct endpoint source, destination;
 	uint32_t qp_num;
 	uint32_t mtu;
@@ -60,6 +62,7 @@ enum ud_kind {
 	UD_RELEASE,    /* sender: nothing follows */
 	UD_PAUSE,      /* sender: the next datagram goes through the kernel */
 	UD_CREDIT,     /* receiver: it keeps up, so the datagrams before `sequence` need not wait */
+	UD_FLUSH,      /* sender to a group: nothing, but its completion tells of those before it */
 	UD_KIND_END
 };
 
@@ -131,5 +134,39 @@ static inline uint32_t ud_fragment_count(const struct ud_header *header)
 	return header->size ? ((uint32_t)header->size + header->stride - 1) / header->stride : 1;
 }
 
+static ALWAYS_INLINE bool ud_is_whole_fragment(const struct ud_header *header, size_t size)
+{
+	if (unlikely(!header->stride || header->flags & ~DATAGRAM_ALL_FLAGS ||
+		     header->size > DATAGRAM_MAX_SIZE))
+		return false;
+	if (likely(header->size <= header->stride))
+		return !header->index && size == header->size;
+	return ud_fragment_count(header) <= UD_MAX_FRAGMENTS &&
+	       header->index < ud_fragment_count(header) &&
+	       size == min_size(header->stride,
+				header->size - (size_t)header->index * header->stride);
+}
+
 /* False if it is malformed. Otherwise the bytes are exactly those that the header describes. */
-bool ud_parse(struct ud_packet *packet, const uint8_t *data, size_t size);
+static ALWAYS_INLINE bool ud_parse(struct ud_packet *packet, const uint8_t *data, size_t size)
+{
+	const struct ud_header *header = &packet->header;
+	size_t start = sizeof(*header);
+
+	if (unlikely(size < start))
+		return false;
+	memcpy(&packet->header, data, sizeof(*header));
+	if (unlikely(header->magic != UD_PACKET_MAGIC || header->version != UD_VERSION ||
+		     !header->kind || header->kind >= UD_KIND_END))
+		return false;
+	if (header->kind == UD_GROUP_DATA) {
+		start += sizeof(packet->group);
+		if (size < start || header->size > UD_MAX_IPV4_DATAGRAM)
+			return false;
+		memcpy(&packet->group, data + sizeof(*header), sizeof(packet->group));
+	}
+	packet->bytes = data + start;
+	packet->size = size - start;
+	/* The others may be padded. */
+	return header->kind > UD_GROUP_DATA || ud_is_whole_fragment(header, packet->size);
+}

@@ -51,10 +51,10 @@ static void connect_batch(struct end *ends, size_t count, bool all_must_be_fast)
 	upgrade_batch(ends, count, all_must_be_fast);
 }
 
-TEST_IN_C(Limits, OrdinaryUserGetsFiftyFastAndIdleOnesGiveWay)
+TEST_IN_C(Limits, OrdinaryUserGetsAHundredFastAndIdleOnesGiveWay)
 {
 	const struct rlimit limit = { 8 * MIB, 8 * MIB };
-	static struct end ends[130];
+	static struct end ends[260];
 	const size_t count = sizeof(ends) / sizeof(*ends);
 	struct end late;
 	size_t fast;
@@ -67,7 +67,7 @@ TEST_IN_C(Limits, OrdinaryUserGetsFiftyFastAndIdleOnesGiveWay)
 		connect_batch(ends + first, BATCH, false);
 	fast = ping_all(ends, count);
 	printf("%zu of %zu connections are fast\n", fast, count);
-	CHECK(fast >= 50 && fast < count);
+	CHECK(fast >= 100 && fast < count);
 	CHECK((size_t)process_status("VmPin") * KIB > 7 * MIB);
 	late = hosts_connect_fast();
 	hosts_exchange(&late, 64 * KIB);

@@ -96,8 +96,11 @@ static void on_store(int number, siginfo_t *info, void *context)
 	if (stores->count == ARRAY_SIZE(stores->lines) ||
 	    trace->page_count == ARRAY_SIZE(trace->pages))
 		KERNEL_CALL(SYS_exit_group, EXIT_FAILURE);
-	if (!is_thread_local && !stores_include(stores, address & -LINE))
+	if (!is_thread_local && !stores_include(stores, address & -LINE)) {
+		stores->writers[stores->count] =
+			(uintptr_t)((ucontext_t *)context)->uc_mcontext.gregs[REG_RIP];
 		stores->lines[stores->count++] = address & -LINE;
+	}
 	trace->pages[trace->page_count++] = page;
 	protect(page, page + PAGE, PROT_READ | PROT_WRITE);
 	((ucontext_t *)context)->uc_mcontext.gregs[REG_EFL] |= TRAP_FLAG;

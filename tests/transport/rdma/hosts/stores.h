@@ -8,6 +8,7 @@
 struct stores {
 	size_t count;
 	uintptr_t lines[256];
+	uintptr_t writers[256]; /* the first instruction that wrote to each */
 };
 
 /*
