@@ -139,6 +139,7 @@ tests_unit_SOURCES = \
 include tests/transport/shm/Makefile.inc
 include tests/transport/rdma/Makefile.inc
 include tests/transport/ud/Makefile.inc
+include tests/transport/model/Makefile.inc
 include tests/udp/Makefile.inc
 include tests/apps/Makefile.inc
 include tests/cli/Makefile.inc
