@@ -2,6 +2,7 @@ bin_PROGRAMS += shunt
 shunt_CPPFLAGS = $(AM_CPPFLAGS) -DBINDIR='"$(bindir)"'
 shunt_LDADD = libcommon.a
 shunt_SOURCES = \
+	tools/cli/abilities.c tools/cli/abilities.h \
 	tools/cli/cli.c tools/cli/cli.h \
 	tools/cli/config.c \
 	tools/cli/connection.c tools/cli/connection.h \
@@ -29,6 +30,7 @@ shunt_SOURCES = \
 	tools/cli/stat_table.c \
 	tools/cli/toggle.c
 include tools/cli/bench/Makefile.inc
+include tools/cli/conformance/Makefile.inc
 
 # For tools/compare.
 noinst_PROGRAMS = tabulate

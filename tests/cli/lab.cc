@@ -109,6 +109,51 @@ TEST_F(Lab, DoctorTestsAnUpgradeBetweenHosts)
 			  "status 1" }));
 }
 
+TEST_F(Lab, DoctorRunsAConformancePassAndReportsIt)
+{
+	const std::string flags = "--full -c full.conf ";
+
+	ok("shunt keygen key");
+	write("full.conf", "rdma = { key_file = \"key\"; timeout = \"5s\"; };\n"
+			   "rules = ({ path = \"kernel\"; });\n");
+	EXPECT_TRUE(lacks(doctors(flags, flags + "--report report.json"), "PROBLEM"));
+	EXPECT_EQ(ok("jq -c '[.checks[] | select(.verdict == \"pass\") | .name], "
+		     "([.client, .listener][] | [.key, .ports[0].device, .ports[0].max_qp > 0, "
+		     ".\"rdma.timeout\"])' report.json"),
+		  "[\"rc_sizes\",\"rc_full_rings\",\"rc_credits\",\"rc_fork\",\"rc_failover\","
+		  "\"ud_sizes\",\"multicast\"]\n"
+		  "[\"set\",\"rxe0\",true,\"5s\"]\n[\"set\",\"rxe0\",true,\"5s\"]\n");
+	ok("! grep -Ff <(grep -v '^#' key | grep .) -e 192.0.2 report.json");
+}
+
+TEST_F(Lab, AConformancePassNamesWhatFails)
+{
+	const std::string flags = "--full -s rdma.timeout=5s " + peers;
+	const std::string firewall = "nft 'table ip doctor { chain in { type filter hook input "
+				     "priority 0; ip daddr 239.255.74.86 drop; }; }'";
+	std::string out;
+
+	ok(in("b", firewall));
+	out = doctors(flags, flags + " --report report.json");
+	ok(in("b", "nft delete table ip doctor"));
+	EXPECT_TRUE(has(out, { "ok       ud_sizes",
+			       "PROBLEM  multicast      nothing arrives at the listener",
+			       "status 1", "PROBLEM  multicast", "status 1" }));
+	EXPECT_EQ(ok("jq -r '.checks[] | select(.verdict != \"pass\") | .name' report.json"),
+		  "multicast\n");
+}
+
+TEST_F(Lab, DoctorNamesWhatADeviceLacks)
+{
+	const auto modelled = [&](const std::string &device) {
+		return ok(in("a", "LD_LIBRARY_PATH=$BUILD/tests/model SHUNT_TEST_DEVICE=" + device +
+					  " shunt doctor " + peers + " || echo status $?"));
+	};
+
+	EXPECT_TRUE(has(modelled("efa"), { "EFA has no RC queue pairs", "status 1" }));
+	EXPECT_TRUE(has(modelled("bnxt_re"), { "cannot join a multicast group", "0 problems" }));
+}
+
 TEST_F(Lab, AKeyAloneEnablesTheSubnetAndMustMatch)
 {
 	ok("shunt keygen one; shunt keygen two");

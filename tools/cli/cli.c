@@ -4,6 +4,7 @@
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "config/scalar.h"
 #include "config/value.h"
@@ -235,4 +236,43 @@ void cli_settings_export(void)
 		if (value)
 			cli_export(option_variable(option, name), value);
 	}
+}
+
+static void export_value(const struct option_spec *option)
+{
+	char name[OPTION_NAME_SIZE], *text;
+	struct message buffer;
+	size_t size;
+	FILE *list = cli_open_text(&text, &size);
+
+	for (size_t i = 0; i < value_count(option, &cli_settings.values); i++)
+		fprintf(list, "%s%s", i ? "," : "",
+			value_item(option, &cli_settings.values, i, &buffer));
+	cli_close_text(list);
+	cli_export(option_variable(option, name), text);
+	free(text);
+}
+
+void cli_settings_export_with_rules(const char *rules)
+{
+	const int fd = memfd_create("rules", 0);
+	char *path = cli_format("/proc/self/fd/%d", fd);
+
+	if (fd < 0 || dprintf(fd, "%s", rules) < 0)
+		cli_fail(EXIT_PROBLEM, "cannot write the test's rules: %s", strerror(errno));
+	cli_settings_export();
+	for (size_t i = 0; i < config_options.count; i++)
+		if (cli_settings.origins[i].source == SOURCE_FILE)
+			export_value(&config_options.rows[i]);
+	cli_export(CONFIG_VARIABLE, path);
+	free(path);
+}
+
+enum reason reason_named(const char *name)
+{
+	enum reason reason = REASON_NONE;
+
+	while (reason < REASON_COUNT && strcmp(reason_name(reason), name) != 0)
+		reason++;
+	return reason;
 }

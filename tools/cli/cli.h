@@ -5,6 +5,7 @@
 #include <stdio.h>
 
 #include "config/settings.h"
+#include "stats/reason.h"
 
 enum {
 	EXIT_OK,
@@ -56,6 +57,9 @@ int cli_next_flag(int argc, char **argv, const struct option *flags, bool in_ord
 uint64_t cli_value(const struct option_spec *spec, const char *text);
 int cli_pid(const char *text);
 
+/* REASON_COUNT for a name that this version does not know. */
+enum reason reason_named(const char *name);
+
 #define SETTINGS_FLAGS                                                                           \
 	{ "config", required_argument, NULL, 'c' }, { "profile", required_argument, NULL, 'p' }, \
 	{                                                                                        \
@@ -76,6 +80,8 @@ void cli_settings_flag(int flag, const char *value);
 bool cli_settings_load(void);
 /* Puts the flags and the file's name in the environment, for the library to find. */
 void cli_settings_export(void);
+/* The same, with these rules in place of the file's. */
+void cli_settings_export_with_rules(const char *rules);
 
 #define LIBRARY_NAME "libshunt.so"
 

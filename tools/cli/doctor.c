@@ -1,6 +1,7 @@
 /* shunt doctor: its flags, the checks that need no RDMA, and the summary. */
 #include "doctor.h"
 
+#include <arpa/inet.h>
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -10,15 +11,18 @@
 
 #include "build-config.h"
 #include "cli.h"
+#include "conformance/pass.h"
 #include "kernel.h"
 #include "output.h"
 #include "proc.h"
 
 #define DEFAULT_PORT 7486
+#define DEFAULT_GROUP "239.255.74.86"
 #define STRING(number) #number
 #define EXPANDED_STRING(number) STRING(number)
 
 static unsigned int problems;
+static const char *group_name = DEFAULT_GROUP;
 
 static __attribute__((format(printf, 2, 0))) void print_line(const char *subject,
 							     const char *format, va_list arguments)
@@ -124,15 +128,23 @@ static void forget_settings(void)
 
 static _Noreturn void exec_probe(const char *library, const struct probe *probe)
 {
-	char *argv[8] = { "shunt", "doctor", "--probe", cli_format("--port=%u", probe->port) };
+	char *argv[12] = { "shunt", "doctor", "--probe", cli_format("--port=%u", probe->port) };
 	size_t count = 4;
 
 	if (probe->listens)
 		argv[count++] = "--listen";
+	if (probe->is_full) {
+		argv[count++] = "--full";
+		argv[count++] = cli_format("--group=%s", group_name);
+	}
+	if (probe->report)
+		argv[count++] = cli_format("--report=%s", probe->report);
 	argv[count++] = "--";
 	argv[count] = (char *)probe->host;
 	/* The test on loopback asks what this host can do, whatever the settings say. */
-	if (probe->listens || probe->host)
+	if (probe->is_full)
+		pass_export_settings(probe);
+	else if (probe->listens || probe->host)
 		cli_settings_export();
 	else
 		forget_settings();
@@ -201,11 +213,29 @@ static int examine(const struct probe *probe)
 	return problems ? EXIT_PROBLEM : EXIT_OK;
 }
 
+static void check_full_flags(struct probe *probe)
+{
+	struct in_addr group = { 0 };
+
+	inet_pton(AF_INET, group_name, &group);
+	endpoint_set_address(&probe->group, &group, sizeof(group));
+	if (!endpoint_is_multicast(&probe->group))
+		cli_usage_error("--group needs an IPv4 multicast address, not \"%s\"", group_name);
+	if (probe->is_full && !probe->listens && !probe->host)
+		cli_usage_error(
+			"--full tests two hosts: add --listen on one, and HOST on the other");
+	if (probe->report && (!probe->is_full || probe->listens))
+		cli_usage_error("only --full HOST writes a report");
+}
+
 static int doctor_main(int argc, char **argv)
 {
 	static const struct option flags[] = { SETTINGS_FLAGS,
 					       { "listen", no_argument, NULL, 'l' },
 					       { "port", required_argument, NULL, 'P' },
+					       { "full", no_argument, NULL, 'f' },
+					       { "group", required_argument, NULL, 'g' },
+					       { "report", required_argument, NULL, 'r' },
 					       { "probe", no_argument, NULL, 'x' },
 					       HELP_FLAG,
 					       { 0 } };
@@ -219,6 +249,12 @@ static int doctor_main(int argc, char **argv)
 			probe.listens = true;
 		else if (flag == 'P')
 			probe.port = (uint16_t)cli_value(&port, optarg);
+		else if (flag == 'f')
+			probe.is_full = true;
+		else if (flag == 'g')
+			group_name = optarg;
+		else if (flag == 'r')
+			probe.report = optarg;
 		else if (flag == 'x')
 			only_probe = true;
 		else
@@ -227,6 +263,7 @@ static int doctor_main(int argc, char **argv)
 	if (argc - optind > 1)
 		cli_usage_error("unexpected \"%s\"", argv[optind + 1]);
 	probe.host = argv[optind];
+	check_full_flags(&probe);
 	return only_probe ? probe_run(&probe) : examine(&probe);
 }
 
@@ -243,6 +280,9 @@ const struct command doctor_command = {
 		"a real connection, waits for its upgrade, and checks 1 MiB in each "
 		"direction.\n\n" SETTINGS_FLAGS_HELP
 		"  -l, --listen           wait for shunt doctor HOST on another host\n"
+		"  -f, --full             at both ends: go on to a conformance pass over RDMA\n"
+		"  -r, --report FILE      its JSON report (default shunt-doctor-DATE-TIME.json)\n"
+		"  -g, --group ADDRESS    its multicast group (default " DEFAULT_GROUP ")\n"
 		"  -P, --port PORT        the test's TCP port (default " EXPANDED_STRING(
 			DEFAULT_PORT) "; 0 picks a free one)\n"
 				      "  -x, --probe            only test, with the library "

@@ -1,7 +1,7 @@
 /* The parts of shunt doctor. */
 #pragma once
 
-#include "base/compiler.h"
+#include "base/endpoint.h"
 
 enum verdict {
 	VERDICT_OK,
@@ -22,6 +22,10 @@ struct probe {
 	/* The peer, or the address to listen on. With neither, both ends are made on loopback. */
 	const char *host;
 	uint16_t port;
+	/* For --full. */
+	bool is_full;
+	struct endpoint group;
+	const char *report; /* or NULL */
 };
 
 /* Tries a real upgrade, in a process that has the library loaded. Returns the exit status. */

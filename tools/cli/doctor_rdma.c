@@ -1,5 +1,4 @@
 /* What RDMA needs of a host: devices, live ports with addresses, access, libraries and memory. */
-#include <dlfcn.h>
 #include <errno.h>
 #include <ifaddrs.h>
 #include <inttypes.h>
@@ -9,6 +8,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include "abilities.h"
 #include "base/sys.h"
 #include "build-config.h"
 #include "cli.h"
@@ -18,8 +18,6 @@
 #include "stats/reason.h"
 
 #ifdef HAVE_RDMA
-#include <infiniband/verbs.h>
-
 #include "session/proof.h"
 
 #define NODES_FOLDER "/dev/infiniband"
@@ -28,33 +26,20 @@
 #define SMALL_MEMLOCK MIB
 #define AMPLE_MEMLOCK (256 * MIB)
 #define MAX_GIDS_SHOWN 4
-
-static struct {
-	struct ibv_device **(*get_device_list)(int *count);
-	void (*free_device_list)(struct ibv_device **list);
-	struct ibv_context *(*open_device)(struct ibv_device *device);
-	int (*close_device)(struct ibv_context *context);
-	int (*query_port)(struct ibv_context *context, uint8_t port,
-			  struct ibv_port_attr *attributes);
-} verbs;
+#define VENDOR_AMAZON 0x1d0f
 
 /* A fault is a problem only for someone who wants RDMA. */
 static enum verdict fault;
 
 static bool check_libraries(void)
 {
-	void *library = dlopen("libibverbs.so.1", RTLD_NOW);
+	const char *why = abilities_load_libraries();
 
-	if (!library || !dlopen("librdmacm.so.1", RTLD_NOW)) {
-		finding(fault, "rdma-core", "%s", dlerror());
+	if (why) {
+		finding(fault, "rdma-core", "%s", why);
 		fix("install rdma-core (Debian: libibverbs1, ibverbs-providers and librdmacm1)");
 		return false;
 	}
-	*(void **)&verbs.get_device_list = dlsym(library, "ibv_get_device_list");
-	*(void **)&verbs.free_device_list = dlsym(library, "ibv_free_device_list");
-	*(void **)&verbs.open_device = dlsym(library, "ibv_open_device");
-	*(void **)&verbs.close_device = dlsym(library, "ibv_close_device");
-	*(void **)&verbs.query_port = dlsym(library, "ibv_query_port");
 	finding(VERDICT_OK, "rdma-core", "libibverbs and librdmacm are installed");
 	return true;
 }
@@ -94,30 +79,33 @@ static bool check_verbs_node(const char *subject, const struct port *port)
 	return opens;
 }
 
-static bool query_port(const char *subject, const struct port *port,
-		       struct ibv_port_attr *attributes)
+static bool query_port(const char *subject, const struct port *port, struct abilities *abilities)
 {
-	struct ibv_device **devices = verbs.get_device_list(NULL), **device = devices;
-	struct ibv_context *context = NULL;
-	int error;
+	const int error = abilities_find(abilities, port);
 
-	while (device && *device && strcmp((*device)->name, port->device) != 0)
-		device++;
-	if (device && *device)
-		context = verbs.open_device(*device);
-	error = context ? verbs.query_port(context, (uint8_t)port->number, attributes) : errno;
-	if (!device || !*device) {
+	if (error == ENODEV) {
 		finding(fault, subject, "libibverbs has no provider for this device");
 		fix("install the providers (Debian: ibverbs-providers)");
-	} else if (!context || error) {
+	} else if (error) {
 		finding(fault, subject, "cannot open the device: %s", strerror(error));
 		fix("see dmesg, and check that rdma-core suits this driver");
 	}
-	if (context)
-		verbs.close_device(context);
-	if (devices)
-		verbs.free_device_list(devices);
-	return context && !error;
+	return !error;
+}
+
+static bool check_abilities(const char *subject, const struct abilities *abilities)
+{
+	if (!abilities->has_rc) {
+		finding(fault, subject, "%s has no RC queue pairs, so TCP stays on the kernel",
+			abilities->device.vendor_id == VENDOR_AMAZON ? "EFA" : "the device");
+		return false;
+	}
+	if (!abilities->has_ud)
+		finding(VERDICT_NOTE, subject, "no UD queue pairs, so UDP stays on the kernel");
+	else if (!abilities->can_attach)
+		finding(VERDICT_NOTE, subject,
+			"it cannot join a multicast group, so groups stay on the kernel");
+	return true;
 }
 
 static bool check_state(const char *subject, const struct port *port,
@@ -219,14 +207,15 @@ static void check_mtu(const char *subject, const struct port *port,
 static bool check_port(const struct port *port)
 {
 	char *subject = cli_format("%s/%u", PORT_OF(port));
-	struct ibv_port_attr attributes = { 0 };
+	struct abilities abilities;
 	const bool usable = check_verbs_node(subject, port) &&
-			    query_port(subject, port, &attributes) &&
-			    check_state(subject, port, &attributes) &&
-			    check_gids(subject, port, attributes.gid_tbl_len);
+			    query_port(subject, port, &abilities) &&
+			    check_abilities(subject, &abilities) &&
+			    check_state(subject, port, &abilities.port) &&
+			    check_gids(subject, port, abilities.port.gid_tbl_len);
 
 	if (usable)
-		check_mtu(subject, port, &attributes);
+		check_mtu(subject, port, &abilities.port);
 	free(subject);
 	return usable;
 }

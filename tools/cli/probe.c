@@ -3,7 +3,6 @@
  * the step, and the server answers with its own status, so that each can report on both ends.
  */
 #include <errno.h>
-#include <netinet/tcp.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,12 +12,12 @@
 #include "base/clock.h"
 #include "base/endpoint.h"
 #include "cli.h"
+#include "conformance/pass.h"
 #include "connection.h"
 #include "doctor.h"
 #include "shunt.h"
 #include "stats/reason.h"
 
-#define PATIENCE_SECONDS 30
 /* An offer ends by itself, but on a starved host loading rdma-core can take many seconds. */
 #define UPGRADE_PATIENCE (60 * SECOND)
 /* An offer may go unanswered merely because the peer's came late, so allow for a few more. */
@@ -41,12 +40,13 @@ struct frame {
 	uint8_t from_server; /* so that an echo is not taken for an answer */
 	uint8_t step;
 	uint8_t path; /* enum path, if both directions are on it */
-	char reason[53];
+	char reason[52];
+	uint8_t is_full;
 };
 
 struct test {
 	int fd;
-	bool is_server;
+	bool is_server, is_full;
 	const char *subject;
 	struct frame own, peer;
 	unsigned int blocks;
@@ -58,20 +58,8 @@ static const char magic[8] = "shuntdr1";
 
 static bool transfer(struct test *test, void *buffer, size_t size, bool sends)
 {
-	for (size_t done = 0; done < size;) {
-		char *at = (char *)buffer + done;
-		const ssize_t count = sends ? send(test->fd, at, size - done, MSG_NOSIGNAL)
-					    : recv(test->fd, at, size - done, 0);
-
-		if (count <= 0) {
-			test->failure = !count		  ? "the peer closed the connection"
-					: errno == EAGAIN ? "the peer stopped answering"
-							  : strerror(errno);
-			return false;
-		}
-		done += (size_t)count;
-	}
-	return true;
+	test->failure = connection_transfer(test->fd, buffer, size, sends);
+	return !test->failure;
 }
 
 static uint64_t fast_bytes(const struct test *test)
@@ -87,7 +75,9 @@ static bool send_frame(struct test *test, enum step step)
 	struct shunt_status status;
 
 	shunt_query(test->fd, &status);
-	test->own = (struct frame){ .from_server = test->is_server, .step = (uint8_t)step };
+	test->own = (struct frame){ .from_server = test->is_server,
+				    .step = (uint8_t)step,
+				    .is_full = test->is_full };
 	memcpy(test->own.magic, magic, sizeof(magic));
 	if (status.receive_path == status.send_path)
 		test->own.path = (uint8_t)status.send_path;
@@ -121,25 +111,17 @@ static bool move_block(struct test *test, bool sends)
 	return !test->failure;
 }
 
-static enum reason reason_of(const struct frame *frame)
-{
-	enum reason reason = REASON_NONE;
-
-	while (reason < REASON_COUNT && strcmp(reason_name(reason), frame->reason) != 0)
-		reason++;
-	return reason;
-}
-
 static bool is_refusal(const struct frame *frame)
 {
-	const enum reason reason = reason_of(frame);
+	const enum reason reason = reason_named(frame->reason);
 
 	return reason_is_fallback(reason) && reason != REASON_NO_ANSWER;
 }
 
 static bool is_pending(const struct frame *frame)
 {
-	return reason_of(frame) == REASON_YOUNG || reason_of(frame) == REASON_OFFERED;
+	return reason_named(frame->reason) == REASON_YOUNG ||
+	       reason_named(frame->reason) == REASON_OFFERED;
 }
 
 static bool both_are_fast(const struct test *test)
@@ -179,13 +161,14 @@ static void follow(struct test *test)
 			move_block(test, true);
 		}
 	}
-	if (!test->failure && send_frame(test, STEP_END))
+	/* The conformance pass goes on with the connection. */
+	if (!test->failure && send_frame(test, STEP_END) && !(test->is_full && test->peer.is_full))
 		recv(test->fd, &end, sizeof(end), 0);
 }
 
 static void report_end(const char *subject, const char *who, const struct frame *frame)
 {
-	const enum reason reason = reason_of(frame);
+	const enum reason reason = reason_named(frame->reason);
 
 	if (frame->path != PATH_KERNEL)
 		return;
@@ -218,34 +201,39 @@ static int report(const struct test *test)
 	return EXIT_PROBLEM;
 }
 
-static void set_options(int fd)
-{
-	const struct timeval patience = { .tv_sec = PATIENCE_SECONDS };
-	const int on = 1;
-
-	setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
-	setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof(patience));
-	setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof(patience));
-}
-
 static uint16_t port_of(int fd)
 {
-	struct sockaddr_storage address = { 0 };
-	socklen_t size = sizeof(address);
-	struct endpoint endpoint = { 0 };
-
-	getsockname(fd, (struct sockaddr *)&address, &size);
-	endpoint_from_sockaddr(&endpoint, (struct sockaddr *)&address, size);
-	return ntohs(endpoint.port);
+	return ntohs(connection_end(fd, getsockname).port);
 }
 
-static int run_client(const char *subject, const char *host, uint16_t port)
+static int conclude(const struct probe *probe, const struct test *test, int listener)
 {
-	struct test test = { .subject = subject };
+	const int status = report(test);
+	char *hindrance = NULL;
+
+	if (test->failure || (!test->is_full && !test->peer.is_full))
+		return status;
+	if (test->is_full != test->peer.is_full) {
+		finding(VERDICT_PROBLEM, "full", "only one end was asked for the conformance pass");
+		fix("give both ends --full, and the same version of Shunt");
+		return EXIT_PROBLEM;
+	}
+	if (!both_are_fast(test))
+		hindrance = cli_format("it stayed on the kernel: %s here, and %s at the peer",
+				       test->own.reason, test->peer.reason);
+	else if (test->own.path != PATH_RDMA)
+		hindrance = "the two ends share a host; to test its device, set path=rdma";
+	return pass_run(probe, test->fd, listener, hindrance) | status;
+}
+
+static int run_client(const struct probe *probe, const char *subject, const char *host,
+		      uint16_t port)
+{
+	struct test test = { .subject = subject, .is_full = probe->is_full };
 	const char *why;
 
 	alarm(TEST_SECONDS);
-	test.fd = connection_dial(host, port, set_options, &why);
+	test.fd = connection_dial(host, port, connection_be_patient, &why);
 	if (test.fd < 0) {
 		finding(VERDICT_PROBLEM, subject, "cannot connect to %s port %u: %s", host, port,
 			why);
@@ -254,7 +242,7 @@ static int run_client(const char *subject, const char *host, uint16_t port)
 		return EXIT_PROBLEM;
 	}
 	lead(&test);
-	return report(&test);
+	return conclude(probe, &test, -1);
 }
 
 static void serve(struct test *test, int listener)
@@ -266,11 +254,11 @@ static void serve(struct test *test, int listener)
 		return;
 	}
 	alarm(TEST_SECONDS);
-	set_options(test->fd);
+	connection_be_patient(test->fd);
 	follow(test);
 }
 
-static int run_both(struct test *test, int listener)
+static int run_both(const struct probe *probe, struct test *test, int listener)
 {
 	const pid_t server = fork();
 	int status;
@@ -284,7 +272,7 @@ static int run_both(struct test *test, int listener)
 		serve(test, listener);
 		_exit(EXIT_OK);
 	}
-	status = run_client(test->subject, "127.0.0.1", port_of(listener));
+	status = run_client(probe, test->subject, "127.0.0.1", port_of(listener));
 	kill(server, SIGKILL);
 	waitpid(server, NULL, 0);
 	return status;
@@ -292,7 +280,8 @@ static int run_both(struct test *test, int listener)
 
 int probe_run(const struct probe *probe)
 {
-	struct test test = { .subject = probe->listens || probe->host ? "upgrade" : "loopback" };
+	struct test test = { .subject = probe->listens || probe->host ? "upgrade" : "loopback",
+			     .is_full = probe->is_full };
 	const char *address = !probe->listens ? "127.0.0.1"
 			      : probe->host   ? probe->host
 					      : "::",
@@ -305,8 +294,10 @@ int probe_run(const struct probe *probe)
 		fix("see the loader's message; the library's file system must allow execution");
 		return EXIT_PROBLEM;
 	}
+	if (probe->is_full)
+		pass_prepare(probe);
 	if (probe->host && !probe->listens)
-		return run_client(test.subject, probe->host, probe->port);
+		return run_client(probe, test.subject, probe->host, probe->port);
 	listener = connection_listen(probe->listens && !probe->host ? NULL : address, port, &why);
 	if (listener < 0) {
 		finding(VERDICT_PROBLEM, test.subject, "cannot listen on %s port %u: %s", address,
@@ -315,10 +306,10 @@ int probe_run(const struct probe *probe)
 		return EXIT_PROBLEM;
 	}
 	if (!probe->listens)
-		return run_both(&test, listener);
-	printf("Listening on port %u; run shunt doctor HOST on the other host.\n",
-	       port_of(listener));
+		return run_both(probe, &test, listener);
+	printf("Listening on port %u; run shunt doctor%s HOST on the other host.\n",
+	       port_of(listener), probe->is_full ? " --full" : "");
 	fflush(stdout);
 	serve(&test, listener);
-	return report(&test);
+	return conclude(probe, &test, listener);
 }

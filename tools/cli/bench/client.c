@@ -2,6 +2,7 @@
 #include <sys/time.h>
 #include <unistd.h>
 
+#include "../cli.h"
 #include "talk.h"
 
 #define SILENCE_LIMIT (10 * SECOND)

@@ -9,6 +9,7 @@
 #include <sys/time.h>
 #include <unistd.h>
 
+#include "../cli.h"
 #include "address.h"
 #include "talk.h"
 

@@ -5,6 +5,7 @@
 #include <sys/epoll.h>
 #include <sys/resource.h>
 
+#include "../cli.h"
 #include "talk.h"
 
 /* For the standard ones, the channel, the measured socket and Shunt's offers. */

@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "../cli.h"
 #include "../output.h"
 #include "plan.h"
 

@@ -12,15 +12,6 @@ const char *const test_names[] = { "latency", "epoll",	   "cold",   "rate",  "bu
 				   "connect", "multicast", "fanout", "video", NULL };
 const char *const protocol_names[] = { "tcp", "udp", NULL };
 
-enum reason reason_named(const char *name)
-{
-	enum reason reason = REASON_NONE;
-
-	while (reason < REASON_COUNT && strcmp(reason_name(reason), name) != 0)
-		reason++;
-	return reason;
-}
-
 bool test_has_side(uint64_t test, uint64_t protocol, uint64_t side)
 {
 	const bool is_steady = test != TEST_COLD && test != TEST_CONNECT && !test_is_feed(test);

@@ -117,7 +117,6 @@ static inline bool test_has_protocol(uint64_t test, uint64_t protocol)
 
 bool test_has_side(uint64_t test, uint64_t protocol, uint64_t side);
 /* REASON_COUNT if there is none of that name. */
-enum reason reason_named(const char *name);
 bool trial_is_valid(const struct trial *trial, struct message *why);
 /* The longest that a trial may take, from STAGE_READY on. */
 uint64_t trial_limit(const struct trial *trial);
