@@ -77,6 +77,8 @@ declare -A package_rows=(
 		gstreamer1.0-plugins-base /usr/share/doc/gstreamer1.0-plugins-base gstreamer1-plugins-base
 		gstreamer1.0-plugins-good /usr/share/doc/gstreamer1.0-plugins-good gstreamer1-plugins-good
 		libquickfix-dev pc:quickfix -
+		libopenmpi-dev pc:ompi-c -
+		openmpi-bin mpirun -
 		libpython3.11-testsuite /usr/lib/python3.11/test/test_socket.py -'
 	[fuzz]='
 		clang clang
@@ -109,6 +111,7 @@ declare -A package_rows=(
 		clang-format clang-format clang-tools-extra
 		clang-tidy clang-tidy clang-tools-extra
 		libquickfix-dev pc:quickfix -
+		libopenmpi-dev pc:ompi-c -
 		shellcheck shellcheck ShellCheck'
 )
 
