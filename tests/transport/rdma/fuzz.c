@@ -1,7 +1,7 @@
 /*
  * A libFuzzer target for all that an RC peer controls: the handshake, notes, immediates, probe
- * results and the resume header. It tests parsing only, so there is no queue pair and nothing is
- * posted.
+ * results and the resume header. It tests parsing only, so the queue pair is a dummy and nothing is
+ * sent.
  */
 #include <stdlib.h>
 #include <string.h>
@@ -10,6 +10,7 @@
 #include "transport/rdma/rc/rc.h"
 
 #define RING_SIZE 4096
+#define LARGE_SIZE (4 * RING_SIZE)
 #define DEPTH 8
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
@@ -89,7 +90,6 @@ static void peer_rings(struct rc *rc, struct input *input)
 
 	take(input, &entry.imm_data, sizeof(entry.imm_data));
 	entry.byte_len = (uint32_t)take_number(input);
-	rc->rx.reposted = rc->rx.imms_heard;
 	rc_received(&rc->cq_client, &entry, 1);
 }
 
@@ -134,10 +134,11 @@ static void check_cursors(const struct rc *rc)
 {
 	const struct ring_control *rx = rc->link.rx.control, *tx = rc->link.tx.control;
 
-	require(ring_position(rx->tail) - rx->head <= RING_SIZE);
+	require(ring_position(rx->tail) - rx->head <= rc->link.rx.size);
+	require(rc->link.rx.size <= LARGE_SIZE && rc->link.tx.size <= LARGE_SIZE);
 	require((rx->tail & (RING_OPEN | RING_WELCOME)) != (RING_OPEN | RING_WELCOME));
 	require(tx->head <= rc->tx.committed);
-	require(rc->resume_out.header.end - rc->resume_out.header.start <= RING_SIZE);
+	require(rc->resume_out.header.end - rc->resume_out.header.start <= rc->link.tx.size);
 }
 
 static void resume(struct rc *rc, struct input *input)
@@ -158,20 +159,41 @@ static void resume(struct rc *rc, struct input *input)
 	close(ends[1]);
 }
 
+static int take_receives(struct ibv_qp *qp, struct ibv_recv_wr *first, struct ibv_recv_wr **refused)
+{
+	(void)qp, (void)first, (void)refused;
+	return 0;
+}
+
 static void fuzz_link(struct input *input)
 {
-	static uint8_t rings[2 * RING_SIZE];
+	static uint8_t rings[2 * RING_SIZE], large[2][LARGE_SIZE];
+	static struct ibv_mr region;
+	static struct wire_imm imms[DEPTH];
+	static struct ibv_context context = { .ops.post_recv = take_receives };
+	static struct ibv_qp qp = { .context = &context };
 	struct rc_controls controls = { 0 };
 	struct rc_scratch scratch = { 0 };
-	struct rc rc = {
-		.link = { .rx = { &controls.rx, rings, RING_SIZE },
-			  .tx = { &controls.tx, rings + RING_SIZE, RING_SIZE },
-			  .mapping = rings },
-		.queues = { .scratch = &scratch, .ring_size = RING_SIZE, .receive_depth = DEPTH },
-		.connected = true,
-		.armed = true
-	};
+	struct list jobs = LIST_INIT(jobs);
+	struct rc rc = { .link = { .rx = { &controls.rx, rings, RING_SIZE },
+				   .tx = { &controls.tx, rings + RING_SIZE, RING_SIZE },
+				   .mapping = rings },
+			 .queues = { .qp.handle = &qp,
+				     .mr = &region,
+				     .imms = imms,
+				     .scratch = &scratch,
+				     .ring_size = RING_SIZE,
+				     .receive_depth = DEPTH },
+			 .connected = true,
+			 .armed = true };
 
+	/* There is no worker, so the job looks as if it were posted already. */
+	list_append(&jobs, &rc.job.node);
+	if (take_number(input) % 2) {
+		rc.rx.large = (struct rc_large_ring){ large[RX], LARGE_SIZE, &region };
+		rc.tx.large = (struct rc_large_ring){ large[TX], LARGE_SIZE, &region };
+		rc.own.writer_ring.size = LARGE_SIZE;
+	}
 	for (uint64_t steps = take_number(input) % 64; steps && !rc.broken; steps--) {
 		act(&rc, input);
 		check_cursors(&rc);

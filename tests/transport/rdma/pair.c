@@ -3,13 +3,15 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/sys.h"
 #include "base/thread.h"
 #include "transport/rdma/transport.h"
 
 static void side_init(struct side *side, int fd, uint64_t seed, uint64_t peer_seed)
 {
 	*side = (struct side){ .fd = fd, .seed = seed, .peer_seed = peer_seed };
-	wait_queue_init(&side->waiters);
+	side->waiters = sys_map(sizeof(*side->waiters), -1);
+	wait_queue_init(side->waiters);
 }
 
 void settings_load_once(void)
@@ -48,7 +50,7 @@ enum reason side_try_offer(struct side *side)
 	struct offer_request request = { .fd = side->fd,
 					 .policy = config.policy,
 					 .home = home_of_thread(),
-					 .waiters = &side->waiters };
+					 .waiters = side->waiters };
 
 	CHECK_EQ(flow_of_socket(&request.flow, side->fd), 0);
 	return rdma_transport.offer(&request, &side->offer);

@@ -7,7 +7,7 @@
 
 struct side {
 	int fd;
-	struct wait_queue waiters;
+	struct wait_queue *waiters; /* a link may wake them after its case has returned */
 	struct offer *offer;
 	struct link *link;
 	uint64_t seed, peer_seed;

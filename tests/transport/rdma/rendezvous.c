@@ -268,7 +268,7 @@ TEST_IN_C(RcRendezvous, LooksForAPeerAreLimitedToTwentyASecond)
 	pair_connect(&pair);
 	config.upgrade.max_offers = 1000;
 	request.fd = pair.dialler.fd;
-	request.waiters = &pair.dialler.waiters;
+	request.waiters = pair.dialler.waiters;
 	CHECK_EQ(flow_of_socket(&request.flow, request.fd), 0);
 	start = time_now_ms();
 	for (int i = 0; i < 500; i++) {

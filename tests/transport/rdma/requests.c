@@ -14,7 +14,7 @@ static struct {
 	uint32_t last_unheard_write, last_ring_write;
 	uint32_t notes, ring_writes, longest_read, reposts, reposted;
 	_Atomic uint32_t fruitful_polls;
-	_Atomic bool withholds_completions, raises_sigpipe;
+	_Atomic bool withholds_completions, withholds_arrivals, raises_sigpipe;
 } seen;
 
 static bool is_note(const struct ibv_send_wr *request)
@@ -77,7 +77,9 @@ static int poll_cq(struct ibv_cq *cq, int room, struct ibv_wc *entries)
 	bool is_fruitful = false;
 	int count;
 
-	if (cq == seen.rc->queues.send_cq && seen.withholds_completions)
+	if (cq == seen.rc->queues.send_cq
+		    ? seen.withholds_completions
+		    : seen.withholds_arrivals && cq == shared_cq_handle(seen.rc->queues.receive_cq))
 		return 0;
 	count = seen.real.poll_cq(cq, room, entries);
 	/* The other end's credits come by the same queue. */
@@ -197,13 +199,15 @@ TEST_IN_C(RcRequests, CompletionsArePolledInBatches)
 
 	watch(&pair, &pair.listener);
 	writer = side_rc(&pair.dialler);
+	seen.withholds_arrivals = true;
+	heard = seen.rc->rx.imms_heard;
 	send_many(&pair.dialler, 47);
 	lock_take(&writer->lock);
 	ticket = rc_announce(writer, NOTE_NONE);
 	AWAIT((rc_advance(writer), rc_is_proven(writer, ticket)));
 	lock_drop(&writer->lock);
 	seen.fruitful_polls = 0;
-	heard = seen.rc->rx.imms_heard;
+	seen.withholds_arrivals = false;
 	side_receive_to(&pair.listener, 1470);
 	/* On iWARP the later sends are merged. */
 	heard = seen.rc->rx.imms_heard - heard;

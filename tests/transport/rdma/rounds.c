@@ -150,7 +150,7 @@ TEST_IN_C(RcRounds, SleeperIsWokenWhenReceivesRunOut)
 	config.rdma.send_depth = 64;
 	pair_link(&pair);
 	ring_open(a, b);
-	wait_queue_add(&pair.listener.waiters, &counter);
+	wait_queue_add(pair.listener.waiters, &counter);
 	for (int burst = 0; burst < 60; burst++) {
 		/* Before this, credits may always have come back in time. */
 		if (burst >= 50)
