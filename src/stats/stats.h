@@ -30,7 +30,7 @@ struct socket_stats {
 };
 
 /* Each counter has one writer at a time, so it needs no atomic instruction. */
-static inline void stats_add(_Atomic uint64_t *counter, uint64_t amount)
+static ALWAYS_INLINE void stats_add(_Atomic uint64_t *counter, uint64_t amount)
 {
 	store_relaxed(counter, load_relaxed(counter) + amount);
 }

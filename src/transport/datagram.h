@@ -47,10 +47,16 @@ struct sink {
 	/*
 	 * Copies a whole datagram into the socket's queue and wakes its readers, or drops it if the
 	 * queue is full or the socket's port, peer or source filters rule it out. False only if it
-	 * failed the check. Without one, the datagram has a single part and no offset.
+	 * failed the check, which may be NULL.
 	 */
 	bool (*deliver)(struct sink *sink, const struct arrival *arrival,
 			const struct datagram *datagram, const struct overwrite_check *check);
+	/*
+	 * In its place, for a datagram with no flag that bears on its order: gives it to a read
+	 * that this thread is polling for. False if it is to be delivered after all.
+	 */
+	bool (*hand_over)(struct sink *sink, const struct arrival *arrival, const void *bytes,
+			  size_t size);
 	/* How many more of that size deliver may be given before their reader counts as lagging. */
 	uint32_t (*room)(struct sink *sink, size_t size);
 	/* Counts datagrams that the transport had no room for. */

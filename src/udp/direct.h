@@ -20,19 +20,16 @@ extern THREAD_LOCAL struct direct_read *direct_read;
 
 /* False if the datagram is to be queued instead. */
 static ALWAYS_INLINE bool direct_read_take(struct direct_read *read, const struct arrival *arrival,
-					   const struct datagram *datagram)
+					   const void *bytes, size_t size)
 {
 	struct msghdr *message = read->message;
 
 	/* Another thread may have delivered an earlier one since this one last looked. */
-	if (unlikely(datagram->flags & ~(DATAGRAM_NO_LOOP | DATAGRAM_JOINED) ||
-		     datagram->size > message->msg_iov->iov_len ||
-		     !dgram_ring_is_empty(read->ring) ||
-		     !user_copy(message->msg_iov->iov_base, datagram->parts->iov_base,
-				datagram->size) ||
+	if (unlikely(size > message->msg_iov->iov_len || !dgram_ring_is_empty(read->ring) ||
+		     !user_copy(message->msg_iov->iov_base, bytes, size) ||
 		     (message->msg_name && !describe_source(read->dgram, message, arrival))))
 		return false;
-	read->size = (ssize_t)datagram->size;
+	read->size = (ssize_t)size;
 	direct_read = NULL;
 	return true;
 }

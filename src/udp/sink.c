@@ -253,9 +253,10 @@ static bool passes(const struct overwrite_check *check, const struct dgram_ring 
 	return load_relaxed(check->oldest) <= check->position;
 }
 
-static NOINLINE bool enqueue(struct dgram *dgram, const struct arrival *arrival,
-			     const struct datagram *original, const struct overwrite_check *check)
+static bool deliver(struct sink *sink, const struct arrival *arrival,
+		    const struct datagram *original, const struct overwrite_check *check)
 {
+	struct dgram *dgram = dgram_of(sink);
 	struct dgram_receiver *receiver = &dgram->receiver;
 	struct datagram datagram = *original;
 	const struct endpoint *answerer;
@@ -289,20 +290,18 @@ static NOINLINE bool enqueue(struct dgram *dgram, const struct arrival *arrival,
 	}
 	lock_drop(&dgram->sink_lock);
 	if (wakes)
-		wait_queue_wake(dgram->sink.waiters);
+		wait_queue_wake(sink->waiters);
 	return is_intact;
 }
 
-static bool deliver(struct sink *sink, const struct arrival *arrival,
-		    const struct datagram *datagram, const struct overwrite_check *check)
+static bool hand_over(struct sink *sink, const struct arrival *arrival, const void *bytes,
+		      size_t size)
 {
 	struct dgram *dgram = dgram_of(sink);
 	struct direct_read *read = direct_read;
 
-	if (read && read->dgram == dgram && !check && let_in(&dgram->receiver, arrival, 0) &&
-	    direct_read_take(read, arrival, datagram))
-		return true;
-	return enqueue(dgram, arrival, datagram, check);
+	return read && read->dgram == dgram && let_in(&dgram->receiver, arrival, 0) &&
+	       direct_read_take(read, arrival, bytes, size);
 }
 
 static uint32_t room(struct sink *sink, size_t size)
@@ -363,6 +362,7 @@ void sink_init(struct dgram *dgram)
 {
 	dgram->sink = (struct sink){ .admits = admits,
 				     .deliver = deliver,
+				     .hand_over = hand_over,
 				     .room = room,
 				     .overflowed = overflowed,
 				     .bypassed = bypassed,

@@ -67,6 +67,13 @@ static enum reason admits(struct sink *sink, const struct flow *flow)
 	return mailbox->verdict;
 }
 
+static bool hand_over(struct sink *sink, const struct arrival *arrival, const void *bytes,
+		      size_t size)
+{
+	(void)sink, (void)arrival, (void)bytes, (void)size;
+	return false;
+}
+
 static bool deliver(struct sink *sink, const struct arrival *arrival,
 		    const struct datagram *datagram, const struct overwrite_check *check)
 {
@@ -105,6 +112,7 @@ struct mailbox *mailbox_new(void)
 	wait_queue_init(&mailbox->waiters);
 	mailbox->sink = (struct sink){ .admits = admits,
 				       .deliver = deliver,
+				       .hand_over = hand_over,
 				       .room = room,
 				       .overflowed = overflowed,
 				       .bypassed = bypassed,

@@ -10,7 +10,7 @@
 #define QUIET_TIME (50 * MILLISECOND)
 #define LINGER (5 * SECOND)
 
-static bool dispatch(struct receipt *receipt)
+static ALWAYS_INLINE bool dispatch(struct receipt *receipt)
 {
 	const uint32_t size = receipt->completion->byte_len;
 
@@ -81,7 +81,7 @@ static int give_back(struct ud_port *ud_port, uint64_t index)
 }
 
 /* Needs the receive lock. Returns the number of packets. */
-static int deliver_batch(struct ud_port *ud_port)
+static ALWAYS_INLINE int deliver_batch(struct ud_port *ud_port)
 {
 	struct ibv_wc entries[POLL_BATCH];
 	uint64_t times[POLL_BATCH];
@@ -114,7 +114,7 @@ static int deliver_batch(struct ud_port *ud_port)
 }
 
 /* Needs the receive lock. Bounded, since senders can keep the queue from ever being empty. */
-static uint32_t deliver_all(struct ud_port *ud_port)
+static ALWAYS_INLINE uint32_t deliver_all(struct ud_port *ud_port)
 {
 	uint32_t total = 0;
 	int count;
@@ -126,11 +126,11 @@ static uint32_t deliver_all(struct ud_port *ud_port)
 	return total;
 }
 
-static void drain_and_unlock(struct ud_share *share)
+static NOINLINE void drain_and_unlock(struct ud_share *share)
 {
 	list_for_each(node, &share->ports)
 		deliver_all(container_of(node, struct ud_port, node));
-	lock_drop(&share->receive_lock);
+	lock_drop_shared(&share->receive_lock);
 }
 
 void ud_share_drain(struct ud_share *share)

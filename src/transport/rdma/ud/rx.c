@@ -19,6 +19,24 @@ static struct ud_rx *rx_of(struct rx_channel *rx)
 	return container_of(rx, struct ud_rx, rx);
 }
 
+void rx_channel_enqueue(const struct ud_rx *rx, struct arrival *arrival,
+			const struct receipt *receipt, const uint8_t *bytes, uint32_t lost)
+{
+	const struct ud_header *header = &receipt->packet.header;
+	const struct iovec part = { (void *)bytes, header->size };
+	const struct datagram datagram = { .parts = &part,
+					   .size = header->size,
+					   .flags = header->flags,
+					   .traffic_class = header->traffic_class,
+					   .gap = header->gap };
+
+	arrival->device_time = receipt->device_time;
+	arrival->hop_limit = receipt_hop_limit(receipt);
+	if (lost)
+		rx->sink->overflowed(rx->sink, lost);
+	rx->sink->deliver(rx->sink, arrival, &datagram, NULL);
+}
+
 enum reason rx_channel_admits(struct ud_rx *rx, const struct flow *flow)
 {
 	enum reason reason = REASON_PEER_LEFT;

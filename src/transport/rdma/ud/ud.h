@@ -75,28 +75,24 @@ static ALWAYS_INLINE const uint8_t *receipt_assemble(const struct receipt *recei
 				      clock_coarse());
 }
 
-/* The same lock. Hands over a whole datagram, after counting those lost before it. */
+/* rx.c */
+enum reason ud_listen(const struct rx_channel_request *request, struct rx_channel **rx);
+/* As rx_channel_deliver(), always by way of the socket's queue. */
+void rx_channel_enqueue(const struct ud_rx *rx, struct arrival *arrival,
+			const struct receipt *receipt, const uint8_t *bytes, uint32_t lost);
+
+/* Needs the receive lock. Hands over a whole datagram, after counting those lost before it. */
 static ALWAYS_INLINE void rx_channel_deliver(const struct ud_rx *rx, struct arrival *arrival,
 					     const struct receipt *receipt, const uint8_t *bytes,
 					     uint32_t lost)
 {
 	const struct ud_header *header = &receipt->packet.header;
-	const struct iovec part = { (void *)bytes, header->size };
-	const struct datagram datagram = { .parts = &part,
-					   .size = header->size,
-					   .flags = header->flags,
-					   .traffic_class = header->traffic_class,
-					   .gap = header->gap };
 
-	arrival->device_time = receipt->device_time;
-	arrival->hop_limit = receipt_hop_limit(receipt);
-	if (unlikely(lost))
-		rx->sink->overflowed(rx->sink, lost);
-	rx->sink->deliver(rx->sink, arrival, &datagram, NULL);
+	if (unlikely(lost || header->flags & (DATAGRAM_AFTER_KERNEL | DATAGRAM_MIRRORED)) ||
+	    !rx->sink->hand_over(rx->sink, arrival, bytes, header->size))
+		rx_channel_enqueue(rx, arrival, receipt, bytes, lost);
 }
 
-/* rx.c */
-enum reason ud_listen(const struct rx_channel_request *request, struct rx_channel **rx);
 /* The rest are for the worker. */
 enum reason rx_channel_admits(struct ud_rx *rx, const struct flow *flow);
 /* The rx channel that the kernel would give a flow to. REASON_NO_ANSWER if none has that port. */
