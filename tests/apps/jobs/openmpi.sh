@@ -14,16 +14,16 @@ openmpi_meanwhile() {
 
 openmpi_drive() {
 	local places=(--oversubscribe --mca btl_tcp_if_include lo --mca oob_tcp_if_include lo)
-	[[ $path != rdma ]] || places=(--host "192.0.2.2,$host" --mca plm_rsh_agent "$dir/agent"
+	[[ $path != rdma ]] || places=(--host "192.0.2.2,$host" --mca plm_rsh_agent "$shared/agent"
 		--mca plm_rsh_no_tree_spawn 1 --leave-session-attached
 		--mca btl_tcp_if_include eth0 --mca oob_tcp_if_include eth0)
-	cat >agent <<-END
+	cat >"$shared/agent" <<-END
 		#!/bin/sh
 		shift
 		echo "\$*" >"$shared/daemon.new" && mv "$shared/daemon.new" "$shared/daemon.command"
 		exec sleep 600
 	END
-	chmod +x agent
+	chmod +x "$shared/agent"
 	run_seconds=300 run mpirun --allow-run-as-root -n 2 --bind-to none "${places[@]}" \
 		--mca pml ob1 --mca btl tcp,self --mca mpi_yield_when_idle 1 \
 		"$shared/all_reduce" "$(sized 2000 150)" &>mpirun.log
