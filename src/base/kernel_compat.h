@@ -89,6 +89,9 @@
 #ifndef SO_SNDTIMEO_NEW
 #define SO_SNDTIMEO_NEW 67
 #endif
+#ifndef SO_NETNS_COOKIE
+#define SO_NETNS_COOKIE 71
+#endif
 #ifndef SO_BUF_LOCK
 #define SO_BUF_LOCK 72
 #endif

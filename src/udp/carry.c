@@ -24,10 +24,6 @@
 #define NEED_OF_MAKER UINT32_C(1)
 #define NEED_OF_SUCCESSOR UINT32_C(2)
 
-#ifndef SO_NETNS_COOKIE
-#define SO_NETNS_COOKIE 71
-#endif
-
 struct path_name {
 	char text[sizeof(FOLDER PREFIX) + 32];
 };

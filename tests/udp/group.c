@@ -171,13 +171,7 @@ void group_catch_up(struct pair *member, uint64_t end)
 
 void group_receive_fast(struct pair *member, size_t size)
 {
-	const uint64_t before = status_of(member->receiver).fast_bytes_received;
-
-	CHECK_EQ(net_await(member->receiver, POLLIN), POLLIN);
-	CHECK_EQ(kernel_has_input(member->receiver), !test_has_shunt());
-	pair_receive(member, size);
-	CHECK_EQ(status_of(member->receiver).fast_bytes_received - before,
-		 test_has_shunt() ? size : 0);
+	pair_receive_by(member, size, test_has_shunt());
 }
 
 uint64_t group_kernel_sends(void)

@@ -62,6 +62,16 @@ void pair_receive(struct pair *pair, size_t size)
 	pattern_check(buffer, size, pair->received++, 0);
 }
 
+void pair_receive_by(struct pair *pair, size_t size, bool is_fast)
+{
+	const uint64_t before = status_of(pair->receiver).fast_bytes_received;
+
+	CHECK_EQ(net_await(pair->receiver, POLLIN), POLLIN);
+	CHECK_EQ(kernel_has_input(pair->receiver), !is_fast);
+	pair_receive(pair, size);
+	CHECK_EQ(status_of(pair->receiver).fast_bytes_received - before, is_fast ? size : 0);
+}
+
 void pair_exchange(struct pair *pair, size_t size)
 {
 	pair_send(pair, size);

@@ -39,6 +39,8 @@ void pair_send(struct pair *pair, size_t size);
 void pair_send_plainly(struct pair *pair, size_t size);
 /* Waits for the next datagram, which must have that size. */
 void pair_receive(struct pair *pair, size_t size);
+/* The same for one that has come by a fast path alone, or else by the kernel. */
+void pair_receive_by(struct pair *pair, size_t size, bool is_fast);
 void pair_exchange(struct pair *pair, size_t size);
 /* Exchanges datagrams until they take the path of this run. */
 void pair_make_fast(struct pair *pair);

@@ -107,13 +107,7 @@ struct pair another_member(const struct pair *feed, enum group_kind kind)
 
 void receive_fast(struct pair *member, size_t size)
 {
-	const uint64_t before = status_of(member->receiver).fast_bytes_received;
-
-	CHECK_EQ(net_await(member->receiver, POLLIN), POLLIN);
-	CHECK_EQ(kernel_has_input(member->receiver), !is_fast_run());
-	pair_receive(member, size);
-	CHECK_EQ(status_of(member->receiver).fast_bytes_received - before,
-		 is_fast_run() ? size : 0);
+	pair_receive_by(member, size, is_fast_run());
 }
 
 void check_silence(int fd)

@@ -78,22 +78,6 @@ TEST_IN_C(Sizing, BusyRingGrowsForAnOrdinaryUserAndIdleOneShrinks)
 	hosts_end();
 }
 
-static size_t count_fast(const struct end *ends, size_t count)
-{
-	size_t fast = 0, other;
-
-	for (size_t i = 0; i < count && !is_server; i++)
-		end_send(&ends[i], 100);
-	for (size_t i = 0; i < count; i++) {
-		end_receive(&ends[i], 100);
-		if (is_server)
-			end_send(&ends[i], 100);
-		fast += status_is_fast(ends[i].fd);
-	}
-	other = hosts_trade(fast);
-	return other < fast ? other : fast;
-}
-
 TEST_IN_C(Sizing, AHundredLinksFitAfterOneThatHasGrown)
 {
 	static struct end ends[LINKS];
@@ -106,11 +90,12 @@ TEST_IN_C(Sizing, AHundredLinksFitAfterOneThatHasGrown)
 	for (size_t first = 0; first < LINKS; first += BATCH) {
 		for (size_t i = first + !first; i < first + BATCH; i++)
 			ends[i] = hosts_connect();
-		for (int round = 0; count_fast(ends + first, BATCH) < BATCH; round++, usleep(20000))
+		for (int round = 0; hosts_ping_all(ends + first, BATCH) < BATCH;
+		     round++, usleep(20000))
 			CHECK(round < 500);
 	}
 	/* The first is on the kernel for a moment when its ring shrinks. */
-	for (int round = 0; count_fast(ends, LINKS) < LINKS; round++)
+	for (int round = 0; hosts_ping_all(ends, LINKS) < LINKS; round++)
 		CHECK(round < 10);
 	printf("%d links pin %zu KiB\n", LINKS, pinned() / KIB);
 	CHECK_EQ(the_model()->counts.shared_doorbell_posts, 0);

@@ -214,6 +214,22 @@ void hosts_ping(const struct end *end, size_t size)
 		end_receive(end, size);
 }
 
+size_t hosts_ping_all(const struct end *ends, size_t count)
+{
+	size_t fast = 0, other;
+
+	for (size_t i = 0; i < count && !is_server; i++)
+		end_send(&ends[i], 100);
+	for (size_t i = 0; i < count; i++) {
+		end_receive(&ends[i], 100);
+		if (is_server)
+			end_send(&ends[i], 100);
+		fast += status_is_fast(ends[i].fd);
+	}
+	other = hosts_trade(fast);
+	return other < fast ? other : fast;
+}
+
 static size_t check_moved(ssize_t moved, const char *call)
 {
 	if (!moved || (moved < 0 && errno != EAGAIN))

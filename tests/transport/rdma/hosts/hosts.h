@@ -41,6 +41,8 @@ struct end hosts_connect_fast(void);
 void hosts_connect_many_fast(struct end *ends, size_t count);
 /* The client sends that much, and the server sends as much back. */
 void hosts_ping(const struct end *end, size_t size);
+/* Pings them all at once, and returns how many are fast at both ends' count. */
+size_t hosts_ping_all(const struct end *ends, size_t count);
 /* Each end sends and receives that much, both at once. */
 void hosts_exchange(const struct end *end, size_t size);
 /* Pings until each end has named its reason for being on the kernel. */

@@ -11,27 +11,10 @@
 
 #define BATCH 10
 
-/* Pings them all at once, and returns how many are fast at both ends' count. */
-static size_t ping_all(const struct end *ends, size_t count)
-{
-	size_t fast = 0, other;
-
-	for (size_t i = 0; i < count && !is_server; i++)
-		end_send(&ends[i], 100);
-	for (size_t i = 0; i < count; i++) {
-		end_receive(&ends[i], 100);
-		if (is_server)
-			end_send(&ends[i], 100);
-		fast += status_is_fast(ends[i].fd);
-	}
-	other = hosts_trade(fast);
-	return other < fast ? other : fast;
-}
-
 /* A few at a time, since making a link takes long under emulation. */
 static void upgrade_batch(const struct end *ends, size_t count, bool all_must_be_fast)
 {
-	while (ping_all(ends, count) < count) {
+	while (hosts_ping_all(ends, count) < count) {
 		bool short_of_memory = false;
 
 		for (size_t i = 0; i < count; i++)
@@ -65,13 +48,13 @@ TEST_IN_C(Limits, OrdinaryUserGetsAHundredFastAndIdleOnesGiveWay)
 	MUST(setuid(NOBODY));
 	for (size_t first = 0; first < count; first += BATCH)
 		connect_batch(ends + first, BATCH, false);
-	fast = ping_all(ends, count);
+	fast = hosts_ping_all(ends, count);
 	printf("%zu of %zu connections are fast\n", fast, count);
 	CHECK(fast >= 100 && fast < count);
 	CHECK((size_t)process_status("VmPin") * KIB > 7 * MIB);
 	late = hosts_connect_fast();
 	hosts_exchange(&late, 64 * KIB);
-	ping_all(ends, count);
+	hosts_ping_all(ends, count);
 	hosts_end();
 }
 
@@ -112,10 +95,10 @@ TEST_IN_C(Limits, ManyConnectionsAllTurnFastAndLeaveNothingBehind)
 	for (size_t first = 0; first < count; first += BATCH)
 		connect_batch(ends + first, BATCH, true);
 	for (size_t first = 0; first < count; first += BATCH)
-		CHECK_EQ(ping_all(ends + first, BATCH), BATCH);
+		CHECK_EQ(hosts_ping_all(ends + first, BATCH), BATCH);
 	printf("%zu fast connections lock %ld KiB\n", count, process_status("VmPin"));
 	/* This can take the emulated link longer than rdma.timeout, but all must come back. */
-	printf("%zu are fast after a ping on all at once\n", ping_all(ends, count));
+	printf("%zu are fast after a ping on all at once\n", hosts_ping_all(ends, count));
 	for (size_t first = 0; first < count; first += BATCH)
 		upgrade_batch(ends + first, BATCH, true);
 	for (size_t i = 0; i < count; i++)
