@@ -3,6 +3,7 @@
 
 #include <limits.h>
 
+#include "base/ownfd.h"
 #include "base/user_memory.h"
 #include "calls/epoll.h"
 
@@ -12,20 +13,25 @@ enum flavour {
 	EPOLL_PWAIT2
 };
 
+static int create_set(int (*create)(int), int argument)
+{
+	int fd;
+
+	sets_begun++;
+	fd = create(argument);
+	KEEPING_ERRNO(epoll_created(fd));
+	sets_made++;
+	return fd;
+}
+
 EXPORT int epoll_create(int size)
 {
-	const int fd = REAL(epoll_create)(size);
-
-	KEEPING_ERRNO(epoll_created(fd));
-	return fd;
+	return create_set(REAL(epoll_create), size);
 }
 
 EXPORT int epoll_create1(int flags)
 {
-	const int fd = REAL(epoll_create1)(flags);
-
-	KEEPING_ERRNO(epoll_created(fd));
-	return fd;
+	return create_set(REAL(epoll_create1), flags);
 }
 
 EXPORT int epoll_ctl(int epoll_fd, int operation, int fd, struct epoll_event *event)

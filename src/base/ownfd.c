@@ -20,6 +20,7 @@
 #define ROOM_LOOK_INTERVAL (100 * MILLISECOND)
 
 struct lock ownfd_lock;
+_Atomic uint32_t sets_begun, sets_made;
 _Atomic int ownfd_crowded_from = INT_MAX;
 static struct fdmap slots;
 static int count;
@@ -193,6 +194,16 @@ static int adopt_result(int *slot, long result, bool is_vital)
 int ownfd_open(int *slot, long result)
 {
 	return adopt_result(slot, result, false);
+}
+
+int ownfd_open_epoll(int *slot)
+{
+	int error;
+
+	sets_begun++;
+	error = ownfd_open(slot, sys_call(SYS_epoll_create1, O_CLOEXEC));
+	sets_made++;
+	return error;
 }
 
 int ownfd_keep(int *slot, int fd)

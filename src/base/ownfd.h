@@ -21,7 +21,13 @@ int ownfd_adopt(int *slot);
  */
 int ownfd_open(int *slot, long result);
 
-/* The same for a copy of the program's socket, which Shunt needs even while it gives way. */
+/* The same for a new epoll set. */
+int ownfd_open_epoll(int *slot);
+/* Each is counted up around the making of a set, which for a moment looks like one made unseen. */
+extern _Atomic uint32_t sets_begun, sets_made;
+
+/* As ownfd_open(), for a copy of the program's socket, which Shunt needs even while it gives way.
+ */
 int ownfd_keep(int *slot, int fd);
 
 /* Closes the descriptor and sets *slot to -1. Harmless on -1. */

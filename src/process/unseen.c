@@ -7,6 +7,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "base/at_fork.h"
 #include "base/clock.h"
 #include "base/lines.h"
 #include "base/ownfd.h"
@@ -22,6 +23,8 @@
 #define SHORT_LOOK 128
 #define REUSE_PER_CALL (50 * MICROSECOND)
 #define MAX_SETS 256
+/* Milliseconds, and bounded since the thread that makes a set may be waiting for this one. */
+#define MAKING_TIME 50
 
 /* What the last look saw. Two threads that look at once only make each other look again. */
 static struct {
@@ -95,12 +98,29 @@ static bool was_made_unseen(int set)
 					  (set < NOTED_AT_START && !(open_at_start >> set & 1)));
 }
 
+static bool is_stranger(int fd)
+{
+	return !ownfd_is(fd) && !is_known(file_entry(fd)) && !file_is_changing(fd);
+}
+
+/* Another thread may be making or closing it through a wrapper, or for Shunt. */
+static bool is_unseen_set(int fd)
+{
+	for (int waited = 0;; waited++) {
+		const uint32_t made = sets_made;
+
+		if (!is_stranger(fd) || !was_made_unseen(fd) || kind_of(fd) != KIND_EPOLL)
+			return false;
+		if (made == sets_begun || waited == MAKING_TIME)
+			return true;
+		sys_sleep(MILLISECOND);
+	}
+}
+
 /* Any socket may be put into such a set or ring at any time. */
 static enum blocker judge(int fd, enum kind kind)
 {
-	/* Another thread may just have made it through a wrapper. */
-	if (kind < KIND_EPOLL || ownfd_is(fd) || (kind == KIND_EPOLL && !was_made_unseen(fd)) ||
-	    is_known(file_entry(fd)))
+	if (kind < KIND_EPOLL || !(kind == KIND_EPOLL ? is_unseen_set(fd) : is_stranger(fd)))
 		return BLOCKER_NONE;
 	last.culprit = fd;
 	return kind == KIND_EPOLL ? BLOCKER_UNSEEN_CALLS : BLOCKER_IO_URING;
@@ -204,3 +224,9 @@ enum blocker unseen_vet(struct pollable *socket)
 		blocker = unseen_search_code();
 	return !blocker && socket && is_registered_unseen(socket) ? BLOCKER_UNSEEN_CALLS : blocker;
 }
+
+static void forget_makers(void)
+{
+	sets_made = sets_begun;
+}
+AT_FORK(forget_makers);

@@ -340,7 +340,7 @@ static enum reason start(void)
 	list_init(&worker.ready);
 	list_init(&worker.timed);
 	worker.eventfd = -1;
-	error = ownfd_open(&worker.epoll, sys_call(SYS_epoll_create1, O_CLOEXEC));
+	error = ownfd_open_epoll(&worker.epoll);
 	if (!error)
 		error = ownfd_open(&worker.eventfd,
 				   sys_call(SYS_eventfd2, 0, EFD_CLOEXEC | EFD_NONBLOCK));
