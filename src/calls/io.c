@@ -24,22 +24,29 @@ struct io_wait {
 	struct transfer *quick;
 };
 
-/* Returns POLLIN with the receive done, 0 to go on spinning, or -EAGAIN if it takes a poll. */
-static ALWAYS_INLINE int receive_in_spin(struct io_wait *wait)
+static ALWAYS_INLINE int receive_in_spin(struct waiter *waiter)
 {
+	const struct io_wait *wait = container_of(waiter, struct io_wait, waiter);
 	struct stream *stream = &wait->tcp->stream;
 	struct transfer *transfer = wait->quick;
-	int result = POLLIN;
+	size_t size;
+	bool is_quiet;
 
+	if (!transfer)
+		return -1;
 	lock_take(&stream->side[RX].lock);
-	transfer->done = stream_receive_quickly(stream, transfer->parts->iov_base, transfer->size,
-						transfer->flags & MSG_WAITALL);
-	if (!transfer->done)
-		result = stream_is_quiet(stream, &wait->waiter.query) ? 0 : -EAGAIN;
-	else
-		stream->side[RX].last_active = clock_coarse();
+	size = stream_receive_quickly(stream, transfer->parts->iov_base, transfer->size,
+				      transfer->flags & MSG_WAITALL);
+	if (likely(size)) {
+		stream->side[RX].last_active = waiter->spin.now;
+		stats_add(&stream->stats->direction[RX].spins, 1);
+		lock_drop(&stream->side[RX].lock);
+		transfer->done = size;
+		return 1;
+	}
+	is_quiet = stream_is_quiet(stream, &waiter->query);
 	lock_drop(&stream->side[RX].lock);
-	return result;
+	return is_quiet ? 0 : -1;
 }
 
 static int look(struct waiter *waiter, enum look kind)
@@ -47,12 +54,6 @@ static int look(struct waiter *waiter, enum look kind)
 	struct io_wait *wait = container_of(waiter, struct io_wait, waiter);
 	struct pollable *pollable = &wait->tcp->stream.pollable;
 
-	if (kind == LOOK_MEMORY && wait->quick) {
-		const int result = receive_in_spin(wait);
-
-		if (likely(result >= 0))
-			return result;
-	}
 	if (kind == LOOK_ARM)
 		wait_watch(waiter, &wait->watch, &pollable->waiters);
 	/* The socket was closed under the call, with no descriptor to spare for keeping it. */
@@ -234,7 +235,7 @@ static bool is_quick_receive(const struct io_call *call)
 	       transfer->parts->iov_len == transfer->size;
 }
 
-static ssize_t block(struct tcp *tcp, struct io_call *call, uint64_t timeout)
+static ALWAYS_INLINE ssize_t block(struct tcp *tcp, struct io_call *call, uint64_t timeout)
 {
 	struct direction_stats *stats;
 	struct io_wait wait = {
@@ -259,7 +260,9 @@ static ssize_t block(struct tcp *tcp, struct io_call *call, uint64_t timeout)
 	do {
 		wait.waiter.slept = false;
 		wait.quick = is_quick_receive(call) ? &call->transfer : NULL;
-		events = wait_run(&wait.waiter);
+		events = wait_to_receive(&wait.waiter, receive_in_spin);
+		if (likely(events == WAIT_RECEIVED))
+			return (ssize_t)call->transfer.done;
 		/*
 		 * The kernel's receive with no room waits once, and then succeeds however that
 		 * ended.
@@ -271,8 +274,6 @@ static ssize_t block(struct tcp *tcp, struct io_call *call, uint64_t timeout)
 						: outcome(call, events ? events : -EAGAIN);
 		stats = &tcp->stream.stats->direction[call->direction];
 		stats_add(wait.waiter.slept ? &stats->sleeps : &stats->spins, 1);
-		if (likely(wait.quick && call->transfer.done))
-			return (ssize_t)call->transfer.done;
 		do
 			result = attempt_after_upkeep(tcp, call);
 		while (result == STREAM_CONTINUE);
@@ -286,7 +287,7 @@ static ssize_t block(struct tcp *tcp, struct io_call *call, uint64_t timeout)
 }
 
 /* `result` is that of an attempt already made, or STREAM_CONTINUE. */
-static NOINLINE ssize_t go_on(struct tcp *tcp, struct io_call *call, ssize_t result)
+static ALWAYS_INLINE ssize_t go_on(struct tcp *tcp, struct io_call *call, ssize_t result)
 {
 	struct blocking blocking;
 

@@ -35,29 +35,32 @@ struct receive_wait {
 	struct wait_watch watch;
 	bool saw_error;
 	uint64_t error_edge;
-	/* A message that the spin itself may fill, and whether it has. */
+	/* A message that the spin itself may fill. */
 	struct mmsghdr *quick;
-	bool is_filled;
 };
 
-/* Returns POLLIN with the message filled, 0 to go on spinning, or -EBUSY if it takes a poll. */
-static ALWAYS_INLINE int receive_in_spin(struct receive_wait *wait)
+static ALWAYS_INLINE int receive_in_spin(struct waiter *waiter)
 {
+	struct receive_wait *wait = container_of(waiter, struct receive_wait, waiter);
 	struct dgram *dgram = &wait->udp->dgram;
 	ssize_t size;
 
+	if (!wait->quick)
+		return -1;
 	lock_take(&dgram->side[RX].lock);
 	size = dgram_receive_directly(dgram, &wait->quick->msg_hdr);
+	if (likely(size >= 0)) {
+		stats_add(&dgram->stats->direction[RX].spins, 1);
+		lock_drop(&dgram->side[RX].lock);
+		wait->quick->msg_len = (unsigned int)size;
+		return 1;
+	}
 	if (size == -EAGAIN)
-		dgram_suggest_waiting(dgram, &wait->waiter.query);
+		dgram_suggest_waiting(dgram, &waiter->query);
 	lock_drop(&dgram->side[RX].lock);
 	if (size == -ENODEV)
 		wait->quick = NULL;
-	if (size < 0)
-		return size == -EAGAIN ? 0 : -EBUSY;
-	wait->quick->msg_len = (unsigned int)size;
-	wait->is_filled = true;
-	return POLLIN;
+	return size == -EAGAIN ? 0 : -1;
 }
 
 static int look(struct waiter *waiter, enum look kind)
@@ -66,12 +69,6 @@ static int look(struct waiter *waiter, enum look kind)
 	struct pollable *pollable = &wait->udp->dgram.pollable;
 	uint32_t events;
 
-	if (kind == LOOK_MEMORY && wait->quick) {
-		const int result = receive_in_spin(wait);
-
-		if (likely(result >= 0))
-			return result;
-	}
 	if (kind == LOOK_ARM)
 		wait_watch(waiter, &wait->watch, &pollable->waiters);
 	if (unlikely(pollable->fd < 0))
@@ -189,7 +186,7 @@ static int end_of_input(struct receive_call *call)
 	return 1;
 }
 
-static int block(struct udp *udp, struct receive_call *call, uint64_t timeout)
+static ALWAYS_INLINE int block(struct udp *udp, struct receive_call *call, uint64_t timeout)
 {
 	struct receive_wait wait = {
 		.waiter = { .look = look,
@@ -205,18 +202,18 @@ static int block(struct udp *udp, struct receive_call *call, uint64_t timeout)
 	};
 
 	for (;;) {
-		const int events = wait_run(&wait.waiter);
+		const int events = wait_to_receive(&wait.waiter, receive_in_spin);
 		struct direction_stats *stats = &udp->dgram.stats->direction[RX];
 		int result;
 
+		if (likely(events == WAIT_RECEIVED))
+			return 1;
 		/* A socket with a timeout is never restarted, whatever the handler's flags. */
 		if (events == -EINTR)
 			return this_thread.interrupted || timeout != FOREVER ? -EINTR : UDP_RESTART;
 		if (events <= 0)
 			return events ? events : -EAGAIN;
 		stats_add(wait.waiter.slept ? &stats->sleeps : &stats->spins, 1);
-		if (wait.is_filled)
-			return 1;
 		wait.waiter.slept = false;
 		result = attempt(udp, call, false);
 		if (likely(result != -EAGAIN) || (call->continues && events & POLLERR))
@@ -249,7 +246,7 @@ static void note_blocking_read(struct udp *udp, int flags)
 }
 
 /* The socket is not managed, or has nothing just now. */
-static NOINLINE int go_on(struct udp *udp, struct receive_call *call)
+static ALWAYS_INLINE int go_on(struct udp *udp, struct receive_call *call)
 {
 	struct dgram *dgram = &udp->dgram;
 	struct blocking blocking = { .nonblocking = true };

@@ -30,21 +30,16 @@ static _Atomic int looked_at = -1;
 static struct fdmap stdio_marks;
 static char stdio_directions[(POLLIN | POLLOUT) + 1];
 
-/* Handlers are put off inside Shunt, so with one thread nothing can come between the two steps. */
-static bool change_references(struct file *file, int *seen, int change)
-{
-	if (!is_single_threaded())
-		return atomic_compare_exchange_weak(&file->references, seen, *seen + change);
-	store_relaxed(&file->references, *seen + change);
-	return true;
-}
-
 bool file_try_hold(struct file *file)
 {
 	int references = load_relaxed(&file->references);
 
-	while (references && !change_references(file, &references, 1))
-		continue;
+	if (references && is_single_threaded())
+		store_relaxed(&file->references, references + 1);
+	else
+		while (references && !atomic_compare_exchange_weak(&file->references, &references,
+								   references + 1))
+			continue;
 	return references != 0;
 }
 
@@ -68,7 +63,7 @@ struct file *file_get(int fd)
 	}
 }
 
-static void destroy(struct file *file)
+void file_destroy(struct file *file)
 {
 	epoll_forget(file->pollable);
 	file->ops->close(file);
@@ -79,16 +74,6 @@ static void destroy(struct file *file)
 		ownfd_close(&file->private_fd);
 	pollable_void_pins(file->pollable);
 	file->ops->free(file);
-}
-
-void file_put(struct file *file)
-{
-	int references = load_relaxed(&file->references);
-
-	while (!change_references(file, &references, -1))
-		continue;
-	if (unlikely(references == 1))
-		destroy(file);
 }
 
 /* What stdio does with a descriptor of that number without being told to. */
@@ -246,7 +231,7 @@ static void lose_last_descriptor(struct file_change *change, struct file *file, 
 		file->ops->move(file, file->private_fd);
 	if (atomic_compare_exchange_strong(&file->references, &alone, 0)) {
 		lock_drop(&files_lock);
-		destroy(file);
+		file_destroy(file);
 		return;
 	}
 	epoll_strand(file->pollable, change->fd);

@@ -117,7 +117,17 @@ struct file *file_get(int fd);
 bool file_try_hold(struct file *file);
 /* For a caller that already knows the file to be alive. */
 void file_hold(struct file *file);
-void file_put(struct file *file);
+/* Once it has no reference left. */
+void file_destroy(struct file *file);
+
+/* Handlers are put off inside Shunt, so with one thread nothing can come between the two steps. */
+static inline void file_put(struct file *file)
+{
+	if (is_single_threaded() && load_relaxed(&file->references) > 1)
+		store_relaxed(&file->references, load_relaxed(&file->references) - 1);
+	else if (unlikely(atomic_fetch_sub(&file->references, 1) == 1))
+		file_destroy(file);
+}
 
 /* Enters a new file under its first descriptor, or frees it and returns false. */
 bool file_install(struct file *file, const struct file_ops *ops, struct pollable *pollable, int fd);

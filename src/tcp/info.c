@@ -13,8 +13,10 @@ uint64_t stream_ring_arrivals(const struct stream *stream)
 
 static void lower_age(uint32_t *milliseconds, uint64_t time, uint64_t now)
 {
+	/* A spin goes by the exact clock, which is ahead of the coarse one. */
 	if (time)
-		*milliseconds = (uint32_t)min_u64(*milliseconds, (now - time) / MILLISECOND);
+		*milliseconds =
+			(uint32_t)min_u64(*milliseconds, (now - min_u64(time, now)) / MILLISECOND);
 }
 
 void stream_complete_info(struct stream *stream, struct tcp_info *info)

@@ -4,56 +4,71 @@
  */
 #pragma once
 
+#include <errno.h>
+
 #include "base/thread.h"
 #include "base/user_memory.h"
 #include "udp/internal.h"
 
 struct direct_read {
 	struct dgram *dgram;
-	const struct dgram_ring *ring; /* the queue's only one */
-	struct msghdr *message;	       /* with one part */
-	ssize_t size;		       /* the datagram's, or -EAGAIN until it has come */
+	/* The tail of the queue's only ring, and what it was while that was empty. */
+	const _Atomic uint64_t *tail;
+	uint64_t empty_tail;
+	struct iovec part;
+	struct msghdr *named; /* or NULL, if no address is wanted */
+	ssize_t size;	      /* the datagram's, or -EAGAIN until it has come */
 };
 
 /* The one that this thread is polling for, with its socket's receive lock. */
 extern THREAD_LOCAL struct direct_read *direct_read;
 
+/* Another thread may deliver a datagram at any time. */
+static ALWAYS_INLINE bool direct_read_is_first(const struct direct_read *read)
+{
+	return load_acquire(read->tail) == read->empty_tail;
+}
+
 /* False if the datagram is to be queued instead. */
 static ALWAYS_INLINE bool direct_read_take(struct direct_read *read, const struct arrival *arrival,
 					   const void *bytes, size_t size)
 {
-	struct msghdr *message = read->message;
-
-	/* Another thread may have delivered an earlier one since this one last looked. */
-	if (unlikely(size > message->msg_iov->iov_len || !dgram_ring_is_empty(read->ring) ||
-		     !user_copy(message->msg_iov->iov_base, bytes, size) ||
-		     (message->msg_name && !describe_source(read->dgram, message, arrival))))
+	if (unlikely(size > read->part.iov_len || !direct_read_is_first(read) ||
+		     !user_copy(read->part.iov_base, bytes, size) ||
+		     (read->named && !describe_source(read->dgram, read->named, arrival))))
 		return false;
 	read->size = (ssize_t)size;
 	direct_read = NULL;
 	return true;
 }
 
-/* NULL unless RDMA alone fills the queue, which is empty, and the kernel is thought to be so too.
+/*
+ * For a message with one part. False unless RDMA alone fills the queue, which is empty, and the
+ * kernel is thought to be so too.
  */
-static ALWAYS_INLINE struct dgram_ring *direct_read_ring(const struct dgram *dgram)
+static ALWAYS_INLINE bool direct_read_begin(struct direct_read *read, struct dgram *dgram,
+					    struct msghdr *message)
 {
 	const struct dgram_receiver *receiver = &dgram->receiver;
-	struct dgram_ring *ring;
+	const struct dgram_ring *ring;
 
 	if (!dgram_has_device(dgram))
-		return NULL;
+		return false;
 	if (load_acquire(&dgram->queue.count) != 1 || receiver->choice || receiver->kernel_owed ||
 	    receiver->asks_times || load_relaxed(&receiver->kernel_came_first) ||
 	    load_relaxed(&dgram->kept_error) || !dgram->watch.active ||
 	    socket_watch_suspects(&dgram->watch, POLLIN | POLLRDHUP | POLL_ALWAYS))
-		return NULL;
+		return false;
 	ring = dgram->queue.rings[0];
+	*read = (struct direct_read){ .dgram = dgram,
+				      .tail = &ring->control->tail,
+				      .empty_tail = load_acquire(&ring->control->tail),
+				      .part = *message->msg_iov,
+				      .named = message->msg_name ? message : NULL,
+				      .size = -EAGAIN };
 	/* After a closed one, the next datagram would be queued in another. */
 	return ring->prefix_size && dgram_ring_is_open(ring) && !ring->inherited &&
-			       dgram_ring_is_empty(ring)
-		       ? ring
-		       : NULL;
+	       dgram_ring_is_empty(ring);
 }
 
 /* Polls once. Returns whether the read has its datagram. */

@@ -277,23 +277,22 @@ static ALWAYS_INLINE ssize_t note_direct_read(struct dgram *dgram, const struct 
 }
 
 /* As linger(), after a first look. -EAGAIN if nothing came, or the queue has it. */
-static ALWAYS_INLINE ssize_t read_directly(struct dgram *dgram, const struct dgram_ring *ring,
-					   struct msghdr *message, bool *lingers)
+static ALWAYS_INLINE ssize_t read_directly(struct direct_read *read, bool *lingers)
 {
-	struct direct_read read = { dgram, ring, message, -EAGAIN };
+	struct dgram *dgram = read->dgram;
 	const bool was_allowed = *lingers;
 
 	*lingers = false;
-	if (direct_read_poll(&read))
-		return note_direct_read(dgram, &read);
-	if (!was_allowed || !may_linger(dgram, ring))
+	if (direct_read_poll(read))
+		return note_direct_read(dgram, read);
+	if (!was_allowed || !may_linger(dgram, dgram->queue.rings[0]))
 		return -EAGAIN;
-	for (int turn = 0; turn < LINGER_TURNS && dgram_ring_is_empty(ring); turn++) {
+	for (int turn = 0; turn < LINGER_TURNS && direct_read_is_first(read); turn++) {
 		cpu_relax();
-		if (direct_read_poll(&read)) {
+		if (direct_read_poll(read)) {
 			*lingers = true;
 			stats_add(&dgram->stats->direction[RX].spins, 1);
-			return note_direct_read(dgram, &read);
+			return note_direct_read(dgram, read);
 		}
 	}
 	return -EAGAIN;
@@ -312,15 +311,16 @@ ssize_t dgram_receive_quickly(struct dgram *dgram, const struct iovec *part, str
 				  .msg_namelen = name ? *name_size : 0,
 				  .msg_iov = (struct iovec *)part,
 				  .msg_iovlen = 1 };
-	const struct dgram_ring *ring;
+	struct direct_read read;
 	ssize_t size = -EAGAIN;
+	bool is_direct;
 
 	if (!has_plain_reads(dgram))
 		return -EAGAIN;
-	ring = direct_read_ring(dgram);
-	if (ring)
-		size = read_directly(dgram, ring, &message, lingers);
-	if (size < 0 && !(ring && dgram_ring_is_empty(ring))) {
+	is_direct = direct_read_begin(&read, dgram, &message);
+	if (is_direct)
+		size = read_directly(&read, lingers);
+	if (size < 0 && !(is_direct && direct_read_is_first(&read))) {
 		enum choice choice = dgram_choose(dgram);
 
 		*lingers = *lingers && choice == CHOICE_NONE && linger(dgram);
@@ -345,15 +345,14 @@ static bool has_chores(const struct dgram_receiver *receiver)
 
 ssize_t dgram_receive_directly(struct dgram *dgram, struct msghdr *message)
 {
-	struct direct_read read = { dgram, NULL, message, -EAGAIN };
+	struct direct_read read;
 
 	if (!dgram_has_device(dgram) || !has_plain_reads(dgram))
 		return -ENODEV;
-	read.ring = direct_read_ring(dgram);
-	if (!read.ring || has_chores(&dgram->receiver))
+	if (!direct_read_begin(&read, dgram, message) || has_chores(&dgram->receiver))
 		return -EBUSY;
 	if (!direct_read_poll(&read))
-		return dgram_ring_is_empty(read.ring) ? -EAGAIN : -EBUSY;
+		return direct_read_is_first(&read) ? -EAGAIN : -EBUSY;
 	message->msg_flags = 0;
 	message->msg_controllen = 0;
 	return note_direct_read(dgram, &read);

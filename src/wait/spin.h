@@ -29,9 +29,9 @@ static inline bool spin_is_paying(void)
 	return !spin_history.halvings;
 }
 
-/* The spin ended with what it waited for. */
-static inline void spin_hit(void)
+/* Notes whether a spin ended with what it waited for. */
+static inline void spin_hit(bool has_hit)
 {
-	if (unlikely(spin_history.halvings || spin_history.probe_gap))
+	if (unlikely(spin_history.halvings || spin_history.probe_gap) && has_hit)
 		spin_recover();
 }

@@ -11,7 +11,6 @@
 #include "config/config.h"
 #include "reactor/reactor.h"
 #include "stats/stats.h"
-#include "wait/spin.h"
 #include "wait/yield.h"
 
 /*
@@ -116,47 +115,6 @@ static bool clock_may_scale(const struct waiter *waiter)
 	return waiter->deadline != FOREVER && !waiter->is_transfer && clock_faked();
 }
 
-static int spin(struct waiter *waiter, uint64_t start, uint64_t budget)
-{
-	const uint64_t end = min_u64(waiter->deadline, clock_add(start, budget));
-	const uint64_t interval =
-		waiter->is_transfer && !waiter->expects_kernel
-			? TRANSFER_KERNEL_INTERVAL
-			: min_u64(SPIN_KERNEL_INTERVAL, config.wait.kernel_interval);
-	/* A look at many rings is slow, and a run of them would take a short spin far past its end.
-	 */
-	const unsigned int clock_mask = budget > SHORTEST_SPIN ? TURNS_PER_CLOCK_READ - 1 : 0;
-	uint64_t next_kernel_look = start + interval;
-	int result = 0;
-
-	for (unsigned int turn = 1; !result && waiter->query.spin > SPIN_BY_YIELDING; turn++) {
-		uint64_t now;
-
-		cpu_relax();
-		result = look(waiter, LOOK_MEMORY);
-		if (likely(result) || turn & clock_mask)
-			continue;
-		if (is_interrupted(waiter))
-			return -EINTR;
-		now = clock_now();
-		if (now >= end)
-			break;
-		if (now >= next_kernel_look) {
-			/* Only a sleep can follow a faked clock's rate. */
-			if (next_kernel_look == start + interval && clock_may_scale(waiter))
-				break;
-			next_kernel_look = now + interval;
-			pthread_testcancel();
-			last_refresh = now;
-			reactor_try_poll();
-			result = look(waiter, LOOK_KERNEL);
-			if (!result)
-				result = admit_signals(waiter);
-		}
-	}
-	return result;
-}
-
 static int sleep_once(struct waiter *waiter)
 {
 	int result;
@@ -257,10 +215,11 @@ static int yield(struct waiter *waiter, uint64_t start)
 }
 
 /* The spin was in vain, or would have been. */
-static NOINLINE int yield_then_sleep(struct waiter *waiter, uint64_t start, uint64_t limit,
-				     bool spun)
+static int yield_then_sleep(struct waiter *waiter)
 {
+	const uint64_t start = waiter->spin.start, limit = waiter->spin.limit;
 	const uint64_t now = limit ? clock_now() : start;
+	const bool spun = limit > SPIN_BY_YIELDING && !yield_is_paying();
 	int result = limit && yield_is_worth_trying(now) ? yield(waiter, now) : 0;
 
 	if (result)
@@ -273,18 +232,6 @@ static NOINLINE int yield_then_sleep(struct waiter *waiter, uint64_t start, uint
 	return result;
 }
 
-static NOINLINE int spin_then_sleep(struct waiter *waiter, uint64_t start)
-{
-	const uint64_t limit = waiter->query.spin;
-	const bool spins = limit > SPIN_BY_YIELDING && likely(!yield_is_paying());
-	const uint64_t budget = spins ? spin_budget(limit) : 0;
-	const int result = budget ? spin(waiter, start, budget) : 0;
-
-	if (result > 0)
-		spin_hit();
-	return likely(result) ? result : yield_then_sleep(waiter, start, limit, spins);
-}
-
 static void cancelled(void *argument)
 {
 	struct waiter *waiter = argument;
@@ -294,31 +241,121 @@ static void cancelled(void *argument)
 	thread_leave();
 }
 
-static NOINLINE int wait_cancellably(struct waiter *waiter, uint64_t start)
+static NOINLINE int run_cancellably(struct waiter *waiter, int (*step)(struct waiter *))
 {
 	int result;
 
 	pthread_cleanup_push(cancelled, waiter);
-	result = spin_then_sleep(waiter, start);
+	result = step(waiter);
 	pthread_cleanup_pop(false);
+	return result;
+}
+
+static uint64_t kernel_interval(const struct waiter *waiter)
+{
+	return waiter->is_transfer && !waiter->expects_kernel
+		       ? TRANSFER_KERNEL_INTERVAL
+		       : min_u64(SPIN_KERNEL_INTERVAL, config.wait.kernel_interval);
+}
+
+static int look_up_from_spin(struct waiter *waiter)
+{
+	int result;
+
+	waiter->spin.next_kernel_look = waiter->spin.now + kernel_interval(waiter);
+	pthread_testcancel();
+	last_refresh = waiter->spin.now;
+	reactor_try_poll();
+	result = look(waiter, LOOK_KERNEL);
+	return result ? result : admit_signals(waiter);
+}
+
+static ALWAYS_INLINE int end_spin(struct waiter *waiter, int result)
+{
+	waiter->spin.is_on = false;
+	spin_hit(result > 0);
+	if (!result)
+		result = run_cancellably(waiter, yield_then_sleep);
 	if (!waiter->is_transfer)
 		stats_count_wait(waiter->slept);
 	return result;
 }
 
-int wait_run(struct waiter *waiter)
+/* Ends the spin if its time is up. */
+static NOINLINE int mind_the_clock(struct waiter *waiter)
 {
-	const uint64_t now = clock_now();
+	struct spin *spin = &waiter->spin;
+
+	if (is_interrupted(waiter))
+		return -EINTR;
+	spin->now = clock_now();
+	spin->is_on = spin->now < spin->end;
+	if (!spin->is_on || spin->now < spin->next_kernel_look)
+		return 0;
+	/* Only a sleep can follow a faked clock's rate. */
+	spin->is_on = spin->next_kernel_look != spin->start + kernel_interval(waiter) ||
+		      !clock_may_scale(waiter);
+	return spin->is_on ? run_cancellably(waiter, look_up_from_spin) : 0;
+}
+
+static ALWAYS_INLINE int take_turn(struct waiter *waiter, bool looks)
+{
+	struct spin *spin = &waiter->spin;
+	int result = looks ? look(waiter, LOOK_MEMORY) : 0;
+
+	if (!result && !(++spin->turn & spin->clock_mask))
+		result = mind_the_clock(waiter);
+	return result || !spin->is_on || waiter->query.spin <= SPIN_BY_YIELDING
+		       ? end_spin(waiter, result)
+		       : 0;
+}
+
+static int take_first_turn(struct waiter *waiter, bool looks)
+{
+	const uint64_t now = waiter->spin.now;
 	const bool stale = !waiter->is_transfer && wait_is_stale(now);
-	int result;
+	uint64_t limit, budget;
+	int result = 0;
 
 	if (!waiter->deadline)
 		waiter->deadline = clock_add(now, waiter->timeout);
-	result = stale ? look_at_kernel(waiter, now) : look(waiter, LOOK_MEMORY);
+	if (looks)
+		result = stale ? look_at_kernel(waiter, now) : look(waiter, LOOK_MEMORY);
 	if (result)
 		return result;
 	/* "Nothing is ready" is never said from old news. */
 	if (now >= waiter->deadline)
 		return stale ? 0 : look_at_kernel(waiter, now);
-	return wait_cancellably(waiter, now);
+	limit = waiter->query.spin;
+	budget = limit > SPIN_BY_YIELDING && likely(!yield_is_paying()) ? spin_budget(limit) : 0;
+	waiter->spin = (struct spin){
+		.is_on = true,
+		/* Many rings make each look slow, and a run of looks would overrun a short spin. */
+		.clock_mask = budget > SHORTEST_SPIN ? TURNS_PER_CLOCK_READ - 1 : 0,
+		.limit = limit,
+		.start = now,
+		.now = now,
+		.end = min_u64(waiter->deadline, clock_add(now, budget)),
+		.next_kernel_look = now + kernel_interval(waiter),
+	};
+	return budget ? 0 : end_spin(waiter, 0);
+}
+
+int wait_take_turn(struct waiter *waiter, bool looks)
+{
+	return waiter->spin.is_on ? take_turn(waiter, looks) : take_first_turn(waiter, looks);
+}
+
+int wait_run(struct waiter *waiter)
+{
+	int result;
+
+	waiter->spin.is_on = false;
+	waiter->spin.now = clock_now();
+	result = take_first_turn(waiter, true);
+	while (waiter->spin.is_on) {
+		cpu_relax();
+		result = take_turn(waiter, true);
+	}
+	return result;
 }

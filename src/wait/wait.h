@@ -1,15 +1,27 @@
 /* The one way to wait, for blocking calls, poll, select and epoll: spin, arm, look again, sleep. */
 #pragma once
 
+#include <limits.h>
+
 #include "base/sys.h"
 #include "base/user_memory.h"
 #include "reactor/pollable.h"
 #include "wait/sleep.h"
+#include "wait/spin.h"
 
 enum look {
 	LOOK_MEMORY,
 	LOOK_KERNEL, /* at kernel descriptors too */
 	LOOK_ARM, /* the last before a sleep: watch the wait queues and arm what they belong to */
+};
+
+/* How far a wait's spin has got. */
+struct spin {
+	bool is_on;
+	unsigned int turn, clock_mask;
+	/* The most that the first look suggested. */
+	uint64_t limit;
+	uint64_t start, now, end, next_kernel_look;
 };
 
 struct waiter {
@@ -36,6 +48,7 @@ struct waiter {
 	bool exclusive;
 	bool slept;
 	struct poll_query query;
+	struct spin spin;
 	struct sleeper sleeper;
 };
 
@@ -49,6 +62,37 @@ struct wait_watch {
  * does at thread_leave(), and then wait_deliver_masked() is due. A cancellation point.
  */
 int wait_run(struct waiter *waiter);
+
+/* For wait_to_receive(). If spin.is_on afterwards, another turn is due and there is no result. */
+int wait_take_turn(struct waiter *waiter, bool looks);
+
+/* From wait_to_receive(): the spin itself has finished the call. */
+#define WAIT_RECEIVED INT_MAX
+
+/*
+ * As wait_run(), but each turn of the spin first tries `receive`, which returns 1 if it is done, 0
+ * to go on spinning, or a negative number if it takes a look. Inline, since the bytes wait for
+ * every return.
+ */
+static ALWAYS_INLINE int wait_to_receive(struct waiter *waiter,
+					 int (*receive)(struct waiter *waiter))
+{
+	waiter->spin.is_on = false;
+	waiter->spin.now = clock_now();
+	for (;; cpu_relax()) {
+		int result;
+
+		waiter->query.spin = 0;
+		result = receive(waiter);
+		if (likely(result > 0)) {
+			spin_hit(waiter->spin.is_on);
+			return WAIT_RECEIVED;
+		}
+		result = wait_take_turn(waiter, result < 0);
+		if (!waiter->spin.is_on)
+			return result;
+	}
+}
 
 /* A call with a bad mask is left to the kernel, which refuses it at once. */
 static inline bool wait_can_read_mask(const sigset_t *mask)
