@@ -131,6 +131,7 @@ tests_unit_SOURCES = \
 	tests/base/sys.c \
 	tests/base/thread.c \
 	tests/tcp/bulk.c src/tcp/bulk.c \
+	tests/tcp/position.c src/tcp/position.c \
 	tests/ring/dgram_ring.c \
 	tests/ring/pace.c \
 	tests/wait/yield.c src/wait/yield.c

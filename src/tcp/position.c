@@ -43,7 +43,8 @@ static int read_queue(int fd, unsigned long request, struct tcp_info *info)
 
 /*
  * There are two counts, and each can run high: bytes_sent counts again a packet that this host
- * dropped on the way out, and bytes_acked counts the SYN of the end that connected.
+ * dropped on the way out, and bytes_acked counts the SYN of the end that connected. The first runs
+ * low, for good, once a retransmission has found no memory.
  */
 int position_written(int fd, enum role role, uint64_t *position)
 {
@@ -57,7 +58,7 @@ int position_written(int fd, enum role role, uint64_t *position)
 		return -ENOTCONN;
 	by_sent = info.tcpi_bytes_sent - info.tcpi_bytes_retrans + info.tcpi_notsent_bytes;
 	by_acked = info.tcpi_bytes_acked + (uint32_t)queued - (role == ROLE_CLIENT);
-	if (role == ROLE_UNKNOWN && by_acked < by_sent)
+	if (role == ROLE_UNKNOWN ? by_acked - by_sent > 1 : by_acked > by_sent)
 		return -ENOTCONN;
 	*position = min_u64(by_sent, by_acked);
 	return info.tcpi_notsent_bytes != 0;
