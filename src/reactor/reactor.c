@@ -15,6 +15,7 @@
 /* With more than this, asking the kernel which have fired is quicker than looking at each. */
 #define LISTED_SOURCES 64
 #define EVENT_BATCH 64
+#define MEETINGS_TO_MOVE 64
 
 struct lock reactor_lock;
 
@@ -52,8 +53,7 @@ static int open_epoll(void)
 
 	if (epoll_fd >= 0)
 		return 0;
-	error = ownfd_is_short() ? -EMFILE
-				 : ownfd_open(&epoll_fd, sys_call(SYS_epoll_create1, O_CLOEXEC));
+	error = ownfd_is_short() ? -EMFILE : ownfd_open_epoll(&epoll_fd);
 	if (!error)
 		open_alarm();
 	return error;
@@ -160,6 +160,16 @@ void reactor_source_woke(struct reactor_source *source)
 	if (sleepers || !enlist(&hot, source, HOT_SOURCES))
 		source->arm(source);
 	source->collect(source);
+}
+
+bool poller_is_crowded(struct poller *poller, struct crowding *crowding, uint32_t home)
+{
+	if (home != crowding->home)
+		*crowding = (struct crowding){ .home = home };
+	if (load_relaxed(&poller->last_user) == home)
+		return false;
+	store_relaxed(&poller->last_user, home);
+	return ++crowding->meetings % MEETINGS_TO_MOVE == 0;
 }
 
 static bool may_be_pending(const _Atomic uint64_t *pending)

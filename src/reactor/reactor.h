@@ -27,8 +27,19 @@ struct reactor_fd {
 struct poller {
 	/* Unless it `waits`, it leaves the work to a thread that is at it already. */
 	void (*poll)(struct poller *poller, bool waits);
-	_Atomic uint32_t homes;
+	_Atomic uint32_t homes, last_user;
 };
+
+/* What a socket has seen of the other users of its queue. */
+struct crowding {
+	uint32_t home, meetings;
+};
+
+/*
+ * For a look every millisecond or more, while the socket is in use from that home. Returns true
+ * each time that it has met other homes often enough to be worth a queue of its own.
+ */
+bool poller_is_crowded(struct poller *poller, struct crowding *crowding, uint32_t home);
 
 static inline void poller_note_use(struct poller *poller)
 {

@@ -15,6 +15,7 @@ TCP_FILES = \
 	src/tcp/ring_io.h \
 	src/tcp/seal.c \
 	src/tcp/send.c \
+	src/tcp/shared_read.c \
 	src/tcp/stall.c \
 	src/tcp/stamps.c \
 	src/tcp/state.c src/tcp/state.h \

@@ -165,6 +165,15 @@ bool stall_is_saturated(const struct stream *stream);
 uint64_t stall_check(struct stream *stream);
 void stall_hand_over(struct stream *stream);
 
+/* The kernel would take megabytes meanwhile, which would then stand before the new ring. */
+static inline bool tx_is_growing(const struct stream *stream)
+{
+	return stream->link && load_relaxed(&stream->link->tx_is_growing);
+}
+
+/* On a closed ring that is growing: returns when to look again, or 0 if the kernel is to serve. */
+uint64_t stall_check_growth(struct stream *stream);
+
 /* stamps.c, with both locks. */
 /* `name` is the option that was just set, or 0. */
 void stamps_read(struct stream *stream, int name);

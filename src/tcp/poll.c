@@ -226,15 +226,33 @@ static bool ring_is_writable(struct stream *stream, struct poll_query *query)
 	return false;
 }
 
+/* Whether a send is to go on, in the larger ring or else through the kernel. */
+static bool growth_is_over(struct stream *stream, struct poll_query *query)
+{
+	uint64_t deadline;
+
+	if (!tx_is_growing(stream))
+		return true;
+	if (query->arm)
+		atomic_exchange(&stream->link->tx.control->writer_armed, 1);
+	deadline = stall_check_growth(stream);
+	if (!deadline || stream_open_tx(stream) || !tx_is_growing(stream))
+		return true;
+	stream_suggest_spin(stream, query);
+	query->deadline = min_u64(query->deadline, deadline);
+	return false;
+}
+
 bool stream_poll_room(struct stream *stream, struct poll_query *query, bool gives_up)
 {
 	struct stream_side *side = &stream->side[TX];
 	bool ready;
 
 	lock_take(&side->lock);
-	if (gives_up && side->open)
+	if (gives_up && (side->open || tx_is_growing(stream)))
 		stall_hand_over(stream);
-	ready = !side->open || ring_is_writable(stream, query) || !side->open;
+	ready = (side->open && ring_is_writable(stream, query)) ||
+		(!side->open && growth_is_over(stream, query));
 	lock_drop(&side->lock);
 	return ready;
 }

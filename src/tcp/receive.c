@@ -184,7 +184,7 @@ static int read_before_ring(struct stream *stream, struct transfer *transfer,
 	return result;
 }
 
-static NOINLINE void note_arrival(const struct link *link, uint64_t end, struct arrival_time *time)
+NOINLINE void rx_note_arrival(const struct link *link, uint64_t end, struct arrival_time *time)
 {
 	const int mark = ring_find_mark(link->rx.control, end);
 
@@ -193,26 +193,6 @@ static NOINLINE void note_arrival(const struct link *link, uint64_t end, struct 
 					       link->device_marks
 						       ? load_relaxed(&link->device_marks[mark])
 						       : 0 };
-}
-
-/* The bytes from `head` on lie at that offset. */
-static ALWAYS_INLINE bool copy_from_ring(const struct link *link, uint64_t head, size_t offset,
-					 struct transfer *transfer, size_t size)
-{
-	const struct ring *ring = &link->rx;
-	const size_t first = min_size(size, ring->size - offset);
-
-	if (unlikely(transfer->receipt) && size)
-		note_arrival(link, head + size, &transfer->receipt->time);
-	if (unlikely(transfer->flags & MSG_TRUNC)) {
-		transfer_advance(transfer, size);
-		return true;
-	}
-	if (unlikely(!cursor_write(&transfer->next, ring->data + offset, first)) ||
-	    (unlikely(first < size) && !cursor_write(&transfer->next, ring->data, size - first)))
-		return false;
-	transfer->done += size;
-	return true;
 }
 
 /* Goes by the reader's copies of the ring's words. False at a bad buffer. */
@@ -224,8 +204,7 @@ static ALWAYS_INLINE bool read_ring(struct stream *stream, struct transfer *tran
 		min_size(min_size(side->position - head, transfer_left(transfer)), RING_STEP);
 	const bool starts_call = !transfer->done;
 
-	if (!copy_from_ring(stream->link, head, (head - side->origin) & (ring->size - 1), transfer,
-			    size))
+	if (!rx_copy(stream->link, head, (head - side->origin) & (ring->size - 1), transfer, size))
 		return false;
 	rx_consume(stream, size, starts_call);
 	return true;
@@ -259,8 +238,8 @@ static int peek_across_ring(struct stream *stream, struct transfer *transfer,
 		if (transfer->done < view->before)
 			return result;
 	}
-	if (!copy_from_ring(stream->link, view->head, ring_offset(&stream->link->rx, view->head),
-			    transfer, min_size(view->unread, transfer_left(transfer))))
+	if (!rx_copy(stream->link, view->head, ring_offset(&stream->link->rx, view->head), transfer,
+		     min_size(view->unread, transfer_left(transfer))))
 		return -EFAULT;
 	if (transfer_left(transfer) && !(view->tail & RING_OPEN) && !stream->link->rx_unsettled)
 		peek_after_ring(stream, transfer, view->before);
@@ -423,7 +402,7 @@ static ALWAYS_INLINE int step(struct stream *stream, struct transfer *transfer)
 	return unusual_step(stream, transfer, &view);
 }
 
-static NOINLINE int receive_steps(struct stream *stream, struct transfer *transfer)
+NOINLINE int rx_take_steps(struct stream *stream, struct transfer *transfer)
 {
 	/* Steps that move nothing are few, unless a peer keeps changing the ring's words. */
 	for (int idle_steps = 0; idle_steps < 32; idle_steps++) {
@@ -441,82 +420,6 @@ static NOINLINE int receive_steps(struct stream *stream, struct transfer *transf
 			idle_steps = 0;
 	}
 	return -EAGAIN;
-}
-
-/*
- * Other holders may be reading the sealed ring too. Each moves the head past its bytes before it
- * copies them, so none waits for another. Returns how many it has claimed from *head on, or -EBUSY
- * if this read needs the socket to itself.
- */
-static ssize_t claim_ring(struct link *link, const struct transfer *transfer, uint64_t *head)
-{
-	size_t size;
-
-	do {
-		const struct rx_view view = rx_look(link);
-
-		size = min_size(view.unread, transfer_left(transfer));
-		if (view.before || view.corrupt || link->rx_unsettled ||
-		    (!(transfer->flags & MSG_TRUNC) && !cursor_can_write(transfer->next, size)))
-			return -EBUSY;
-		*head = view.head;
-	} while (size &&
-		 !atomic_compare_exchange_weak(&link->rx.control->head, head, *head + size));
-	return (ssize_t)size;
-}
-
-static void take_sole_turn(const struct stream *stream)
-{
-	loan_end_turn(stream);
-	loan_take_turn(stream, F_WRLCK);
-}
-
-static int read_shared(struct stream *stream, struct transfer *transfer)
-{
-	struct link *link = stream->link;
-	uint64_t head;
-	const ssize_t size = claim_ring(link, transfer, &head);
-
-	if (size < 0) {
-		take_sole_turn(stream);
-	} else if (size) {
-		rx_count(stream, (size_t)size, !transfer->done);
-		/* Another thread may have unmapped the buffer since the claim. */
-		if (!copy_from_ring(link, head, ring_offset(&link->rx, head), transfer,
-				    (size_t)size))
-			return -EFAULT;
-		link->ops->consumed(link, head);
-	}
-	return transfer_left(transfer) ? receive_steps(stream, transfer) : 0;
-}
-
-/* Starts again if another holder has read meanwhile, since the pieces may not fit together. */
-static int peek_shared(struct stream *stream, struct transfer *transfer)
-{
-	uint64_t head;
-	int result;
-
-	if (rx_look(stream->link).before || stream->link->rx_unsettled)
-		take_sole_turn(stream);
-	do {
-		head = rx_look(stream->link).head;
-		transfer_rewind(transfer);
-		result = receive_steps(stream, transfer);
-	} while (rx_look(stream->link).head != head);
-	return result;
-}
-
-static NOINLINE int receive_shared(struct stream *stream, struct transfer *transfer)
-{
-	int result;
-
-	if (!stream_ring_unread(stream) && !loan_is_running(stream))
-		return receive_steps(stream, transfer);
-	loan_take_turn(stream, F_RDLCK);
-	result = transfer->flags & MSG_PEEK ? peek_shared(stream, transfer)
-					    : read_shared(stream, transfer);
-	loan_end_turn(stream);
-	return result;
 }
 
 /* Finishes the call, however little it gets. */
@@ -572,8 +475,8 @@ int stream_receive(struct stream *stream, struct transfer *transfer)
 		transfer_rewind(transfer);
 	if (unlikely(stream->eligibility.barred) && stream->link &&
 	    stream->eligibility.holders.shared)
-		return receive_shared(stream, transfer);
-	return receive_steps(stream, transfer);
+		return rx_receive_shared(stream, transfer);
+	return rx_take_steps(stream, transfer);
 }
 
 size_t stream_ring_unread(const struct stream *stream)

@@ -151,6 +151,33 @@ static ALWAYS_INLINE bool rx_linger(struct stream *stream)
 	return false;
 }
 
+/* receive.c */
+void rx_note_arrival(const struct link *link, uint64_t end, struct arrival_time *time);
+/* As stream_receive(), with no shortcut. */
+int rx_take_steps(struct stream *stream, struct transfer *transfer);
+/* shared_read.c: the same, for a socket that others hold too. */
+int rx_receive_shared(struct stream *stream, struct transfer *transfer);
+
+/* The bytes from `head` on lie at that offset. */
+static ALWAYS_INLINE bool rx_copy(const struct link *link, uint64_t head, size_t offset,
+				  struct transfer *transfer, size_t size)
+{
+	const struct ring *ring = &link->rx;
+	const size_t first = min_size(size, ring->size - offset);
+
+	if (unlikely(transfer->receipt) && size)
+		rx_note_arrival(link, head + size, &transfer->receipt->time);
+	if (unlikely(transfer->flags & MSG_TRUNC)) {
+		transfer_advance(transfer, size);
+		return true;
+	}
+	if (unlikely(!cursor_write(&transfer->next, ring->data + offset, first)) ||
+	    (unlikely(first < size) && !cursor_write(&transfer->next, ring->data, size - first)))
+		return false;
+	transfer->done += size;
+	return true;
+}
+
 static ALWAYS_INLINE void rx_count(struct stream *stream, size_t size, bool starts_call)
 {
 	struct direction_stats *stats = &stream->stats->direction[RX];
@@ -185,6 +212,6 @@ static ALWAYS_INLINE void rx_keep_pace(struct stream *stream)
 {
 	struct stream_side *side = &stream->side[RX];
 
-	if (side->position != side->pace.position && stream->link->own_cpu)
+	if (stream->link->own_cpu && side->position != side->pace.position)
 		pace_note(&side->pace, side->position);
 }

@@ -68,6 +68,7 @@ bool stream_open_tx(struct stream *stream)
 	link_progress(link);
 	if (!(load_acquire(&link->tx.control->tail) & RING_WELCOME))
 		return false;
+	link->tx_is_growing = false;
 	has_unsent = position_written(stream_fd(stream), stream->role, &start);
 	if (has_unsent < 0 && has_unsent != -EAGAIN)
 		stream->eligibility.kept[TX] |= BLOCKER_SHUTDOWN;
@@ -267,7 +268,7 @@ static bool may_block(const struct transfer *transfer, int fd)
 	return !(transfer->flags & MSG_DONTWAIT) && !(sys_fcntl(fd, F_GETFL, 0) & O_NONBLOCK);
 }
 
-static NOINLINE int write_kernel(struct stream *stream, struct transfer *transfer)
+static int write_kernel(struct stream *stream, struct transfer *transfer)
 {
 	const size_t left = transfer_left(transfer);
 	const bool has_stamps = stamps_of(stream, transfer);
@@ -340,6 +341,14 @@ void stream_await_turn(struct stream *stream, const struct transfer *transfer)
 	lock_drop(&side->turn);
 }
 
+static NOINLINE int write_without_ring(struct stream *stream, struct transfer *transfer,
+				       bool may_open)
+{
+	if (may_open && tx_is_growing(stream) && stall_check_growth(stream))
+		return STREAM_DRAINING;
+	return write_kernel(stream, transfer);
+}
+
 static ALWAYS_INLINE int send_steps(struct stream *stream, struct transfer *transfer)
 {
 	struct stream_side *side = &stream->side[TX];
@@ -348,8 +357,9 @@ static ALWAYS_INLINE int send_steps(struct stream *stream, struct transfer *tran
 	do {
 		if (unlikely(!side->open) && openings < MAX_OPENINGS)
 			openings += stream_open_tx(stream);
-		result = likely(side->open) ? write_ring(stream, transfer)
-					    : write_kernel(stream, transfer);
+		result = likely(side->open)
+				 ? write_ring(stream, transfer)
+				 : write_without_ring(stream, transfer, openings < MAX_OPENINGS);
 		if (likely(!transfer_left(transfer)))
 			return 0;
 	} while (result == NEXT_STEP);

@@ -11,6 +11,8 @@
 #define RUN_GAP (10 * MILLISECOND)
 /* Once the kernel would be full too, the reader may be slow, or away for this long. */
 #define SATURATED_PATIENCE (20 * MILLISECOND)
+/* A reader may have had another cause to close a ring that was about to grow. */
+#define LONGEST_GROWTH_PATIENCE SECOND
 /* No less than a receiver's buffer grows to by itself. */
 #define RECEIVE_BUFFER ((uint64_t)6 << 20)
 
@@ -116,9 +118,30 @@ uint64_t stall_check(struct stream *stream)
 	return 0;
 }
 
+uint64_t stall_check_growth(struct stream *stream)
+{
+	struct stall *stall = &stream->side[TX].stall;
+	struct link *link = stream->link;
+	const uint64_t now = clock_now();
+	uint64_t deadline = 0;
+
+	if (!link->ended && stream_may_switch(stream, TX)) {
+		link_progress(link);
+		stream_room(stream);
+		if (!stall->since || reader_mark(stream) - stall->mark >= ring_wake_room(&link->tx))
+			renew(stream, now);
+		deadline = stall->since + min_u64(patience(stream), LONGEST_GROWTH_PATIENCE);
+	}
+	if (now < deadline)
+		return deadline;
+	link->tx_is_growing = false;
+	return 0;
+}
+
 void stall_hand_over(struct stream *stream)
 {
 	stream_seal_tx(stream);
+	stream->link->tx_is_growing = false;
 	stream_set_reason(stream, REASON_READER_AWAY);
 }
 

@@ -118,6 +118,11 @@ struct link {
 	_Atomic bool rx_unsettled, tx_unsettled;
 	/* The peer died with bytes of tx unread, so the end of the stream counts as a reset. */
 	_Atomic bool abandoned;
+	/*
+	 * The reader is closing tx only to enlarge it, and welcomes it again once it is empty. That
+	 * signals `waiters` while writer_armed. The stream clears this.
+	 */
+	_Atomic bool tx_is_growing;
 	_Atomic bool reset_given; /* the stream's: some call has reported a reset */
 	/* It has ended, but a process without it may yet read what is in tx, or die instead. */
 	bool awaits_reader;

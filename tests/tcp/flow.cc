@@ -303,13 +303,8 @@ TEST_F(FlowRemote, BulkTransferGoesFast)
 {
 	const size_t size = test_scaled(128 * MiB);
 
-	/*
-	 * On a loaded machine the reader could be away for long enough to seal the ring. RDMA's is
-	 * sealed to grow, too.
-	 */
-	case_restart_with("SHUNT_STREAM_STALL=10s",
-			  test_path() == SHUNT_PATH_RDMA ? "SHUNT_RING_SIZE=256K" : nullptr,
-			  nullptr);
+	/* On a loaded machine the reader could be away for long enough to seal the ring. */
+	case_restart_with("SHUNT_STREAM_STALL=10s", nullptr);
 	start_peer([&](end &other) { end_send_fast(&other, size); });
 	end_receive_to_eof(&own);
 	EXPECT_EQ(own.in->read, size);

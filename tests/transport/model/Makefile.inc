@@ -36,6 +36,7 @@ tests_device_hosts_LDADD = $(TEST_LIBS)
 nodist_EXTRA_tests_device_hosts_SOURCES = tests/link-as-c++.cc
 tests_device_hosts_SOURCES = $(HOSTS_HARNESS) \
 	tests/transport/model/cases.c tests/transport/model/cases.h \
+	tests/transport/model/growth.c \
 	tests/transport/model/quirks.c \
 	tests/transport/model/sizing.c
 endif

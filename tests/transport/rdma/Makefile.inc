@@ -9,6 +9,7 @@ nodist_EXTRA_tests_rc_SOURCES = tests/link-as-c++.cc
 tests_rc_SOURCES = \
 	tests/transport/rdma/bad_peer.c \
 	tests/transport/rdma/failure.c \
+	tests/transport/rdma/growth.c \
 	tests/transport/rdma/pair.c tests/transport/rdma/pair.h \
 	tests/transport/rdma/rendezvous.c \
 	tests/transport/rdma/requests.c \

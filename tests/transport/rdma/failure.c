@@ -154,6 +154,27 @@ TEST_IN_C(RcFailure, RingThatNeverOpenedLeavesNothingInDoubt)
 	CHECK(!pair.dialler.link->tx_unsettled && !pair.listener.link->rx_unsettled);
 }
 
+static void check_retry_posts_nothing(struct rc *rc)
+{
+	lock_take(&rc->lock);
+	CHECK(rc->released);
+	rc_retry_soon(rc);
+	CHECK(!list_is_linked(&rc->job.node));
+	lock_drop(&rc->lock);
+}
+
+/* A send that outlasts its link may still ask for a retry, whose job would outlast the close. */
+TEST_IN_C(RcFailure, ReleasedLinkGetsNoRetry)
+{
+	struct pair pair;
+
+	pair_link(&pair);
+	side_close(&pair.listener);
+	/* Only the worker looks, so it has released the link by its next job. */
+	AWAIT(pair.dialler.link->ended);
+	side_call_in_worker(&pair.dialler, check_retry_posts_nothing);
+}
+
 /* Overruns a send queue's CQ from outside the transport, which never would. */
 TEST_IN_C(RcFailure, CompletionQueueErrorEndsTheLinksAndNewOnesWork)
 {

@@ -161,6 +161,31 @@ void side_close(struct side *side)
 	side->link = NULL;
 }
 
+struct worker_call {
+	struct job job;
+	void (*function)(struct rc *rc);
+	struct rc *rc;
+	_Atomic bool is_done;
+};
+
+static void make_call(struct job *job)
+{
+	struct worker_call *call = container_of(job, struct worker_call, job);
+
+	call->function(call->rc);
+	call->is_done = true;
+}
+
+void side_call_in_worker(const struct side *side, void (*function)(struct rc *rc))
+{
+	struct worker_call call = { .job.run = make_call,
+				    .function = function,
+				    .rc = side_rc(side) };
+
+	worker_post(&call.job, 0);
+	AWAIT(call.is_done);
+}
+
 void side_check_healthy(const struct side *side)
 {
 	CHECK_EQ(side->link->ended, REASON_NONE);

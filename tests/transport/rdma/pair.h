@@ -51,6 +51,8 @@ size_t side_drain(const struct side *side);
 /* Drains until the reader has that many bytes in all. */
 void side_receive_to(const struct side *side, uint64_t position);
 void side_close(struct side *side);
+/* Has the worker make that call, between two of its jobs, and waits for it. */
+void side_call_in_worker(const struct side *side, void (*function)(struct rc *rc));
 
 void side_check_healthy(const struct side *side);
 /* Opens the rings if need be, and sends a little each way. */

@@ -19,7 +19,6 @@ struct shared_cq {
 	struct ibv_cq *cq; /* NULL while the object is free */
 	struct poller poller;
 	uint32_t capacity, reserved, home;
-	_Atomic uint32_t last_user;
 	/* The same queue, where the device has a clock. */
 	struct ibv_cq_ex *timed_cq;
 	const struct device_clock *clock;
@@ -303,10 +302,7 @@ void shared_cq_want_times(struct shared_cq *queue)
 	lock_drop(&queue->lock);
 }
 
-bool shared_cq_is_contended(struct shared_cq *queue, uint32_t home)
+bool shared_cq_is_crowded(struct shared_cq *queue, struct crowding *crowding, uint32_t home)
 {
-	if (load_relaxed(&queue->last_user) == home)
-		return false;
-	store_relaxed(&queue->last_user, home);
-	return true;
+	return poller_is_crowded(&queue->poller, crowding, home);
 }

@@ -48,8 +48,8 @@ bool shared_cq_has_clock(const struct shared_cq *queue);
 
 /* Has its clients told the device's time from now on, which makes each poll dearer. */
 void shared_cq_want_times(struct shared_cq *queue);
-/* Notes a use from that home. Returns whether the last was from another. */
-bool shared_cq_is_contended(struct shared_cq *queue, uint32_t home);
+/* As poller_is_crowded(). */
+bool shared_cq_is_crowded(struct shared_cq *queue, struct crowding *crowding, uint32_t home);
 
 /* Delivers what has arrived, unless another thread is doing so. */
 void shared_cq_poll(struct shared_cq *queue);

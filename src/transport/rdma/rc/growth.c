@@ -70,6 +70,11 @@ void rc_choose_ring(struct rc *rc, enum direction direction, uint32_t size)
 	unmap_if_spent(rc, direction);
 }
 
+bool rc_awaits_growth(const struct rc *rc)
+{
+	return rc->tx.large.mr && !rc->tx.is_shrinking && !is_in_use(rc, TX);
+}
+
 /* The bandwidth-delay product, or as much as can be afforded, as a power of two. */
 static uint32_t choose_size(const struct rc *rc, enum direction direction, uint64_t most)
 {
@@ -166,10 +171,21 @@ static void shrink_tx(struct rc *rc)
 	}
 }
 
+/* The writer waits while the ring grows, which should not be for all that the kernel holds too. */
+static bool has_kernel_backlog(const struct rc *rc)
+{
+	const struct ring_control *control = rc->link.rx.control;
+
+	return rc->rx.opened &&
+	       load_relaxed(&control->kernel_read) < load_relaxed(&control->kernel_start);
+}
+
 static void follow_offer(struct rc *rc)
 {
 	const bool fits = rc->rx.large.size <= rc->peer.writer_ring.size;
 
+	if (fits && has_kernel_backlog(rc))
+		return;
 	if (fits != is_in_use(rc, RX) && rc->rx.stage != RX_CLOSED) {
 		rc_begin_seal_rx(rc);
 		rc->resizing = true;
@@ -235,7 +251,8 @@ void rc_review_size(struct rc *rc)
 	if (rc->tx.large.mr)
 		rc->busy_bytes = 0;
 	if (rc->tx.is_shrinking ||
-	    (rc->rx.offered > first_size ? may_add(rc, RX) : !!rc->rx.large.mr))
+	    (rc->rx.large.mr ? rc->rx.offered <= first_size || !is_in_use(rc, RX)
+			     : rc->rx.offered > first_size && may_add(rc, RX)))
 		worker_post(&rc->job, 0);
 	lock_drop(&rc->lock);
 }

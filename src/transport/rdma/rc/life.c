@@ -8,8 +8,6 @@
 #define LONGEST_RETRY_PAUSE (64 * MILLISECOND)
 /* A writer that goes on sending finds credits by itself, but its bytes should not depend on it. */
 #define RETRIES_PER_FLUSH 16
-/* Upkeeps, which are a millisecond or more apart. */
-#define CONTENDED_LOOKS 64
 
 void rc_break(struct rc *rc, enum reason reason)
 {
@@ -207,11 +205,7 @@ void rc_follow_home(struct rc *rc)
 	if (tail == rc->tail_at_look)
 		return;
 	rc->tail_at_look = tail;
-	if (home != rc->last_home)
-		rc->contended_looks = 0;
-	rc->last_home = home;
-	if (!shared_cq_is_contended(rc->queues.receive_cq, home) || home == rc->home ||
-	    ++rc->contended_looks != CONTENDED_LOOKS)
+	if (!shared_cq_is_crowded(rc->queues.receive_cq, &rc->crowding, home) || home == rc->home)
 		return;
 	lock_take(&rc->lock);
 	rc->evicting = true;

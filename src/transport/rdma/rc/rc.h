@@ -229,7 +229,8 @@ struct rc {
 	 */
 	_Atomic bool header_is_moot;
 	/* For the stream's upkeep: the home that the link was made for, and who uses it now. */
-	uint32_t home, last_home, contended_looks;
+	uint32_t home;
+	struct crowding crowding;
 	uint64_t tail_at_look;
 	struct cq_client cq_client;
 	struct job job;
@@ -255,7 +256,7 @@ void rc_release(struct rc *rc);
 /* Any thread, once released. */
 void rc_free(struct rc *rc);
 
-/* growth.c: worker only, without the lock, apart from the last. */
+/* growth.c: worker only, without the lock, apart from the last two. */
 
 /* At each tick: decides whether tx is to grow or shrink. */
 void rc_review_size(struct rc *rc);
@@ -267,6 +268,8 @@ void rc_release_large_rings(struct rc *rc);
 /* With the lock and the stream's, between rounds: uses that much of the large ring, or with 0 none.
  */
 void rc_choose_ring(struct rc *rc, enum direction direction, uint32_t size);
+/* With the lock: whether a large ring is on offer that tx does not use yet. */
+bool rc_awaits_growth(const struct rc *rc);
 
 /* post.c: these need the lock. */
 

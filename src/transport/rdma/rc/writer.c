@@ -65,6 +65,8 @@ void rc_follow_reader(struct rc *rc)
 	const struct wire_note *peer = &rc->peer;
 	struct rc_transmitting *tx = &rc->tx;
 
+	if ((tx->stage == TX_OPEN || tx->stage == TX_DECIDING) && rc_reader_is_sealing(rc))
+		store_relaxed(&rc->link.tx_is_growing, rc_awaits_growth(rc));
 	if (tx->stage >= TX_OPEN && rc_reader_has_closed(rc))
 		reader_closed(rc);
 	else if ((tx->stage == TX_WELCOME || tx->stage == TX_OPENING) && rc_reader_is_sealing(rc))
@@ -76,6 +78,7 @@ void rc_follow_reader(struct rc *rc)
 		if (peer->reader_phase == WIRE_OPEN && !rc->evicting) {
 			tx->stage = TX_WELCOME;
 			set_tx_word(rc, RING_WELCOME);
+			rc_wake_writer(rc);
 		}
 	}
 	store_relaxed(&rc->link.tx.control->kernel_read, peer->kernel_read);
