@@ -110,6 +110,11 @@ struct rx_channel_ops {
 	 * they have already sent is still delivered.
 	 */
 	void (*revoke)(struct rx_channel *rx);
+	/*
+	 * At each upkeep. Moves to the queues of that home, or with 0 to those of the thread that
+	 * reads, if others are in its way. Returns the rx channel to use from now on. May be NULL.
+	 */
+	struct rx_channel *(*follow)(struct rx_channel *rx, uint32_t home);
 	/* Revokes, leaves every group and frees the rx channel. The port can be listened on at
 	 * once. */
 	void (*close)(struct rx_channel *rx);
@@ -208,6 +213,8 @@ struct tx_channel_ops {
 	 * queued is taken back, and sent through the socket. May be NULL.
 	 */
 	void (*recall)(struct tx_channel *tx, int fd);
+	/* As an rx channel's follow, for the thread that sends. May be NULL. */
+	struct tx_channel *(*follow)(struct tx_channel *tx);
 	/* As dgram_ring_trim(). May be NULL. */
 	bool (*trim)(struct tx_channel *tx);
 	/* Waits until what it took has left this host, and frees the tx channel. */

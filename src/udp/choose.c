@@ -25,6 +25,15 @@ static bool is_mirrored(const struct dgram *dgram, const struct queued *queued)
 	       dgram->receiver.dup_filter;
 }
 
+/* With a datagram queued. Otherwise the socket's groups have no mirror, or have been silent. */
+static bool kernel_has_copies(const struct dgram *dgram)
+{
+	const struct dgram_receiver *receiver = &dgram->receiver;
+
+	return receiver->dup_filter &&
+	       (receiver->copies.sources || is_mirrored(dgram, &receiver->next));
+}
+
 static bool peek_queue(struct dgram *dgram)
 {
 	return queue_peek(&dgram->queue, load_relaxed(&dgram->sink.capacity),
@@ -114,7 +123,7 @@ static bool kernel_goes_first(struct dgram *dgram)
 	if (receiver->kernel_owed)
 		return true;
 	/* A copy that RDMA is about to bring would get ahead of those before it. */
-	return receiver->kernel_turn && !receiver->dup_filter &&
+	return receiver->kernel_turn && !kernel_has_copies(dgram) &&
 	       !queue_precedes_kernel(&dgram->queue);
 }
 
@@ -183,7 +192,7 @@ static ALWAYS_INLINE bool kernel_matters(struct dgram *dgram, bool queued)
 		return socket_watch_suspects(&dgram->watch, POLLIN) || !dgram->watch.active;
 	if (unlikely(follows_kernel(&receiver->next) || receiver->kernel_owed))
 		return true;
-	if (unlikely(receiver->dup_filter))
+	if (unlikely(kernel_has_copies(dgram)))
 		return copies_crowd_kernel(dgram) ||
 		       (receiver->since_kernel >= DUP_SLOTS &&
 			receiver->copies.plain_until > receiver->copies.last_fast);

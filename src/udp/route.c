@@ -223,6 +223,15 @@ void route_bypass(struct dgram *dgram, struct route *route)
 	set_reason(dgram, route, REASON_KERNEL_CALL);
 }
 
+void routes_bypass(struct dgram *dgram)
+{
+	routes_for_each(route, &dgram->sender) {
+		route_bypass(dgram, route);
+		route_give_way(dgram, route);
+		route->gap = GAP_UNKNOWN;
+	}
+}
+
 void route_recall(const struct dgram *dgram, const struct route *route)
 {
 	/* With a cork or such an option, they would not leave as they were sent. */
@@ -287,6 +296,8 @@ void routes_review(struct dgram *dgram, uint64_t now)
 	routes_for_each(route, sender) {
 		if (!route->tx)
 			continue;
+		if (route->state == ROUTE_READY && route->tx->ops->follow)
+			route->tx = route->tx->ops->follow(route->tx);
 		if (route->sent != route->swept)
 			route->last_used = now;
 		route->swept = route->sent;

@@ -50,6 +50,8 @@ void route_note_blockers(struct dgram *dgram, struct route *route);
 void route_fell_short(struct dgram *dgram, struct route *route);
 /* A datagram for this route needs the kernel. */
 void route_bypass(struct dgram *dgram, struct route *route);
+/* Before a datagram that only the kernel can send, and whose destination is not known. */
+void routes_bypass(struct dgram *dgram);
 
 /* Before datagrams go through the kernel again: see tx_channel_ops.recall. */
 void route_recall(const struct dgram *dgram, const struct route *route);

@@ -153,6 +153,16 @@ static void check_rx(struct dgram *dgram, enum rx_channel_kind kind, uint64_t no
 	}
 }
 
+static void follow_home(struct dgram *dgram)
+{
+	for (enum rx_channel_kind kind = CHANNEL_LOCAL; kind < CHANNEL_KINDS; kind++) {
+		struct rx_channel **rx = &dgram->receiver.rx_channels[kind];
+
+		if (*rx && (*rx)->ops->follow)
+			*rx = (*rx)->ops->follow(*rx, load_relaxed(&dgram->pollable.home));
+	}
+}
+
 void rx_channels_free_rings(struct dgram *dgram, bool all)
 {
 	struct dgram_receiver *receiver = &dgram->receiver;
@@ -239,6 +249,7 @@ void rx_channels_review(struct dgram *dgram, uint64_t now)
 
 	check_rx(dgram, CHANNEL_LOCAL, now);
 	check_rx(dgram, CHANNEL_FABRIC, now);
+	follow_home(dgram);
 	/* A reader that waits where Shunt cannot see it would sleep through a fast datagram. */
 	if (receiver->candidate.port &&
 	    (receiver->refusal || pollable_wait_is_known(&dgram->pollable))) {

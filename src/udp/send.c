@@ -21,7 +21,6 @@ static ALWAYS_INLINE bool find_destination(const struct dgram *dgram, const stru
 					   struct endpoint *destination)
 {
 	const struct sockaddr *name = message->msg_name;
-	struct sockaddr_in6 v6;
 
 	if (!name || !message->msg_namelen) {
 		*destination = dgram->options.flow.remote;
@@ -31,11 +30,22 @@ static ALWAYS_INLINE bool find_destination(const struct dgram *dgram, const stru
 	    !user_can_read(name, message->msg_namelen) ||
 	    !endpoint_from_sockaddr(destination, name, message->msg_namelen))
 		return false;
-	if (name->sa_family == AF_INET)
-		return destination->port;
-	memcpy(&v6, name, sizeof(v6));
-	return destination->port && dgram->options.ipv6 &&
-	       (!v6.sin6_scope_id || endpoint_is_multicast(destination));
+	return destination->port && (name->sa_family == AF_INET || dgram->options.ipv6);
+}
+
+/* The kernel may accept such an address, and then it could mean any of the routes. */
+static bool is_unusual_name(const struct msghdr *message)
+{
+	const struct sockaddr *name = message->msg_name;
+	const socklen_t size = message->msg_namelen;
+
+	if (!name || size < sizeof(name->sa_family) ||
+	    !user_can_read(name, sizeof(name->sa_family)))
+		return false;
+	return name->sa_family == AF_UNSPEC || size > sizeof(struct sockaddr_storage) ||
+	       (name->sa_family == AF_INET6 &&
+		size >= offsetof(struct sockaddr_in6, sin6_scope_id) &&
+		size < sizeof(struct sockaddr_in6));
 }
 
 static ALWAYS_INLINE struct route *route_of(struct dgram *dgram, const struct msghdr *message)
@@ -43,8 +53,11 @@ static ALWAYS_INLINE struct route *route_of(struct dgram *dgram, const struct ms
 	struct dgram_sender *sender = &dgram->sender;
 	struct endpoint destination;
 
-	if (unlikely(!find_destination(dgram, message, &destination)))
+	if (unlikely(!find_destination(dgram, message, &destination))) {
+		if (is_unusual_name(message))
+			routes_bypass(dgram);
 		return NULL;
+	}
 	if (unlikely(!sender->last || !endpoint_equal(&sender->last->flow.remote, &destination)))
 		sender->last = route_find(dgram, &destination);
 	return sender->last;

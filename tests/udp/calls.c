@@ -9,6 +9,9 @@
 #include <sys/uio.h>
 #include <time.h>
 
+#include <pthread.h>
+#include <sys/epoll.h>
+
 #include "udp/pair.h"
 
 struct inbox {
@@ -108,6 +111,65 @@ TEST_IN_C(Datagram, BatchesKeepTheirOrderAcrossFastAndPlainDestinations)
 		exchange_batch(&fast, &plain);
 	} while (lease_lapsed(&fast, &before, size));
 	CHECK_EQ(status_of(fast.sender).fast_bytes_sent - before.fast_bytes_sent, size);
+}
+
+static void send_between_others(struct pair pair, struct net_address unusual, socklen_t size)
+{
+	struct net_address with_room[2] = { unusual };
+	struct parcel parcel;
+
+	for (int i = 0; i < 7; i++) {
+		parcel_init(&parcel, &pair, SMALL);
+		if (i == 3) {
+			parcel.message.msg_name = with_room;
+			parcel.message.msg_namelen = size;
+		}
+		CHECK_EQ(sendmsg(pair.sender, &parcel.message, 0), SMALL);
+	}
+	await_arrivals();
+	for (int i = 0; i < 7; i++)
+		pair_receive(&pair, SMALL);
+}
+
+TEST_IN_C(Datagram, AnUnusualFormOfTheAddressKeepsItsPlaceInTheOrder)
+{
+	struct pair pair = pair_fast(NET_IPV4);
+	struct net_address to = pair.to;
+
+	to.any.sa_family = AF_UNSPEC;
+	send_between_others(pair, to, to.size);
+	pair = pair_fast(NET_IPV4);
+	send_between_others(pair, pair.to, sizeof(struct sockaddr_storage) + 1);
+	pair = pair_fast(NET_IPV6);
+	send_between_others(pair, pair.to, offsetof(struct sockaddr_in6, sin6_scope_id));
+	pair = pair_fast(NET_IPV6);
+	to = pair.to;
+	((struct sockaddr_in6 *)&to.storage)->sin6_scope_id = 1;
+	send_between_others(pair, to, to.size);
+}
+
+static _Atomic bool is_done;
+
+static void *make_sets(void *unused)
+{
+	while (!is_done)
+		close(MUST(epoll_create1(EPOLL_CLOEXEC)));
+	return unused;
+}
+
+/* For a moment each is an epoll set that Shunt does not know. */
+TEST_IN_C(ShmDatagram, SetsThatAnotherThreadMakesAndClosesKeepNothingOnTheKernel)
+{
+	pthread_t thread;
+
+	CHECK_EQ(pthread_create(&thread, NULL, make_sets, NULL), 0);
+	for (int i = 0; i < 50; i++) {
+		const struct pair pair = pair_fast(NET_IPV4);
+
+		pair_close(&pair);
+	}
+	is_done = true;
+	CHECK_EQ(pthread_join(thread, NULL), 0);
 }
 
 TEST_IN_C(Datagram, ABatchWaitsForOneOrUntilItsTimeoutHasPassed)

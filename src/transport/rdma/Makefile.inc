@@ -47,7 +47,9 @@ libcommon_a_SOURCES += \
 	src/transport/rdma/ud/request.c src/transport/rdma/ud/request.h \
 	src/transport/rdma/ud/rx.c \
 	src/transport/rdma/ud/share.c src/transport/rdma/ud/share.h \
+	src/transport/rdma/ud/speaker.c \
 	src/transport/rdma/ud/table.h \
 	src/transport/rdma/ud/tx.c \
+	src/transport/rdma/ud/tx_move.c \
 	src/transport/rdma/ud/ud.h
 endif

@@ -8,8 +8,10 @@ tests_ud_LDADD = libcommon.a $(TEST_LIBS)
 nodist_EXTRA_tests_ud_SOURCES = tests/link-as-c++.cc
 tests_ud_SOURCES = \
 	tests/transport/rdma/pair.c \
+	tests/transport/ud/attach.c \
 	tests/transport/ud/forgery.c \
 	tests/transport/ud/mailbox.c tests/transport/ud/mailbox.h \
+	tests/transport/ud/moves.c \
 	tests/transport/ud/multicast.c \
 	tests/transport/ud/stranger.c tests/transport/ud/stranger.h \
 	tests/transport/ud/unicast.c
@@ -19,7 +21,8 @@ check_PROGRAMS += tests/ud-hosts
 tests_ud_hosts_CPPFLAGS = $(TEST_CPPFLAGS)
 tests_ud_hosts_LDADD = $(TEST_LIBS)
 nodist_EXTRA_tests_ud_hosts_SOURCES = tests/link-as-c++.cc
-tests_ud_hosts_SOURCES = $(HOSTS_HARNESS) tests/transport/ud/hosts.c
+tests_ud_hosts_SOURCES = $(HOSTS_HARNESS) tests/transport/rdma/stopped_clock.c \
+	tests/transport/ud/hosts.c
 endif
 
 # For the jobs in tests/apps.

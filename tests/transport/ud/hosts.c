@@ -3,10 +3,14 @@
 
 #include <arpa/inet.h>
 #include <net/if.h>
+#include <poll.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <unistd.h>
+
+#include "transport/rdma/stopped_clock.h"
 
 #define CLIENT_ADDRESS "192.0.2.2"
 #define SETTINGS_FILE "/run/shunt-groups.conf"
@@ -14,6 +18,7 @@
 #define OTHER_GROUP "239.192.1.2"
 #define PORT 5100
 #define SIZE 1316
+#define SMALL_CAPACITY (64 << 10)
 #define LEASE_BOUND_US 250000
 
 /* The number of the next datagram, the same in both guests. */
@@ -309,5 +314,123 @@ TEST_IN_C(UdHosts, TheSendersInterfaceAndLoopOptionsHold)
 		send_next(fd, GROUP);
 	MUST(setsockopt(fd, IPPROTO_IP, IP_MULTICAST_IF, &interface, sizeof(interface)));
 	make_fast(fd, GROUP);
+	hosts_end();
+}
+
+/* The member's clock then stands still, so that only its own reads poll the device. */
+static int begin_as_lone_reader(void)
+{
+	const int fd = begin_with_groups();
+
+	if (is_server) {
+		net_set_option(fd, SOL_SOCKET, SO_RCVBUFFORCE, SMALL_CAPACITY);
+		set_membership(fd, IP_ADD_MEMBERSHIP, GROUP, NULL);
+	}
+	hosts_meet();
+	make_fast(fd, GROUP);
+	if (is_server)
+		clock_stop_for_all();
+	hosts_meet();
+	/* If shunt-rdma sleeps on the device, these make it wait for its timer instead. */
+	for (int i = 0; i < 5; i++)
+		make_fast(fd, GROUP);
+	if (is_server)
+		CHECK_EQ(recv(fd, NULL, 0, MSG_DONTWAIT), -1);
+	hosts_meet();
+	return fd;
+}
+
+/* The socket outgrows its ring, which stays until the first upkeep after it has been emptied. */
+static void leave_closed_ring(int fd)
+{
+	if (is_server) {
+		net_await(fd, POLLIN);
+		net_set_option(fd, SOL_SOCKET, SO_RCVBUFFORCE, 4 << 20);
+	}
+	step(fd, GROUP);
+	hosts_meet();
+}
+
+/* The first is too long for the buffer and so is queued, in a new ring. */
+TEST_IN_C(UdHosts, ADirectReadPassesNothingAfterARingHasClosed)
+{
+	const struct sockaddr_in to = address_of(GROUP);
+	const int fd = begin_as_lone_reader();
+	uint64_t found;
+
+	leave_closed_ring(fd);
+	if (!is_server) {
+		send_next(fd, GROUP);
+		MUST(sendto(fd, &number, sizeof(number), 0, (const struct sockaddr *)&to,
+			    sizeof(to)));
+	}
+	hosts_meet();
+	/* So that one poll finds both. Nothing else shows that, and the order must hold anyway. */
+	usleep(100000);
+	for (int i = 0; is_server && i < 2; i++) {
+		CHECK_EQ(recv(fd, &found, sizeof(found), 0), sizeof(found));
+		CHECK_EQ(found, number++);
+	}
+	clock_restart();
+	hosts_end();
+}
+
+/* A read that is never in vain for long asks the kernel nothing, so the upkeep has to. */
+TEST_IN_C(UdHosts, AMemberThatIsNeverIdleHearsItsKernelSocket)
+{
+	const int fd = begin_as_lone_reader();
+	struct pollfd entry = { .fd = fd, .events = POLLIN };
+
+	if (is_server) {
+		CHECK_EQ(KERNEL_CALL(SYS_ppoll, &entry, 1, NULL, NULL, 0), 1);
+		/* This brings on an upkeep, as a few milliseconds of reading would. */
+		net_set_option(fd, SOL_SOCKET, SO_RCVBUFFORCE, SMALL_CAPACITY);
+		CHECK_EQ(recv(fd, NULL, 0, MSG_DONTWAIT), 0);
+	} else {
+		send_next(net_socket(NET_IPV4, SOCK_DGRAM), SERVER_ADDRESS);
+	}
+	clock_restart();
+	hosts_end();
+}
+
+TEST_IN_C(UdHosts, AMembersBacklogTakesTurnsWithItsKernelSocket)
+{
+	const struct sockaddr_in to = address_of(SERVER_ADDRESS);
+	const int fd = begin_with_groups();
+	char byte;
+
+	if (is_server)
+		set_membership(fd, IP_ADD_MEMBERSHIP, GROUP, NULL);
+	hosts_meet();
+	make_fast(fd, GROUP);
+	hosts_meet();
+	if (!is_server)
+		MUST(sendto(net_socket(NET_IPV4, SOCK_DGRAM), NULL, 0, 0,
+			    (const struct sockaddr *)&to, sizeof(to)));
+	for (int i = 0; !is_server && i < 200; i++)
+		send_next(fd, GROUP);
+	hosts_meet();
+	/* The kernel would have given the empty one first. */
+	for (int i = 0; is_server && MUST(recv(fd, &byte, 1, 0)); i++)
+		CHECK(i < 100);
+	hosts_end();
+}
+
+TEST_IN_C(UdHosts, AGroupsSenderThatTurnsToTheKernelKeepsItsOrder)
+{
+	const int fd = begin_with_groups();
+
+	if (is_server)
+		set_membership(fd, IP_ADD_MEMBERSHIP, GROUP, NULL);
+	hosts_meet();
+	make_fast(fd, GROUP);
+	hosts_meet();
+	for (int i = 0; !is_server && i < 100; i++) {
+		if (i == 90)
+			MUST(shunt_seal(fd));
+		send_next(fd, GROUP);
+	}
+	hosts_meet();
+	receive_burst(fd, 100);
 	hosts_end();
 }

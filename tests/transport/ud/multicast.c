@@ -80,6 +80,23 @@ TEST_IN_C(UdGroup, GroupsPortsAndSendersStayApart)
 	CHECK_EQ(aside->count, 1);
 }
 
+static int refuse_join(struct rdma_cm_id *id, struct rdma_cm_join_mc_attr_ex *request,
+		       void *context)
+{
+	(void)id, (void)request, (void)context;
+	CASE_FAIL("joined through the connection manager");
+}
+
+/* Linux before 5.15 counts the end of a send-only join against the sockets that are members. */
+TEST_IN_C(UdGroup, ASenderOnEthernetJoinsNothing)
+{
+	struct mailbox *mailbox = mailbox_join(endpoint_group(0));
+
+	cm.join_multicast_ex = refuse_join;
+	tx_channel_send(tx_channel_open(endpoint_group(0)), 0, 10, 0);
+	mailbox_expect(mailbox, 0, 10);
+}
+
 TEST_IN_C(UdGroup, TheFirstJoinWaitsForTheDeviceToOpen)
 {
 	const struct membership membership = membership_of(endpoint_group(0));

@@ -371,7 +371,8 @@ TEST_IN_C(Ud, TheLimitOnLockedMemoryHoldsForRootOfAUserNamespace)
 
 TEST_IN_C(Ud, TooLittleLockedMemoryIsNamed)
 {
-	process_limit(RLIMIT_MEMLOCK, 64 << 10);
+	/* It would hold a port, but one so shallow that it drops what the kernel would deliver. */
+	process_limit(RLIMIT_MEMLOCK, 600 << 10);
 	MUST(setuid(65533));
 	CHECK_EQ(tx_channel_settle(
 			 tx_channel_start(request_to(endpoint_here(NET_IPV4), SOURCE_PORT))),

@@ -6,8 +6,8 @@
 
 /* Every argument and result here is an integer or a pointer, and so travels in one register. */
 struct call {
-	long (*function)(long, long, long, long);
-	long arguments[4], result;
+	long (*function)(long, long, long, long, long);
+	long arguments[5], result;
 };
 
 static struct verbs_calls direct_verbs;
@@ -19,22 +19,23 @@ static void make_call(void *argument)
 	const long *a = call->arguments;
 
 	fd_copies_follow();
-	call->result = call->function(a[0], a[1], a[2], a[3]);
+	call->result = call->function(a[0], a[1], a[2], a[3], a[4]);
 }
 
-static long take_detour(void (*function)(void), long a, long b, long c, long d)
+static long take_detour(void (*function)(void), long a, long b, long c, long d, long e)
 {
-	struct call call = { (__typeof__(call.function))function, { a, b, c, d }, 0 };
+	struct call call = { (__typeof__(call.function))function, { a, b, c, d, e }, 0 };
 
 	fd_thread_run(make_call, &call);
 	return call.result;
 }
 
-#define PADDED(function, a, b, c, d, ...) \
-	take_detour((void (*)(void))(function), (long)(a), (long)(b), (long)(c), (long)(d))
+#define PADDED(function, a, b, c, d, e, ...)                                                \
+	take_detour((void (*)(void))(function), (long)(a), (long)(b), (long)(c), (long)(d), \
+		    (long)(e))
 /* DETOUR(function, arguments...) has the type of that call. */
 #define DETOUR(function, ...) \
-	((__typeof__((function)(__VA_ARGS__)))PADDED(function, __VA_ARGS__, 0, 0, 0, 0))
+	((__typeof__((function)(__VA_ARGS__)))PADDED(function, __VA_ARGS__, 0, 0, 0, 0, 0))
 
 /* NOLINTBEGIN(performance-no-int-to-ptr): those results were pointers before. */
 
@@ -81,9 +82,17 @@ static struct ibv_ah *create_ah_from_wc(struct ibv_pd *pd, struct ibv_wc *comple
 	return DETOUR(direct_verbs.create_ah_from_wc, pd, completion, grh, port);
 }
 
+/* It may read the table of GIDs from sysfs. */
+static int init_ah_from_wc(struct ibv_context *context, uint8_t port, struct ibv_wc *completion,
+			   struct ibv_grh *grh, struct ibv_ah_attr *address)
+{
+	return DETOUR(direct_verbs.init_ah_from_wc, context, port, completion, grh, address);
+}
+
 static struct rdma_event_channel *create_event_channel(void)
 {
-	return (struct rdma_event_channel *)PADDED(direct_cm.create_event_channel, 0, 0, 0, 0, 0);
+	return (struct rdma_event_channel *)PADDED(direct_cm.create_event_channel, 0, 0, 0, 0, 0,
+						   0);
 }
 
 /* NOLINTEND(performance-no-int-to-ptr) */
@@ -136,6 +145,7 @@ void detours_install(void)
 		verbs.destroy_comp_channel = destroy_comp_channel;
 		verbs.create_ah = create_ah;
 		verbs.create_ah_from_wc = create_ah_from_wc;
+		verbs.init_ah_from_wc = init_ah_from_wc;
 	}
 	/* The program's own calls need librdmacm's contexts in the program's table. */
 	if (library_is_shared())

@@ -30,6 +30,7 @@
 	X(get_async_event)      \
 	X(get_cq_event)         \
 	X(get_device_list)      \
+	X(init_ah_from_wc)      \
 	X(modify_qp)            \
 	X(open_device)          \
 	X(query_device)         \

@@ -1,26 +1,11 @@
-/*
- * Multicast: joining through the connection manager, sending to a group, and hearing its senders.
- */
+/* Multicast: joining through the connection manager, and sending to a group. */
 #include <string.h>
 
 #include "session/proof.h"
 #include "transport/rdma/ud/ud.h"
 
-/* Beyond this the one that has been silent longest is forgotten, and with it only its gaps. */
-#define MAX_SPEAKERS 4096
 #define JOIN_TIME (3 * SECOND)
-
-/* A sender that has been heard in a group. */
-struct speaker {
-	struct token_entry entry;
-	struct list node;
-	const struct ud_port *ud_port;
-	struct ud_group group;
-	struct flow flow;
-	struct numbering numbering;
-};
-
-static struct pool speaker_pool = POOL_INIT(struct speaker);
+#define MULTICAST_QP UINT32_C(0xffffff)
 
 bool group_is_address(const struct endpoint *endpoint)
 {
@@ -62,22 +47,6 @@ static enum reason join_as_sender(struct ud_tx *tx)
 	return tx->joined ? REASON_NONE : REASON_JOIN_FAILED;
 }
 
-enum reason group_tx_step(struct ud_tx *tx)
-{
-	const struct tx_channel_request *request = &tx->request;
-	enum reason reason;
-
-	/* The job runs a second time only at the deadline. */
-	if (tx->id)
-		return REASON_JOIN_FAILED;
-	reason = ud_port_bind(&tx->user, &tx->client, &request->flow.local, request->interface,
-			      &tx->id);
-	if (reason)
-		return reason;
-	worker_post(&tx->setup.job, clock_now() + JOIN_TIME);
-	return join_as_sender(tx);
-}
-
 /* bnxt_re and erdma cannot attach, and members whose devices are like ours could not follow. */
 static bool can_attach(struct ud_port *ud_port, const struct ibv_ah_attr *address,
 		       const struct endpoint *group)
@@ -92,116 +61,70 @@ static bool can_attach(struct ud_port *ud_port, const struct ibv_ah_attr *addres
 	return ud_port->can_attach;
 }
 
-enum reason group_tx_event(struct ud_tx *tx, const struct fabric_event *event)
+static enum reason connect_sender(struct ud_tx *tx, const struct ibv_ah_attr *address)
 {
 	const struct flow *flow = &tx->request.flow;
 	struct ud_group *group = &tx->front.group;
 	enum reason reason;
 
-	if (event->type == RDMA_CM_EVENT_MULTICAST_ERROR)
-		return tx->target.ah ? REASON_JOIN_FAILED : join_as_sender(tx);
-	if (event->type != RDMA_CM_EVENT_MULTICAST_JOIN || tx->target.ah)
-		return REASON_DEVICE_LOST;
-	/* RoCE v1 has other addresses for groups, which no member's socket has joined. */
-	if ((tx->user.ud_port->ethernet &&
-	     memcmp(&event->address.grh.dgid, flow->remote.address, sizeof(union ibv_gid))) ||
-	    !can_attach(tx->user.ud_port, &event->address, &flow->remote))
+	if (!can_attach(tx->user.ud_port, address, &flow->remote))
 		return REASON_JOIN_FAILED;
 	memcpy(&group->group, flow->remote.address + 12, sizeof(group->group));
 	memcpy(&group->source, flow->local.address + 12, sizeof(group->source));
 	group->group_port = flow->remote.port;
 	group->source_port = flow->local.port;
 	reason = proof_make_nonce(&group->nonce, sizeof(group->nonce));
-	return reason ? reason : tx_channel_connect(tx, event, UD_GROUP_MTU, ud_group_token(group));
+	return reason ? reason
+		      : tx_channel_connect(tx, address, MULTICAST_QP, UD_GROUP_MTU,
+					   ud_group_token(group));
 }
 
-static struct endpoint endpoint_of(uint32_t address, uint16_t port)
+/*
+ * Ethernet needs no join to send, and before Linux 5.15 the end of one could take the host out of
+ * the group. So the address is made as for an answer to a RoCE v2 packet from the group.
+ */
+static enum reason connect_on_ethernet(struct ud_tx *tx)
 {
-	const struct sockaddr_in ipv4 = { .sin_family = AF_INET,
-					  .sin_port = port,
-					  .sin_addr.s_addr = address };
-	struct endpoint endpoint;
+	const struct ud_port *ud_port = tx->user.ud_port;
+	const struct flow *flow = &tx->request.flow;
+	struct ibv_wc completion = { .wc_flags = IBV_WC_GRH };
+	struct ibv_grh grh = { 0 };
+	uint8_t *header = (uint8_t *)&grh;
+	struct ibv_ah_attr address;
 
-	endpoint_from_sockaddr(&endpoint, (const struct sockaddr *)&ipv4, sizeof(ipv4));
-	return endpoint;
+	header[IPV4_HEADER_OFFSET] = IPV4_FIRST_BYTE;
+	memcpy(header + IPV4_SOURCE_OFFSET, flow->remote.address + 12, sizeof(struct in_addr));
+	memcpy(header + IPV4_DESTINATION_OFFSET, flow->local.address + 12, sizeof(struct in_addr));
+	if (!endpoint_is_ipv4(&flow->remote) ||
+	    verbs.init_ah_from_wc(ud_port->device->context, ud_port->user.port, &completion, &grh,
+				  &address))
+		return REASON_JOIN_FAILED;
+	return connect_sender(tx, &address);
 }
 
-static void drop_speaker(struct speaker *speaker)
+enum reason group_tx_step(struct ud_tx *tx)
 {
-	struct ud_share *share = speaker->ud_port->share;
+	const struct tx_channel_request *request = &tx->request;
+	enum reason reason;
 
-	assembly_drop(&share->assembly, &speaker->numbering);
-	token_remove(&share->speakers, &speaker->entry);
-	list_remove(&speaker->node);
-	pool_free(&speaker_pool, speaker);
-	share->speaker_count--;
+	/* The job runs a second time only at the deadline. */
+	if (tx->id)
+		return REASON_JOIN_FAILED;
+	reason = ud_port_bind(&tx->user, &tx->client, &request->flow.local, request->interface,
+			      &tx->id);
+	if (reason)
+		return reason;
+	if (tx->user.ud_port->ethernet)
+		return connect_on_ethernet(tx);
+	worker_post(&tx->setup.job, clock_now() + JOIN_TIME);
+	return join_as_sender(tx);
 }
 
-static struct speaker *add_speaker(const struct receipt *receipt)
+enum reason group_tx_event(struct ud_tx *tx, const struct fabric_event *event)
 {
-	const struct ud_group *group = &receipt->packet.group;
-	const struct flow flow = { endpoint_of(group->group, group->group_port),
-				   endpoint_of(group->source, group->source_port) };
-	struct speaker *speaker;
-
-	if (!group_is_address(&flow.local) || !receipt_is_from(receipt, &flow.remote) ||
-	    ud_group_token(group) != receipt->packet.header.token)
-		return NULL;
-	if (receipt->ud_port->share->speaker_count == MAX_SPEAKERS)
-		drop_speaker(container_of(receipt->ud_port->share->speakers_by_age.next,
-					  struct speaker, node));
-	speaker = pool_alloc(&speaker_pool);
-	if (!speaker)
-		return NULL;
-	*speaker = (struct speaker){ .ud_port = receipt->ud_port, .group = *group, .flow = flow };
-	token_add(&receipt->ud_port->share->speakers, &speaker->entry,
-		  receipt->packet.header.token);
-	receipt->ud_port->share->speaker_count++;
-	return speaker;
-}
-
-/* NULL for a forgery. */
-static struct speaker *find_speaker(const struct receipt *receipt)
-{
-	token_for_each(entry, &receipt->ud_port->share->speakers, receipt->packet.header.token) {
-		struct speaker *speaker = container_of(entry, struct speaker, entry);
-
-		if (speaker->ud_port == receipt->ud_port &&
-		    !memcmp(&speaker->group, &receipt->packet.group, sizeof(speaker->group)))
-			return receipt_is_from(receipt, &speaker->flow.remote) ? speaker : NULL;
-	}
-	return add_speaker(receipt);
-}
-
-bool group_receive(const struct receipt *receipt)
-{
-	struct speaker *speaker;
-	const uint8_t *bytes;
-
-	if (!receipt_is_to_group(receipt))
-		return false;
-	speaker = find_speaker(receipt);
-	if (!speaker)
-		return false;
-	list_remove(&speaker->node);
-	list_append(&receipt->ud_port->share->speakers_by_age, &speaker->node);
-	bytes = receipt_assemble(receipt, &speaker->numbering);
-	if (bytes)
-		members_deliver(
-			receipt, &speaker->flow, bytes,
-			numbering_take(&speaker->numbering, receipt->packet.header.sequence));
-	return true;
-}
-
-void group_drop_senders(const struct ud_port *ud_port, const struct endpoint *group)
-{
-	lock_take(&ud_port->share->receive_lock);
-	list_for_each_safe(node, &ud_port->share->speakers_by_age) {
-		struct speaker *speaker = container_of(node, struct speaker, node);
-
-		if (speaker->ud_port == ud_port &&
-		    !memcmp(speaker->flow.local.address, group->address, sizeof(group->address)))
-			drop_speaker(speaker);
-	}
-	lock_drop(&ud_port->share->receive_lock);
+	if (event->type == RDMA_CM_EVENT_MULTICAST_ERROR)
+		return tx->target.ah ? REASON_JOIN_FAILED : join_as_sender(tx);
+	if (event->type != RDMA_CM_EVENT_MULTICAST_JOIN || tx->target.ah)
+		return REASON_DEVICE_LOST;
+	return connect_sender(tx, &event->address);
 }

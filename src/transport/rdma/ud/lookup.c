@@ -106,7 +106,8 @@ static enum reason take_answer(struct ud_tx *tx, const struct fabric_event *even
 		mtu = (uint32_t)min_u64(mtu, (uint64_t)UD_MIN_MTU
 						     << (route->path_rec->mtu - IBV_MTU_256));
 	fabric_destroy_id(&tx->id);
-	return tx_channel_connect(tx, event, mtu, ud_route_token(&tx->lookup));
+	return tx_channel_connect(tx, &event->address, event->qp_num, mtu,
+				  ud_route_token(&tx->lookup));
 }
 
 enum reason lookup_event(struct ud_tx *tx, const struct fabric_event *event)

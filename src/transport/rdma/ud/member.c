@@ -9,6 +9,7 @@
 #define START_TIME (20 * SECOND)
 /* Time during which this process did not run is not held against the fabric. */
 #define LONGEST_COUNTED_TURN (20 * MILLISECOND)
+#define TAKEOVER_PAUSE (5 * MILLISECOND)
 
 struct member {
 	struct ud_request setup;
@@ -16,7 +17,9 @@ struct member {
 	/* The join has gone to the fabric. */
 	_Atomic bool asked;
 	/* Under the receive lock. It is in the table while it is attached. */
-	struct ud_rx *rx; /* NULL once it has left */
+	struct ud_rx *rx; /* NULL while it serves nobody */
+	/* A successor's rx channel, until it has taken over. */
+	struct ud_rx *awaited;
 	struct list node;
 	struct token_entry entry;
 	/* For the worker. */
@@ -38,6 +41,24 @@ static uint64_t key_of(const struct endpoint *group)
 	return address;
 }
 
+/* For one that has the group's address. */
+static bool hears(const struct member *member, const struct ud_port *ud_port,
+		  const struct endpoint *group)
+{
+	return member->rx && member->user.ud_port == ud_port &&
+	       member->membership.group.port == group->port;
+}
+
+void members_note_bypass(const struct ud_port *ud_port, const struct endpoint *group)
+{
+	token_for_each(entry, &ud_port->share->members, key_of(group)) {
+		const struct member *member = container_of(entry, struct member, entry);
+
+		if (hears(member, ud_port, group))
+			rx_channel_note_bypass(member->rx);
+	}
+}
+
 void members_deliver(const struct receipt *receipt, const struct flow *flow, const uint8_t *bytes,
 		     uint32_t lost)
 {
@@ -48,12 +69,9 @@ void members_deliver(const struct receipt *receipt, const struct flow *flow, con
 		const struct membership *membership = &member->membership;
 		struct arrival arrival = { .flow = *flow, .interface = membership->interface };
 
-		if (!member->rx || member->user.ud_port != receipt->ud_port ||
-		    membership->group.port != flow->local.port)
-			continue;
-		if (!(header->flags & DATAGRAM_NO_LOOP) ||
-		    memcmp(membership->local.address, flow->remote.address,
-			   sizeof(flow->remote.address)))
+		if (hears(member, receipt->ud_port, &flow->local) &&
+		    (!(header->flags & DATAGRAM_NO_LOOP) ||
+		     !endpoint_same_address(&membership->local, &flow->remote)))
 			rx_channel_deliver(member->rx, &arrival, receipt, bytes, lost);
 	}
 }
@@ -110,6 +128,8 @@ static bool attach(struct member *member, const struct ibv_ah_attr *address)
 	ud_share_drain(member->user.share);
 	lock_take(&member->user.share->receive_lock);
 	token_add(&member->user.share->members, &member->entry, key_of(&member->membership.group));
+	if (member->awaited)
+		worker_post(&member->setup.job, clock_now() + TAKEOVER_PAUSE);
 	lock_drop(&member->user.share->receive_lock);
 	return true;
 }
@@ -154,24 +174,124 @@ static enum reason begin(struct member *member)
 	return member->joined ? REASON_NONE : REASON_JOIN_FAILED;
 }
 
-/* Runs once at the start, and once at the end. */
+static bool is_same(const struct membership *a, const struct membership *b)
+{
+	return !endpoint_compare(&a->group, &b->group) && a->interface == b->interface;
+}
+
+/* Needs the receive lock. The one that serves it, or any for NULL. */
+static struct member *find_serving(const struct ud_rx *rx, const struct membership *membership)
+{
+	list_for_each(node, &rx->members) {
+		struct member *member = container_of(node, struct member, node);
+
+		if (member->rx && (!membership || is_same(&member->membership, membership)))
+			return member;
+	}
+	return NULL;
+}
+
+bool members_are_serving(const struct ud_rx *rx)
+{
+	return find_serving(rx, NULL);
+}
+
+/*
+ * Needs the receive lock. Both queue pairs get the group's packets, so a moment at which they have
+ * taken the same ones loses none and repeats none.
+ */
+static void try_taking_over(struct member *member, const struct ud_rx *former)
+{
+	struct member *predecessor;
+
+	ud_share_deliver(member->user.share);
+	lock_take(&former->share->receive_lock);
+	ud_share_deliver(former->share);
+	predecessor = find_serving(former, &member->membership);
+	if (predecessor && predecessor->user.ud_port &&
+	    group_is_level(predecessor->user.ud_port, member->user.ud_port,
+			   &member->membership.group)) {
+		member->rx = member->awaited;
+		member->awaited = predecessor->rx = NULL;
+		ud_request_end(&predecessor->setup, REASON_SHUTDOWN);
+	} else {
+		worker_post(&member->setup.job, clock_now() + TAKEOVER_PAUSE);
+	}
+	lock_drop(&former->share->receive_lock);
+}
+
 static void run(struct job *job)
 {
 	struct member *member = container_of(job, struct member, setup.job);
-	const enum reason reason = ud_request_has_ended(&member->setup)
-					   ? ud_request_state(&member->setup)
-					   : begin(member);
+	enum reason reason = ud_request_state(&member->setup);
 
+	if (reason == REASON_OFFERED) {
+		reason = begin(member);
+	} else if (!reason) {
+		lock_take(&member->user.share->receive_lock);
+		if (member->awaited && member->awaited->former)
+			try_taking_over(member, member->awaited->former);
+		lock_drop(&member->user.share->receive_lock);
+	}
 	if (reason)
 		retire(member, reason);
+}
+
+/* Returns REASON_OFFERED and sets *result, or why not. */
+static enum reason start(struct ud_rx *rx, const struct membership *membership, bool succeeds,
+			 struct member **result)
+{
+	struct member *member = *result = pool_alloc(&member_pool);
+
+	if (!member)
+		return REASON_NO_MEMORY;
+	*member = (struct member){ .membership = *membership,
+				   .rx = succeeds ? NULL : rx,
+				   .awaited = succeeds ? rx : NULL,
+				   .user = { .share = rx->share, .lost = ud_port_lost },
+				   .client.event = take_event };
+	return ud_request_start(&member->setup, &member_pool, member, run);
 }
 
 /* Needs the receive lock. */
 static void close_member(struct member *member)
 {
-	member->rx = NULL;
+	member->rx = member->awaited = NULL;
 	list_remove(&member->node);
 	ud_request_close(&member->setup);
+}
+
+/* Only the socket's own calls change the lists, so they can read them without the lock. */
+static bool has_member(const struct ud_rx *rx, const struct membership *membership)
+{
+	list_for_each(node, &rx->members)
+		if (is_same(&container_of(node, struct member, node)->membership, membership))
+			return true;
+	return false;
+}
+
+void members_succeed(struct ud_rx *rx)
+{
+	lock_take(&rx->share->receive_lock);
+	list_for_each_safe(node, &rx->members) {
+		struct member *member = container_of(node, struct member, node);
+
+		if (member->awaited && ud_request_has_ended(&member->setup))
+			close_member(member);
+	}
+	lock_drop(&rx->share->receive_lock);
+	list_for_each(node, &rx->former->members) {
+		const struct membership *membership =
+			&container_of(node, struct member, node)->membership;
+		struct member *successor;
+
+		if (has_member(rx, membership) ||
+		    start(rx, membership, true, &successor) != REASON_OFFERED)
+			continue;
+		lock_take(&rx->share->receive_lock);
+		list_append(&rx->members, &successor->node);
+		lock_drop(&rx->share->receive_lock);
+	}
 }
 
 static enum reason await_join(const struct member *member)
@@ -207,14 +327,7 @@ enum reason member_join(struct ud_rx *rx, const struct membership *membership)
 		return REASON_JOIN_FAILED;
 	if (endpoint_is_loopback(&membership->local))
 		return REASON_NO_DEVICE;
-	member = pool_alloc(&member_pool);
-	if (!member)
-		return REASON_NO_MEMORY;
-	*member = (struct member){ .membership = *membership,
-				   .rx = rx,
-				   .user = { .share = rx->share, .lost = ud_port_lost },
-				   .client.event = take_event };
-	reason = ud_request_start(&member->setup, &member_pool, member, run);
+	reason = start(rx, membership, false, &member);
 	if (reason != REASON_OFFERED)
 		return reason;
 	reason = await_join(member);
@@ -235,9 +348,7 @@ void member_leave(struct ud_rx *rx, const struct membership *membership)
 	list_for_each_safe(node, &rx->members) {
 		struct member *member = container_of(node, struct member, node);
 
-		if (!membership ||
-		    (!endpoint_compare(&member->membership.group, &membership->group) &&
-		     member->membership.interface == membership->interface))
+		if (!membership || is_same(&member->membership, membership))
 			close_member(member);
 	}
 	lock_drop(&rx->share->receive_lock);

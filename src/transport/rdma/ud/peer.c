@@ -5,6 +5,7 @@
 
 #include "base/at_fork.h"
 #include "base/fd_thread.h"
+#include "base/sys.h"
 #include "session/proof.h"
 #include "transport/rdma/ud/ud.h"
 
@@ -13,6 +14,8 @@
 /* The senders together get this share of the UD port's receives, but each this many packets. */
 #define CREDIT_SHARE 4
 #define LEAST_CREDIT 16
+/* How long a route waits for the RELEASE of the one before it, which may have been lost. */
+#define HANDOVER_TIME (20 * MILLISECOND)
 
 /* Those of two threads lie side by side in the pool. */
 struct peer {
@@ -33,6 +36,7 @@ struct peer {
 	uint64_t stamp, heard_time, lease_until;
 	uint32_t credit, next_credit; /* sequence numbers: as last given, and when to give more */
 	bool asking, revoked, released;
+	bool has_begun; /* it has sent more than RENEW */
 };
 
 static struct pool peer_pool = POOL_INIT(struct peer);
@@ -47,23 +51,17 @@ static void tell(const struct peer *peer, enum ud_kind kind, uint64_t stamp)
 		return;
 	header.sequence = peer->credit;
 	header.stamp = stamp;
+	header.flags = peer->rx && peer->rx->has_moved ? UD_MOVED : 0;
 	lock_take(&peer->user.share->send_lock);
 	ud_port_tell(peer->user.ud_port, &peer->target, &header, false);
 	lock_drop(&peer->user.share->send_lock);
-}
-
-/* Needs the receive lock. */
-static void note_bypass(const struct peer *peer)
-{
-	if (peer->rx && peer->rx->sink->bypassed)
-		peer->rx->sink->bypassed(peer->rx->sink);
 }
 
 static void destroy(struct peer *peer)
 {
 	lock_take(&peer->user.share->receive_lock);
 	if (!peer->released)
-		note_bypass(peer);
+		rx_channel_note_bypass(peer->rx);
 	token_remove(&peer->user.share->peers, &peer->entry);
 	ud_retire_token(peer->user.share, peer->entry.key);
 	assembly_drop(&peer->user.share->assembly, &peer->numbering);
@@ -244,8 +242,8 @@ static NOINLINE void take_request(struct peer *peer, const struct receipt *recei
 
 	if (lost && peer->rx)
 		peer->rx->sink->overflowed(peer->rx->sink, lost);
-	if (header->kind != UD_RENEW)
-		note_bypass(peer);
+	if (header->kind != UD_RENEW && !(header->flags & UD_MOVED))
+		rx_channel_note_bypass(peer->rx);
 	if (header->kind == UD_PAUSE)
 		return;
 	if (header->kind == UD_RELEASE) {
@@ -263,6 +261,37 @@ static NOINLINE void take_request(struct peer *peer, const struct receipt *recei
 	worker_post(&peer->job, 0);
 }
 
+/* Needs the receive lock. */
+static bool has_route(const struct ud_rx *rx, const struct flow *flow)
+{
+	list_for_each(node, &rx->peers) {
+		const struct peer *peer = container_of(node, struct peer, node);
+
+		if (!peer->released && !memcmp(&peer->arrival.flow, flow, sizeof(*flow)))
+			return true;
+	}
+	return false;
+}
+
+/* What its sender sent to the former queue pair comes first, unless this route was never used. */
+static NOINLINE void begin(struct peer *peer, bool is_ending)
+{
+	const struct ud_rx *former = peer->rx ? peer->rx->former : NULL;
+	const uint64_t deadline = clock_now() + HANDOVER_TIME;
+
+	peer->has_begun = true;
+	for (bool waits = former; waits;) {
+		const bool is_last = is_ending || clock_now() >= deadline;
+
+		lock_take(&former->share->receive_lock);
+		ud_share_deliver(former->share);
+		waits = !is_last && has_route(former, &peer->arrival.flow);
+		lock_drop(&former->share->receive_lock);
+		if (waits)
+			sys_call(SYS_sched_yield);
+	}
+}
+
 bool peer_receive(const struct receipt *receipt)
 {
 	const struct ud_header *header = &receipt->packet.header;
@@ -276,6 +305,8 @@ bool peer_receive(const struct receipt *receipt)
 	    !receipt_is_from_qp(receipt, peer->target.qp_num) ||
 	    !receipt_is_from(receipt, &peer->arrival.flow.remote))
 		return false;
+	if (unlikely(!peer->has_begun) && header->kind != UD_RENEW)
+		begin(peer, header->kind == UD_RELEASE);
 	if (header->kind != UD_DATA) {
 		take_request(peer, receipt);
 		return true;

@@ -9,7 +9,9 @@
 #include "transport/rdma/device/pinned.h"
 #include "transport/rdma/ud/ud.h"
 
-#define LEAST_RECEIVES 16
+/* Unless the settings ask for fewer: about what a sender without credit posts between two of the
+ * worker's looks. */
+#define LEAST_RECEIVES 255
 /* Of what may still be pinned, so that TCP's rings have the rest. */
 #define LIMIT_SHARE 4
 #define SLOT_ALIGNMENT 64
@@ -32,22 +34,23 @@ static int query_port(struct ud_port *ud_port, uint8_t number)
 	return 0;
 }
 
-static uint32_t choose_depth(const struct ud_port *ud_port)
+static uint32_t most_receives(const struct ud_port *ud_port)
 {
 	const struct ibv_device_attr *limits = &ud_port->device->limits;
-	const uint64_t most =
-		(uint64_t)min_u64((uint64_t)limits->max_qp_wr, (uint64_t)limits->max_cqe);
-	uint64_t depth = min_u64(min_u64(config.rdma.datagram_depth, most),
-				 pinned_room() / LIMIT_SHARE / ud_port->slot_size);
 
-	/* Devices add one to the size of a CQ, and round that up to a power of two. */
-	depth -= !(depth & (depth - 1));
-	return (uint32_t)max_u64(depth, LEAST_RECEIVES);
+	return (uint32_t)min_u64(min_u64((uint64_t)limits->max_qp_wr, (uint64_t)limits->max_cqe),
+				 config.rdma.datagram_depth);
 }
 
 static bool add_memory(struct ud_port *ud_port)
 {
-	for (uint32_t depth = choose_depth(ud_port); depth >= LEAST_RECEIVES; depth /= 2) {
+	const uint32_t most = most_receives(ud_port);
+	const uint64_t affordable = pinned_room() / LIMIT_SHARE / ud_port->slot_size;
+	const uint32_t least = (uint32_t)min_u64(most, LEAST_RECEIVES);
+	uint32_t depth = (uint32_t)max_u64(min_u64(most, affordable), least);
+
+	/* Devices add one to the size of a CQ, and round that up to a power of two. */
+	for (depth -= !(depth & (depth - 1)); depth + 1 >= least; depth /= 2) {
 		const size_t size = (size_t)(UD_PORT_SEND_DEPTH + depth) * ud_port->slot_size;
 		uint8_t *memory = sys_map(size, -1);
 

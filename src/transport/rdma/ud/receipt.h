@@ -7,6 +7,7 @@
 #define IPV4_HEADER_OFFSET 20
 #define IPV4_TTL_OFFSET 28
 #define IPV4_SOURCE_OFFSET 32
+#define IPV4_DESTINATION_OFFSET 36
 #define IPV4_FIRST_BYTE 0x45
 /* The bits of an IPv4 group that its InfiniBand GID keeps. */
 #define INFINIBAND_GROUP_MASK UINT32_C(0x0fffffff)

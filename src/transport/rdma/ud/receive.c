@@ -10,18 +10,8 @@
 #define QUIET_TIME (50 * MILLISECOND)
 #define LINGER (5 * SECOND)
 
-static ALWAYS_INLINE bool dispatch(struct receipt *receipt)
+static NOINLINE bool dispatch_control(const struct receipt *receipt)
 {
-	const uint32_t size = receipt->completion->byte_len;
-
-	if (size < GRH_SIZE ||
-	    !ud_parse(&receipt->packet, receipt->grh + GRH_SIZE, size - GRH_SIZE))
-		return false;
-	if (likely(receipt->packet.header.kind <= UD_GROUP_DATA)) {
-		receipt->ud_port->saw_data = true;
-		return receipt->packet.header.kind == UD_DATA ? peer_receive(receipt)
-							      : group_receive(receipt);
-	}
 	receipt->ud_port->saw_data |= receipt->packet.header.kind == UD_CREDIT;
 	switch (receipt->packet.header.kind) {
 	case UD_GRANT:
@@ -29,23 +19,25 @@ static ALWAYS_INLINE bool dispatch(struct receipt *receipt)
 	case UD_CREDIT:
 		return tx_channel_receive(receipt);
 	case UD_FLUSH:
+		group_note_flush(receipt);
 		return true;
 	default:
 		return peer_receive(receipt);
 	}
 }
 
-static NOINLINE int poll_timed(const struct ud_port *ud_port, struct ibv_wc *entries,
-			       uint64_t *times)
+static ALWAYS_INLINE bool dispatch(struct receipt *receipt)
 {
-	for (int count = 0; count < POLL_BATCH; count++) {
-		const int found = device_clock_poll(&ud_port->device->clock, ud_port->timed_cq,
-						    &entries[count], &times[count]);
+	const uint32_t size = receipt->completion->byte_len;
 
-		if (found <= 0)
-			return count ? count : found;
-	}
-	return POLL_BATCH;
+	if (size < GRH_SIZE ||
+	    !ud_parse(&receipt->packet, receipt->grh + GRH_SIZE, size - GRH_SIZE))
+		return false;
+	if (unlikely(receipt->packet.header.kind > UD_GROUP_DATA))
+		return dispatch_control(receipt);
+	receipt->ud_port->saw_data = true;
+	return receipt->packet.header.kind == UD_DATA ? peer_receive(receipt)
+						      : group_receive(receipt);
 }
 
 /* Posts the slots that have been read. */
@@ -80,50 +72,71 @@ static int give_back(struct ud_port *ud_port, uint64_t index)
 	return likely(ud_port->spare_count < ud_port->spare_limit) ? 0 : repost(ud_port);
 }
 
-/* Needs the receive lock. Returns the number of packets. */
-static ALWAYS_INLINE int deliver_batch(struct ud_port *ud_port)
+/* This and the next three need the receive lock. */
+static ALWAYS_INLINE void deliver(struct ud_port *ud_port, const struct ibv_wc *entry,
+				  uint64_t device_time)
 {
-	struct ibv_wc entries[POLL_BATCH];
-	uint64_t times[POLL_BATCH];
-	const bool is_timed = unlikely(ud_port->share->reads_times) && ud_port->timed_cq;
-	const int count = is_timed ? poll_timed(ud_port, entries, times)
-				   : ibv_poll_cq(ud_port->receive_cq, POLL_BATCH, entries);
+	struct receipt receipt;
+	int error;
 
-	if (count < 0)
-		ud_port_fail(ud_port, "polling gave", count);
-	for (int i = 0; i < count; i++) {
-		struct receipt receipt;
-		int error;
-
-		if (entries[i].status) {
-			ud_port_fail(ud_port, "a receive ended with status",
-				     (int)entries[i].status);
-			continue;
-		}
-		receipt.ud_port = ud_port;
-		receipt.completion = &entries[i];
-		receipt.grh = ud_port_slot(ud_port, entries[i].wr_id);
-		receipt.device_time = is_timed ? times[i] : 0;
-		if (!dispatch(&receipt))
-			stats_count_rejected();
-		error = give_back(ud_port, entries[i].wr_id);
-		if (error)
-			ud_port_fail(ud_port, "posting gave error", error);
+	if (unlikely(entry->status)) {
+		ud_port_fail(ud_port, "a receive ended with status", (int)entry->status);
+		return;
 	}
-	return count > 0 ? count : 0;
+	receipt.ud_port = ud_port;
+	receipt.completion = entry;
+	receipt.grh = ud_port_slot(ud_port, entry->wr_id);
+	receipt.device_time = device_time;
+	if (unlikely(!dispatch(&receipt)))
+		stats_count_rejected();
+	error = give_back(ud_port, entry->wr_id);
+	if (unlikely(error))
+		ud_port_fail(ud_port, "posting gave error", error);
 }
 
-/* Needs the receive lock. Bounded, since senders can keep the queue from ever being empty. */
+static ALWAYS_INLINE bool reads_times(const struct ud_port *ud_port)
+{
+	return unlikely(ud_port->share->reads_times) && ud_port->timed_cq;
+}
+
+/*
+ * Goes on from a poll that gave `count` entries, or from none if it reads times. Bounded, since
+ * senders can keep the queue from ever being empty.
+ */
+static NOINLINE uint32_t deliver_many(struct ud_port *ud_port, struct ibv_wc *entries, int count)
+{
+	const bool is_timed = reads_times(ud_port);
+	uint32_t total = 0;
+	uint64_t time = 0;
+
+	for (bool has_more = true; has_more;) {
+		if (is_timed)
+			count = device_clock_poll(&ud_port->device->clock, ud_port->timed_cq,
+						  entries, &time);
+		else if (total)
+			count = ibv_poll_cq(ud_port->receive_cq, POLL_BATCH, entries);
+		if (count < 0)
+			ud_port_fail(ud_port, "polling gave", count);
+		for (int i = 0; i < count; i++, total++)
+			deliver(ud_port, &entries[i], time);
+		has_more = count == (is_timed ? 1 : POLL_BATCH) && total < ud_port->receive_depth;
+	}
+	return total;
+}
+
+/* Returns the number of packets. */
 static ALWAYS_INLINE uint32_t deliver_all(struct ud_port *ud_port)
 {
-	uint32_t total = 0;
+	struct ibv_wc entries[POLL_BATCH];
 	int count;
 
-	do {
-		count = deliver_batch(ud_port);
-		total += (uint32_t)count;
-	} while (count == POLL_BATCH && total < ud_port->receive_depth);
-	return total;
+	if (reads_times(ud_port))
+		return deliver_many(ud_port, entries, 0);
+	count = ibv_poll_cq(ud_port->receive_cq, POLL_BATCH, entries);
+	if (unlikely(count != 1))
+		return count ? deliver_many(ud_port, entries, count) : 0;
+	deliver(ud_port, entries, 0);
+	return 1;
 }
 
 static NOINLINE void drain_and_unlock(struct ud_share *share)
@@ -131,6 +144,17 @@ static NOINLINE void drain_and_unlock(struct ud_share *share)
 	list_for_each(node, &share->ports)
 		deliver_all(container_of(node, struct ud_port, node));
 	lock_drop_shared(&share->receive_lock);
+}
+
+static NOINLINE uint32_t deliver_from(struct ud_port *ud_port)
+{
+	return deliver_all(ud_port);
+}
+
+void ud_share_deliver(struct ud_share *share)
+{
+	list_for_each(node, &share->ports)
+		deliver_from(container_of(node, struct ud_port, node));
 }
 
 void ud_share_drain(struct ud_share *share)
@@ -191,7 +215,7 @@ static uint32_t look(struct ud_port *ud_port, uint64_t now)
 	uint32_t count;
 
 	lock_take(&ud_port->share->receive_lock);
-	count = deliver_all(ud_port);
+	count = deliver_from(ud_port);
 	if (ud_port->saw_data)
 		ud_port->last_data_time = now;
 	ud_port->saw_data = false;

@@ -7,6 +7,8 @@
 #define BUSY_PAUSE (50 * MILLISECOND)
 #define REVOKE_NAP (100 * MICROSECOND)
 #define REVOKE_REPEAT (20 * MILLISECOND)
+/* For groups that were joined during a move, or whose successors failed. */
+#define SUCCESSION_PAUSE SECOND
 
 static struct pool rx_pool = POOL_INIT(struct ud_rx);
 /* The worker's list of those that it has not retired. */
@@ -56,7 +58,7 @@ enum reason rx_channel_find(const struct flow *flow, struct ud_rx **rx)
 		enum reason reason;
 
 		*rx = container_of(node, struct ud_rx, node);
-		if (!(*rx)->listener || (*rx)->local.port != flow->local.port)
+		if (!(*rx)->listener || (*rx)->has_moved || (*rx)->local.port != flow->local.port)
 			continue;
 		reason = rx_channel_admits(*rx, flow);
 		if (!reason)
@@ -91,6 +93,15 @@ static void fabric_closing(void)
 	rx_channels_end(NULL, REASON_DEVICE_LOST);
 }
 
+static void succeed(struct ud_rx *rx)
+{
+	lock_take(&rx->share->receive_lock);
+	if (rx->former)
+		rx->former->has_moved = true;
+	lock_drop(&rx->share->receive_lock);
+	ud_request_succeed(&rx->setup);
+}
+
 static void run(struct job *job)
 {
 	struct ud_rx *rx = container_of(job, struct ud_rx, setup.job);
@@ -110,55 +121,73 @@ static void run(struct job *job)
 	else if (reason)
 		retire(rx, reason);
 	else
-		ud_request_succeed(&rx->setup);
+		succeed(rx);
 }
 
-static void rx_channel_progress(struct rx_channel *rx)
+static ALWAYS_INLINE void poll_share(struct ud_share *share)
 {
-	struct ud_share *share = rx_of(rx)->share;
-
 	poller_note_use(&share->poller);
 	ud_share_drain(share);
 }
 
-static void rx_channel_want_device_times(struct rx_channel *rx)
+static void rx_channel_progress(struct rx_channel *base)
 {
-	struct ud_share *share = rx_of(rx)->share;
+	struct ud_rx *rx = rx_of(base);
 
-	lock_take(&share->receive_lock);
-	share->reads_times = true;
-	lock_drop(&share->receive_lock);
+	if (unlikely(rx->former))
+		poll_share(rx->former->share);
+	rx->reader_home = own_home;
+	poll_share(rx->share);
 }
 
-static enum reason rx_channel_state(struct rx_channel *rx)
+static void rx_channel_want_device_times(struct rx_channel *base)
 {
-	return ud_request_state(&rx_of(rx)->setup);
+	for (struct ud_rx *rx = rx_of(base); rx; rx = rx->former) {
+		lock_take(&rx->share->receive_lock);
+		rx->wants_times = rx->share->reads_times = true;
+		lock_drop(&rx->share->receive_lock);
+	}
 }
 
-static enum reason rx_channel_join(struct rx_channel *rx, const struct membership *membership)
+static enum reason rx_channel_state(struct rx_channel *base)
 {
-	return member_join(rx_of(rx), membership);
+	const struct ud_rx *rx = rx_of(base);
+
+	return ud_request_state(rx->former && !ud_request_has_ended(&rx->setup) ? &rx->former->setup
+										: &rx->setup);
 }
 
-static void rx_channel_leave(struct rx_channel *rx, const struct membership *membership)
+/* A share that is new may have no port, and no means to make one. */
+static enum reason rx_channel_join(struct rx_channel *base, const struct membership *membership)
 {
-	member_leave(rx_of(rx), membership);
+	struct ud_rx *rx = rx_of(base);
+
+	return member_join(rx->former && !rx->share->has_port ? rx->former : rx, membership);
+}
+
+/* The successor first, so that it cannot take over in between. */
+static void rx_channel_leave(struct rx_channel *base, const struct membership *membership)
+{
+	for (struct ud_rx *rx = rx_of(base); rx; rx = rx->former)
+		member_leave(rx, membership);
 }
 
 /* Needs nothing of the worker, which a fork may have stopped. */
-static void rx_channel_revoke(struct rx_channel *rx)
+static void rx_channel_revoke(struct rx_channel *base)
 {
 	const uint64_t deadline = clock_now() + DATAGRAM_LEASE;
 	uint64_t next_repeat = 0;
 
 	for (;;) {
 		const uint64_t now = clock_now();
-		uint64_t until;
+		uint64_t until = 0;
 
-		ud_share_drain(rx_of(rx)->share);
-		lock_take(&rx_of(rx)->share->receive_lock);
-		until = peers_revoke(rx_of(rx), now >= next_repeat);
-		lock_drop(&rx_of(rx)->share->receive_lock);
+		for (struct ud_rx *rx = rx_of(base); rx; rx = rx->former) {
+			ud_share_drain(rx->share);
+			lock_take(&rx->share->receive_lock);
+			until = max_u64(until, peers_revoke(rx, now >= next_repeat));
+			lock_drop(&rx->share->receive_lock);
+		}
 		if (now >= min_u64(until, deadline))
 			return;
 		if (now >= next_repeat)
@@ -167,10 +196,8 @@ static void rx_channel_revoke(struct rx_channel *rx)
 	}
 }
 
-static void rx_channel_close(struct rx_channel *base)
+static void close_one(struct ud_rx *rx)
 {
-	struct ud_rx *rx = rx_of(base);
-
 	member_leave(rx, NULL);
 	lock_take(&admit_lock);
 	lock_take(&rx->share->receive_lock);
@@ -181,6 +208,88 @@ static void rx_channel_close(struct rx_channel *base)
 	ud_request_close(&rx->setup);
 }
 
+static void close_former(struct ud_rx *rx)
+{
+	struct ud_rx *former = rx->former;
+
+	lock_take(&rx->share->receive_lock);
+	rx->former = NULL;
+	lock_drop(&rx->share->receive_lock);
+	ud_share_end_move(former->share, rx->share);
+	close_one(former);
+}
+
+static void rx_channel_close(struct rx_channel *base)
+{
+	struct ud_rx *rx = rx_of(base);
+
+	if (rx->former)
+		close_former(rx);
+	close_one(rx);
+}
+
+static enum reason start(struct ud_rx *rx)
+{
+	list_init(&rx->peers);
+	list_init(&rx->members);
+	return ud_request_start(&rx->setup, &rx_pool, rx, run);
+}
+
+static bool is_deserted(struct ud_rx *rx)
+{
+	bool deserted;
+
+	lock_take(&rx->share->receive_lock);
+	deserted = rx->has_moved && list_is_empty(&rx->peers) && !members_are_serving(rx);
+	lock_drop(&rx->share->receive_lock);
+	return deserted;
+}
+
+static struct ud_rx *start_successor(struct ud_rx *rx, struct ud_share *share)
+{
+	struct ud_rx *successor = pool_alloc(&rx_pool);
+
+	if (!successor)
+		return NULL;
+	*successor = (struct ud_rx){ .rx = rx->rx,
+				     .share = share,
+				     .local = rx->local,
+				     .ipv6_only = rx->ipv6_only,
+				     .unicast = rx->unicast,
+				     .sink = rx->sink,
+				     .former = rx };
+	if (start(successor) != REASON_OFFERED)
+		return NULL;
+	if (rx->wants_times)
+		rx_channel_want_device_times(&successor->rx);
+	return successor;
+}
+
+/* The former rx channel serves each sender and group until that has passed to the successor. */
+static struct rx_channel *rx_channel_follow(struct rx_channel *base, uint32_t home)
+{
+	struct ud_rx *rx = rx_of(base), *successor;
+	struct ud_share *share;
+
+	if (rx->former && is_deserted(rx->former))
+		close_former(rx);
+	if (rx->former && clock_coarse() >= rx->next_succession) {
+		rx->next_succession = clock_coarse() + SUCCESSION_PAUSE;
+		members_succeed(rx);
+	}
+	home = home ? home : rx->reader_home;
+	if (!home || !poller_is_crowded(&rx->share->poller, &rx->crowding, home) || rx->former ||
+	    ud_request_state(&rx->setup))
+		return base;
+	share = ud_share_of(home);
+	if (!share || !ud_share_begin_move(rx->share, share))
+		return base;
+	successor = start_successor(rx, share);
+	if (!successor)
+		ud_share_end_move(rx->share, share);
+	return successor ? &successor->rx : base;
+}
+
 static const struct rx_channel_ops rx_channel_ops = { .progress = rx_channel_progress,
 						      .want_device_times =
 							      rx_channel_want_device_times,
@@ -188,6 +297,7 @@ static const struct rx_channel_ops rx_channel_ops = { .progress = rx_channel_pro
 						      .join = rx_channel_join,
 						      .leave = rx_channel_leave,
 						      .revoke = rx_channel_revoke,
+						      .follow = rx_channel_follow,
 						      .close = rx_channel_close };
 
 enum reason ud_listen(const struct rx_channel_request *request, struct rx_channel **result)
@@ -208,9 +318,7 @@ enum reason ud_listen(const struct rx_channel_request *request, struct rx_channe
 			      .ipv6_only = request->ipv6_only,
 			      .unicast = request->unicast,
 			      .sink = request->sink };
-	list_init(&rx->peers);
-	list_init(&rx->members);
-	reason = ud_request_start(&rx->setup, &rx_pool, rx, run);
+	reason = start(rx);
 	if (reason == REASON_OFFERED)
 		*result = &rx->rx;
 	return reason;

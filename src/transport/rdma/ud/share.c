@@ -9,6 +9,7 @@
 
 static _Atomic(struct ud_share *) shares[HOME_COUNT];
 static _Atomic uint32_t share_count;
+static struct lock move_lock;
 
 static void poll_ports(struct poller *poller, bool waits)
 {
@@ -68,6 +69,24 @@ struct ud_share *ud_share_of(uint32_t home)
 	return share;
 }
 
+bool ud_share_begin_move(struct ud_share *from, struct ud_share *to)
+{
+	bool may_move;
+
+	lock_take(&move_lock);
+	may_move = from != to && from->arrivals <= 0 && to->arrivals >= 0;
+	from->arrivals -= may_move;
+	to->arrivals += may_move;
+	lock_drop(&move_lock);
+	return may_move;
+}
+
+void ud_share_end_move(struct ud_share *from, struct ud_share *to)
+{
+	from->arrivals++;
+	to->arrivals--;
+}
+
 void ud_retire_token(struct ud_share *share, uint64_t token)
 {
 	share->retired_tokens[share->retired_count++ % RETIRED_TOKENS] = token;
@@ -89,5 +108,6 @@ static void reset_in_child(void)
 		shares[i] = NULL;
 	}
 	share_count = 0;
+	lock_reset(&move_lock);
 }
 AT_FORK(reset_in_child);

@@ -17,6 +17,8 @@ struct ud_share {
 	alignas(CACHE_LINE) struct lock receive_lock;
 	struct poller poller;
 	_Atomic bool has_port;
+	/* How many rx channels are moving here, or, if it is negative, away. */
+	_Atomic int32_t arrivals;
 
 	/* The rest is under the receive lock. Only the worker changes the ports and the members. */
 	struct list ports;
@@ -33,6 +35,13 @@ struct ud_share {
 /* Any thread. Homes have one in common if locked memory is short. NULL when out of memory. */
 struct ud_share *ud_share_of(uint32_t home);
 
+/*
+ * Bracket a move, during which the receive lock of `from` may be taken under that of `to`. False
+ * while other moves could make a circle of that.
+ */
+bool ud_share_begin_move(struct ud_share *from, struct ud_share *to);
+void ud_share_end_move(struct ud_share *from, struct ud_share *to);
+
 /* These need the receive lock. */
 void ud_retire_token(struct ud_share *share, uint64_t token);
 bool ud_token_is_retired(const struct ud_share *share, uint64_t token);
@@ -40,5 +49,7 @@ bool ud_token_is_retired(const struct ud_share *share, uint64_t token);
 /* receive.c */
 /* Delivers all that has arrived at its ports. */
 void ud_share_drain(struct ud_share *share);
-/* The same, unless another thread is at it. Returns whether it did. */
+/* The same, with the receive lock. */
+void ud_share_deliver(struct ud_share *share);
+/* As ud_share_drain(), unless another thread is at it. Returns whether it did. */
 bool ud_share_try_drain(struct ud_share *share);

@@ -7,8 +7,6 @@
 /* Three renewals in a row can be lost before the lease lapses. */
 #define RENEW_INTERVAL (DATAGRAM_LEASE / 5)
 #define IDLE_TIME (10 * SECOND)
-/* A NIC is quicker than two kernels, so the last datagram on the kernel gets a head start. */
-#define HEAD_START (200 * MICROSECOND)
 
 static struct pool tx_pool = POOL_INIT(struct ud_tx);
 static _Atomic uint32_t tx_channel_count;
@@ -31,6 +29,7 @@ static void tell(const struct ud_tx *tx, enum ud_kind kind)
 
 	header.sequence = tx->front.header.sequence;
 	header.stamp = tx->ask_time;
+	header.flags = tx->is_succeeded ? UD_MOVED : 0;
 	/* So the first lease proves that the whole path carries packets of the full size. */
 	ud_port_tell(tx->user.ud_port, &tx->target, &header, kind == UD_RENEW && !tx->lease_until);
 }
@@ -110,6 +109,8 @@ static ALWAYS_INLINE size_t send_some(struct ud_tx *tx, const struct datagram *d
 	if (taken < count)
 		give_way(tx);
 	lock_drop(&tx->user.share->send_lock);
+	if (unlikely(now >= tx->next_look))
+		tx_channel_look_around(tx, now);
 	return taken;
 }
 
@@ -167,10 +168,8 @@ static void tx_channel_bypass(struct tx_channel *base)
 	lock_drop(&tx->user.share->send_lock);
 }
 
-static void tx_channel_close(struct tx_channel *base)
+static void close_one(struct ud_tx *tx)
 {
-	struct ud_tx *tx = tx_of(base);
-
 	lock_take(&tx->user.share->send_lock);
 	release(tx, REASON_SHUTDOWN);
 	if (tx->target.ah)
@@ -179,9 +178,19 @@ static void tx_channel_close(struct tx_channel *base)
 	ud_request_close(&tx->setup);
 }
 
+static void tx_channel_close(struct tx_channel *base)
+{
+	struct ud_tx *tx = tx_of(base), *successor = tx->successor;
+
+	close_one(tx);
+	if (successor)
+		close_one(successor);
+}
+
 static const struct tx_channel_ops tx_channel_ops = { .state = tx_channel_state,
 						      .send = tx_channel_send,
 						      .bypass = tx_channel_bypass,
+						      .follow = tx_channel_follow,
 						      .close = tx_channel_close };
 
 bool tx_channel_receive(const struct receipt *receipt)
@@ -209,6 +218,7 @@ bool tx_channel_receive(const struct receipt *receipt)
 		/* Counted from the question, so that no delay can stretch it. */
 		tx->lease_until = max_u64(tx->lease_until, header->stamp + DATAGRAM_LEASE);
 		tx->heard_time = clock_now();
+		store_relaxed(&tx->is_redirected, header->flags & UD_MOVED);
 	}
 	lock_drop(&receipt->ud_port->share->send_lock);
 	return genuine;
@@ -243,11 +253,11 @@ static void ud_port_lost(struct ud_port_user *user, enum reason reason)
 	retire(container_of(user, struct ud_tx, user), reason);
 }
 
-enum reason tx_channel_connect(struct ud_tx *tx, const struct fabric_event *event, uint32_t mtu,
-			       uint64_t token)
+enum reason tx_channel_connect(struct ud_tx *tx, const struct ibv_ah_attr *path, uint32_t qp_num,
+			       uint32_t mtu, uint64_t token)
 {
 	const int traffic_class = fabric_traffic_class(tx->request.traffic_class);
-	struct ibv_ah_attr address = event->address;
+	struct ibv_ah_attr address = *path;
 	struct ibv_ah *ah;
 
 	fabric_mark(&address, traffic_class);
@@ -263,8 +273,7 @@ enum reason tx_channel_connect(struct ud_tx *tx, const struct fabric_event *even
 	if (!tx->multicast)
 		token_add(&tx->user.share->tx_channels, &tx->entry, token);
 	lock_take(&tx->user.share->send_lock);
-	tx->target =
-		(struct target){ ah, event->qp_num, (uint32_t)min_u64(mtu, tx->user.ud_port->mtu) };
+	tx->target = (struct target){ ah, qp_num, (uint32_t)min_u64(mtu, tx->user.ud_port->mtu) };
 	tx->front.header = ud_header_for(tx->multicast ? UD_GROUP_DATA : UD_DATA, token);
 	tx->front.header.hop_limit = tx->request.hop_limit;
 	tx->front.header.stride =
@@ -334,19 +343,14 @@ static void take_event(struct fabric_client *client, const struct fabric_event *
 		retire(tx, reason);
 }
 
-enum reason ud_look_up(const struct tx_channel_request *request, struct tx_channel **result)
+enum reason tx_channel_create(const struct tx_channel_request *request, struct ud_share *share,
+			      struct ud_tx **result)
 {
-	struct ud_share *share;
 	struct ud_tx *tx;
 	enum reason reason;
 
-	if (endpoint_is_loopback(&request->flow.local))
-		return REASON_NO_DEVICE;
-	if (backoff_applies(&request->flow.remote, clock_now()))
-		return REASON_LINK_FAILED;
 	if (load_relaxed(&tx_channel_count) >= config.rdma.max_links)
 		return REASON_NO_QUEUE_PAIRS;
-	share = ud_share_of(home_of_thread());
 	tx = share ? pool_alloc(&tx_pool) : NULL;
 	if (!tx)
 		return REASON_NO_MEMORY;
@@ -359,9 +363,24 @@ enum reason ud_look_up(const struct tx_channel_request *request, struct tx_chann
 	tx_channel_count++;
 	reason = ud_request_start(&tx->setup, &tx_pool, tx, run);
 	if (reason == REASON_OFFERED)
-		*result = &tx->tx;
+		*result = tx;
 	else
 		tx_channel_count--;
+	return reason;
+}
+
+enum reason ud_look_up(const struct tx_channel_request *request, struct tx_channel **result)
+{
+	struct ud_tx *tx = NULL;
+	enum reason reason;
+
+	if (endpoint_is_loopback(&request->flow.local))
+		return REASON_NO_DEVICE;
+	if (backoff_applies(&request->flow.remote, clock_now()))
+		return REASON_LINK_FAILED;
+	reason = tx_channel_create(request, ud_share_of(home_of_thread()), &tx);
+	if (tx)
+		*result = &tx->tx;
 	return reason;
 }
 

@@ -6,6 +6,9 @@
 #include "transport/rdma/ud/request.h"
 #include "transport/rdma/ud/table.h"
 
+/* A NIC is quicker than two kernels, so the last datagram on the kernel gets a head start. */
+#define HEAD_START (200 * MICROSECOND)
+
 struct listener;
 
 struct ud_rx {
@@ -18,6 +21,16 @@ struct ud_rx {
 	struct sink *sink;
 	/* Under the receive lock. */
 	struct list peers, members;
+	/* During a move: the rx channel that this one takes over from. Its socket's calls set it.
+	 */
+	struct ud_rx *former;
+	/* Its successor is listening, so senders are to look again. */
+	_Atomic bool has_moved;
+	/* For the socket's own calls. */
+	uint32_t reader_home;
+	struct crowding crowding;
+	uint64_t next_succession;
+	bool wants_times;
 	/* For the worker. */
 	struct list node;
 	struct listener *listener;
@@ -37,7 +50,8 @@ struct ud_tx {
 	struct ud_front front;
 	/* The last datagram went over RDMA. */
 	bool flowing;
-	bool is_released;
+	bool is_released, is_succeeded;
+	_Atomic bool is_redirected; /* the receiver has moved */
 	uint64_t lease_until, ask_time, heard_time, send_time, kernel_time;
 	/* The receiver's last CREDIT. */
 	_Atomic uint32_t credit;
@@ -45,6 +59,11 @@ struct ud_tx {
 	/* For the socket's own calls, which come one at a time. */
 	uint32_t known_credit;
 	struct throttle throttle;
+	/* It is made beside this one, and takes over once it works. */
+	struct ud_tx *successor;
+	uint64_t next_look, next_move;
+	struct crowding crowding;
+	bool is_crowded;
 
 	/* For the worker. */
 	struct ud_port_user user;
@@ -62,6 +81,8 @@ struct ud_tx {
 bool peer_receive(const struct receipt *receipt);
 bool tx_channel_receive(const struct receipt *receipt);
 bool group_receive(const struct receipt *receipt);
+/* A FLUSH may be the first that is heard of its sender, so none counts as forged. */
+void group_note_flush(const struct receipt *receipt);
 
 /* Needs the receive lock. The datagram's bytes if it is whole now, as from assembly_add(). */
 static ALWAYS_INLINE const uint8_t *receipt_assemble(const struct receipt *receipt,
@@ -93,6 +114,13 @@ static ALWAYS_INLINE void rx_channel_deliver(const struct ud_rx *rx, struct arri
 		rx_channel_enqueue(rx, arrival, receipt, bytes, lost);
 }
 
+/* Needs the receive lock. */
+static inline void rx_channel_note_bypass(const struct ud_rx *rx)
+{
+	if (rx && rx->sink->bypassed)
+		rx->sink->bypassed(rx->sink);
+}
+
 /* The rest are for the worker. */
 enum reason rx_channel_admits(struct ud_rx *rx, const struct flow *flow);
 /* The rx channel that the kernel would give a flow to. REASON_NO_ANSWER if none has that port. */
@@ -113,9 +141,17 @@ void peers_detach(struct ud_rx *rx);
 
 /* tx.c */
 enum reason ud_look_up(const struct tx_channel_request *request, struct tx_channel **tx);
+/* Returns REASON_OFFERED and sets *tx, or why not. */
+enum reason tx_channel_create(const struct tx_channel_request *request, struct ud_share *share,
+			      struct ud_tx **tx);
 /* For the worker: the lookup or join has given an address. Returns REASON_NONE or why not. */
-enum reason tx_channel_connect(struct ud_tx *tx, const struct fabric_event *event, uint32_t mtu,
-			       uint64_t token);
+enum reason tx_channel_connect(struct ud_tx *tx, const struct ibv_ah_attr *path, uint32_t qp_num,
+			       uint32_t mtu, uint64_t token);
+
+/* tx_move.c: for the socket's own calls. */
+/* Now and then, in the thread that sends: notes whether others use its share. */
+void tx_channel_look_around(struct ud_tx *tx, uint64_t now);
+struct tx_channel *tx_channel_follow(struct tx_channel *base);
 
 /* lookup.c: for the worker. Each returns REASON_NONE, or why the tx channel has to end. */
 enum reason lookup_step(struct ud_tx *tx);
@@ -123,17 +159,29 @@ enum reason lookup_event(struct ud_tx *tx, const struct fabric_event *event);
 
 /* member.c */
 enum reason member_join(struct ud_rx *rx, const struct membership *membership);
+/* Starts a successor for each member of the former rx channel that has none. */
+void members_succeed(struct ud_rx *rx);
+/* Needs the receive lock. Whether some group still reaches the socket through this rx channel. */
+bool members_are_serving(const struct ud_rx *rx);
 /* Leaves every group for NULL. */
 void member_leave(struct ud_rx *rx, const struct membership *membership);
 /* Needs the receive lock. Gives a group's whole datagram to its members on that UD port. */
 void members_deliver(const struct receipt *receipt, const struct flow *flow, const uint8_t *bytes,
 		     uint32_t lost);
+/* Needs the receive lock. Tells them that a sender goes on through the kernel. */
+void members_note_bypass(const struct ud_port *ud_port, const struct endpoint *group);
 
 /* group.c: for the worker, apart from the first. */
 bool group_is_address(const struct endpoint *endpoint);
 bool group_join(struct rdma_cm_id *id, const struct endpoint *group, uint32_t flags);
 void group_leave(struct rdma_cm_id *id, const struct endpoint *group);
-/* Forgets the senders to a group that the UD port no longer hears. */
-void group_drop_senders(const struct ud_port *ud_port, const struct endpoint *group);
 enum reason group_tx_step(struct ud_tx *tx);
 enum reason group_tx_event(struct ud_tx *tx, const struct fabric_event *event);
+
+/* speaker.c: for the worker. */
+/* Forgets the senders to a group that the UD port no longer hears. */
+void group_drop_senders(const struct ud_port *ud_port, const struct endpoint *group);
+/* Needs both receive locks. Whether two UD ports have come equally far with each sender to a group.
+ */
+bool group_is_level(const struct ud_port *former, const struct ud_port *later,
+		    const struct endpoint *group);

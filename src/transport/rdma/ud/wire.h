@@ -9,7 +9,7 @@
 #include "session/proof.h"
 #include "transport/datagram.h"
 
-#define UD_VERSION 4
+#define UD_VERSION 5
 #define UD_QUESTION_MAGIC UINT32_C(0x4c746853) /* "ShtL" */
 #define UD_ANSWER_MAGIC UINT32_C(0x41746853)   /* "ShtA" */
 #define UD_PACKET_MAGIC UINT16_C(0x5553)       /* "SU" */
@@ -62,9 +62,14 @@ enum ud_kind {
 	UD_RELEASE,    /* sender: nothing follows */
 	UD_PAUSE,      /* sender: the next datagram goes through the kernel */
 	UD_CREDIT,     /* receiver: it keeps up, so the datagrams before `sequence` need not wait */
-	UD_FLUSH,      /* sender to a group: nothing, but its completion tells of those before it */
+	UD_FLUSH,      /* sender to a group: as PAUSE */
 	UD_KIND_END
 };
+
+/* In a GRANT's flags: the receiver has another queue pair now. In a RELEASE's or a FLUSH's: a new
+ * route goes on.
+ */
+#define UD_MOVED 1
 
 struct ud_header {
 	uint16_t magic;

@@ -11,6 +11,8 @@
 #include "transport/rdma/stopped_clock.h"
 
 #define SIZE 64
+/* Several times what it takes a UDP socket to meet another often enough, and to move. */
+#define EXCHANGES 1000
 #define TRACING "/sys/kernel/tracing"
 
 static int open_call_counter(void)
@@ -238,4 +240,46 @@ TEST_IN_C(Costs, SendsOnTwoThreadsUdpSocketsWriteNoCommonCacheLine)
 TEST_IN_C(Costs, ReceivesOnTwoThreadsUdpSocketsWriteNoCommonCacheLine)
 {
 	check_threads_share_nothing(open_flow, false);
+}
+
+static void *exchange_for_a_while(void *argument)
+{
+	const int fd = *(const int *)argument;
+
+	for (uint32_t number = 0, heard; number < EXCHANGES; number++) {
+		if (is_server) {
+			CHECK_EQ(recv(fd, &heard, sizeof(heard), 0), sizeof(heard));
+			CHECK_EQ(heard, number);
+		} else {
+			CHECK_EQ(send(fd, &number, sizeof(number), 0), sizeof(number));
+			usleep(4000);
+		}
+	}
+	return NULL;
+}
+
+static void check_flows_that_pass_to_other_threads(bool of_senders)
+{
+	pthread_t threads[2];
+	int fds[2];
+
+	begin_with_short_queues();
+	for (int i = 0; i < 2; i++)
+		open_flow(&fds[i]);
+	for (int i = 0; i < 2; i++)
+		CHECK_EQ(pthread_create(&threads[i], NULL, exchange_for_a_while, &fds[i]), 0);
+	for (int i = 0; i < 2; i++)
+		CHECK_EQ(pthread_join(threads[i], NULL), 0);
+	hosts_meet();
+	check_sockets_share_nothing(fds, of_senders);
+}
+
+TEST_IN_C(Costs, SendersThatPassToOtherThreadsComeToWriteNoCommonCacheLine)
+{
+	check_flows_that_pass_to_other_threads(true);
+}
+
+TEST_IN_C(Costs, ReceiversThatPassToOtherThreadsComeToWriteNoCommonCacheLine)
+{
+	check_flows_that_pass_to_other_threads(false);
 }
