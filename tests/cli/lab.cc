@@ -29,14 +29,16 @@ protected:
 	}
 
 	/* What each end of a test prints, the listener first, each followed by its exit status. */
-	std::string doctors(const std::string &listener_flags, const std::string &client_flags)
+	std::string doctors(const std::string &listener_flags, const std::string &client_flags,
+			    const std::string &prefix = "")
 	{
-		return ok(
-			"rm -f listener\n" +
-			in("b", "shunt doctor --listen " + listener_flags + " || echo status $?") +
-			" >listener & await grep Listening listener\n" +
-			in("a", "shunt doctor 192.0.2.2 " + client_flags + " || echo status $?") +
-			" >client; wait $!; cat listener client");
+		return ok("rm -f listener\n" +
+			  in("b", prefix + "shunt doctor --listen " + listener_flags +
+					  " || echo status $?") +
+			  " >listener & await grep Listening listener\n" +
+			  in("a", prefix + "shunt doctor 192.0.2.2 " + client_flags +
+					  " || echo status $?") +
+			  " >client; wait $!; cat listener client");
 	}
 
 	int scripts = 0;
@@ -107,6 +109,14 @@ TEST_F(Lab, DoctorTestsAnUpgradeBetweenHosts)
 			{ "this end stayed on the kernel: not_rdma_peer", "status 1",
 			  "the peer stayed on the kernel: not_rdma_peer", "fix: add its subnet",
 			  "status 1" }));
+}
+
+/* The rings then start so small that they grow during the test. */
+TEST_F(Lab, DoctorPassesWithLittleLockedMemory)
+{
+	EXPECT_TRUE(has(doctors(peers, peers,
+				"ulimit -l 1024; setpriv --bounding-set -all --inh-caps -all "),
+			{ "upgraded to rdma; 1 MiB", "upgraded to rdma; 1 MiB" }));
 }
 
 TEST_F(Lab, DoctorRunsAConformancePassAndReportsIt)

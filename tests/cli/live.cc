@@ -214,17 +214,20 @@ TEST_F(Doctor, TestsWithAListener)
 
 TEST_F(Doctor, AConformancePassNeedsBothEndsAndRdma)
 {
-	const auto pair = [&](const std::string &listener) {
+	const auto pair = [&](const std::string &listener, const std::string &client = "") {
 		return run("rm -f listener; shunt doctor -l " + listener +
 			   " >listener & await grep Listening listener\n"
-			   "shunt doctor --full 127.0.0.1");
+			   "shunt doctor --full 127.0.0.1 " +
+			   client);
 	};
 
 	EXPECT_TRUE(has(pair("").out, { "only one end was asked", "fix: give both ends --full" }));
-	ok("rm shunt-doctor-*.json");
+	ok("ls | (! grep json); echo earlier >kept; ! shunt doctor -f -r kept --port 1 127.0.0.1");
+	EXPECT_EQ(ok("cat kept"), "earlier\n");
 	EXPECT_TRUE(has(pair("--full").out, { "the two ends share a host", "ok       report" }));
 	EXPECT_EQ(ok("jq -r '.checks[].verdict, .listener.key' shunt-doctor-*.json"),
 		  "fail\nnone\n");
+	EXPECT_TRUE(lacks(pair("--full", "-r /dev/full").out, "ok       report"));
 	EXPECT_TRUE(has(fails(2, "shunt doctor --full"), { "--full tests two hosts" }));
 	EXPECT_TRUE(has(fails(2, "shunt doctor -f -l --group 192.0.2.1"), { "IPv4 multicast" }));
 	EXPECT_TRUE(has(ok("shunt doctor -f -r none/report.json 127.0.0.1 2>&1 || echo status $?"),

@@ -35,10 +35,13 @@ const char *abilities_load_libraries(void)
 	return NULL;
 }
 
-/* Attaching alone joins nothing on the fabric. */
+/* Attaching alone joins nothing on the fabric. Two commands that run at once use different groups.
+ */
 static bool attaches(struct ibv_qp *qp)
 {
-	static const union ibv_gid group = { .raw = { 0xff, 0x12, [15] = 1 } };
+	const uint16_t self = (uint16_t)getpid();
+	const union ibv_gid group = { .raw = { 0xff, 0x12, [14] = (uint8_t)(self >> 8),
+					       (uint8_t)self } };
 	const uint16_t first_multicast_lid = 0xc000;
 
 	return !verbs.attach_mcast(qp, &group, first_multicast_lid) &&

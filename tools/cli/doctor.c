@@ -150,6 +150,8 @@ static _Noreturn void exec_probe(const char *library, const struct probe *probe)
 		forget_settings();
 	cli_export("SHUNT_UPGRADE_AFTER_CALLS", "0");
 	cli_export("SHUNT_ON_FALLBACK", "nothing");
+	/* A full ring is to be waited for, and not bypassed. */
+	cli_export("SHUNT_STREAM_STALL", "30s");
 	library_preload(library);
 	execv("/proc/self/exe", argv);
 	cli_fail(EXIT_PROBLEM, "cannot start the test: %s", strerror(errno));

@@ -70,19 +70,27 @@ static uint64_t fast_bytes(const struct test *test)
 	return status.fast_bytes_sent + status.fast_bytes_received;
 }
 
+static bool blocks_went_fast(const struct test *test)
+{
+	return fast_bytes(test) - test->fast_bytes_before >= 2 * BLOCK_COUNT * BLOCK_SIZE;
+}
+
 static bool send_frame(struct test *test, enum step step)
 {
+	struct frame *own = &test->own;
 	struct shunt_status status;
 
-	shunt_query(test->fd, &status);
-	test->own = (struct frame){ .from_server = test->is_server,
-				    .step = (uint8_t)step,
-				    .is_full = test->is_full };
-	memcpy(test->own.magic, magic, sizeof(magic));
-	if (status.receive_path == status.send_path)
-		test->own.path = (uint8_t)status.send_path;
-	snprintf(test->own.reason, sizeof(test->own.reason), "%s", status.reason);
-	return transfer(test, &test->own, sizeof(test->own), true);
+	/* A ring that grows is closed for a moment, so the blocks are judged by their bytes. */
+	if (step == STEP_WAIT || (step == STEP_END && !blocks_went_fast(test))) {
+		shunt_query(test->fd, &status);
+		*own = (struct frame){ .from_server = test->is_server, .is_full = test->is_full };
+		memcpy(own->magic, magic, sizeof(magic));
+		if (status.receive_path == status.send_path)
+			own->path = (uint8_t)status.send_path;
+		snprintf(own->reason, sizeof(own->reason), "%s", status.reason);
+	}
+	own->step = (uint8_t)step;
+	return transfer(test, own, sizeof(*own), true);
 }
 
 static bool receive_frame(struct test *test)
@@ -188,7 +196,7 @@ static int report(const struct test *test)
 	} else if (!both_are_fast(test)) {
 		report_end(test->subject, "this end", &test->own);
 		report_end(test->subject, "the peer", &test->peer);
-	} else if (fast_bytes(test) - test->fast_bytes_before < 2 * BLOCK_COUNT * BLOCK_SIZE) {
+	} else if (!blocks_went_fast(test)) {
 		finding(VERDICT_PROBLEM, test->subject,
 			"upgraded to %s, but part of the data went through the kernel",
 			path_name(test->own.path));

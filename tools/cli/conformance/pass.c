@@ -8,6 +8,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
@@ -34,7 +35,7 @@ static const struct item {
 
 static struct report report;
 static const char *report_name;
-static int report_fd = -1, exit_status;
+static int exit_status;
 
 void pass_export_settings(const struct probe *probe)
 {
@@ -45,13 +46,34 @@ void pass_export_settings(const struct probe *probe)
 			  group);
 	cli_settings_export_with_rules(rule);
 	free(rule);
-	/* A full ring is to be waited for, and not bypassed. */
-	cli_export("SHUNT_STREAM_STALL", "30s");
+}
+
+static int open_report(int flags)
+{
+	const int fd = open(report_name, O_WRONLY | O_CREAT | O_CLOEXEC | flags, 0666);
+
+	if (fd < 0)
+		cli_fail(EXIT_PROBLEM, "cannot write %s: %s", report_name, strerror(errno));
+	return fd;
+}
+
+static void write_report(void)
+{
+	const int output = dup(STDOUT_FILENO);
+
+	fflush(stdout);
+	dup2(open_report(O_TRUNC), STDOUT_FILENO);
+	report_print(&report);
+	if (fflush(stdout) || ferror(stdout))
+		cli_fail(EXIT_PROBLEM, "cannot write %s: %s", report_name, strerror(errno));
+	dup2(output, STDOUT_FILENO);
+	finding(VERDICT_OK, "report", "%s", report_name);
 }
 
 void pass_prepare(const struct probe *probe)
 {
 	static char dated[64];
+	bool existed;
 
 	/* They are all in variables by now. */
 	settings_read_variables(&cli_settings);
@@ -61,9 +83,11 @@ void pass_prepare(const struct probe *probe)
 	strftime(dated, sizeof(dated), "shunt-doctor-%Y%m%d-%H%M%S.json",
 		 localtime(&(time_t){ time(NULL) }));
 	report_name = probe->report ? probe->report : dated;
-	report_fd = open(report_name, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
-	if (report_fd < 0)
-		cli_fail(EXIT_PROBLEM, "cannot write %s: %s", report_name, strerror(errno));
+	/* A run that does not get as far as a report leaves no file, and harms none. */
+	existed = !lstat(report_name, &(struct stat){ 0 });
+	close(open_report(0));
+	if (!existed)
+		unlink(report_name);
 }
 
 static _Noreturn void run_in_child(const struct item *item, int control)
@@ -202,10 +226,7 @@ int pass_run(const struct probe *probe, int control, int listener, const char *h
 		add_verdict("upgrade", failure(hindrance ? hindrance : why));
 	else
 		run_checks(control);
-	if (report_fd < 0)
-		return exit_status;
-	finding(VERDICT_OK, "report", "%s", report_name);
-	dup2(report_fd, STDOUT_FILENO);
-	report_print(&report);
+	if (report_name)
+		write_report();
 	return exit_status;
 }

@@ -99,7 +99,7 @@ static void expect_fast(const struct stream *stream)
 			  count_slow(stream) - stream->slow, check_status(stream->fd).reason);
 }
 
-/* A ring changes its size by way of the kernel, so one attempt may miss. */
+/* A ring shrinks by way of the kernel, so one attempt may miss. */
 static void bounce_fast(struct stream *stream, uint64_t size)
 {
 	for (int attempt = 1;; attempt++) {
@@ -145,10 +145,7 @@ void verify_rc_full_rings(void)
 		usleep(READER_PAUSE_MICROSECONDS);
 		receive_bytes(&stream, size);
 	}
-	/* Some go through the kernel while it does. */
-	if (count_slow(&stream) - stream.slow > size)
-		expect_fast(&stream);
-	make_fast(&stream);
+	expect_fast(&stream);
 	check_end(RESULT_PASS, "%" PRIu64 " MiB to a reader that starts late, each way",
 		  size / MIB);
 }
@@ -171,8 +168,9 @@ void verify_rc_credits(void)
 			send_bytes(&stream, 1);
 		check_trade(0);
 	}
-	bounce(&stream, 1);
 	expect_fast(&stream);
+	/* A reader that goes on may seal the ring, to fetch what the writer had to hold back. */
+	make_fast(&stream);
 	check_end(RESULT_PASS, "%" PRIu64 " sends to a stopped reader, each way", count);
 }
 
