@@ -68,6 +68,8 @@ struct copies {
 /* See local_groups.c. */
 struct local_groups {
 	uint64_t false_stamp; /* see dgram_kernel_time() */
+	uint64_t stamps_asked_at;
+	bool has_stamps;      /* a sample that came after that had one */
 	uint64_t released_at; /* what was queued before then may have successors in the kernel */
 	struct subscriber *subscriber;
 	bool has_joined, may_have_joined;

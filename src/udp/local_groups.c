@@ -36,26 +36,34 @@ static bool may_peek(const struct dgram *dgram)
 	return !socket_watch_suspects(&dgram->watch, POLLERR);
 }
 
+/* After a peek that began at `asked`, and gave that time or 0. Returns 0 unless the kernel stamped
+ * it. */
+static uint64_t true_stamp(struct dgram *dgram, uint64_t time, uint64_t asked)
+{
+	uint64_t *false_stamp = &dgram->receiver.local.false_stamp;
+	struct timespec stamp = { 0 };
+
+	if (!time && !sys_call(SYS_ioctl, dgram_fd(dgram), SIOCGSTAMPNS_OLD, &stamp))
+		time = clock_from_timespec(&stamp);
+	/*
+	 * The kernel gives the present time for one that it has not stamped, and may keep that.
+	 * SO_TIMESTAMP rounds it down.
+	 */
+	if (time >= asked || time == asked - asked % MICROSECOND)
+		*false_stamp = time;
+	return time == *false_stamp ? 0 : time;
+}
+
 uint64_t dgram_kernel_time(struct dgram *dgram)
 {
-	const uint64_t asked = clock_read(CLOCK_REALTIME);
-	uint64_t *false_stamp = &dgram->receiver.local.false_stamp;
+	const uint64_t asked = clock_wall();
 	struct arrival arrival = { 0 };
-	struct timespec stamp = { 0 };
 	struct glimpse glimpse;
 
 	if (!may_peek(dgram) || !glimpse_at(dgram, &glimpse))
 		return 0;
 	arrival_read(&arrival, NULL, &glimpse.message);
-	if (!arrival.time && !sys_call(SYS_ioctl, dgram_fd(dgram), SIOCGSTAMPNS_OLD, &stamp))
-		arrival.time = clock_from_timespec(&stamp);
-	/*
-	 * The kernel gives the present time for one that it has not stamped, and may keep that.
-	 * SO_TIMESTAMP rounds it down.
-	 */
-	if (arrival.time >= asked || arrival.time == asked - asked % MICROSECOND)
-		*false_stamp = arrival.time;
-	return arrival.time == *false_stamp ? 0 : arrival.time;
+	return true_stamp(dgram, arrival.time, asked);
 }
 
 void local_groups_sample(struct dgram *dgram)
@@ -65,6 +73,7 @@ void local_groups_sample(struct dgram *dgram)
 	const int fd = dgram_fd(dgram), level = ipv6 ? SOL_IPV6 : SOL_IP;
 	const int name = ipv6 ? IPV6_RECVPKTINFO : IP_PKTINFO;
 	const bool is_on = dgram->options.value[ipv6 ? DGRAM_PKTINFO6 : DGRAM_PKTINFO];
+	const uint64_t asked = clock_wall();
 	struct glimpse glimpse;
 
 	/* A thread that reads in the kernel would get a control message that it did not ask for. */
@@ -78,6 +87,9 @@ void local_groups_sample(struct dgram *dgram)
 	local->sample = (struct arrival){ .flow.local = dgram->options.flow.local };
 	if (local->has_sample)
 		arrival_read(&local->sample, NULL, &glimpse.message);
+	if (local->has_sample && local->subscriber && !local->has_stamps)
+		local->has_stamps =
+			true_stamp(dgram, local->sample.time, asked) > local->stamps_asked_at;
 	local->samples_left--;
 	dgram_want_upkeep(dgram);
 }
@@ -95,6 +107,7 @@ static enum reason subscribe(struct dgram *dgram, const struct arrival *sample)
 	if (!local->subscriber) {
 		/* This has the kernel stamp its datagrams, for dgram_kernel_time(). */
 		sys_call(SYS_ioctl, dgram_fd(dgram), SIOCGSTAMPNS_OLD, &unused);
+		local->stamps_asked_at = clock_wall();
 		local->subscriber =
 			transport_find(false)->subscribe(&dgram->sink, dgram->options.cookie);
 	}
@@ -158,6 +171,10 @@ static bool may_accept(struct dgram *dgram)
 {
 	bool has_ring;
 
+	/* The kernel begins to stamp a while after it is asked, and the order of the two paths
+	 * needs it. */
+	if (!dgram->receiver.local.has_stamps)
+		return false;
 	/* A call that relies on the kernel alone would hear nothing more. */
 	if (dgram->side[RX].blockers || !dgram->pollable.managed ||
 	    pollable_is_pinned(&dgram->pollable, RX))

@@ -2,6 +2,7 @@
 #include <arpa/inet.h>
 #include <net/if.h>
 #include <pthread.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/wait.h>
@@ -215,4 +216,33 @@ TEST_IN_C(ShmGroupChanges, WithoutAMirrorAMemberThatTurnsDaemonMissesNothing)
 	*next = feed.sent;
 	stage_reach(stage, 2);
 	stage_await(stage, 3);
+}
+
+/*
+ * The kernel begins to stamp datagrams only when a worker of its own gets round to it, which this
+ * thread's priority puts off. Any other socket of the host that wants stamps makes the case easy.
+ */
+TEST_IN_C(ShmGroupChanges, OrderHoldsBeforeTheKernelStampsDatagrams)
+{
+	struct sched_param priority = { .sched_priority = 1 };
+	struct parcel parcel;
+	struct pair feed;
+	cpu_set_t here;
+
+	group_set_up(NULL);
+	feed = group_open(NET_IPV4, 1);
+	CPU_ZERO(&here);
+	CPU_SET((size_t)sched_getcpu(), &here);
+	MUST(sched_setaffinity(0, sizeof(here), &here));
+	if (sched_setscheduler(0, SCHED_FIFO, &priority))
+		case_skip("no permission to raise the priority");
+	for (int i = 0;
+	     pair_send(&feed, SMALL), i < 5000 && !status_of(feed.sender).fast_bytes_sent; i++)
+		pair_receive(&feed, SMALL);
+	parcel_init(&parcel, &feed, SMALL);
+	CHECK_EQ(sendmsg(feed.sender, &parcel.message, MSG_DONTROUTE), SMALL);
+	group_catch_up(&feed, feed.sent);
+	priority.sched_priority = 0;
+	MUST(sched_setscheduler(0, SCHED_OTHER, &priority));
+	group_make_fast(&feed, 1);
 }

@@ -146,8 +146,12 @@ TEST_IN_C(ShmGroup, DatagramsThatTheKernelHasNotStampedKeepTheirPlace)
 		pair_send(&feed, SMALL);
 		usleep(2000);
 	}
-	CHECK_EQ(status_of(feed.sender).fast_bytes_sent > 0, test_has_shunt());
 	net_set_option(feed.receiver, SOL_SOCKET, SO_TIMESTAMPNS, 1);
+	while (test_has_shunt() && !status_of(feed.sender).fast_bytes_sent) {
+		pair_receive(&feed, SMALL);
+		pair_send(&feed, SMALL);
+		usleep(2000);
+	}
 	for (int i = 0; i < 100; i++)
 		pair_receive(&feed, SMALL);
 }
