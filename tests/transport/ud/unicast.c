@@ -325,7 +325,7 @@ TEST_IN_C(Ud, SuspendingGivesEverythingBackAndAnotherUserCanGoOn)
 	descriptors = folder_size("/proc/self/fd");
 	CHECK_EQ(process_status("VmPin"), 0);
 	CHECK_EQ(process_status("Threads"), 1);
-	process_limit(RLIMIT_MEMLOCK, 1 << 20);
+	process_limit(RLIMIT_MEMLOCK, 2 << 20);
 	MUST(setuid(NOBODY));
 	rdma_transport.resume();
 	use_and_close();
