@@ -99,11 +99,15 @@ TEST_IN_C(Device, StampsAStreamByItsPtpClockOrLeavesItToTheKernel)
 	ends[1] = hosts_connect();
 	has_stamps = the_model()->profile->clocks & CLOCK_FREE_RUNNING;
 	for (int i = 0; i < 2; i++) {
-		net_set_option(ends[i].fd, SOL_SOCKET, SO_TIMESTAMPING, HARDWARE_STAMPS);
+		/* Only a link tells of the device, and an end that has learnt that offers no other.
+		 */
+		if (is_server || has_stamps)
+			net_set_option(ends[i].fd, SOL_SOCKET, SO_TIMESTAMPING, HARDWARE_STAMPS);
 		if (has_stamps)
 			end_make_fast(&ends[i], !is_server);
 		else
-			hosts_await_reason(&ends[i], "socket_option");
+			hosts_await_reason(&ends[i], is_server ? "socket_option" : NULL);
+		net_set_option(ends[i].fd, SOL_SOCKET, SO_TIMESTAMPING, HARDWARE_STAMPS);
 		check_stamps(ends[i].fd);
 		CHECK_EQ(status_is_fast(ends[i].fd), has_stamps);
 	}

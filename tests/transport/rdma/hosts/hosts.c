@@ -262,11 +262,11 @@ void hosts_exchange(const struct end *end, size_t size)
 void hosts_await_reason(const struct end *end, const char *reason)
 {
 	const uint64_t deadline = time_now_ms() + 20000;
-	bool here = false, there;
+	bool here = !reason, there;
 
 	do {
 		hosts_ping(end, 100);
-		here |= !strcmp(status_of(end->fd).reason, reason);
+		here = here || !strcmp(status_of(end->fd).reason, reason);
 		there = hosts_trade(here);
 		if (!here && time_now_ms() > deadline)
 			CASE_FAIL("the reason is '%s', not '%s'", status_of(end->fd).reason,

@@ -45,7 +45,7 @@ void hosts_ping(const struct end *end, size_t size);
 size_t hosts_ping_all(const struct end *ends, size_t count);
 /* Each end sends and receives that much, both at once. */
 void hosts_exchange(const struct end *end, size_t size);
-/* Pings until each end has named its reason for being on the kernel. */
+/* Pings until each end has named its reason for being on the kernel, unless it passes NULL. */
 void hosts_await_reason(const struct end *end, const char *reason);
 
 /* Runs a shell command as root, from a process that shares no socket with this one. */
