@@ -25,7 +25,7 @@ static bool is_mirrored(const struct dgram *dgram, const struct queued *queued)
 	       dgram->receiver.dup_filter;
 }
 
-/* With a datagram queued. Otherwise the socket's groups have no mirror, or have been silent. */
+/* Needs a datagram queued. False while the socket's groups have no mirror, or have been silent. */
 static bool kernel_has_copies(const struct dgram *dgram)
 {
 	const struct dgram_receiver *receiver = &dgram->receiver;

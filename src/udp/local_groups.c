@@ -36,8 +36,7 @@ static bool may_peek(const struct dgram *dgram)
 	return !socket_watch_suspects(&dgram->watch, POLLERR);
 }
 
-/* After a peek that began at `asked`, and gave that time or 0. Returns 0 unless the kernel stamped
- * it. */
+/* After a peek that began at `asked` and gave that time, or 0. Returns 0 if it was not stamped. */
 static uint64_t true_stamp(struct dgram *dgram, uint64_t time, uint64_t asked)
 {
 	uint64_t *false_stamp = &dgram->receiver.local.false_stamp;
@@ -171,8 +170,7 @@ static bool may_accept(struct dgram *dgram)
 {
 	bool has_ring;
 
-	/* The kernel begins to stamp a while after it is asked, and the order of the two paths
-	 * needs it. */
+	/* Stamps order the two paths, and the kernel begins them a while after it is asked. */
 	if (!dgram->receiver.local.has_stamps)
 		return false;
 	/* A call that relies on the kernel alone would hear nothing more. */

@@ -35,8 +35,7 @@ const char *abilities_load_libraries(void)
 	return NULL;
 }
 
-/* Attaching alone joins nothing on the fabric. Two commands that run at once use different groups.
- */
+/* Attaching alone joins nothing on the fabric. Each process has a group of its own. */
 static bool attaches(struct ibv_qp *qp)
 {
 	const uint16_t self = (uint16_t)getpid();
