@@ -77,14 +77,14 @@ static inline bool io_report_size(struct mmsghdr *message, ssize_t size)
 }
 
 /* Gives libc's result for a call that io_start() returned `started` for. */
-#define IO_RESULT(call, started, real_call)                        \
-	__extension__({                                            \
-		ssize_t io_result = (started);                     \
-		if (likely(io_result != IO_KERNEL)) {              \
-			io_result = with_errno(io_result);         \
-		} else {                                           \
-			io_result = (real_call);                   \
-			KEEPING_ERRNO(io_finish(call, io_result)); \
-		}                                                  \
-		io_result;                                         \
+#define IO_RESULT(call, started, real_call)                              \
+	__extension__({                                                  \
+		ssize_t io_result = (started);                           \
+		if (unlikely(io_result < 0) && io_result != IO_KERNEL) { \
+			io_result = with_errno(io_result);               \
+		} else if (unlikely(io_result < 0)) {                    \
+			io_result = (real_call);                         \
+			KEEPING_ERRNO(io_finish(call, io_result));       \
+		}                                                        \
+		io_result;                                               \
 	})
