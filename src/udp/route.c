@@ -226,6 +226,8 @@ void route_bypass(struct dgram *dgram, struct route *route)
 void routes_bypass(struct dgram *dgram)
 {
 	routes_for_each(route, &dgram->sender) {
+		if (!route->flow.remote.port)
+			continue;
 		route_bypass(dgram, route);
 		route_give_way(dgram, route);
 		route->gap = GAP_UNKNOWN;

@@ -393,17 +393,24 @@ TEST_IN_C(UdHosts, AMemberThatIsNeverIdleHearsItsKernelSocket)
 	hosts_end();
 }
 
-TEST_IN_C(UdHosts, AMembersBacklogTakesTurnsWithItsKernelSocket)
+static int begin_with_fast_group(void)
 {
-	const struct sockaddr_in to = address_of(SERVER_ADDRESS);
 	const int fd = begin_with_groups();
-	char byte;
 
 	if (is_server)
 		set_membership(fd, IP_ADD_MEMBERSHIP, GROUP, NULL);
 	hosts_meet();
 	make_fast(fd, GROUP);
 	hosts_meet();
+	return fd;
+}
+
+TEST_IN_C(UdHosts, AMembersBacklogTakesTurnsWithItsKernelSocket)
+{
+	const struct sockaddr_in to = address_of(SERVER_ADDRESS);
+	const int fd = begin_with_fast_group();
+	char byte;
+
 	if (!is_server)
 		MUST(sendto(net_socket(NET_IPV4, SOCK_DGRAM), NULL, 0, 0,
 			    (const struct sockaddr *)&to, sizeof(to)));
@@ -418,13 +425,8 @@ TEST_IN_C(UdHosts, AMembersBacklogTakesTurnsWithItsKernelSocket)
 
 TEST_IN_C(UdHosts, AGroupsSenderThatTurnsToTheKernelKeepsItsOrder)
 {
-	const int fd = begin_with_groups();
+	const int fd = begin_with_fast_group();
 
-	if (is_server)
-		set_membership(fd, IP_ADD_MEMBERSHIP, GROUP, NULL);
-	hosts_meet();
-	make_fast(fd, GROUP);
-	hosts_meet();
 	for (int i = 0; !is_server && i < 100; i++) {
 		if (i == 90)
 			MUST(shunt_seal(fd));

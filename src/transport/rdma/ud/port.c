@@ -9,8 +9,7 @@
 #include "transport/rdma/device/pinned.h"
 #include "transport/rdma/ud/ud.h"
 
-/* Unless the settings ask for fewer: about what a sender without credit posts between two of the
- * worker's looks. */
+/* Fewer would drop a burst that comes between two of the worker's looks. */
 #define LEAST_RECEIVES 255
 /* Of what may still be pinned, so that TCP's rings have the rest. */
 #define LIMIT_SHARE 4

@@ -228,11 +228,30 @@ static void rx_channel_close(struct rx_channel *base)
 	close_one(rx);
 }
 
-static enum reason start(struct ud_rx *rx)
+static const struct rx_channel_ops rx_channel_ops;
+
+/* Returns REASON_OFFERED and sets *result, or why not. */
+static enum reason create(const struct rx_channel_request *request, struct ud_share *share,
+			  struct ud_rx *former, struct rx_channel **result)
 {
+	struct ud_rx *rx = share ? pool_alloc(&rx_pool) : NULL;
+	enum reason reason;
+
+	if (!rx)
+		return REASON_NO_MEMORY;
+	*rx = (struct ud_rx){ .rx = { &rx_channel_ops },
+			      .share = share,
+			      .local = request->local,
+			      .ipv6_only = request->ipv6_only,
+			      .unicast = request->unicast,
+			      .sink = request->sink,
+			      .former = former };
 	list_init(&rx->peers);
 	list_init(&rx->members);
-	return ud_request_start(&rx->setup, &rx_pool, rx, run);
+	reason = ud_request_start(&rx->setup, &rx_pool, rx, run);
+	if (reason == REASON_OFFERED)
+		*result = &rx->rx;
+	return reason;
 }
 
 static bool is_deserted(struct ud_rx *rx)
@@ -245,30 +264,28 @@ static bool is_deserted(struct ud_rx *rx)
 	return deserted;
 }
 
-static struct ud_rx *start_successor(struct ud_rx *rx, struct ud_share *share)
+/* Returns the rx channel to use from now on. */
+static struct rx_channel *begin_move(struct ud_rx *rx, struct ud_share *share)
 {
-	struct ud_rx *successor = pool_alloc(&rx_pool);
+	const struct rx_channel_request request = { .sink = rx->sink,
+						    .local = rx->local,
+						    .ipv6_only = rx->ipv6_only,
+						    .unicast = rx->unicast };
+	struct rx_channel *result = &rx->rx;
 
-	if (!successor)
-		return NULL;
-	*successor = (struct ud_rx){ .rx = rx->rx,
-				     .share = share,
-				     .local = rx->local,
-				     .ipv6_only = rx->ipv6_only,
-				     .unicast = rx->unicast,
-				     .sink = rx->sink,
-				     .former = rx };
-	if (start(successor) != REASON_OFFERED)
-		return NULL;
-	if (rx->wants_times)
-		rx_channel_want_device_times(&successor->rx);
-	return successor;
+	if (!ud_share_begin_move(rx->share, share))
+		return result;
+	if (create(&request, share, rx, &result) != REASON_OFFERED)
+		ud_share_end_move(rx->share, share);
+	else if (rx->wants_times)
+		rx_channel_want_device_times(result);
+	return result;
 }
 
 /* The former rx channel serves each sender and group until that has passed to the successor. */
 static struct rx_channel *rx_channel_follow(struct rx_channel *base, uint32_t home)
 {
-	struct ud_rx *rx = rx_of(base), *successor;
+	struct ud_rx *rx = rx_of(base);
 	struct ud_share *share;
 
 	if (rx->former && is_deserted(rx->former))
@@ -282,12 +299,7 @@ static struct rx_channel *rx_channel_follow(struct rx_channel *base, uint32_t ho
 	    ud_request_state(&rx->setup))
 		return base;
 	share = ud_share_of(home);
-	if (!share || !ud_share_begin_move(rx->share, share))
-		return base;
-	successor = start_successor(rx, share);
-	if (!successor)
-		ud_share_end_move(rx->share, share);
-	return successor ? &successor->rx : base;
+	return share ? begin_move(rx, share) : base;
 }
 
 static const struct rx_channel_ops rx_channel_ops = { .progress = rx_channel_progress,
@@ -302,26 +314,10 @@ static const struct rx_channel_ops rx_channel_ops = { .progress = rx_channel_pro
 
 enum reason ud_listen(const struct rx_channel_request *request, struct rx_channel **result)
 {
-	struct ud_share *share;
-	struct ud_rx *rx;
-	enum reason reason;
-
 	if (endpoint_is_loopback(&request->local))
 		return REASON_NO_DEVICE;
-	share = ud_share_of(request->home ? request->home : home_of_thread());
-	rx = share ? pool_alloc(&rx_pool) : NULL;
-	if (!rx)
-		return REASON_NO_MEMORY;
-	*rx = (struct ud_rx){ .rx = { &rx_channel_ops },
-			      .share = share,
-			      .local = request->local,
-			      .ipv6_only = request->ipv6_only,
-			      .unicast = request->unicast,
-			      .sink = request->sink };
-	reason = start(rx);
-	if (reason == REASON_OFFERED)
-		*result = &rx->rx;
-	return reason;
+	return create(request, ud_share_of(request->home ? request->home : home_of_thread()), NULL,
+		      result);
 }
 
 static void reset_in_child(void)

@@ -21,8 +21,7 @@ struct ud_rx {
 	struct sink *sink;
 	/* Under the receive lock. */
 	struct list peers, members;
-	/* During a move: the rx channel that this one takes over from. Its socket's calls set it.
-	 */
+	/* In a move: the one that it takes over from. Only its socket's calls set it. */
 	struct ud_rx *former;
 	/* Its successor is listening, so senders are to look again. */
 	_Atomic bool has_moved;
@@ -181,7 +180,6 @@ enum reason group_tx_event(struct ud_tx *tx, const struct fabric_event *event);
 /* speaker.c: for the worker. */
 /* Forgets the senders to a group that the UD port no longer hears. */
 void group_drop_senders(const struct ud_port *ud_port, const struct endpoint *group);
-/* Needs both receive locks. Whether two UD ports have come equally far with each sender to a group.
- */
+/* Needs both receive locks. Whether two UD ports are equally far with a group's senders. */
 bool group_is_level(const struct ud_port *former, const struct ud_port *later,
 		    const struct endpoint *group);

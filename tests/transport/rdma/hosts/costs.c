@@ -217,19 +217,27 @@ static void *ping_until_one_has_moved(void *argument)
 	return NULL;
 }
 
-TEST_IN_C(Costs, ConnectionsThatPassToOtherThreadsComeToWriteNoCommonCacheLine)
+/* Both sockets are set up by this thread, and then each is used by another. */
+static void check_passed_on_share_nothing(void *(*open_fast)(void *fd), void *(*use)(void *fd),
+					  bool of_senders)
 {
 	pthread_t threads[2];
 	int fds[2];
 
 	begin_with_short_queues();
 	for (int i = 0; i < 2; i++)
-		open_stream(&fds[i]);
+		open_fast(&fds[i]);
 	for (int i = 0; i < 2; i++)
-		CHECK_EQ(pthread_create(&threads[i], NULL, ping_until_one_has_moved, &fds[i]), 0);
+		CHECK_EQ(pthread_create(&threads[i], NULL, use, &fds[i]), 0);
 	for (int i = 0; i < 2; i++)
 		CHECK_EQ(pthread_join(threads[i], NULL), 0);
-	check_sockets_share_nothing(fds, false);
+	hosts_meet();
+	check_sockets_share_nothing(fds, of_senders);
+}
+
+TEST_IN_C(Costs, ConnectionsThatPassToOtherThreadsComeToWriteNoCommonCacheLine)
+{
+	check_passed_on_share_nothing(open_stream, ping_until_one_has_moved, false);
 }
 
 TEST_IN_C(Costs, SendsOnTwoThreadsUdpSocketsWriteNoCommonCacheLine)
@@ -258,28 +266,12 @@ static void *exchange_for_a_while(void *argument)
 	return NULL;
 }
 
-static void check_flows_that_pass_to_other_threads(bool of_senders)
-{
-	pthread_t threads[2];
-	int fds[2];
-
-	begin_with_short_queues();
-	for (int i = 0; i < 2; i++)
-		open_flow(&fds[i]);
-	for (int i = 0; i < 2; i++)
-		CHECK_EQ(pthread_create(&threads[i], NULL, exchange_for_a_while, &fds[i]), 0);
-	for (int i = 0; i < 2; i++)
-		CHECK_EQ(pthread_join(threads[i], NULL), 0);
-	hosts_meet();
-	check_sockets_share_nothing(fds, of_senders);
-}
-
 TEST_IN_C(Costs, SendersThatPassToOtherThreadsComeToWriteNoCommonCacheLine)
 {
-	check_flows_that_pass_to_other_threads(true);
+	check_passed_on_share_nothing(open_flow, exchange_for_a_while, true);
 }
 
 TEST_IN_C(Costs, ReceiversThatPassToOtherThreadsComeToWriteNoCommonCacheLine)
 {
-	check_flows_that_pass_to_other_threads(false);
+	check_passed_on_share_nothing(open_flow, exchange_for_a_while, false);
 }
