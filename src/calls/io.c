@@ -331,6 +331,17 @@ static NOINLINE ssize_t start_kernel_only(struct tcp *tcp, struct io_call *call)
 	return IO_KERNEL;
 }
 
+/* As stream_receive_if_quiet(), for any call. */
+static ALWAYS_INLINE ssize_t attempt_quickly(struct stream *stream, const struct io_call *call)
+{
+	const struct transfer *transfer = &call->transfer;
+
+	return is_quick_receive(call)
+		       ? stream_receive_if_quiet(stream, transfer->parts->iov_base, transfer->size,
+						 transfer->flags & MSG_WAITALL)
+		       : 0;
+}
+
 static ALWAYS_INLINE ssize_t serve(struct tcp *tcp, struct io_call *call)
 {
 	struct stream *stream = &tcp->stream;
@@ -352,7 +363,13 @@ static ALWAYS_INLINE ssize_t serve(struct tcp *tcp, struct io_call *call)
 	} else if (unlikely(stream->eligibility.barred) && stream_is_due(stream, 0)) {
 		/* The upkeep goes first, since it may let these very bytes go fast. */
 	} else if (likely(load_relaxed(&stream->pollable.managed))) {
-		result = attempt(stream, call);
+		result = attempt_quickly(stream, call);
+		if (result > 0) {
+			lock_drop(lock);
+			return result;
+		}
+		if (!result)
+			result = attempt(stream, call);
 		over = is_over(tcp, call, (int)result);
 		/* After the bytes, so that the peer does not wait for the clock to be read. */
 		due = call->transfer.done ? stream_is_due_after(stream, call->direction)

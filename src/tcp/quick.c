@@ -1,4 +1,6 @@
 /* The commonest calls, with none of a transfer's bookkeeping: one small buffer and an open ring. */
+#include <errno.h>
+
 #include "tcp/ring_io.h"
 
 /* One copy serves real sends and rehearsals, so that a rehearsal brings in the right code. */
@@ -62,6 +64,25 @@ bool stream_is_quiet(struct stream *stream, struct poll_query *query)
 		return false;
 	stream_suggest_spin(stream, query);
 	return true;
+}
+
+ssize_t stream_receive_if_quiet(struct stream *stream, void *buffer, size_t size, bool whole)
+{
+	struct stream_side *side = &stream->side[RX];
+	const uint64_t head = side->position;
+	const uint8_t *bytes;
+
+	if (!stream_is_quiet(stream, &(struct poll_query){ 0 }) || stream_is_due(stream, 0) ||
+	    !rx_refresh(stream))
+		return 0;
+	if (side->position == head) {
+		pace_reset(&side->pace);
+		return -EAGAIN;
+	}
+	bytes = rx_locate(stream, head, &size, whole);
+	/* With no upkeep due, the last one is recent. */
+	side->last_active = stream->last_upkeep;
+	return bytes ? (ssize_t)take(stream, buffer, bytes, size) : 0;
 }
 
 size_t stream_receive_lingering(struct stream *stream, void *buffer, size_t size, bool whole)

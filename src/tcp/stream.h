@@ -281,6 +281,9 @@ bool stream_send_quickly(struct stream *stream, const void *buffer, size_t size)
 size_t stream_receive_lingering(struct stream *stream, void *buffer, size_t size, bool whole);
 /* After a quick receive found nothing: whether a poll could say no more than how long to spin. */
 bool stream_is_quiet(struct stream *stream, struct poll_query *query);
+/* One look of a quiet stream. Returns a size, -EAGAIN, or 0 if it takes stream_receive() to tell.
+ */
+ssize_t stream_receive_if_quiet(struct stream *stream, void *buffer, size_t size, bool whole);
 /* Goes through a quick send of that size, and publishes nothing. */
 void stream_warm(struct stream *stream, size_t size);
 
