@@ -112,17 +112,29 @@ EXPORT ssize_t preadv2(int fd, const struct iovec *parts, int count, off_t offse
 }
 ALSO_KNOWN_AS(preadv2, preadv64v2);
 
-static NOINLINE ssize_t recv_fully(int fd, void *buffer, size_t size, int flags)
+static NOINLINE ssize_t recv_message(int fd, void *buffer, size_t size, int flags)
 {
-	struct tcp *tcp = tcp_peek(fd);
+	return MESSAGE_OR_REAL(fd, flags, udp_recvfrom(fd, buffer, size, flags, NULL, NULL),
+			       REAL(recv)(fd, buffer, size, flags));
+}
+
+static NOINLINE ssize_t recv_stream(int fd, void *buffer, size_t size, int flags, struct tcp *tcp)
+{
 	const struct iovec part = { buffer, min_size(size, TRANSFER_MAX) };
 	struct io_call call;
 
-	if (!tcp || flags & MSG_ERRQUEUE)
-		return MESSAGE_OR_REAL(fd, flags, udp_recvfrom(fd, buffer, size, flags, NULL, NULL),
-				       REAL(recv)(fd, buffer, size, flags));
 	return IO_RESULT(&call, start_recv(tcp, &call, fd, &part, 1, flags, NULL),
 			 REAL(recv)(fd, buffer, size, flags));
+}
+
+/* It has no frame, and each of the two only what it needs, since the bytes wait for every return.
+ */
+static NOINLINE ssize_t recv_fully(int fd, void *buffer, size_t size, int flags)
+{
+	struct tcp *tcp = tcp_peek(fd);
+
+	return !tcp || flags & MSG_ERRQUEUE ? recv_message(fd, buffer, size, flags)
+					    : recv_stream(fd, buffer, size, flags, tcp);
 }
 
 EXPORT ssize_t recv(int fd, void *buffer, size_t size, int flags)

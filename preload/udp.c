@@ -4,14 +4,6 @@
 
 #include "base/user_memory.h"
 
-/* The most that Linux takes in one buffer. */
-#define BUFFER_MAX ((size_t)INT_MAX)
-
-static ssize_t size_of(const struct mmsghdr *message, int count)
-{
-	return count < 0 ? count : (ssize_t)message->msg_len;
-}
-
 /* Otherwise the kernel refuses the call at first sight. */
 static bool is_vector(const struct iovec *parts, size_t count)
 {
@@ -34,27 +26,7 @@ ssize_t udp_recvmsg(int fd, struct msghdr *message, int flags)
 		message->msg_controllen = one.msg_hdr.msg_controllen;
 		message->msg_flags = one.msg_hdr.msg_flags;
 	}
-	return size_of(&one, count);
-}
-
-ssize_t udp_recvfrom(int fd, void *buffer, size_t size, int flags, struct sockaddr *address,
-		     socklen_t *address_size)
-{
-	struct iovec part = { buffer, min_size(size, BUFFER_MAX) };
-	const bool has_size = address && user_can_write(address_size, sizeof(*address_size));
-	const bool has_room = has_size && *address_size <= INT_MAX;
-	struct mmsghdr one = { .msg_hdr = { .msg_name = has_room ? address : NULL,
-					    .msg_namelen = has_room ? *address_size : 0,
-					    .msg_iov = &part,
-					    .msg_iovlen = 1 } };
-	const int count = udp_receive_one(fd, &one, flags);
-
-	if (count > 0 && has_room)
-		*address_size = one.msg_hdr.msg_namelen;
-	/* The kernel finds these only when the datagram is gone. */
-	else if (count > 0 && address)
-		return has_size ? -EINVAL : -EFAULT;
-	return size_of(&one, count);
+	return message_result(&one, count);
 }
 
 /* Unlike recv and send, a vector of nothing does not reach the socket. */
@@ -78,7 +50,7 @@ ssize_t udp_readv(int fd, const struct iovec *parts, int count, int flags)
 {
 	struct mmsghdr one = message_of(parts, count);
 
-	return has_bytes(parts, count) ? size_of(&one, udp_receive_one(fd, &one, flags))
+	return has_bytes(parts, count) ? message_result(&one, udp_receive_one(fd, &one, flags))
 				       : UDP_KERNEL;
 }
 
@@ -88,7 +60,7 @@ ssize_t udp_sendmsg(int fd, const struct msghdr *message, int flags)
 
 	if (!user_copy(&one.msg_hdr, message, sizeof(*message)))
 		return UDP_KERNEL;
-	return size_of(&one, udp_send_one(fd, &one, flags));
+	return message_result(&one, udp_send_one(fd, &one, flags));
 }
 
 ssize_t udp_sendto(int fd, const void *buffer, size_t size, int flags,
@@ -102,12 +74,13 @@ ssize_t udp_sendto(int fd, const void *buffer, size_t size, int flags,
 		return UDP_KERNEL;
 	one.msg_hdr.msg_name = (void *)address;
 	one.msg_hdr.msg_namelen = address ? address_size : 0;
-	return size_of(&one, udp_send_one(fd, &one, flags));
+	return message_result(&one, udp_send_one(fd, &one, flags));
 }
 
 ssize_t udp_writev(int fd, const struct iovec *parts, int count, int flags)
 {
 	struct mmsghdr one = message_of(parts, count);
 
-	return has_bytes(parts, count) ? size_of(&one, udp_send_one(fd, &one, flags)) : UDP_KERNEL;
+	return has_bytes(parts, count) ? message_result(&one, udp_send_one(fd, &one, flags))
+				       : UDP_KERNEL;
 }

@@ -33,6 +33,13 @@ struct overwrite_check {
 	uint32_t writer_cpu;
 };
 
+/* What a transport keeps of each sender, so that a socket's filters judge it only once. */
+struct inflow {
+	struct arrival arrival;
+	uint64_t
+		filter_id; /* of those that have let it in; 0 after its flow or interface changes */
+};
+
 /*
  * The socket, as its rx channels see it. Any thread may call these, with any transport lock held,
  * until the rx channel's close returns. They take only the sink's own lock and the wait queue's.
@@ -55,8 +62,8 @@ struct sink {
 	 * In its place, for a datagram with no flag that bears on its order: gives it to a read
 	 * that this thread is polling for. False if it is to be delivered after all.
 	 */
-	bool (*hand_over)(struct sink *sink, const struct arrival *arrival, const void *bytes,
-			  size_t size);
+	bool (*hand_over)(struct sink *sink, struct inflow *inflow, const void *bytes, size_t size,
+			  bool is_mirrored);
 	/* How many more of that size deliver may be given before their reader counts as lagging. */
 	uint32_t (*room)(struct sink *sink, size_t size);
 	/* Counts datagrams that the transport had no room for. */

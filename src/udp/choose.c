@@ -253,8 +253,10 @@ enum choice dgram_choose(struct dgram *dgram)
 {
 	struct dgram_receiver *receiver = &dgram->receiver;
 
-	if (unlikely(receiver->dup_filter) && !receiver->choice)
+	if (unlikely(receiver->dup_filter) && !receiver->choice) {
+		copies_note_deferred(dgram);
 		expire_duplicates(dgram);
+	}
 	if (!receiver->choice ||
 	    (receiver->choice == CHOICE_QUEUE && unlikely(!queued_is_current(&receiver->next))))
 		receiver->choice = choose_afresh(dgram);

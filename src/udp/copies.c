@@ -23,13 +23,32 @@ static uint64_t source_bit(const struct endpoint *source)
 	return UINT64_C(1) << hash_endpoint(source) % 64;
 }
 
-/* Every sender's first datagrams come through the kernel alone. */
-static void note_fast_source(struct copies *copies, uint64_t bit)
+static void note_fast(struct copies *copies, const struct endpoint *source, size_t size,
+		      uint64_t time)
 {
+	const uint64_t bit = source_bit(source);
+
 	copies->sources |= bit;
+	/* Every sender's first datagrams come through the kernel alone. */
 	copies->plain_sources &= ~bit;
 	if (!copies->plain_sources)
 		copies->plain_until = 0;
+	copies->last_fast = time;
+	copies->charge += kernel_charge(size);
+}
+
+void copies_note_deferred(struct dgram *dgram)
+{
+	struct dup_filter *dup_filter = dgram->receiver.dup_filter;
+	struct dup_deferred *deferred = &dup_filter->deferred;
+
+	if (!deferred->source.port)
+		return;
+	note_fast(&dgram->receiver.copies, &deferred->source, deferred->size, deferred->time);
+	dup_filter_note(dup_filter,
+			dup_filter_hash(&deferred->source, deferred->payload, deferred->size),
+			false);
+	deferred->source.port = 0;
 }
 
 bool copies_is_second(struct dgram *dgram, const struct queued *next)
@@ -42,12 +61,10 @@ bool copies_is_second(struct dgram *dgram, const struct queued *next)
 
 	dgram_ring_read(next->ring, queued_payload(next), dup_filter->slots->payload,
 			next->record.size);
-	receiver->chosen_hash = dup_filter_hash(dup_filter->slots, source, next->record.size);
-	if (!from_kernel) {
-		note_fast_source(&receiver->copies, source_bit(source));
-		receiver->copies.last_fast = clock_coarse();
-		receiver->copies.charge += kernel_charge(next->record.size);
-	}
+	receiver->chosen_hash =
+		dup_filter_hash(source, dup_filter->slots->payload, next->record.size);
+	if (!from_kernel)
+		note_fast(&receiver->copies, source, next->record.size, clock_coarse());
 	return dup_filter_is_second(dup_filter, receiver->chosen_hash, from_kernel);
 }
 
@@ -65,6 +82,7 @@ bool copies_purge(struct dgram *dgram)
 	struct dup_filter *dup_filter = receiver->dup_filter;
 	struct dup_slot *slot = dup_filter->slots;
 
+	copies_note_deferred(dgram);
 	for (int turn = 0; turn < MAX_TURNS; turn++) {
 		socklen_t name_size = sizeof(slot->name);
 		struct endpoint source = { 0 };
@@ -77,7 +95,7 @@ bool copies_purge(struct dgram *dgram)
 		if (size < 0)
 			continue;
 		endpoint_from_sockaddr(&source, (const struct sockaddr *)&slot->name, name_size);
-		receiver->chosen_hash = dup_filter_hash(slot, &source, (size_t)size);
+		receiver->chosen_hash = dup_filter_hash(&source, slot->payload, (size_t)size);
 		if (!dup_filter_is_second(dup_filter, receiver->chosen_hash, true)) {
 			note_source(&receiver->copies, &source);
 			return true;
@@ -106,7 +124,7 @@ static struct endpoint sort_out(struct dgram *dgram, struct mmsghdr *entry, stru
 	uint64_t hash;
 
 	arrival_read(&prefix.arrival, &datagram, &entry->msg_hdr);
-	hash = dup_filter_hash(slot, &prefix.arrival.flow.remote, entry->msg_len);
+	hash = dup_filter_hash(&prefix.arrival.flow.remote, slot->payload, entry->msg_len);
 	if (dup_filter_is_second(receiver->dup_filter, hash, true)) {
 		dup_filter_note(receiver->dup_filter, hash, true);
 		return (struct endpoint){ 0 };
@@ -198,16 +216,37 @@ bool copies_crowd_kernel(const struct dgram *dgram)
 	return dgram->receiver.copies.charge >= load_relaxed(&dgram->sink.capacity) / 4 * 3;
 }
 
-static bool may_wait(const struct dgram *dgram, uint64_t now)
+static bool may_wait(struct dgram *dgram, uint64_t now)
 {
-	const struct copies *copies = &dgram->receiver.copies;
+	struct copies *copies = &dgram->receiver.copies;
 	const struct dup_filter *dup_filter = dgram->receiver.dup_filter;
 
+	if (!copies->waiting_since)
+		copies->waiting_since = now;
 	/* While RDMA owes a datagram, it may be losing more. */
 	return dup_filter_owed(dup_filter, true) < COPIES_PER_CALL &&
 	       !dup_filter_owed(dup_filter, false) && !copies_crowd_kernel(dgram) &&
 	       now < copies_deadline(dgram) && now < copies->last_fast + LONGEST_DELAY &&
 	       now >= copies->plain_until;
+}
+
+static bool is_overdue(const struct dup_filter *dup_filter, bool kernel, uint64_t now)
+{
+	return dup_filter_owed(dup_filter, kernel) &&
+	       now >= dup_filter_next_expiry(dup_filter, kernel);
+}
+
+bool copies_allow_direct_read(struct dgram *dgram)
+{
+	struct dup_filter *dup_filter = dgram->receiver.dup_filter;
+	const uint64_t now = clock_coarse();
+
+	copies_note_deferred(dgram);
+	dup_filter->deferred.time = now;
+	if (is_overdue(dup_filter, false, now) || is_overdue(dup_filter, true, now))
+		return false;
+	return !socket_watch_suspects(&dgram->watch, POLLIN) ||
+	       (may_batch(dgram) && may_wait(dgram, now));
 }
 
 bool copies_settle(struct dgram *dgram, bool has_backlog)
@@ -216,8 +255,6 @@ bool copies_settle(struct dgram *dgram, bool has_backlog)
 	const uint64_t now = clock_coarse();
 
 	for (int turn = 0; turn < MAX_TURNS && may_batch(dgram); turn++) {
-		if (!copies->waiting_since)
-			copies->waiting_since = now;
 		if (may_wait(dgram, now))
 			return true;
 		if (!dup_filter_owed(dgram->receiver.dup_filter, true))

@@ -103,6 +103,7 @@ struct dgram_receiver {
 	struct dup_filter *dup_filter;
 	struct copies copies;
 	uint64_t chosen_hash; /* of the chosen datagram */
+	uint64_t filter_id;   /* for struct inflow: no other socket has had it */
 
 	struct rx_channel *rx_channels[CHANNEL_KINDS];
 	uint64_t next_open[CHANNEL_KINDS];

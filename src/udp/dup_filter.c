@@ -33,9 +33,9 @@ void dup_filter_free(struct dup_filter *filter)
 		sys_unmap(filter, filter->mapping_size);
 }
 
-uint64_t dup_filter_hash(const struct dup_slot *slot, const struct endpoint *source, size_t size)
+uint64_t dup_filter_hash(const struct endpoint *source, const void *payload, size_t size)
 {
-	return hash_bytes(hash_endpoint(source), slot->payload, size);
+	return hash_bytes(hash_endpoint(source), payload, size);
 }
 
 /* How many copies are still awaited. */

@@ -36,10 +36,19 @@ struct dup_slot {
 	uint8_t payload[DATAGRAM_MAX_SIZE + 1];
 };
 
+/* One that RDMA has brought straight to a read. It is hashed later, so as not to delay that. */
+struct dup_deferred {
+	struct endpoint source; /* with no port while there is none */
+	size_t size;
+	uint64_t time; /* on the coarse clock */
+	uint8_t payload[DATAGRAM_MAX_SIZE];
+};
+
 struct dup_filter {
 	size_t mapping_size, mask;
 	uint32_t clock;
 	struct dup_filter_epoch epochs[2]; /* RDMA's, then the kernel's */
+	struct dup_deferred deferred;
 	struct mmsghdr entries[DUP_SLOTS];
 	struct dup_slot slots[DUP_SLOTS];
 	struct dup_entry table[];
@@ -49,7 +58,7 @@ struct dup_filter {
 struct dup_filter *dup_filter_create(uint32_t capacity);
 void dup_filter_free(struct dup_filter *filter);
 
-uint64_t dup_filter_hash(const struct dup_slot *slot, const struct endpoint *source, size_t size);
+uint64_t dup_filter_hash(const struct endpoint *source, const void *payload, size_t size);
 /* Whether the other path has already brought it. */
 bool dup_filter_is_second(struct dup_filter *filter, uint64_t hash, bool from_kernel);
 /* Notes a datagram that was given to the application, or dropped for being the second. */

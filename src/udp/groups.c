@@ -185,6 +185,7 @@ static bool update_group(struct dgram *dgram, struct group *group)
 	lock_take(&dgram->sink_lock);
 	*group = stays ? fresh : groups->items[--groups->count];
 	lock_drop(&dgram->sink_lock);
+	sink_filters_changed(dgram);
 	return stays;
 }
 

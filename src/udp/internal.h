@@ -79,6 +79,8 @@ void sink_hear(struct dgram *dgram, const struct endpoint *source);
 uint32_t sink_heard_since_move(struct dgram *dgram, const struct queued *queued, bool moves);
 /* With both locks: makes sink->admits give that answer. Returns whether the addresses changed. */
 bool sink_set_refusal(struct dgram *dgram, enum reason refusal);
+/* With the receive lock: a sender that was let in may be no longer. */
+void sink_filters_changed(struct dgram *dgram);
 /* Has sink_hear() tell local_groups.c of that source from now on. */
 void sink_watch_for(struct dgram *dgram, const struct endpoint *source);
 /* Has the sources heard so far become candidates again. */
@@ -123,6 +125,10 @@ void shared_port_close(struct dgram *dgram);
 /* copies.c, with the receive lock and a duplicate filter. */
 /* Whether the other path has brought that datagram already. It sets chosen_hash. */
 bool copies_is_second(struct dgram *dgram, const struct queued *next);
+/* Enters a direct read's datagram in the filter, before that is consulted. */
+void copies_note_deferred(struct dgram *dgram);
+/* Whether no copy is to be given up on, and whatever the kernel has may go on waiting. */
+bool copies_allow_direct_read(struct dgram *dgram);
 /* Throws away the kernel's leading copies, one by one. Returns whether a datagram is left. */
 bool copies_purge(struct dgram *dgram);
 /* Does so in batches, or not yet. Returns false if the kernel still has to be asked. */

@@ -338,9 +338,7 @@ ssize_t dgram_receive_quickly(struct dgram *dgram, const struct iovec *part, str
 static bool has_chores(const struct dgram_receiver *receiver)
 {
 	return receiver->local.subscriber || load_relaxed(&receiver->needs_attention) ||
-	       load_relaxed(&receiver->groups_are_missing) ||
-	       (receiver->dup_filter && (dup_filter_owed(receiver->dup_filter, true) ||
-					 dup_filter_owed(receiver->dup_filter, false)));
+	       load_relaxed(&receiver->groups_are_missing);
 }
 
 ssize_t dgram_receive_directly(struct dgram *dgram, struct msghdr *message)

@@ -403,10 +403,10 @@ bool dgram_send_quickly(struct dgram *dgram, const struct iovec *part, int flags
 	if (unlikely(!route || dgram->state == DGRAM_YOUNG || dgram->side[TX].blockers ||
 		     load_relaxed(&dgram->kept_error) || dgram->sender.corked ||
 		     flags & ~PLAIN_FLAGS || route->state != ROUTE_READY || route->after_kernel ||
-		     route->flags & DATAGRAM_MIRRORED || !route->is_usual ||
-		     !dgram->options.has_plain_sends || part->iov_len > route->max_size ||
-		     !leads_to(dgram, route, name, name_size) ||
-		     !user_can_read(part->iov_base, part->iov_len)))
+		     !route->is_usual || !dgram->options.has_plain_sends ||
+		     part->iov_len > route->max_size || !leads_to(dgram, route, name, name_size) ||
+		     !user_can_read(part->iov_base, part->iov_len) ||
+		     !reserve_copy(dgram, route, part->iov_len)))
 		return false;
 	if (unlikely(!route->tx->ops->send(
 		    route->tx,
@@ -423,6 +423,13 @@ bool dgram_send_quickly(struct dgram *dgram, const struct iovec *part, int flags
 	stats = &dgram->stats->direction[TX];
 	stats_add(&stats->fast_calls, 1);
 	stats_add(&stats->fast_bytes, part->iov_len);
+	if (unlikely(route->flags & DATAGRAM_MIRRORED))
+		mirror(dgram,
+		       &(struct mmsghdr){ .msg_hdr = { .msg_name = (void *)name,
+						       .msg_namelen = name_size,
+						       .msg_iov = (struct iovec *)part,
+						       .msg_iovlen = 1 } },
+		       1);
 	return true;
 }
 

@@ -102,6 +102,13 @@ void sink_reconsider(struct dgram *dgram)
 	lock_drop(&dgram->sink_lock);
 }
 
+void sink_filters_changed(struct dgram *dgram)
+{
+	static _Atomic uint64_t last_id;
+
+	dgram->receiver.filter_id = ++last_id;
+}
+
 bool sink_set_refusal(struct dgram *dgram, enum reason refusal)
 {
 	struct dgram_receiver *receiver = &dgram->receiver;
@@ -117,6 +124,8 @@ bool sink_set_refusal(struct dgram *dgram, enum reason refusal)
 	/* Whichever holder reads the kernel's copy would repeat one that was read here. */
 	receiver->ignores_mirrored = dgram->eligibility.barred;
 	lock_drop(&dgram->sink_lock);
+	if (moved)
+		sink_filters_changed(dgram);
 	return moved;
 }
 
@@ -294,14 +303,22 @@ static bool deliver(struct sink *sink, const struct arrival *arrival,
 	return is_intact;
 }
 
-static bool hand_over(struct sink *sink, const struct arrival *arrival, const void *bytes,
-		      size_t size)
+static NOINLINE bool vet(const struct dgram_receiver *receiver, struct inflow *inflow)
 {
-	struct dgram *dgram = dgram_of(sink);
+	inflow->filter_id = let_in(receiver, &inflow->arrival, 0) ? receiver->filter_id : 0;
+	return inflow->filter_id;
+}
+
+static bool hand_over(struct sink *sink, struct inflow *inflow, const void *bytes, size_t size,
+		      bool is_mirrored)
+{
+	const struct dgram *dgram = dgram_of(sink);
 	struct direct_read *read = direct_read;
 
-	return read && read->dgram == dgram && let_in(&dgram->receiver, arrival, 0) &&
-	       direct_read_take(read, arrival, bytes, size);
+	return read && read->dgram == dgram &&
+	       (likely(inflow->filter_id == dgram->receiver.filter_id) ||
+		vet(&dgram->receiver, inflow)) &&
+	       direct_read_take(read, &inflow->arrival, bytes, size, is_mirrored);
 }
 
 static uint32_t room(struct sink *sink, size_t size)
@@ -360,6 +377,7 @@ static void needs_attention(struct sink *sink)
 
 void sink_init(struct dgram *dgram)
 {
+	sink_filters_changed(dgram);
 	dgram->sink = (struct sink){ .admits = admits,
 				     .deliver = deliver,
 				     .hand_over = hand_over,

@@ -1,5 +1,6 @@
 /* A group over RDMA whose datagrams the kernel carries too. */
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "udp/rdma_group.h"
 
@@ -81,6 +82,46 @@ static struct pair settle(struct pair feed)
 	} while (is_fast_run() && status_of(feed.receiver).fast_bytes_received == before);
 	check_silence(feed.receiver);
 	return feed;
+}
+
+/* For longer than RDMA's copies are awaited of what the kernel alone has brought. */
+static void keep_up(struct pair *feed)
+{
+	for (int i = 0; i < 100; i++) {
+		usleep(i < 80 ? 10000 : 0);
+		pair_exchange(feed, SMALL);
+	}
+}
+
+TEST_IN_C(Multicast, WhatAWaitingReadTookIsNotRepeatedByTheMirror)
+{
+	struct pair feed = settle(feed_of(MIRRORED));
+
+	keep_up(&feed);
+	for (int i = 0; i < 5; i++) {
+		pair_exchange(&feed, SMALL);
+		pair_exchange(&feed, (size_t)i * 300);
+		if (i % 2)
+			CHECK_EQ(poll(&(struct pollfd){ feed.receiver, POLLIN, 0 }, 1, 100), 0);
+		check_silence(feed.receiver);
+	}
+	pair_exchange(&feed, SMALL);
+	pair_send_plainly(&feed, SMALL);
+	pair_receive(&feed, SMALL);
+}
+
+TEST_IN_C(Multicast, WhatAWaitingReadTookIsNotRepeatedAfterAnExec)
+{
+	if (!test_number("MEMBER", 0)) {
+		struct pair feed = settle(feed_of(MIRRORED));
+
+		MUST(dup2(feed.receiver, 100));
+		keep_up(&feed);
+		await_arrivals();
+		unsetenv("SHUNT_TEST_RESTARTED");
+		case_restart_with("MEMBER=1", NULL);
+	}
+	check_silence(100);
 }
 
 static void count_calls_on(int fd)

@@ -94,6 +94,26 @@ TEST_IN_C(Multicast, SourceFiltersChooseWhoIsHeard)
 	check_silence(picky.receiver);
 }
 
+/* With no pause, so that the read itself finds each on the device. */
+TEST_IN_C(Multicast, ASourceThatWasJustHeardIsBlockedAtOnce)
+{
+	struct pair feed = feed_of(DIRECT);
+
+	/* Otherwise the interface itself would stop hearing that source. */
+	another_member(&feed, DIRECT);
+	for (int round = 0; round < 10; round++) {
+		for (int i = 0; i < 5; i++)
+			pair_exchange(&feed, SMALL);
+		set_source(feed.receiver, IP_BLOCK_SOURCE, own_address());
+		pair_send(&feed, SMALL);
+		for (int i = 0; i < 200; i++)
+			check_is_empty(feed.receiver);
+		check_silence(feed.receiver);
+		set_source(feed.receiver, IP_UNBLOCK_SOURCE, own_address());
+		feed.received = feed.sent;
+	}
+}
+
 TEST_IN_C(Multicast, AGroupMayBeJoinedBeforeTheBindAndBeBoundTo)
 {
 	struct pair feed = feed_of(DIRECT), early = feed;

@@ -38,7 +38,7 @@ libcommon_a_SOURCES += \
 	src/transport/rdma/ud/group.c \
 	src/transport/rdma/ud/listener.c \
 	src/transport/rdma/ud/lookup.c \
-	src/transport/rdma/ud/member.c \
+	src/transport/rdma/ud/member.c src/transport/rdma/ud/member.h \
 	src/transport/rdma/ud/peer.c \
 	src/transport/rdma/ud/port.c src/transport/rdma/ud/port.h \
 	src/transport/rdma/ud/post.c \

@@ -67,10 +67,10 @@ static enum reason admits(struct sink *sink, const struct flow *flow)
 	return mailbox->verdict;
 }
 
-static bool hand_over(struct sink *sink, const struct arrival *arrival, const void *bytes,
-		      size_t size)
+static bool hand_over(struct sink *sink, struct inflow *inflow, const void *bytes, size_t size,
+		      bool is_mirrored)
 {
-	(void)sink, (void)arrival, (void)bytes, (void)size;
+	(void)sink, (void)inflow, (void)bytes, (void)size, (void)is_mirrored;
 	return false;
 }
 

@@ -110,16 +110,82 @@ static int poll_unless_late(struct ibv_cq *cq, int count, struct ibv_wc *entries
 	return cq == late_cq ? 0 : real_poll(cq, count, entries);
 }
 
+static void hold_up_own_queue(void)
+{
+	struct ibv_cq *cq = own_port()->receive_cq;
+
+	real_poll = cq->context->ops.poll_cq;
+	cq->context->ops.poll_cq = poll_unless_late;
+	late_cq = cq;
+}
+
+/* Returns once its next datagram would be the first on a new route. */
+static void await_successor(struct feed *feed)
+{
+	while (!tx_of(feed)->successor || feed->tx->ops->state(&tx_of(feed)->successor->tx)) {
+		if (!tx_of(feed)->successor)
+			feed->tx->ops->follow(feed->tx);
+		usleep(1000);
+	}
+}
+
+static void pass_on(struct feed *feed)
+{
+	const struct tx_channel *successor = &tx_of(feed)->successor->tx;
+
+	while (feed->tx != successor)
+		feed->tx = feed->tx->ops->follow(feed->tx);
+}
+
+TEST_IN_C(UdMove, WhatTheFormerRouteBringsTooLateIsCountedAsLost)
+{
+	struct mailbox *mailbox = mailbox_listen(endpoint_here(NET_IPV4));
+	struct feed feed = { mailbox, NULL, 0 };
+
+	/* So that its grants are not held up too. */
+	own_home = 4;
+	feed.tx = tx_channel_open(endpoint_here(NET_IPV4));
+	begin_move(&feed, 2);
+	await_successor(&feed);
+	hold_up_own_queue();
+	send_burst(&feed);
+	pass_on(&feed);
+	send_burst(&feed);
+	for (uint64_t number = BURST; number < feed.sent; number++)
+		mailbox_expect(mailbox, number, size_of(number));
+	late_cq = NULL;
+	ud_share_drain(own_share());
+	AWAIT(!is_moving(&feed, 2));
+	CHECK_EQ(mailbox->count, BURST);
+	CHECK_EQ(mailbox->lost, BURST);
+}
+
+TEST_IN_C(UdMove, ASenderIsNotTakenForAnotherThatHasItsAddressAndPort)
+{
+	struct mailbox *mailbox = mailbox_listen(endpoint_here(NET_IPV4));
+	struct tx_channel_request request = request_to(endpoint_here(NET_IPV4), SOURCE_PORT);
+	struct feed feed = { mailbox, tx_channel_open(endpoint_here(NET_IPV4)), 0 };
+	struct tx_channel *other;
+
+	request.cookie++;
+	other = tx_channel_start(request);
+	CHECK_EQ(tx_channel_settle(other), REASON_NONE);
+	begin_move(&feed, 2);
+	await_successor(&feed);
+	pass_on(&feed);
+	stream(&feed);
+	tx_channel_send(other, 0, 64, 0);
+	mailbox_expect(mailbox, 0, 64);
+	CHECK_EQ(mailbox->lost, 0);
+}
+
 TEST_IN_C(UdMove, AMemberWaitsForCopiesThatReachItsFormerQueueLate)
 {
 	struct mailbox *mailbox = mailbox_join(endpoint_group(0));
 	struct feed feed = { mailbox, tx_channel_open(endpoint_group(0)), 0 };
-	struct ibv_cq *cq = own_port()->receive_cq;
 
 	stream(&feed);
-	real_poll = cq->context->ops.poll_cq;
-	cq->context->ops.poll_cq = poll_unless_late;
-	late_cq = cq;
+	hold_up_own_queue();
 	begin_move(&feed, 2);
 	for (int i = 0; i < 40; i++) {
 		send_burst(&feed);

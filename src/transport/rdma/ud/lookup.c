@@ -81,6 +81,7 @@ static enum reason ask(struct ud_tx *tx)
 	question->qp_num = parameters.qp_num;
 	question->service_level = tx->id->route.num_paths ? tx->id->route.path_rec->sl : 0;
 	question->mtu = tx->user.ud_port->mtu;
+	question->cookie = (uint32_t)tx->request.cookie;
 	reason = proof_make_nonce(question->nonce, sizeof(question->nonce));
 	if (reason)
 		return reason;

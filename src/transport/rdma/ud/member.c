@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "base/sys.h"
-#include "transport/rdma/ud/ud.h"
+#include "transport/rdma/ud/member.h"
 
 #define JOIN_NAP (200 * MICROSECOND)
 /* On top of rdma.timeout: the first join loads the libraries and opens the device. */
@@ -11,75 +11,12 @@
 #define LONGEST_COUNTED_TURN (20 * MILLISECOND)
 #define TAKEOVER_PAUSE (5 * MILLISECOND)
 
-struct member {
-	struct ud_request setup;
-	struct membership membership;
-	/* The join has gone to the fabric. */
-	_Atomic bool asked;
-	/* Under the receive lock. It is in the table while it is attached. */
-	struct ud_rx *rx; /* NULL while it serves nobody */
-	/* A successor's rx channel, until it has taken over. */
-	struct ud_rx *awaited;
-	struct list node;
-	struct token_entry entry;
-	/* For the worker. */
-	struct ud_port_user user;
-	struct fabric_client client;
-	struct rdma_cm_id *id;
-	bool joined;
-	union ibv_gid gid;
-	uint16_t lid;
-};
-
 static struct pool member_pool = POOL_INIT(struct member);
-
-static uint64_t key_of(const struct endpoint *group)
-{
-	uint32_t address;
-
-	memcpy(&address, group->address + 12, sizeof(address));
-	return address;
-}
-
-/* For one that has the group's address. */
-static bool hears(const struct member *member, const struct ud_port *ud_port,
-		  const struct endpoint *group)
-{
-	return member->rx && member->user.ud_port == ud_port &&
-	       member->membership.group.port == group->port;
-}
-
-void members_note_bypass(const struct ud_port *ud_port, const struct endpoint *group)
-{
-	token_for_each(entry, &ud_port->share->members, key_of(group)) {
-		const struct member *member = container_of(entry, struct member, entry);
-
-		if (hears(member, ud_port, group))
-			rx_channel_note_bypass(member->rx);
-	}
-}
-
-void members_deliver(const struct receipt *receipt, const struct flow *flow, const uint8_t *bytes,
-		     uint32_t lost)
-{
-	const struct ud_header *header = &receipt->packet.header;
-
-	token_for_each(entry, &receipt->ud_port->share->members, key_of(&flow->local)) {
-		const struct member *member = container_of(entry, struct member, entry);
-		const struct membership *membership = &member->membership;
-		struct arrival arrival = { .flow = *flow, .interface = membership->interface };
-
-		if (hears(member, receipt->ud_port, &flow->local) &&
-		    (!(header->flags & DATAGRAM_NO_LOOP) ||
-		     !endpoint_same_address(&membership->local, &flow->remote)))
-			rx_channel_deliver(member->rx, &arrival, receipt, bytes, lost);
-	}
-}
 
 /* Whether a member in the table has the same group. Only the worker changes the table. */
 static bool has_company(const struct member *member)
 {
-	token_for_each(entry, &member->user.share->members, key_of(&member->membership.group)) {
+	token_for_each(entry, &member->user.share->members, member_key(&member->membership.group)) {
 		if (container_of(entry, struct member, entry)->user.ud_port == member->user.ud_port)
 			return true;
 	}
@@ -127,7 +64,8 @@ static bool attach(struct member *member, const struct ibv_ah_attr *address)
 	/* What came for other members before the join is not for this one. */
 	ud_share_drain(member->user.share);
 	lock_take(&member->user.share->receive_lock);
-	token_add(&member->user.share->members, &member->entry, key_of(&member->membership.group));
+	token_add(&member->user.share->members, &member->entry,
+		  member_key(&member->membership.group));
 	if (member->awaited)
 		worker_post(&member->setup.job, clock_now() + TAKEOVER_PAUSE);
 	lock_drop(&member->user.share->receive_lock);

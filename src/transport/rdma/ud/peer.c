@@ -17,11 +17,18 @@
 /* How long a route waits for the RELEASE of the one before it, which may have been lost. */
 #define HANDOVER_TIME (20 * MILLISECOND)
 
+enum stage {
+	STAGE_ASKING, /* it has sent nothing but RENEW */
+	STAGE_SENDING,
+	STAGE_OVERTAKEN /* by its sender's next route */
+};
+
 /* Those of two threads lie side by side in the pool. */
 struct peer {
 	alignas(CACHE_LINE) struct ud_port_user user;
 	struct job job;
-	struct arrival arrival;
+	struct inflow inflow;
+	uint32_t cookie;
 	uint8_t service_level;
 
 	/* The rest is under the receive lock. */
@@ -36,7 +43,7 @@ struct peer {
 	uint64_t stamp, heard_time, lease_until;
 	uint32_t credit, next_credit; /* sequence numbers: as last given, and when to give more */
 	bool asking, revoked, released;
-	bool has_begun; /* it has sent more than RENEW */
+	enum stage stage;
 };
 
 static struct pool peer_pool = POOL_INIT(struct peer);
@@ -102,7 +109,7 @@ static struct ibv_ah *make_address(struct peer *peer)
 static void grant(struct peer *peer, struct ud_rx *rx)
 {
 	struct ibv_ah *ah = peer->target.ah;
-	const bool admitted = rx && !rx_channel_admits(rx, &peer->arrival.flow);
+	const bool admitted = rx && !rx_channel_admits(rx, &peer->inflow.arrival.flow);
 
 	if (!ah)
 		ah = make_address(peer);
@@ -177,11 +184,12 @@ enum reason peer_admit(struct ud_rx *rx, struct rdma_cm_id *id, struct ud_lookup
 		return REASON_NO_MEMORY;
 	*peer = (struct peer){ .user = { .share = rx->share, .lost = ud_port_lost },
 			       .service_level = question->service_level % 16,
+			       .cookie = question->cookie,
 			       .job.run = run,
-			       .arrival.flow = { question->destination, question->source },
+			       .inflow.arrival.flow = { question->destination, question->source },
 			       .numbering.known = true,
 			       .target.qp_num = question->qp_num };
-	fd_thread_run(find_interface, &peer->arrival);
+	fd_thread_run(find_interface, &peer->inflow.arrival);
 	reason = ud_port_use(&peer->user, id);
 	if (reason) {
 		pool_free(&peer_pool, peer);
@@ -229,19 +237,26 @@ static void take_data(struct peer *peer, const struct receipt *receipt)
 
 	if (!bytes)
 		return;
-	rx_channel_deliver(peer->rx, &peer->arrival, receipt, bytes,
+	rx_channel_deliver(peer->rx, &peer->inflow, receipt, bytes,
 			   numbering_take(&peer->numbering, header->sequence));
 	if ((int32_t)(header->sequence - peer->next_credit) >= 0)
 		give_credit(peer, header);
 }
 
-static NOINLINE void take_request(struct peer *peer, const struct receipt *receipt)
+/* No datagram before that number is to come any more. */
+static void count_lost(struct peer *peer, uint32_t number)
 {
-	const struct ud_header *header = &receipt->packet.header;
-	const uint32_t lost = numbering_reach(&peer->numbering, header->sequence);
+	const uint32_t lost = numbering_reach(&peer->numbering, number);
 
 	if (lost && peer->rx)
 		peer->rx->sink->overflowed(peer->rx->sink, lost);
+}
+
+static NOINLINE void take_request(struct peer *peer, const struct receipt *receipt)
+{
+	const struct ud_header *header = &receipt->packet.header;
+
+	count_lost(peer, header->sequence);
 	if (header->kind != UD_RENEW && !(header->flags & UD_MOVED))
 		rx_channel_note_bypass(peer->rx);
 	if (header->kind == UD_PAUSE)
@@ -261,35 +276,53 @@ static NOINLINE void take_request(struct peer *peer, const struct receipt *recei
 	worker_post(&peer->job, 0);
 }
 
-/* Needs the receive lock. */
-static bool has_route(const struct ud_rx *rx, const struct flow *flow)
+/* Needs the receive lock. Whether its sender still has a route there, which it `overtakes`. */
+static bool has_route(const struct peer *later, const struct ud_rx *rx, bool overtakes)
 {
-	list_for_each(node, &rx->peers) {
-		const struct peer *peer = container_of(node, struct peer, node);
+	const struct flow *flow = &later->inflow.arrival.flow;
+	bool has = false;
 
-		if (!peer->released && !memcmp(&peer->arrival.flow, flow, sizeof(*flow)))
-			return true;
+	list_for_each(node, &rx->peers) {
+		struct peer *peer = container_of(node, struct peer, node);
+
+		if (peer->released || peer->cookie != later->cookie ||
+		    memcmp(&peer->inflow.arrival.flow, flow, sizeof(*flow)))
+			continue;
+		if (overtakes)
+			peer->stage = STAGE_OVERTAKEN;
+		has = true;
 	}
-	return false;
+	return has;
 }
 
 /* What its sender sent to the former queue pair comes first, unless this route was never used. */
-static NOINLINE void begin(struct peer *peer, bool is_ending)
+static void begin(struct peer *peer, bool is_ending)
 {
 	const struct ud_rx *former = peer->rx ? peer->rx->former : NULL;
 	const uint64_t deadline = clock_now() + HANDOVER_TIME;
 
-	peer->has_begun = true;
+	peer->stage = STAGE_SENDING;
 	for (bool waits = former; waits;) {
-		const bool is_last = is_ending || clock_now() >= deadline;
+		const bool is_late = clock_now() >= deadline;
 
 		lock_take(&former->share->receive_lock);
 		ud_share_deliver(former->share);
-		waits = !is_last && has_route(former, &peer->arrival.flow);
+		waits = !is_ending && has_route(peer, former, is_late) && !is_late;
 		lock_drop(&former->share->receive_lock);
 		if (waits)
 			sys_call(SYS_sched_yield);
 	}
+}
+
+/* Returns false for a datagram that would be out of order, and counts that as lost. */
+static NOINLINE bool mind_the_order(struct peer *peer, const struct ud_header *header)
+{
+	if (peer->stage == STAGE_ASKING && header->kind != UD_RENEW)
+		begin(peer, header->kind == UD_RELEASE);
+	if (peer->stage != STAGE_OVERTAKEN || header->kind != UD_DATA)
+		return true;
+	count_lost(peer, header->sequence + 1);
+	return false;
 }
 
 bool peer_receive(const struct receipt *receipt)
@@ -303,16 +336,16 @@ bool peer_receive(const struct receipt *receipt)
 	peer = container_of(entry, struct peer, entry);
 	if (receipt->ud_port != peer->user.ud_port ||
 	    !receipt_is_from_qp(receipt, peer->target.qp_num) ||
-	    !receipt_is_from(receipt, &peer->arrival.flow.remote))
+	    !receipt_is_from(receipt, &peer->inflow.arrival.flow.remote))
 		return false;
-	if (unlikely(!peer->has_begun) && header->kind != UD_RENEW)
-		begin(peer, header->kind == UD_RELEASE);
+	if (unlikely(peer->stage != STAGE_SENDING) && !mind_the_order(peer, header))
+		return true;
 	if (header->kind != UD_DATA) {
 		take_request(peer, receipt);
 		return true;
 	}
-	if (!peer->lease_until ||
-	    (header->size > UD_MAX_IPV4_DATAGRAM && endpoint_is_ipv4(&peer->arrival.flow.remote)))
+	if (!peer->lease_until || (header->size > UD_MAX_IPV4_DATAGRAM &&
+				   endpoint_is_ipv4(&peer->inflow.arrival.flow.remote)))
 		return false;
 	if (peer->rx)
 		take_data(peer, receipt);

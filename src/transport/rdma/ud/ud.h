@@ -102,15 +102,16 @@ void rx_channel_enqueue(const struct ud_rx *rx, struct arrival *arrival,
 			const struct receipt *receipt, const uint8_t *bytes, uint32_t lost);
 
 /* Needs the receive lock. Hands over a whole datagram, after counting those lost before it. */
-static ALWAYS_INLINE void rx_channel_deliver(const struct ud_rx *rx, struct arrival *arrival,
+static ALWAYS_INLINE void rx_channel_deliver(const struct ud_rx *rx, struct inflow *inflow,
 					     const struct receipt *receipt, const uint8_t *bytes,
 					     uint32_t lost)
 {
 	const struct ud_header *header = &receipt->packet.header;
 
-	if (unlikely(lost || header->flags & (DATAGRAM_AFTER_KERNEL | DATAGRAM_MIRRORED)) ||
-	    !rx->sink->hand_over(rx->sink, arrival, bytes, header->size))
-		rx_channel_enqueue(rx, arrival, receipt, bytes, lost);
+	if (unlikely(lost || header->flags & DATAGRAM_AFTER_KERNEL) ||
+	    !rx->sink->hand_over(rx->sink, inflow, bytes, header->size,
+				 header->flags & DATAGRAM_MIRRORED))
+		rx_channel_enqueue(rx, &inflow->arrival, receipt, bytes, lost);
 }
 
 /* Needs the receive lock. */
@@ -164,11 +165,6 @@ void members_succeed(struct ud_rx *rx);
 bool members_are_serving(const struct ud_rx *rx);
 /* Leaves every group for NULL. */
 void member_leave(struct ud_rx *rx, const struct membership *membership);
-/* Needs the receive lock. Gives a group's whole datagram to its members on that UD port. */
-void members_deliver(const struct receipt *receipt, const struct flow *flow, const uint8_t *bytes,
-		     uint32_t lost);
-/* Needs the receive lock. Tells them that a sender goes on through the kernel. */
-void members_note_bypass(const struct ud_port *ud_port, const struct endpoint *group);
 
 /* group.c: for the worker, apart from the first. */
 bool group_is_address(const struct endpoint *endpoint);

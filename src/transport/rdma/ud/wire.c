@@ -9,7 +9,7 @@
 #define FIRST_UNPRIVILEGED_PORT 1024
 #define QP_NUM_LIMIT (UINT32_C(1) << 24)
 
-_Static_assert(sizeof(struct ud_greeting) == 84, "no padding, and within the 136 bytes of a reply");
+_Static_assert(sizeof(struct ud_greeting) == 88, "no padding, and within the 136 bytes of a reply");
 _Static_assert(sizeof(struct ud_header) == 32 && sizeof(struct ud_group) == 16, "no padding");
 _Static_assert((UD_MIN_MTU - sizeof(struct ud_header) - sizeof(struct ud_group)) *
 			       UD_MAX_FRAGMENTS >=

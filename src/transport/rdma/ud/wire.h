@@ -9,7 +9,7 @@
 #include "session/proof.h"
 #include "transport/datagram.h"
 
-#define UD_VERSION 5
+#define UD_VERSION 6
 #define UD_QUESTION_MAGIC UINT32_C(0x4c746853) /* "ShtL" */
 #define UD_ANSWER_MAGIC UINT32_C(0x41746853)   /* "ShtA" */
 #define UD_PACKET_MAGIC UINT16_C(0x5553)       /* "SU" */
@@ -42,6 +42,7 @@ struct ud_greeting {
 	struct endpoint source, destination;
 	uint32_t qp_num;
 	uint32_t mtu;
+	uint32_t cookie; /* in a question: tells apart the sockets that have this source */
 	uint8_t nonce[UD_NONCE_SIZE];
 	uint8_t proof[PROOF_SIZE];
 };
