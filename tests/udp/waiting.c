@@ -210,6 +210,36 @@ TEST_IN_C(DatagramThreads, SeveralReadersGetEachDatagramOnce)
 	CHECK_EQ(tally.sum, sent * (sent + 1) / 2);
 }
 
+static void *open_in_turn(void *argument)
+{
+	static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
+	struct pair pair;
+
+	pthread_mutex_lock(&turn);
+	pair = pair_fast(NET_IPV4);
+	pthread_mutex_unlock(&turn);
+	pthread_barrier_wait(argument);
+	pthread_mutex_lock(&turn);
+	pair_make_fast(&pair);
+	pthread_mutex_unlock(&turn);
+	/* The end of a thread may have the flows on this host set up again. */
+	pthread_barrier_wait(argument);
+	return NULL;
+}
+
+/* Beyond 32, threads share their queues on a device. */
+TEST_IN_C(DatagramThreads, FortyThreadsEachHaveAFastFlow)
+{
+	pthread_barrier_t all_open;
+	pthread_t threads[40];
+
+	pthread_barrier_init(&all_open, NULL, 40);
+	for (int i = 0; i < 40; i++)
+		CHECK_EQ(pthread_create(&threads[i], NULL, open_in_turn, &all_open), 0);
+	for (int i = 0; i < 40; i++)
+		CHECK_EQ(pthread_join(threads[i], NULL), 0);
+}
+
 TEST_IN_C(DatagramWaits, ATimeoutOrNonBlockingModeEndsAnEmptyReceive)
 {
 	struct pair pair = pair_fast(NET_IPV4);

@@ -126,7 +126,8 @@ static void check_no_common_line(void (*move_ten)(int fd), const int fds[2])
 
 static void begin_with_short_queues(void)
 {
-	case_restart_with("SHUNT_RDMA_SEND_DEPTH=16", "SHUNT_RDMA_TIMEOUT=60s", NULL);
+	case_restart_with("SHUNT_RDMA_SEND_DEPTH=16", "SHUNT_RDMA_TIMEOUT=60s",
+			  flow_rule_for_group(), NULL);
 	hosts_begin();
 	if (fabric_is_iwarp())
 		case_skip("Soft-iWARP cannot post while the process's memory is read-only");
@@ -172,9 +173,11 @@ static void *open_stream(void *fd)
 	return NULL;
 }
 
+static const char *destination = SERVER_ADDRESS;
+
 static void *open_flow(void *fd)
 {
-	struct flow_end flow = flow_open(SERVER_ADDRESS);
+	struct flow_end flow = flow_open(destination);
 
 	if (!is_server)
 		MUST(connect(flow.fd, (const struct sockaddr *)&flow.to, sizeof(flow.to)));
@@ -273,5 +276,17 @@ TEST_IN_C(Costs, SendersThatPassToOtherThreadsComeToWriteNoCommonCacheLine)
 
 TEST_IN_C(Costs, ReceiversThatPassToOtherThreadsComeToWriteNoCommonCacheLine)
 {
+	check_passed_on_share_nothing(open_flow, exchange_for_a_while, false);
+}
+
+TEST_IN_C(Costs, AGroupsSendersThatPassToOtherThreadsComeToWriteNoCommonCacheLine)
+{
+	destination = GROUP;
+	check_passed_on_share_nothing(open_flow, exchange_for_a_while, true);
+}
+
+TEST_IN_C(Costs, MembersThatPassToOtherThreadsComeToWriteNoCommonCacheLine)
+{
+	destination = GROUP;
 	check_passed_on_share_nothing(open_flow, exchange_for_a_while, false);
 }

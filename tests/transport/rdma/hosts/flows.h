@@ -4,6 +4,11 @@
 
 #include "transport/rdma/hosts/hosts.h"
 
+#define GROUP "239.192.2.1"
+
+/* Writes a rule that sends GROUP over RDMA alone. Returns the variable that names the file. */
+const char *flow_rule_for_group(void);
+
 /* Datagrams from guest b to guest a. */
 struct flow_end {
 	int fd;
@@ -11,7 +16,7 @@ struct flow_end {
 	uint64_t number;
 };
 
-/* Skips the case on iWARP. */
+/* Guest a joins a destination that is a group. Skips the case on iWARP. */
 struct flow_end flow_open(const char *destination);
 /* Moves one, and returns whether it went over RDMA at both ends. */
 bool flow_step(struct flow_end *flow, size_t size);

@@ -3,12 +3,10 @@
 #include <stdio.h>
 #include <unistd.h>
 
-#include "transport/rdma/hosts/hosts.h"
+#include "transport/rdma/hosts/flows.h"
 
 #define PLAIN_NETWORK "192.0.2"
 #define NETWORK "198.51.100"
-#define GROUP "239.192.2.1"
-#define SETTINGS_FILE "/run/shunt-networks.conf"
 #define DATAGRAM_SIZE 5000
 
 static int host_number(void)
@@ -25,12 +23,7 @@ static void take_apart(void)
 
 static void begin(void)
 {
-	FILE *file = fopen(SETTINGS_FILE, "we");
-
-	CHECK(file);
-	fputs("rules = ({ address = \"" GROUP "\"; path = \"rdma\"; mirror = false; });\n", file);
-	CHECK_EQ(fclose(file), 0);
-	case_restart_with("SHUNT_CONFIG=" SETTINGS_FILE,
+	case_restart_with(flow_rule_for_group(),
 			  "SHUNT_RDMA_PEERS=" PLAIN_NETWORK ".0/24," NETWORK ".0/24", NULL);
 	hosts_begin();
 	if (fabric_is_iwarp())
