@@ -58,6 +58,7 @@ EXTRA_DIST += tests/transport/rdma/instructions
 check_PROGRAMS += tests/counted
 tests_counted_CPPFLAGS = $(TEST_CPPFLAGS)
 tests_counted_SOURCES = tests/transport/rdma/counted.c \
+	tests/udp/pair.c tests/udp/pair.h tests/udp/rdma_group.c tests/udp/rdma_group.h \
 	tests/transport/rdma/stopped_clock.c tests/transport/rdma/stopped_clock.h
 tests_counted_LDADD = tests/libharness.a
 endif

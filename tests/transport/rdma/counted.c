@@ -1,4 +1,5 @@
 /* The sends and receives that tests/transport/rdma/instructions counts. */
+#include <fcntl.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,6 +9,7 @@
 
 #include "harness/harness.h"
 #include "transport/rdma/stopped_clock.h"
+#include "udp/rdma_group.h"
 
 #if __has_include(<valgrind/callgrind.h>)
 #include <valgrind/callgrind.h>
@@ -21,8 +23,13 @@
 #define SHORT_DELAY 5
 #define LONG_DELAY 100
 #define DELAY_UNIT_US 10000
+/* Until a member no longer awaits RDMA's copies of what only the kernel brought at first. */
+#define SETTLING_ROUNDS 100
 
-/* The first byte asks for a delay before the echo. The second says that its lease will last. */
+/*
+ * The first byte asks for a delay before the echo. The second says that its lease will last. The
+ * third counts, so that none is taken for the mirrored copy of another.
+ */
 static char message[64];
 
 /* The script knows these by name. */
@@ -52,6 +59,21 @@ __attribute__((noinline)) ssize_t counted_recv_late(int fd)
 }
 
 static bool is_udp;
+/* Or 0 for unicast. */
+static enum group_kind group_kind;
+
+/* One socket, except with groups. */
+struct duplex {
+	int in, out;
+};
+
+static int connect_to_group(uint32_t number, int member)
+{
+	const struct pair pair = pair_for(group_of(group_kind, number), member);
+
+	MUST(connect(pair.sender, &pair.to.any, pair.to.size));
+	return pair.sender;
+}
 
 /* Leaves the clock stopped if the datagram went over RDMA. */
 static bool send_on_lasting_lease(int fd)
@@ -66,31 +88,43 @@ static bool send_on_lasting_lease(int fd)
 	return false;
 }
 
-static void echo(uint16_t port)
+static struct duplex call_back(uint16_t port)
 {
 	const struct net_address address = net_address_for(NET_IPV4, port);
 	struct end end, other;
+	struct duplex duplex;
 
-	ends_init(&other, &end);
-	if (is_udp) {
-		end.fd = net_socket(NET_IPV4, SOCK_DGRAM);
-		MUST(connect(end.fd, &address.any, address.size));
-		MUST(send(end.fd, message, sizeof(message), 0));
-	} else {
+	if (!is_udp) {
+		ends_init(&other, &end);
 		end.fd = net_connect(NET_IPV4, port);
 		end_make_fast(&end, false);
+		return (struct duplex){ end.fd, end.fd };
 	}
+	if (group_kind) {
+		duplex.in = member_of(group_of(group_kind, 2), port);
+		duplex.out = connect_to_group(1, duplex.in);
+	} else {
+		duplex.in = duplex.out = net_socket(NET_IPV4, SOCK_DGRAM);
+		MUST(connect(duplex.out, &address.any, address.size));
+	}
+	MUST(send(duplex.out, message, sizeof(message), 0));
+	return duplex;
+}
+
+static void echo(struct duplex duplex)
+{
 	for (bool lasts = !is_udp;;) {
 		/* On a stopped clock, a spin would never look at the kernel's socket. */
-		while (is_udp && recv(end.fd, NULL, 0, MSG_PEEK | MSG_DONTWAIT) < 0)
+		while (is_udp && recv(duplex.in, NULL, 0, MSG_PEEK | MSG_DONTWAIT) < 0)
 			usleep(1000);
-		CHECK_EQ(recv(end.fd, message, sizeof(message), 0), sizeof(message));
+		CHECK_EQ(recv(duplex.in, message, sizeof(message), 0), sizeof(message));
 		usleep((useconds_t)message[0] * DELAY_UNIT_US);
 		message[1] = lasts;
-		if (lasts || !status_of(end.fd).fast_bytes_received)
-			CHECK_EQ(send(end.fd, message, sizeof(message), 0), sizeof(message));
+		message[2]++;
+		if (lasts || !status_of(duplex.in).fast_bytes_received)
+			CHECK_EQ(send(duplex.out, message, sizeof(message), 0), sizeof(message));
 		else
-			lasts = send_on_lasting_lease(end.fd);
+			lasts = send_on_lasting_lease(duplex.out);
 	}
 }
 
@@ -107,7 +141,7 @@ static pid_t start_echo(char **argv, uint16_t port)
 	return MUST(execl(argv[0], argv[0], argv[1], text, NULL));
 }
 
-static int open_stream(char **argv, pid_t *child)
+static struct duplex open_stream(char **argv, pid_t *child)
 {
 	const int listener = net_listen(NET_IPV4);
 	struct end end, other;
@@ -116,25 +150,31 @@ static int open_stream(char **argv, pid_t *child)
 	ends_init(&end, &other);
 	end.fd = net_accept(listener);
 	end_make_fast(&end, true);
-	return end.fd;
+	return (struct duplex){ end.fd, end.fd };
 }
 
-static int open_flow(char **argv, pid_t *child)
+static struct duplex open_flow(char **argv, pid_t *child)
 {
-	const int fd = net_socket(NET_IPV4, SOCK_DGRAM | SOCK_CLOEXEC);
+	const int in = group_kind ? member_of(group_of(group_kind, 1), 0)
+				  : net_socket(NET_IPV4, SOCK_DGRAM);
+	const int out = group_kind ? connect_to_group(2, in) : in;
 	struct net_address peer = { .size = sizeof(peer.storage) };
+	int settled = 0;
 
-	*child = start_echo(argv, net_bind(fd, NET_IPV4, 0));
-	MUST(recvfrom(fd, message, sizeof(message), 0, &peer.any, &peer.size));
-	MUST(connect(fd, &peer.any, peer.size));
+	MUST(fcntl(in, F_SETFD, FD_CLOEXEC));
+	MUST(fcntl(out, F_SETFD, FD_CLOEXEC));
+	*child = start_echo(argv, group_kind ? net_port(in) : net_bind(in, NET_IPV4, 0));
+	MUST(recvfrom(in, message, sizeof(message), 0, &peer.any, &peer.size));
+	if (!group_kind)
+		MUST(connect(out, &peer.any, peer.size));
 	for (bool lasts = false; !lasts; usleep(10000)) {
-		if (message[1])
-			lasts = send_on_lasting_lease(fd);
+		if (message[1] && (!group_kind || ++settled > SETTLING_ROUNDS))
+			lasts = send_on_lasting_lease(out);
 		else
-			MUST(send(fd, message, sizeof(message), 0));
-		MUST(recv(fd, message, sizeof(message), 0));
+			MUST(send(out, message, sizeof(message), 0));
+		MUST(recv(in, message, sizeof(message), 0));
 	}
-	return fd;
+	return (struct duplex){ in, out };
 }
 
 static void send_fast(int fd, char delay)
@@ -146,38 +186,44 @@ static void send_fast(int fd, char delay)
 	CHECK_EQ(status_of(fd).fast_bytes_sent - before, sizeof(message));
 }
 
-static void count(int fd)
+static void count(struct duplex duplex)
 {
 	if (!is_udp)
 		clock_stop();
 	/* Only now, since no lease would outlast the files that callgrind writes. */
 	CALLGRIND_START_INSTRUMENTATION;
 	/* This one does the last upkeep. */
-	CHECK_EQ(send(fd, message, sizeof(message), 0), sizeof(message));
-	CHECK_EQ(recv(fd, message, sizeof(message), 0), sizeof(message));
+	CHECK_EQ(send(duplex.out, message, sizeof(message), 0), sizeof(message));
+	CHECK_EQ(recv(duplex.in, message, sizeof(message), 0), sizeof(message));
 	for (int round = 0; round < ROUNDS; round++) {
-		send_fast(fd, round < ROUNDS / 2 ? SHORT_DELAY : LONG_DELAY);
-		CHECK_EQ(counted_recv_spinning(fd), sizeof(message));
+		send_fast(duplex.out, round < ROUNDS / 2 ? SHORT_DELAY : LONG_DELAY);
+		CHECK_EQ(counted_recv_spinning(duplex.in), sizeof(message));
 	}
-	for (int round = 0; round < ROUNDS; round++) {
+	for (int round = 0; round < 2 * ROUNDS; round++) {
+		/* While it sleeps, shunt-rdma would take a datagram's completion. */
+		const bool polls = is_udp || round >= ROUNDS;
+
 		/* Late enough that the send's own checks do not take the reply. */
-		send_fast(fd, 4 * SHORT_DELAY);
-		/* Otherwise shunt-rdma would take a datagram's completion first. */
-		while (counted_recv_late(fd) < 0)
-			usleep(is_udp ? 0 : 6 * SHORT_DELAY * DELAY_UNIT_US);
+		send_fast(duplex.out, 4 * SHORT_DELAY);
+		while (counted_recv_late(duplex.in) < 0)
+			usleep(polls ? 0 : 6 * SHORT_DELAY * DELAY_UNIT_US);
 	}
 	clock_restart();
 }
 
-/* counted tcp|udp */
+/* counted tcp|udp|group|mirrored */
 int main(int argc, char **argv)
 {
 	pid_t child;
 
 	CHECK(argc > 1);
-	is_udp = !strcmp(argv[1], "udp");
+	is_udp = strcmp(argv[1], "tcp") != 0;
+	if (!strcmp(argv[1], "group"))
+		group_kind = DIRECT;
+	if (!strcmp(argv[1], "mirrored"))
+		group_kind = MIRRORED;
 	if (argc > 2) {
-		echo((uint16_t)strtoul(argv[2], NULL, 10));
+		echo(call_back((uint16_t)strtoul(argv[2], NULL, 10)));
 		return 0;
 	}
 	count((is_udp ? open_flow : open_stream)(argv, &child));
