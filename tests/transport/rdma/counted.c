@@ -163,6 +163,8 @@ static struct duplex open_flow(char **argv, pid_t *child)
 
 	MUST(fcntl(in, F_SETFD, FD_CLOEXEC));
 	MUST(fcntl(out, F_SETFD, FD_CLOEXEC));
+	if (!strcmp(argv[1], "queued"))
+		net_set_option(in, SOL_IP, IP_RECVTTL, 1);
 	*child = start_echo(argv, group_kind ? net_port(in) : net_bind(in, NET_IPV4, 0));
 	MUST(recvfrom(in, message, sizeof(message), 0, &peer.any, &peer.size));
 	if (!group_kind)
@@ -211,7 +213,7 @@ static void count(struct duplex duplex)
 	clock_restart();
 }
 
-/* counted tcp|udp|group|mirrored */
+/* counted tcp|udp|group|mirrored|queued */
 int main(int argc, char **argv)
 {
 	pid_t child;
