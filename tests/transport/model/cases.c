@@ -1,11 +1,8 @@
 #include "transport/model/cases.h"
 
 #include <dlfcn.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-
-#define SETTINGS_FILE "/run/shunt-model.conf"
 
 struct model *the_model(void)
 {
@@ -22,14 +19,4 @@ bool model_is(const char *name)
 	const char *chosen = getenv("SHUNT_TEST_DEVICE");
 
 	return chosen && !strcmp(chosen, name);
-}
-
-void use_group_rule(void)
-{
-	FILE *file = fopen(SETTINGS_FILE, "we");
-
-	CHECK(file);
-	fputs("rules = ( { address = \"" GROUP "\"; path = \"rdma\"; mirror = false; } );\n", file);
-	fclose(file);
-	case_restart_with("SHUNT_CONFIG=" SETTINGS_FILE, NULL);
 }

@@ -5,13 +5,9 @@
 #include "transport/model/model.h"
 #include "transport/rdma/hosts/flows.h"
 
-#define GROUP "239.192.7.7"
 #define CLIENT_ADDRESS "192.0.2.2"
 
 /* Once Shunt has loaded it. */
 struct model *the_model(void);
 /* Of the one that it will load. */
 bool model_is(const char *name);
-
-/* Restarts the case with a rule that gives GROUP to RDMA alone. */
-void use_group_rule(void);

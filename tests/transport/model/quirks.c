@@ -132,7 +132,7 @@ TEST_IN_C(Device, SourceSpecificMemberHearsItsSenderAndAsksForNoOther)
 {
 	struct flow_end flow;
 
-	use_group_rule();
+	case_restart_with(flow_rule_for_group(), NULL);
 	hosts_begin();
 	flow = flow_open(GROUP);
 	join(&flow);

@@ -205,7 +205,7 @@ TEST_IN_C(Sizing, DatagramsAreSignalledSeldomAndABatchIsOneChain)
 	uint64_t signals, posts, start;
 	struct flow_end flow;
 
-	use_group_rule();
+	case_restart_with(flow_rule_for_group(), NULL);
 	hosts_begin();
 	flow = flow_open(GROUP);
 	if (is_server || model_is("bnxt_re")) {

@@ -178,9 +178,14 @@ static const char *destination = SERVER_ADDRESS;
 static void *open_flow(void *fd)
 {
 	struct flow_end flow = flow_open(destination);
+	const struct ip_mreq membership = { .imr_multiaddr = flow.to.sin_addr };
 
 	if (!is_server)
 		MUST(connect(flow.fd, (const struct sockaddr *)&flow.to, sizeof(flow.to)));
+	else if (IN_MULTICAST(ntohl(flow.to.sin_addr.s_addr)))
+		MUST(setsockopt(flow.fd, SOL_IP, IP_ADD_MEMBERSHIP, &membership,
+				sizeof(membership)));
+	hosts_meet();
 	flow_make_fast(&flow);
 	*(int *)fd = flow.fd;
 	return NULL;

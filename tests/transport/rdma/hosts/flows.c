@@ -1,7 +1,6 @@
 #include "transport/rdma/hosts/flows.h"
 
 #include <arpa/inet.h>
-#include <net/if.h>
 #include <stdio.h>
 #include <unistd.h>
 
@@ -19,14 +18,6 @@ const char *flow_rule_for_group(void)
 	return "SHUNT_CONFIG=" SETTINGS_FILE;
 }
 
-static void use_group(int fd, struct in_addr group)
-{
-	const struct ip_mreqn request = { group, .imr_ifindex = (int)if_nametoindex("eth0") };
-
-	MUST(setsockopt(fd, SOL_IP, is_server ? IP_ADD_MEMBERSHIP : IP_MULTICAST_IF, &request,
-			sizeof(request)));
-}
-
 struct flow_end flow_open(const char *destination)
 {
 	static uint16_t port = PORT;
@@ -39,8 +30,6 @@ struct flow_end flow_open(const char *destination)
 	net_set_timeout(flow.fd, SO_RCVTIMEO, 5000000);
 	if (is_server)
 		MUST(bind(flow.fd, (const struct sockaddr *)&any, sizeof(any)));
-	if (IN_MULTICAST(ntohl(flow.to.sin_addr.s_addr)))
-		use_group(flow.fd, flow.to.sin_addr);
 	hosts_meet();
 	return flow;
 }

@@ -4,7 +4,7 @@
 
 #include "transport/rdma/hosts/hosts.h"
 
-#define GROUP "239.192.2.1"
+#define GROUP "239.192.7.7"
 
 /* Writes a rule that sends GROUP over RDMA alone. Returns the variable that names the file. */
 const char *flow_rule_for_group(void);
@@ -16,7 +16,7 @@ struct flow_end {
 	uint64_t number;
 };
 
-/* Guest a joins a destination that is a group. Skips the case on iWARP. */
+/* Skips the case on iWARP. */
 struct flow_end flow_open(const char *destination);
 /* Moves one, and returns whether it went over RDMA at both ends. */
 bool flow_step(struct flow_end *flow, size_t size);
