@@ -57,7 +57,29 @@ static bool drop_queued_duplicate(struct dgram *dgram)
 	if (queued_pop(next))
 		dup_filter_note(receiver->dup_filter, receiver->chosen_hash,
 				next->record.flags & DATAGRAM_FROM_KERNEL);
+	if (!(next->record.flags & DATAGRAM_FROM_KERNEL))
+		receiver->copies.yields = MAX_TURNS;
 	return true;
+}
+
+/*
+ * What was dropped may have been a repeat of one that RDMA never carried. Then the kernel has it,
+ * ahead of its copy of the one that is queued next.
+ */
+static NOINLINE enum choice weigh_repeat(struct dgram *dgram)
+{
+	struct dgram_receiver *receiver = &dgram->receiver;
+	const uint64_t hash = receiver->chosen_hash;
+
+	if (receiver->next.record.flags & DATAGRAM_FROM_KERNEL)
+		return CHOICE_QUEUE;
+	if (--receiver->copies.yields && copies_purge(dgram) && receiver->chosen_hash != hash) {
+		socket_watch_doubt(&dgram->watch, POLLIN);
+		return CHOICE_KERNEL;
+	}
+	receiver->copies.yields = 0;
+	receiver->chosen_hash = hash;
+	return CHOICE_QUEUE;
 }
 
 long dgram_keep_error(struct dgram *dgram, long result)
@@ -193,9 +215,7 @@ static ALWAYS_INLINE bool kernel_matters(struct dgram *dgram, bool queued)
 	if (unlikely(follows_kernel(&receiver->next) || receiver->kernel_owed))
 		return true;
 	if (unlikely(kernel_has_copies(dgram)))
-		return copies_crowd_kernel(dgram) ||
-		       (receiver->since_kernel >= DUP_SLOTS &&
-			receiver->copies.plain_until > receiver->copies.last_fast);
+		return copies_are_urgent(dgram);
 	return receiver->kernel_turn && socket_watch_suspects(&dgram->watch, POLLIN) &&
 	       !(receiver->next.record.flags & DATAGRAM_TIMED &&
 		 receiver->next.record.time < receiver->kernel_time);
@@ -215,9 +235,10 @@ static ALWAYS_INLINE enum choice choose_afresh(struct dgram *dgram)
 			if (choice == CHOICE_QUEUE && follows_kernel(next))
 				continue;
 		}
-		if (likely(choice != CHOICE_QUEUE || !is_mirrored(dgram, next)) ||
-		    !drop_queued_duplicate(dgram))
+		if (likely(choice != CHOICE_QUEUE || !is_mirrored(dgram, next)))
 			return choice;
+		if (!drop_queued_duplicate(dgram))
+			return dgram->receiver.copies.yields ? weigh_repeat(dgram) : choice;
 	}
 	give_up(dgram);
 	return CHOICE_NONE;

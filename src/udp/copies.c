@@ -185,14 +185,15 @@ static void read_batch(struct dgram *dgram, bool has_backlog)
 	receiver->copies.charge = receiver->copies.waiting_since = receiver->since_kernel = 0;
 }
 
-/* A batch would get unicast out of order with its own fast path. */
+/* A batch is queued behind what fast paths have brought, and unicast may have to precede that. */
 static bool may_batch(const struct dgram *dgram)
 {
 	const struct dgram_receiver *receiver = &dgram->receiver;
 
 	return !dgram->side[RX].blockers && dgram->watch.active && !receiver->kernel_owed &&
 	       !receiver->rx_channels[CHANNEL_LOCAL] && !receiver->rx_channels[CHANNEL_FABRIC] &&
-	       !receiver->local.samples_left && !dgram->options.value[DGRAM_GRO] &&
+	       !receiver->copies.yields && !receiver->local.samples_left &&
+	       !dgram->options.value[DGRAM_GRO] &&
 	       !(receiver->local.subscriber && receiver->local.subscriber->count);
 }
 
@@ -211,9 +212,17 @@ uint64_t copies_deadline(const struct dgram *dgram)
 		       : FOREVER;
 }
 
-bool copies_crowd_kernel(const struct dgram *dgram)
+static bool crowd_kernel(const struct dgram *dgram)
 {
 	return dgram->receiver.copies.charge >= load_relaxed(&dgram->sink.capacity) / 4 * 3;
+}
+
+bool copies_are_urgent(const struct dgram *dgram)
+{
+	const struct dgram_receiver *receiver = &dgram->receiver;
+
+	return crowd_kernel(dgram) || (receiver->since_kernel >= DUP_SLOTS &&
+				       receiver->copies.plain_until > receiver->copies.last_fast);
 }
 
 static bool may_wait(struct dgram *dgram, uint64_t now)
@@ -225,7 +234,7 @@ static bool may_wait(struct dgram *dgram, uint64_t now)
 		copies->waiting_since = now;
 	/* While RDMA owes a datagram, it may be losing more. */
 	return dup_filter_owed(dup_filter, true) < COPIES_PER_CALL &&
-	       !dup_filter_owed(dup_filter, false) && !copies_crowd_kernel(dgram) &&
+	       !dup_filter_owed(dup_filter, false) && !crowd_kernel(dgram) &&
 	       now < copies_deadline(dgram) && now < copies->last_fast + LONGEST_DELAY &&
 	       now >= copies->plain_until;
 }
@@ -243,6 +252,9 @@ bool copies_allow_direct_read(struct dgram *dgram)
 
 	copies_note_deferred(dgram);
 	dup_filter->deferred.time = now;
+	/* A reader that never has to wait would not hear of them. */
+	if (copies_are_urgent(dgram))
+		socket_watch_doubt(&dgram->watch, POLLIN);
 	if (is_overdue(dup_filter, false, now) || is_overdue(dup_filter, true, now))
 		return false;
 	return !socket_watch_suspects(&dgram->watch, POLLIN) ||

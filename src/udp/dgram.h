@@ -63,6 +63,9 @@ struct copies {
 	uint64_t last_fast, plain_until;
 	uint64_t waiting_since; /* 0 unless the kernel's input is being left to wait */
 	uint64_t charge;	/* what they take of its buffer, roughly */
+	/* After one of RDMA's was dropped: how many of the kernel's may still go before the next.
+	 */
+	uint32_t yields;
 };
 
 /* See local_groups.c. */

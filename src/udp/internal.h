@@ -135,8 +135,8 @@ bool copies_purge(struct dgram *dgram);
 bool copies_settle(struct dgram *dgram, bool has_backlog);
 /* Whether RDMA brings datagrams from every source that the kernel does. */
 bool copies_explain_all(const struct dgram *dgram);
-/* Whether they cannot be left until the backlog has been read. */
-bool copies_crowd_kernel(const struct dgram *dgram);
+/* Whether the kernel has to be read, however much RDMA brings. */
+bool copies_are_urgent(const struct dgram *dgram);
 /* When copies_settle() will leave them no longer, on the coarse clock, or FOREVER. */
 uint64_t copies_deadline(const struct dgram *dgram);
 

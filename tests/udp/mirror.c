@@ -1,4 +1,5 @@
 /* A group over RDMA whose datagrams the kernel carries too. */
+#include <linux/sock_diag.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -122,6 +123,58 @@ TEST_IN_C(Multicast, WhatAWaitingReadTookIsNotRepeatedAfterAnExec)
 		case_restart_with("MEMBER=1", NULL);
 	}
 	check_silence(100);
+}
+
+static uint32_t kernel_memory(int fd, int entry)
+{
+	uint32_t memory[SK_MEMINFO_VARS];
+	socklen_t size = sizeof(memory);
+
+	CHECK_EQ(KERNEL_CALL(SYS_getsockopt, fd, SOL_SOCKET, SO_MEMINFO, memory, &size), 0);
+	return memory[entry];
+}
+
+TEST_IN_C(Multicast, CopiesDoNotFillTheBufferOfAReaderThatNeverWaits)
+{
+	struct pair feed = settle(feed_of(MIRRORED));
+
+	net_set_option(feed.receiver, SOL_SOCKET, SO_RCVBUF, 8192);
+	keep_up(&feed);
+	for (int i = 0; i < 1000; i++) {
+		const uint32_t before = kernel_memory(feed.receiver, SK_MEMINFO_RMEM_ALLOC);
+
+		pair_send(&feed, 1000);
+		while (kernel_memory(feed.receiver, SK_MEMINFO_RMEM_ALLOC) == before)
+			CHECK_EQ(kernel_memory(feed.receiver, SK_MEMINFO_DROPS), 0);
+		pair_receive(&feed, 1000);
+	}
+}
+
+static void expect_text(int fd, const char *text)
+{
+	char got[8] = "";
+
+	MUST(recv(fd, got, sizeof(got) - 1, 0));
+	if (strcmp(got, text) != 0)
+		CASE_FAIL("got %s, not %s", got, text);
+}
+
+/* RDMA's copy of the repeat looks like a late copy of the first. */
+TEST_IN_C(Multicast, ARepeatOfWhatTheKernelAloneBroughtKeepsItsPlace)
+{
+	struct pair feed = settle(feed_of(MIRRORED));
+
+	for (int round = 0; round < 4; round++) {
+		KERNEL_CALL(SYS_sendto, feed.sender, "beat", 4, 0, &feed.to.any, feed.to.size);
+		expect_text(feed.receiver, "beat");
+		CHECK_EQ(sendto(feed.sender, "beat", 4, 0, &feed.to.any, feed.to.size), 4);
+		pair_send(&feed, SMALL);
+		if (round % 2)
+			await_arrivals();
+		expect_text(feed.receiver, "beat");
+		pair_receive(&feed, SMALL);
+		feed = settle(feed);
+	}
 }
 
 static void count_calls_on(int fd)
