@@ -57,14 +57,16 @@ static bool drop_queued_duplicate(struct dgram *dgram)
 	if (queued_pop(next))
 		dup_filter_note(receiver->dup_filter, receiver->chosen_hash,
 				next->record.flags & DATAGRAM_FROM_KERNEL);
-	if (!(next->record.flags & DATAGRAM_FROM_KERNEL))
-		receiver->copies.yields = MAX_TURNS;
+	if (!(next->record.flags & DATAGRAM_FROM_KERNEL)) {
+		receiver->copies.checks_left = MAX_TURNS;
+		receiver->copies.has_matched = false;
+	}
 	return true;
 }
 
 /*
- * What was dropped may have been a repeat of one that RDMA never carried. Then the kernel has it,
- * ahead of its copy of the one that is queued next.
+ * A duplicate of RDMA's may really have been a repeat of what only the kernel carried. Then the
+ * kernel's copy of it has to keep its place, so the kernel's order holds until that queue is empty.
  */
 static NOINLINE enum choice weigh_repeat(struct dgram *dgram)
 {
@@ -73,12 +75,15 @@ static NOINLINE enum choice weigh_repeat(struct dgram *dgram)
 
 	if (receiver->next.record.flags & DATAGRAM_FROM_KERNEL)
 		return CHOICE_QUEUE;
-	if (--receiver->copies.yields && copies_purge(dgram) && receiver->chosen_hash != hash) {
-		socket_watch_doubt(&dgram->watch, POLLIN);
-		return CHOICE_KERNEL;
+	if (!--receiver->copies.checks_left || !copies_purge(dgram)) {
+		receiver->copies.checks_left = 0;
+		receiver->chosen_hash = hash;
+		return CHOICE_QUEUE;
 	}
-	receiver->copies.yields = 0;
-	receiver->chosen_hash = hash;
+	socket_watch_doubt(&dgram->watch, POLLIN);
+	if (receiver->chosen_hash != hash)
+		return CHOICE_KERNEL;
+	receiver->copies.has_matched = true;
 	return CHOICE_QUEUE;
 }
 
@@ -191,6 +196,8 @@ static NOINLINE enum choice weigh_kernel(struct dgram *dgram, bool queued)
 	receiver->drops_are_stale =
 		waiting && dgram->options.value[DGRAM_RXQ_OVFL] && !receiver->dup_filter;
 	if (!waiting) {
+		if (receiver->copies.has_matched)
+			receiver->copies.checks_left = 0;
 		receiver->kernel_time = receiver->kernel_owed = 0;
 		return queued ? CHOICE_QUEUE : CHOICE_NONE;
 	}
@@ -238,7 +245,7 @@ static ALWAYS_INLINE enum choice choose_afresh(struct dgram *dgram)
 		if (likely(choice != CHOICE_QUEUE || !is_mirrored(dgram, next)))
 			return choice;
 		if (!drop_queued_duplicate(dgram))
-			return dgram->receiver.copies.yields ? weigh_repeat(dgram) : choice;
+			return dgram->receiver.copies.checks_left ? weigh_repeat(dgram) : choice;
 	}
 	give_up(dgram);
 	return CHOICE_NONE;

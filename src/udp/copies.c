@@ -192,7 +192,7 @@ static bool may_batch(const struct dgram *dgram)
 
 	return !dgram->side[RX].blockers && dgram->watch.active && !receiver->kernel_owed &&
 	       !receiver->rx_channels[CHANNEL_LOCAL] && !receiver->rx_channels[CHANNEL_FABRIC] &&
-	       !receiver->copies.yields && !receiver->local.samples_left &&
+	       !receiver->copies.checks_left && !receiver->local.samples_left &&
 	       !dgram->options.value[DGRAM_GRO] &&
 	       !(receiver->local.subscriber && receiver->local.subscriber->count);
 }

@@ -63,9 +63,9 @@ struct copies {
 	uint64_t last_fast, plain_until;
 	uint64_t waiting_since; /* 0 unless the kernel's input is being left to wait */
 	uint64_t charge;	/* what they take of its buffer, roughly */
-	/* After one of RDMA's was dropped: how many of the kernel's may still go before the next.
-	 */
-	uint32_t yields;
+	/* See weigh_repeat(): how many more datagrams are held against the kernel's next. */
+	uint32_t checks_left;
+	bool has_matched; /* one has, since RDMA's last duplicate */
 };
 
 /* See local_groups.c. */

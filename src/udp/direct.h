@@ -54,8 +54,8 @@ static ALWAYS_INLINE bool direct_read_take(struct direct_read *read, const struc
 /* While RDMA owes none, none that it brings can be a duplicate. */
 static inline bool takes_mirrored(const struct dgram_receiver *receiver)
 {
-	return receiver->dup_filter && !receiver->ignores_mirrored && !receiver->copies.yields &&
-	       !dup_filter_owed(receiver->dup_filter, false);
+	return receiver->dup_filter && !receiver->ignores_mirrored &&
+	       !receiver->copies.checks_left && !dup_filter_owed(receiver->dup_filter, false);
 }
 
 /*

@@ -165,13 +165,17 @@ TEST_IN_C(Multicast, ARepeatOfWhatTheKernelAloneBroughtKeepsItsPlace)
 	struct pair feed = settle(feed_of(MIRRORED));
 
 	for (int round = 0; round < 4; round++) {
-		KERNEL_CALL(SYS_sendto, feed.sender, "beat", 4, 0, &feed.to.any, feed.to.size);
-		expect_text(feed.receiver, "beat");
-		CHECK_EQ(sendto(feed.sender, "beat", 4, 0, &feed.to.any, feed.to.size), 4);
+		const char beat[] = { 'b', 'e', 'a', (char)('0' + round), 0 };
+
+		KERNEL_CALL(SYS_sendto, feed.sender, beat, 4, 0, &feed.to.any, feed.to.size);
+		expect_text(feed.receiver, beat);
+		for (int i = 0; i <= round / 2; i++)
+			CHECK_EQ(sendto(feed.sender, beat, 4, 0, &feed.to.any, feed.to.size), 4);
 		pair_send(&feed, SMALL);
 		if (round % 2)
 			await_arrivals();
-		expect_text(feed.receiver, "beat");
+		for (int i = 0; i <= round / 2; i++)
+			expect_text(feed.receiver, beat);
 		pair_receive(&feed, SMALL);
 		feed = settle(feed);
 	}
