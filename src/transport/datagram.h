@@ -23,6 +23,8 @@
 #define DATAGRAM_MAX_BATCH 64
 /* No tx channel sends for longer than this to a socket that is gone or no longer admits it. */
 #define DATAGRAM_LEASE (200 * MILLISECOND)
+/* A NIC is quicker than two kernels, so the last datagram on the kernel gets a head start. */
+#define HEAD_START (200 * MICROSECOND)
 
 struct dgram_ring;
 

@@ -72,9 +72,14 @@ static NOINLINE enum choice weigh_repeat(struct dgram *dgram)
 {
 	struct dgram_receiver *receiver = &dgram->receiver;
 	const uint64_t hash = receiver->chosen_hash;
+	struct pollfd input = { .fd = dgram_fd(dgram), .events = POLLIN };
+	struct timespec patience = clock_to_timespec(HEAD_START);
 
 	if (receiver->next.record.flags & DATAGRAM_FROM_KERNEL)
 		return CHOICE_QUEUE;
+	/* It, or else this one's copy, may still be on its way. */
+	if (!receiver->copies.has_matched)
+		sys_call(SYS_ppoll, &input, 1, &patience, NULL, SYS_SIGSET_SIZE);
 	if (!--receiver->copies.checks_left || !copies_purge(dgram)) {
 		receiver->copies.checks_left = 0;
 		receiver->chosen_hash = hash;

@@ -6,9 +6,6 @@
 #include "transport/rdma/ud/request.h"
 #include "transport/rdma/ud/table.h"
 
-/* A NIC is quicker than two kernels, so the last datagram on the kernel gets a head start. */
-#define HEAD_START (200 * MICROSECOND)
-
 struct listener;
 
 struct ud_rx {
