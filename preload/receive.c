@@ -127,8 +127,7 @@ static NOINLINE ssize_t recv_stream(int fd, void *buffer, size_t size, int flags
 			 REAL(recv)(fd, buffer, size, flags));
 }
 
-/* It has no frame, and each of the two only what it needs, since the bytes wait for every return.
- */
+/* Two functions with small frames, since the bytes wait for every return. */
 static NOINLINE ssize_t recv_fully(int fd, void *buffer, size_t size, int flags)
 {
 	struct tcp *tcp = tcp_peek(fd);
