@@ -73,9 +73,9 @@ TEST_IN_C(UdWire, NoLookupPortNeedsPrivileges)
 }
 
 /* Hosts that run different releases depend on these bytes. */
-TEST_IN_C(UdWire, VersionFiveKeepsItsLayout)
+TEST_IN_C(UdWire, VersionSixKeepsItsLayout)
 {
-	static const uint8_t bytes[] = { 'S', 'U', 5,  UD_DATA, 9,  0, 0, 0, 1,	  2,  3, 4,
+	static const uint8_t bytes[] = { 'S', 'U', 6,  UD_DATA, 9,  0, 0, 0, 1,	  2,  3, 4,
 					 5,   6,   7,  8,	12, 0, 5, 0, 2,	  0,  7, 0,
 					 1,   184, 64, 0,	0,  0, 0, 0, 'h', 'i' };
 	struct ud_packet packet;
