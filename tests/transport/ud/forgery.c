@@ -248,6 +248,39 @@ TEST_IN_C(UdForgery, AGroupPacketMustProveItsKeySourceAndGroup)
 	CHECK_EQ(mailbox->lost, 0);
 }
 
+static void speak(struct stranger *stranger, struct mailbox *mailbox, uint32_t nonce,
+		  uint32_t number)
+{
+	struct group_packet packet =
+		group_packet_for(request_to(endpoint_group(0), SOURCE_PORT).flow, number);
+
+	packet.group.nonce = nonce;
+	packet.header.token = ud_group_token(&packet.group);
+	stranger_send(stranger, &packet, GROUP_SIZE);
+	mailbox_expect(mailbox, number, SIZE);
+}
+
+TEST_IN_C(UdGroup, ACrowdOfSendersDisplacesOnlyTheSilent)
+{
+	const uint32_t silent = 1, busy = 2, remembered = 4096;
+	struct stranger *stranger = stranger_new();
+	struct mailbox *mailbox = mailbox_join(endpoint_group(0));
+	uint32_t number = 0;
+
+	stranger_join(stranger, endpoint_group(0));
+	speak(stranger, mailbox, silent, 0);
+	speak(stranger, mailbox, busy, number++);
+	for (uint32_t nonce = busy + 1; nonce <= remembered + 1; nonce++)
+		speak(stranger, mailbox, nonce, 0);
+	speak(stranger, mailbox, busy, number++);
+	speak(stranger, mailbox, remembered + 2, 0);
+	CHECK_EQ(own_share()->speaker_count, remembered);
+	speak(stranger, mailbox, busy, number + 3);
+	CHECK_EQ(mailbox->lost, 3);
+	speak(stranger, mailbox, silent, 9);
+	CHECK_EQ(mailbox->lost, 3);
+}
+
 TEST_IN_C(UdGroup, PacketsCarryTheSocketsClassAndHopLimit)
 {
 	struct tx_channel_request request = request_to(endpoint_group(0), SOURCE_PORT);
