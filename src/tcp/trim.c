@@ -69,6 +69,8 @@ static void expire(struct timer *timer)
 
 		if (review_ring(stream, TX) || rx_is_busy)
 			stream_watch_idleness(stream);
+		else
+			stream->next_upkeep = 0; /* the very next bytes have to start it again */
 	}
 	stream_unlock(stream);
 }

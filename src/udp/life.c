@@ -138,7 +138,10 @@ static void trim(struct timer *timer)
 		queue_for_each(ring, &dgram->queue)
 			idle &= dgram_ring_trim(ring);
 		lock_drop(&dgram->sink_lock);
-		if (!idle)
+		/* The very next datagram has to start the timer again. */
+		if (idle)
+			dgram_want_upkeep(dgram);
+		else
 			timer_start(timer, trim);
 	}
 	dgram_unlock(dgram);

@@ -67,6 +67,9 @@ static void set_state(struct dgram *dgram, struct route *route, enum route_state
 		(uint32_t)(state != ROUTE_KERNEL) - (route->state != ROUTE_KERNEL);
 	sender->ready_count += (uint32_t)ready - was_ready;
 	route->state = state;
+	/* It starts the timer that gives the ring's pages back. */
+	if (ready && !was_ready)
+		dgram_want_upkeep(dgram);
 	if (ready != was_ready && (ready || !sender->ready_count))
 		dgram_set_path(dgram, TX, ready ? route->transport->path : PATH_KERNEL);
 }

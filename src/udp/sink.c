@@ -225,6 +225,7 @@ struct dgram_ring *sink_own_ring(struct dgram *dgram)
 		atomic_fetch_or(&ring->control->tail, RING_ARMED);
 		queue_add(&dgram->queue, ring, QUEUE_MAX_RINGS);
 		queue_advise(&dgram->queue, load_relaxed(&dgram->sink.capacity), true);
+		dgram_want_upkeep(dgram);
 	}
 	dgram->receiver.own_ring = ring;
 	return ring;

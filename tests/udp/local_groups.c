@@ -414,6 +414,17 @@ TEST_IN_C(ShmGroup, WithoutAMirrorTheKernelSendsNothingYetEveryMemberUnderShuntH
 	group_omit_copies(members, 2);
 }
 
+static void check_burst_is_given_back(struct pair *feed)
+{
+	for (int i = 0; i < 50; i++)
+		pair_send(feed, 1400);
+	for (int i = 0; i < 50; i++)
+		pair_receive(feed, 1400);
+	while (rings_resident() > 32 * 1024)
+		CHECK_EQ(poll(&(struct pollfd){ feed->receiver, POLLIN, 0 }, 1, 100), 0);
+	pair_exchange_fast(feed, SMALL);
+}
+
 TEST_IN_C(ShmGroup, AnIdleRingIsGivenBack)
 {
 	struct pair feed;
@@ -423,11 +434,15 @@ TEST_IN_C(ShmGroup, AnIdleRingIsGivenBack)
 	for (int i = 0; i < 1000; i++)
 		pair_exchange(&feed, 1400);
 	CHECK(rings_resident() <= 32 * 1024);
-	for (int i = 0; i < 50; i++)
-		pair_send(&feed, 1400);
-	for (int i = 0; i < 50; i++)
-		pair_receive(&feed, 1400);
-	while (rings_resident() > 32 * 1024)
-		CHECK_EQ(poll(&(struct pollfd){ feed.receiver, POLLIN, 0 }, 1, 100), 0);
-	pair_exchange_fast(&feed, SMALL);
+	check_burst_is_given_back(&feed);
+}
+
+/* All of it lies between two upkeeps of the sender's. */
+TEST_IN_C(ShmGroup, ABurstRightAfterTheUpgradeIsGivenBack)
+{
+	struct pair feed;
+
+	group_set_up(NULL);
+	feed = group_open_fast(NET_IPV4);
+	check_burst_is_given_back(&feed);
 }
