@@ -17,6 +17,8 @@
 /* How long a thread sleeps at a time when it is short of the descriptors that would wake it. */
 #define BLIND_SLEEP MILLISECOND
 #define MAX_SPARE_WAKERS 8
+/* A debugger may have stopped a sleeper. */
+#define LONGEST_WAKING (5 * SECOND)
 
 enum {
 	AWAKE,
@@ -82,6 +84,8 @@ void sleeper_leave(struct sleeper *sleeper)
 
 	this_thread.wake = NULL;
 	sleeper->joined = false;
+	/* It may have been cancelled there. */
+	sleeper->poll_steps = 0;
 	leave_reactor(sleeper);
 	lock_take(&sleepers_lock);
 	list_remove(&sleeper->node);
@@ -191,6 +195,7 @@ static int sleep_in_poll(struct sleeper *sleeper, struct pollfd *fds, size_t cou
 {
 	struct pollfd *waker = &fds[count], *reactor = &fds[count + 1];
 	uint64_t wakes;
+	bool sleeps;
 	int ready;
 
 	if (!sleeper->waker)
@@ -199,9 +204,12 @@ static int sleep_in_poll(struct sleeper *sleeper, struct pollfd *fds, size_t cou
 				  .events = POLLIN };
 	if (waker->fd < 0)
 		deadline = min_u64(deadline, clock_now() + BLIND_SLEEP);
-	if (!fall_asleep(sleeper, ASLEEP_IN_POLL))
+	sleeper->poll_steps++;
+	sleeps = fall_asleep(sleeper, ASLEEP_IN_POLL);
+	ready = sleeps ? poll_until(sleeper, fds, count + SLEEP_EXTRA_FDS, deadline, mask) : 0;
+	sleeper->poll_steps++;
+	if (!sleeps)
 		return 0;
-	ready = poll_until(sleeper, fds, count + SLEEP_EXTRA_FDS, deadline, mask);
 	/* Awake again, so that the reactor's handlers do not spend a system call on waking us. */
 	atomic_store(&sleeper->state, WOKEN);
 	if (ready < 0 && ready != -EINTR) {
@@ -272,9 +280,20 @@ void sleepers_close_spares(void)
 
 void sleepers_wake_all(void)
 {
+	const uint64_t deadline = clock_now() + LONGEST_WAKING;
+
 	lock_take(&sleepers_lock);
 	list_for_each(node, &sleepers)
 		sleeper_wake(container_of(node, struct sleeper, node));
+	list_for_each(node, &sleepers) {
+		const struct sleeper *sleeper = container_of(node, struct sleeper, node);
+		const uint32_t steps = sleeper->poll_steps;
+
+		/* One that has gone back to sleep has the new numbers. */
+		while (steps % 2 && sleeper->poll_steps == steps && sleeper->state == WOKEN &&
+		       clock_now() < deadline)
+			sys_sleep(20 * MICROSECOND);
+	}
 	lock_drop(&sleepers_lock);
 }
 

@@ -16,6 +16,7 @@
 struct sleeper {
 	struct list node;
 	_Atomic int state;
+	_Atomic uint32_t poll_steps; /* odd while it may be in ppoll */
 	struct waker *waker;
 	/* Unlike the node, which its neighbours change, these are the thread's own. */
 	bool joined, in_reactor;
@@ -46,5 +47,8 @@ void sleeper_wake(struct sleeper *sleeper);
 void sleepers_tend_timers(void);
 /* Closes the descriptors that are kept for later sleepers. */
 void sleepers_close_spares(void);
-/* Makes all sleepers take up Shunt's descriptors afresh, after one has moved. */
+/*
+ * Makes all sleepers take up Shunt's descriptors afresh, after one has moved. Returns once they are
+ * done with the old number: ppoll looks its numbers up again when it wakes, and could sleep on.
+ */
 void sleepers_wake_all(void);

@@ -1,4 +1,6 @@
 /* Descriptors that change while other threads use them. */
+#include <sched.h>
+#include <sys/resource.h>
 #include <sys/uio.h>
 
 #include <atomic>
@@ -7,6 +9,41 @@
 
 namespace
 {
+using DescriptorsTakenFromShunt = Fast;
+
+/* The sleeper has to wait for this CPU, and so wakes only when all the numbers have changed. */
+TEST_F(DescriptorsTakenFromShunt, LeaveNoThreadAsleepOnThem)
+{
+	cpu_set_t one;
+	int quiet[2];
+
+	CPU_ZERO(&one);
+	CPU_SET(sched_getcpu(), &one);
+	MUST(sched_setaffinity(0, sizeof(one), &one));
+	MUST(pipe(quiet));
+
+	Thread reader([&] {
+		const sched_param none = {};
+
+		MUST(sched_setscheduler(0, SCHED_IDLE, &none));
+		end_receive(&server, 1);
+	});
+	std::vector<int> hidden;
+	rlimit limit{};
+
+	reader.await_blocked();
+	MUST(getrlimit(RLIMIT_NOFILE, &limit));
+	for (int fd = 0; fd < (int)std::min<rlim_t>(limit.rlim_cur, 8192); fd++)
+		if (KERNEL_CALL(SYS_fcntl, fd, F_GETFD) >= 0 && fcntl(fd, F_GETFD) < 0)
+			hidden.push_back(fd);
+	if (hidden.empty() && test_has_shunt())
+		case_skip("Shunt's descriptors lie above the limit");
+	for (const int fd : hidden)
+		MUST(dup2(quiet[0], fd));
+	reader.await_blocked();
+	end_send(&client, 1);
+}
+
 /* One thread changes descriptors without pause, while another uses them. */
 class DescriptorsRace : public Fast
 {
