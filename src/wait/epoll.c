@@ -292,8 +292,10 @@ static ALWAYS_INLINE int change(struct epoll_item *item, const struct epoll_even
 	if (unlikely(item_must_publish(item)))
 		return register_published(item, operation, event);
 	if (unlikely(in_kernel)) {
-		const int error = set_tell_kernel(item->set, EPOLL_CTL_DEL, item->fd, NULL);
+		int error;
 
+		set_recall_waiters(item->set);
+		error = set_tell_kernel(item->set, EPOLL_CTL_DEL, item->fd, NULL);
 		if (error)
 			return error;
 		set_note_change(item->set);
@@ -455,7 +457,7 @@ static void take_over(struct epoll_item *item)
 {
 	if (item->set->handed_off || item_must_publish(item))
 		manage_published(item, item->event);
-	else
+	else if (set_recall_waiters(item->set))
 		take_from_kernel(item);
 }
 

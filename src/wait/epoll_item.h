@@ -82,7 +82,9 @@ static inline void set_review_managed(struct epoll_set *set)
 
 /* epoll_kick.c */
 /* Gets threads out of the real epoll_wait, which would not tell them of managed items. */
-void set_kick(struct epoll_set *set);
+bool set_kick(struct epoll_set *set);
+/* Before an item leaves the kernel's set. If false it must stay, since they would miss it. */
+bool set_recall_waiters(struct epoll_set *set);
 /* Wakes one waiter, even in another process. */
 void set_nudge(struct epoll_set *set);
 void set_end_kick(struct epoll_set *set);

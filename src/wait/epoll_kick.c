@@ -39,13 +39,24 @@ void set_nudge(struct epoll_set *set)
 		add_kick(set, EPOLLIN | EPOLLONESHOT);
 }
 
-void set_kick(struct epoll_set *set)
+bool set_kick(struct epoll_set *set)
 {
-	if (set->kicked_until || !pollable_is_pinned(&set->pollable, RX) || add_kick(set, EPOLLIN))
-		return;
+	if (set->kicked_until || !pollable_is_pinned(&set->pollable, RX))
+		return true;
+	if (add_kick(set, EPOLLIN))
+		return false;
 	set->kicked_until = clock_coarse() + KICK_TIMEOUT;
 	/* Its last managed item may have gone again already. */
 	atomic_store(&set->pollable.managed, true);
+	return true;
+}
+
+bool set_recall_waiters(struct epoll_set *set)
+{
+	if (atomic_exchange(&set->pollable.managed, true) || set_kick(set))
+		return true;
+	set_review_managed(set);
+	return false;
 }
 
 void set_forget_kick(struct epoll_set *set)

@@ -432,6 +432,46 @@ TEST_F(Threads, ManyPairsLoseNoWakeUp)
 		});
 }
 
+int watched_set, watched_member;
+std::atomic<int> refusals, gaps;
+
+/* The eventfd is to get threads out of the real epoll_wait, which until then must see the socket.
+ */
+int refuse_eventfd(const seccomp_data *)
+{
+	epoll_event event = { EPOLLIN, {} };
+
+	refusals++;
+	gaps += KERNEL_CALL(SYS_epoll_ctl, watched_set, EPOLL_CTL_MOD, watched_member, &event) != 0;
+	return EMFILE;
+}
+
+TEST(ShmThreads, AnUpgradeHidesNoEventFromAWaitThatHasBegun)
+{
+	const long call = SYS_eventfd2;
+	const Epoll set;
+	call_filter filter;
+	end a, b;
+
+	ends_connect(&a, &b);
+	set.add(b.fd, EPOLLIN);
+	watched_set = set.fd;
+	watched_member = b.fd;
+
+	const Thread waiter([&] { EXPECT_EQ(set.wait(-1).size(), 1U); });
+
+	waiter.await_blocked();
+	call_filter_init(&filter, &call, 1, SECCOMP_RET_USER_NOTIF, SECCOMP_RET_ALLOW);
+	call_supervise(&filter, refuse_eventfd);
+	for (int round = 0; round < 50; round++) {
+		end_send(&b, 1);
+		end_receive(&a, 1);
+	}
+	EXPECT_EQ(refusals > 0, test_has_shunt());
+	EXPECT_EQ(gaps, 0);
+	end_send(&a, 1);
+}
+
 TEST_F(Threads, ConnectionsComeAndGoInParallel)
 {
 	std::deque<Thread> threads;
