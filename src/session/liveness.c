@@ -81,6 +81,12 @@ int liveness_hold(void)
 	return memory_fd;
 }
 
+void liveness_take_over(void)
+{
+	if (memory_fd >= 0 && liveness_is_lost((const _Atomic uint32_t *)(void *)mutex))
+		liveness_hold();
+}
+
 const _Atomic uint32_t *liveness_map(int fd)
 {
 	uint8_t *page;

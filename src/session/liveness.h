@@ -14,6 +14,8 @@
  * may map, which stays Shunt's, or a negative errno: -EOPNOTSUPP if this system has no such word.
  */
 int liveness_hold(void);
+/* With reactor_lock: locks the word if the thread that had it has ended. */
+void liveness_take_over(void);
 
 /* Maps a peer's word from its descriptor; with a negative one, gives a word that is never marked.
  */

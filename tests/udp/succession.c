@@ -445,3 +445,24 @@ TEST_IN_C(Succession, TheEndOfTheThreadThatAdmittedASenderLosesNothing)
 	pair_receive(&pair, SMALL);
 	pair_make_fast(&pair);
 }
+
+TEST_IN_C(ShmSuccession, AFlowOutlastsTheThreadThatAdmittedItsSender)
+{
+	struct pair pair = pair_open(NET_IPV4);
+	uint64_t calls = UINT64_MAX;
+	pthread_t thread;
+
+	CHECK_EQ(pthread_create(&thread, NULL, upgrade_and_end, &pair), 0);
+	CHECK_EQ(pthread_join(thread, NULL), 0);
+	pair_receive(&pair, SMALL);
+	pair_exchange_fast(&pair, SMALL);
+	/* The sender asks the kernel at each send, until another thread stands for the receiver. */
+	call_count_start();
+	while (test_has_shunt() && calls) {
+		const uint64_t before = call_count();
+
+		pair_send(&pair, SMALL);
+		calls = call_count() - before;
+		pair_receive(&pair, SMALL);
+	}
+}

@@ -287,6 +287,7 @@ static enum reason state(struct rx_channel *base)
 	enum reason ended;
 
 	lock_take(&reactor_lock);
+	liveness_take_over();
 	/* One at a time, to keep the pause short. */
 	list_for_each(node, &rx->senders) {
 		struct sender *sender = container_of(node, struct sender, node);

@@ -152,13 +152,20 @@ static bool reaches_receiver(const struct shm_tx *tx)
 	       owner.cookie == tx->handshake.owner.cookie;
 }
 
-/* A receiver that closes or dies shows it at once. This finds one that has lost the flow. */
+static bool has_hung_up(const struct shm_tx *tx)
+{
+	return sys_poll_one(tx->session->wake_socket, POLLRDHUP);
+}
+
+/*
+ * Finds a receiver that has lost the flow. Its liveness word may be marked for just one thread's
+ * end, so that only has each send come here.
+ */
 static NOINLINE void renew(struct shm_tx *tx)
 {
 	tx->renewed = clock_read(CLOCK_REALTIME_COARSE);
 	tx->known_doubts = load_acquire(&tx->ring->control->doubts);
-	if (liveness_is_lost(tx->liveness) || !reaches_receiver(tx) ||
-	    sys_poll_one(tx->session->wake_socket, POLLRDHUP))
+	if (!reaches_receiver(tx) || has_hung_up(tx))
 		dgram_ring_close(tx->ring);
 }
 
@@ -168,7 +175,8 @@ static void await_requeue(const struct shm_tx *tx)
 	const struct dgram_ring *ring = tx->ring;
 	uint64_t head = 0, waited = 0, moved = 0;
 
-	while (atomic_load(&ring->control->requeuing) && !liveness_is_lost(tx->liveness) &&
+	while (atomic_load(&ring->control->requeuing) &&
+	       !(liveness_is_lost(tx->liveness) && has_hung_up(tx)) &&
 	       waited - moved < READER_PATIENCE && waited < REQUEUE_LIMIT) {
 		if (head != load_relaxed(&ring->control->head))
 			moved = waited;
