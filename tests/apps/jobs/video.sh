@@ -164,11 +164,19 @@ lengthen_video() {
 	video_frames=$(sized 400 300)
 }
 
+# Shown if frames are missing, to tell which hop dropped them.
+log_drops() {
+	{
+		grep Udp: /proc/net/snmp
+		"${launch[0]}" stat | sed '/^$/,$d'
+	} &>"$shared/${role:?}-drops.log" || true
+}
+
 # A relay on each side, as in a contribution link: ffmpeg, UDP, SRT, UDP, ffmpeg.
 video_srt_serve() {
 	lengthen_video
 	receive_mpegts udp://127.0.0.1:5004
-	serve 9000 srt-live-transmit -v "srt://:9000?latency=$(srt_latency)" udp://127.0.0.1:5004
+	serve 9000 srt-live-transmit -loglevel:warning -v "srt://:9000?latency=$(srt_latency)" udp://127.0.0.1:5004
 }
 
 # The payload is counted once, so the proof fails if any of the three hops stays on the kernel.
@@ -178,6 +186,7 @@ video_srt_drive() {
 	eventually grep -q 'SRT target connected' 5000.log
 	send_mpegts 127.0.0.1:5000
 	eventually test -e "$shared/frames.arrived"
+	log_drops
 }
 
 video_srt_meanwhile() {
@@ -185,5 +194,6 @@ video_srt_meanwhile() {
 }
 
 video_srt_verify() {
+	log_drops
 	expect_same_frames
 }
