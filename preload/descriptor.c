@@ -23,7 +23,8 @@ EXPORT int close(int fd)
 	if (is_hidden(fd))
 		return (int)with_errno(-EBADF);
 	this_thread.touched_kernel = true;
-	KEEPING_ERRNO(concerns_shunt = descriptor_close_concerns_shunt(fd));
+	KEEPING_ERRNO(concerns_shunt =
+			      descriptor_close_concerns_shunt(fd) || descriptor_may_be_borrowed());
 	if (!concerns_shunt)
 		return REAL(close)(fd);
 	thread_allow_cancel();
@@ -61,7 +62,7 @@ static int real_dup(int fd, int command, int lowest)
 
 EXPORT int dup(int fd)
 {
-	fd_copy_settle();
+	descriptor_prepare_open();
 	return descriptor_copy(real_dup, fd, F_DUPFD, 0);
 }
 

@@ -6,6 +6,7 @@
 #include "base/ownfd.h"
 #include "base/user_memory.h"
 #include "calls/epoll.h"
+#include "process/descriptor.h"
 
 enum flavour {
 	EPOLL_WAIT,
@@ -17,6 +18,7 @@ static int create_set(int (*create)(int), int argument)
 {
 	int fd;
 
+	descriptor_prepare_open();
 	sets_begun++;
 	fd = create(argument);
 	KEEPING_ERRNO(epoll_created(fd));

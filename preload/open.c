@@ -27,9 +27,11 @@ static void note_standard_replaced(bool replaced)
 
 static NOINLINE long open_with(long a, long b, long c, long d, long e, enum real_function function)
 {
-	const union word result = { ((opener)real_get(function))(a, b, c, d, e) };
 	const union word first = { a }, second = { b }, fourth = { d };
+	union word result;
 
+	control_settle();
+	result.number = ((opener)real_get(function))(a, b, c, d, e);
 	switch (function) {
 #define X(name) case REAL_##name:
 		STREAM_OPENERS(X)

@@ -36,7 +36,7 @@ EXPORT pid_t _Fork(void)
 
 	fork_prepare();
 	pid = REAL(_Fork)();
-	KEEPING_ERRNO(fork_finish(pid == 0));
+	KEEPING_ERRNO(fork_finish_bare(pid == 0));
 	return pid;
 }
 
@@ -50,7 +50,7 @@ static int start_clone(void *argument)
 	const struct clone_start *start = argument;
 	int status;
 
-	fork_finish(true);
+	fork_finish_bare(true);
 	status = start->function(start->argument);
 	process_exiting();
 	return status;
@@ -83,6 +83,9 @@ EXPORT int clone(int (*function)(void *), void *stack, int flags, void *argument
 	return pid;
 }
 
+/* libc has it, but in none of its headers. */
+int capset(void *header, const void *data);
+
 #define WITHOUT_RDMA(name, parameters, arguments, afterwards)                           \
 	EXPORT int name parameters                                                      \
 	{                                                                               \
@@ -110,13 +113,18 @@ CHANGING_CREDENTIALS(setresgid, (gid_t real, gid_t effective, gid_t saved),
 		     (real, effective, saved))
 CHANGING_CREDENTIALS(setgroups, (size_t count, const gid_t *groups), (count, groups))
 CHANGING_CREDENTIALS(initgroups, (const char *user, gid_t group), (user, group))
+CHANGING_CREDENTIALS(capset, (void *header, const void *data), (header, data))
 CHANGING_NAMESPACE(unshare, (int flags), (flags))
 CHANGING_NAMESPACE(setns, (int fd, int type), (fd, type))
 
 EXPORT int chroot(const char *path)
 {
-	KEEPING_ERRNO(process_review_surroundings());
-	return REAL(chroot)(path);
+	int result;
+
+	KEEPING_ERRNO(process_review_surroundings(); process_suspend_control());
+	result = REAL(chroot)(path);
+	KEEPING_ERRNO(process_resume_control());
+	return result;
 }
 
 static bool changes_credentials(int option)
@@ -143,7 +151,11 @@ EXPORT int prctl(int option, ...)
 		KEEPING_ERRNO(sandbox_before_filter(strict ? NULL : (void *)values[1]));
 	if (changes_credentials(option))
 		KEEPING_ERRNO(process_suspend_devices(BLOCKER_CREDENTIALS));
+	if (option == PR_SET_NO_NEW_PRIVS)
+		KEEPING_ERRNO(process_suspend_control());
 	result = REAL(prctl)(option, values[0], values[1], values[2], values[3]);
+	if (option == PR_SET_NO_NEW_PRIVS)
+		KEEPING_ERRNO(process_resume_control());
 	if (changes_credentials(option))
 		KEEPING_ERRNO(process_resume_devices(BLOCKER_CREDENTIALS));
 	if (filters)

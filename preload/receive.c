@@ -47,7 +47,7 @@ static ALWAYS_INLINE ssize_t start_read(struct tcp *tcp, struct io_call *call, i
 
 static ALWAYS_INLINE ssize_t start_recv(struct tcp *tcp, struct io_call *call, int fd,
 					const struct iovec *parts, size_t count, int flags,
-					struct receipt_stamp *receipt)
+					struct receipt_stamp *receipt, struct msghdr *message)
 {
 	expect_reports_if(flags & MSG_PEEK, tcp, fd);
 	if (unlikely(flags & MSG_OOB) && sys_poll_one(fd, POLLPRI) & POLLPRI)
@@ -55,6 +55,7 @@ static ALWAYS_INLINE ssize_t start_recv(struct tcp *tcp, struct io_call *call, i
 	if (!io_call_init(call, fd, RX, parts, count, flags) || flags & MSG_OOB)
 		return IO_KERNEL;
 	call->transfer.receipt = receipt;
+	call->message = message;
 	return io_start(tcp, call);
 }
 
@@ -123,7 +124,7 @@ static NOINLINE ssize_t recv_stream(int fd, void *buffer, size_t size, int flags
 	const struct iovec part = { buffer, min_size(size, TRANSFER_MAX) };
 	struct io_call call;
 
-	return IO_RESULT(&call, start_recv(tcp, &call, fd, &part, 1, flags, NULL),
+	return IO_RESULT(&call, start_recv(tcp, &call, fd, &part, 1, flags, NULL, NULL),
 			 REAL(recv)(fd, buffer, size, flags));
 }
 
@@ -157,7 +158,7 @@ static NOINLINE ssize_t recvfrom_fully(int fd, void *buffer, size_t size, int fl
 			fd, flags,
 			udp_recvfrom(fd, buffer, size, flags, address.__sockaddr__, address_size),
 			REAL(recvfrom)(fd, buffer, size, flags, address, address_size));
-	started = start_recv(tcp, &call, fd, &part, 1, flags, NULL);
+	started = start_recv(tcp, &call, fd, &part, 1, flags, NULL, NULL);
 	/* TCP gives no address. */
 	if (started >= 0 && address.__sockaddr__) {
 		const int error = check_name_size(address_size);
@@ -196,7 +197,7 @@ EXPORT ssize_t recvmsg(int fd, struct msghdr *message, int flags)
 	struct tcp *tcp = tcp_for_message(fd, message);
 	struct receipt_stamp receipt;
 	struct io_call call;
-	bool wants_stamp;
+	bool has_room, wants_stamp;
 	ssize_t result;
 
 	if (!tcp || flags & MSG_ERRQUEUE) {
@@ -207,13 +208,14 @@ EXPORT ssize_t recvmsg(int fd, struct msghdr *message, int flags)
 			KEEPING_ERRNO(adopt_received(fd, message, flags));
 		return result;
 	}
-	expect_reports_if(message->msg_controllen, tcp, fd);
+	has_room = message->msg_controllen;
+	expect_reports_if(has_room, tcp, fd);
 	wants_stamp = load_relaxed(&tcp->stream.stamps.are_on);
 	if (unlikely(wants_stamp))
 		receipt = (struct receipt_stamp){ 0 };
 	result = start_recv(tcp, &call, fd, message->msg_iov, message->msg_iovlen, flags,
-			    wants_stamp ? &receipt : NULL);
-	if (result >= 0) {
+			    wants_stamp ? &receipt : NULL, has_room ? message : NULL);
+	if (result >= 0 && (!has_room || call.message)) {
 		if (unlikely(!user_can_write(message, sizeof(*message))))
 			return with_errno(-EFAULT);
 		if (message->msg_name)

@@ -22,7 +22,7 @@ EXPORT int socket(int domain, int type, int protocol)
 	 */
 	if (unlikely(is_fd_thread) && (type & ~(SOCK_CLOEXEC | SOCK_NONBLOCK)) == SOCK_STREAM)
 		return (int)with_errno(-EACCES);
-	fd_copy_settle();
+	descriptor_prepare_open();
 	fd = REAL(socket)(domain, type, protocol);
 	if (tcp_is_kind(domain, type, protocol))
 		KEEPING_ERRNO(tcp_created(fd));
@@ -69,7 +69,7 @@ EXPORT int accept(int listener, __SOCKADDR_ARG address, socklen_t *size)
 {
 	int fd;
 
-	fd_copy_settle();
+	descriptor_prepare_open();
 	fd = REAL(accept)(listener, address, size);
 	return accepted(listener, fd);
 }
@@ -78,7 +78,7 @@ EXPORT int accept4(int listener, __SOCKADDR_ARG address, socklen_t *size, int fl
 {
 	int fd;
 
-	fd_copy_settle();
+	descriptor_prepare_open();
 	fd = REAL(accept4)(listener, address, size, flags);
 	return accepted(listener, fd);
 }
@@ -188,7 +188,7 @@ EXPORT int fcntl(int fd, int command, ...)
 	va_start(arguments, command);
 	argument = va_arg(arguments, long);
 	va_end(arguments);
-	fd_copy_settle();
+	descriptor_prepare_open();
 	/*
 	 * A program that walks its descriptors must not find Shunt's, and clear their
 	 * close-on-exec.

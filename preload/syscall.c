@@ -354,7 +354,7 @@ static long call_forking(long number, const union argument *a)
 
 	fork_prepare();
 	pid = call_real(number, a);
-	KEEPING_ERRNO(fork_finish(pid == 0));
+	KEEPING_ERRNO(fork_finish_bare(pid == 0));
 	return pid;
 }
 
@@ -365,6 +365,16 @@ static long call_changing_credentials(long number, const union argument *a)
 	KEEPING_ERRNO(process_suspend_devices(BLOCKER_CREDENTIALS));
 	result = call_real(number, a);
 	KEEPING_ERRNO(process_resume_devices(BLOCKER_CREDENTIALS));
+	return result;
+}
+
+static long call_confining(long number, const union argument *a)
+{
+	long result;
+
+	KEEPING_ERRNO(process_suspend_control());
+	result = call_real(number, a);
+	KEEPING_ERRNO(process_resume_control());
 	return result;
 }
 
@@ -500,6 +510,8 @@ static long dispatch(long number, const union argument *a, uintptr_t caller)
 	case SYS_setgroups:
 	case SYS_capset:
 		return call_changing_credentials(number, a);
+	case SYS_landlock_restrict_self:
+		return call_confining(number, a);
 	default:
 		return is_fork(number, a) ? call_forking(number, a)
 					  : note_opened(number, a, call_real(number, a));

@@ -35,14 +35,17 @@ static ALWAYS_INLINE ssize_t udp_recvfrom(int fd, void *buffer, size_t size, int
 					    .msg_namelen = has_room ? *address_size : 0,
 					    .msg_iov = &part,
 					    .msg_iovlen = 1 } };
-	const int count = udp_receive_one(fd, &one, flags);
+	struct udp *udp = udp_of(file_peek(fd));
+	ssize_t result = udp ? udp_receive_from_kernel(udp, fd, &one.msg_hdr, flags) : UDP_KERNEL;
 
-	if (count > 0 && has_room)
+	if (result == UDP_KERNEL)
+		result = message_result(&one, udp_receive_one(fd, &one, flags));
+	if (result >= 0 && has_room)
 		*address_size = one.msg_hdr.msg_namelen;
 	/* The kernel finds these only when the datagram is gone. */
-	else if (count > 0 && address)
+	else if (result >= 0 && address)
 		return has_size ? -EINVAL : -EFAULT;
-	return message_result(&one, count);
+	return result;
 }
 
 ssize_t udp_recvmsg(int fd, struct msghdr *message, int flags);

@@ -70,6 +70,7 @@ tests_cases_SOURCES = \
 	tests/preload/start_up.cc \
 	tests/preload/syscall.cc \
 	tests/preload/unseen.cc \
+	tests/process/control_thread.cc \
 	tests/process/descriptor_races.cc \
 	tests/process/descriptors.cc \
 	tests/process/fork.cc \
@@ -108,6 +109,7 @@ tests_cases_SOURCES = \
 	tests/wait/epoll_sharing.cc \
 	tests/wait/herd.cc \
 	tests/wait/order.cc \
+	tests/wait/polling.cc \
 	tests/wait/readiness.cc \
 	tests/wait/signals.cc \
 	tests/wait/threads.cc \
@@ -134,6 +136,7 @@ tests_unit_SOURCES = \
 	tests/tcp/position.c src/tcp/position.c \
 	tests/ring/dgram_ring.c \
 	tests/ring/pace.c \
+	tests/wait/crowding.c src/wait/crowding.c \
 	tests/wait/yield.c src/wait/yield.c
 
 # Other folders' lists go here, as: include tests/FOLDER/Makefile.inc

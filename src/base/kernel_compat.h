@@ -5,6 +5,8 @@
 #pragma once
 
 #include <fcntl.h>
+#include <stdint.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
@@ -42,6 +44,9 @@
 #ifndef SYS_epoll_pwait2
 #define SYS_epoll_pwait2 441
 #endif
+#ifndef SYS_landlock_restrict_self
+#define SYS_landlock_restrict_self 446
+#endif
 #ifndef SYS_memfd_secret
 #define SYS_memfd_secret 447
 #endif
@@ -51,6 +56,9 @@
 #endif
 #ifndef F_SEAL_FUTURE_WRITE
 #define F_SEAL_FUTURE_WRITE 0x0010
+#endif
+#ifndef MADV_POPULATE_READ
+#define MADV_POPULATE_READ 22
 #endif
 #ifndef MADV_POPULATE_WRITE
 #define MADV_POPULATE_WRITE 23
@@ -133,3 +141,13 @@
 #ifndef UDP_GRO
 #define UDP_GRO 104
 #endif
+
+/* Linux 6.9's struct epoll_params, EPIOCSPARAMS and EPIOCGPARAMS. */
+struct epoll_busy_poll {
+	uint32_t microseconds;
+	uint16_t budget;
+	uint8_t prefer, unused;
+};
+
+#define EPOLL_SET_BUSY_POLL _IOW(0x8a, 1, struct epoll_busy_poll)
+#define EPOLL_GET_BUSY_POLL _IOR(0x8a, 2, struct epoll_busy_poll)

@@ -19,6 +19,9 @@ struct lock {
 /* Called now and then by a thread that waits for a lock. */
 extern void (*lock_on_long_wait)(void);
 
+/* The control thread waits for a lock. A spin that takes one at every turn should yield. */
+extern _Atomic bool lock_is_wanted;
+
 void lock_wait(struct lock *lock);
 void lock_wake(struct lock *lock);
 
@@ -59,6 +62,11 @@ static inline void lock_drop(struct lock *lock)
 		store_relaxed(&lock->state, LOCK_FREE);
 	else
 		lock_drop_shared(lock);
+}
+
+static inline bool lock_is_held(const struct lock *lock)
+{
+	return load_relaxed(&lock->state) != LOCK_FREE;
 }
 
 /* For a forked child, where the thread that held the lock does not exist. */

@@ -36,6 +36,24 @@ void own_thread_join(pthread_t thread)
 	pthread_setcancelstate(state, NULL);
 }
 
+static void *outlive(void *predecessor)
+{
+	sigset_t none;
+
+	own_thread_join((pthread_t)predecessor);
+	sigemptyset(&none);
+	REAL(pthread_sigmask)(SIG_SETMASK, &none, NULL);
+	return NULL;
+}
+
+bool own_thread_leave_heir(void)
+{
+	pthread_t heir;
+
+	/* NOLINTNEXTLINE(performance-no-int-to-ptr): a pthread_t is libc's pointer. */
+	return !pthread_create(&heir, NULL, outlive, (void *)pthread_self());
+}
+
 void own_thread_await_gone(int task)
 {
 	const struct timespec nap = clock_to_timespec(50 * MICROSECOND);

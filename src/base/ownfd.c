@@ -181,13 +181,13 @@ static int adopt_result(int *slot, long result, bool is_vital)
 	int error = (int)result;
 
 	if (result >= 0) {
-		*slot = (int)result;
+		__atomic_store_n(slot, (int)result, __ATOMIC_RELAXED);
 		error = adopt(slot, is_vital);
 		if (!error)
 			return 0;
 		sys_close(*slot);
 	}
-	*slot = -1;
+	__atomic_store_n(slot, -1, __ATOMIC_RELAXED);
 	return error;
 }
 
@@ -217,7 +217,7 @@ void ownfd_close(int *slot)
 	if (*slot >= 0) {
 		clear_slot(*slot);
 		sys_close(*slot);
-		*slot = -1;
+		__atomic_store_n(slot, -1, __ATOMIC_RELAXED);
 	}
 	lock_drop(&ownfd_lock);
 }

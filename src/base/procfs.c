@@ -363,6 +363,21 @@ static enum procfs_verdict judge(struct procfs_query *query)
 	return PROCFS_UNKNOWN;
 }
 
+/* The control thread's own. */
+static bool is_wanted;
+static uint64_t wanted_since = UINT64_MAX;
+
+void procfs_catch_up(void)
+{
+	if (!is_wanted || !lock_try(&search.lock))
+		return;
+	search_again(wanted_since);
+	search.ended = clock_now();
+	lock_drop(&search.lock);
+	is_wanted = false;
+	wanted_since = UINT64_MAX;
+}
+
 enum procfs_verdict procfs_find_holder(struct procfs_query *query)
 {
 	enum procfs_verdict verdict = PROCFS_LATER;
@@ -377,8 +392,12 @@ enum procfs_verdict procfs_find_holder(struct procfs_query *query)
 		query->first_search = 0;
 	is_new = !query->first_search;
 	verdict = judge(query);
-	/* Other sockets may be about to ask too, and then one search serves them all. */
-	if (verdict == PROCFS_LATER && !(is_new && clock_now() - search.ended < GATHERING_TIME)) {
+	if (verdict == PROCFS_LATER && this_thread.is_control) {
+		wanted_since = min_u64(wanted_since, query->since);
+		is_wanted = true;
+		/* Other sockets may be about to ask too, and then one search serves them all. */
+	} else if (verdict == PROCFS_LATER &&
+		   !(is_new && clock_now() - search.ended < GATHERING_TIME)) {
 		search_again(query->since);
 		search.ended = clock_now();
 		verdict = judge(query);

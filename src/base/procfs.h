@@ -26,6 +26,8 @@ struct procfs_query {
 
 /* Looks for a holder other than the calling process. */
 enum procfs_verdict procfs_find_holder(struct procfs_query *query);
+/* For the control thread, with no lock held: makes the search that its last questions put off. */
+void procfs_catch_up(void);
 /* No search so far may answer anything. */
 void procfs_outdate(void);
 bool procfs_is_outdated(void);

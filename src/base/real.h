@@ -56,7 +56,7 @@ int __vdprintf_chk(int fd, int flag, const char *format, va_list arguments);
 	X(getsockname) X(getpeername) X(backtrace_symbols_fd) \
 	X(setuid) X(seteuid) X(setreuid) X(setresuid) X(setgid) X(setegid) X(setregid) \
 	X(setresgid) X(setgroups) X(initgroups) X(setfsuid) X(setfsgid) X(unshare) X(setns) X(prctl) \
-	X(chroot) X(sigaction) X(signal) X(sysv_signal) X(sigset) X(sigprocmask) X(pthread_sigmask) \
+	X(capset) X(chroot) X(sigaction) X(signal) X(sysv_signal) X(sigset) X(sigprocmask) X(pthread_sigmask) \
 	X(pthread_setcanceltype) \
 	X(dlopen) X(dlmopen) X(dlsym) X(dlvsym) X(dl_iterate_phdr) X(syscall) \
 	X(aio_read) X(aio_write) X(lio_listio)

@@ -103,6 +103,7 @@ static bool is_from_driver(int number, const siginfo_t *info)
 static void trampoline(int number, siginfo_t *info, void *context)
 {
 	const struct user_guard guard = user_guard;
+	const bool was_handling = this_thread.is_handling;
 	const int saved_errno = errno;
 
 	if (user_guard_recover(number, info, context) || is_from_driver(number, info)) {
@@ -119,8 +120,10 @@ static void trampoline(int number, siginfo_t *info, void *context)
 		take_over(number);
 	/* The handler has a mask of its own, its faults are its own, and it may never return. */
 	user_guard = (struct user_guard){ .blocked = guard.blocked };
+	this_thread.is_handling = true;
 	/* The kernel passes all three arguments to either kind of handler, too. */
 	load_relaxed (&handlers[number].function)(number, info, context);
+	this_thread.is_handling = was_handling;
 	user_guard = guard;
 	if (number == SIGABRT && info->si_code == SI_TKILL)
 		fatal_signals_expect_abort();

@@ -2,6 +2,7 @@
 
 #include <sys/stat.h>
 
+#include "base/at_fork.h"
 #include "base/held_signals.h"
 #include "base/real.h"
 #include "base/sys.h"
@@ -91,11 +92,31 @@ bool process_is_vfork_child(void)
 	return process_id && !process_is_sandboxed && sys_getpid() != process_id;
 }
 
-bool process_has_one_thread(void)
+unsigned int process_count_threads(void)
 {
-	struct statx tasks = { 0 };
+	struct statx tasks = { .stx_nlink = 2 };
 
 	sys_call(SYS_statx, AT_FDCWD, "/proc/self/task", 0, STATX_NLINK, &tasks);
 	/* A folder has two links, and one more for each folder in it. */
-	return tasks.stx_nlink == 2 + own_threads + 1;
+	return tasks.stx_nlink - 2;
 }
+
+bool process_has_one_thread(void)
+{
+	return process_count_threads() == own_threads + 1;
+}
+
+bool process_has_only_own_threads(void)
+{
+	char target;
+
+	/* The dead leader still counts. */
+	return sys_call(SYS_readlinkat, AT_FDCWD, "/proc/self/exe", &target, 1) == -ENOENT &&
+	       process_has_one_thread();
+}
+
+static void reset_in_child(void)
+{
+	own_threads = 0;
+}
+AT_FORK(reset_in_child);

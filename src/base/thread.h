@@ -36,6 +36,11 @@ struct thread_state {
 	bool has_sent;
 	/* It has woken a peer on this host since it last spun. */
 	bool has_woken;
+	/* It may be in a handler, or have left one by longjmp. */
+	volatile bool is_handling;
+	bool is_control; /* it is the control thread */
+	/* It is in a call such as connect, which may as well do control work itself. */
+	bool does_control;
 };
 
 extern THREAD_LOCAL struct thread_state this_thread;
@@ -104,5 +109,9 @@ bool process_is_vfork_child(void);
 /* Threads that Shunt has started for itself, and that have not ended. */
 extern _Atomic unsigned int own_threads;
 
+/* All of them, or 0 without /proc. */
+unsigned int process_count_threads(void);
 /* Whether /proc shows just one thread besides those. */
 bool process_has_one_thread(void);
+/* After pthread_exit() in main and the end of all others, the process waits for Shunt's own. */
+bool process_has_only_own_threads(void);

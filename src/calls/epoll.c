@@ -110,7 +110,8 @@ static void abandon(struct waiter *waiter)
 	file_put(container_of(waiter, struct managed_wait, wait.waiter)->file);
 }
 
-static int wait_managed(const struct epoll_call *call, struct file *file)
+static int wait_in_shunt(const struct epoll_call *call, struct file *file,
+			 int (*run)(struct epoll_wait *))
 {
 	struct managed_wait managed = {
 		.wait = { .waiter = { .abandon = abandon,
@@ -122,7 +123,7 @@ static int wait_managed(const struct epoll_call *call, struct file *file)
 		.file = file,
 	};
 
-	return epoll_wait_run(&managed.wait);
+	return run(&managed.wait);
 }
 
 /* With one thread nothing can change the set during the call, since a handler would end it. */
@@ -145,6 +146,21 @@ static bool leave_to_kernel(struct epoll_call *call, struct epoll_set *set)
 	return false;
 }
 
+static int wait_on_set(struct epoll_call *call, struct file *file)
+{
+	struct epoll_set *set = set_of(file);
+	int result;
+
+	do {
+		if (!leave_to_kernel(call, set))
+			return wait_in_shunt(call, file, epoll_wait_run);
+		if (likely(!load_relaxed(&set->pollable.kernel_spin)) || !call->timeout)
+			return EPOLL_KERNEL;
+		result = epoll_finish(call, wait_in_shunt(call, file, epoll_wait_polling));
+	} while (result == EPOLL_KERNEL);
+	return result;
+}
+
 static int harvest_quickly(const struct epoll_call *call, struct file *file)
 {
 	struct epoll_set *set = set_of(file);
@@ -161,6 +177,7 @@ static int harvest_quickly(const struct epoll_call *call, struct file *file)
 int epoll_start(struct epoll_call *call)
 {
 	struct file *file = file_peek(call->fd);
+	const bool may_wait = call->timeout;
 	int result = EPOLL_KERNEL, count;
 
 	call->set = NULL;
@@ -176,13 +193,16 @@ int epoll_start(struct epoll_call *call)
 		return count;
 	thread_enter();
 	file = file_get(call->fd);
-	if (is_set(file) && !leave_to_kernel(call, set_of(file)))
-		result = wait_managed(call, file);
+	if (is_set(file))
+		result = wait_on_set(call, file);
 	if (file)
 		file_put(file);
 	thread_leave();
 	if (unlikely(result == -EINTR))
 		wait_deliver_masked(call->mask);
+	/* With any time to wait, the kernel lets in the signals that the mask allows. */
+	else if (!result && call->mask && may_wait && wait_deliver_masked(call->mask))
+		result = -EINTR;
 	return result;
 }
 

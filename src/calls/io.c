@@ -4,6 +4,7 @@
 #include <linux/sockios.h>
 
 #include "base/sys.h"
+#include "calls/polled.h"
 #include "calls/quick.h"
 #include "wait/epoll.h"
 #include "wait/wait.h"
@@ -13,6 +14,10 @@
 /* A program that reads an empty socket so often in a row is polling it, and waits in no other way.
  */
 #define POLLING_READS 4
+/* A socket that is read so often with no send in between cannot leave its upkeep to the next. */
+#define UNANSWERED_READS 4
+/* A larger call takes long enough itself, and may be the only one. */
+#define SMALL_CALL (16 * KIB)
 /* The call is to start again, after the signal handlers that it put off. */
 #define IO_RESTART (IO_KERNEL - 1)
 
@@ -101,16 +106,6 @@ static NOINLINE void await_reader(struct tcp *tcp, const struct transfer *transf
 	pthread_setcancelstate(cancel_state, NULL);
 }
 
-/* The fewest bytes with which a blocking call may return. */
-static size_t target_of(const struct tcp *tcp, const struct io_call *call)
-{
-	const struct transfer *transfer = &call->transfer;
-
-	if (call->direction == TX || transfer->flags & MSG_WAITALL)
-		return transfer->size;
-	return min_size((size_t)tcp->stream.low_water, transfer->size);
-}
-
 /* Like the kernel's, a receive with no room still waits for something to be there. */
 static int receive_nothing(struct stream *stream)
 {
@@ -128,12 +123,14 @@ static int receive_nothing(struct stream *stream)
 /* A program may wait where Shunt cannot see, as in an epoll_wait by inline assembly. */
 static NOINLINE int receive_watching(struct stream *stream, struct transfer *transfer)
 {
+	const struct blocking_cache *blocking = &container_of(stream, struct tcp, stream)->blocking;
 	_Atomic uint32_t *empty_reads = &stream->side[RX].empty_reads;
 	int result;
 
 	if (*empty_reads >= POLLING_READS ||
 	    !(transfer->flags & MSG_DONTWAIT ||
-	      sys_fcntl(stream->pollable.fd, F_GETFL, 0) & O_NONBLOCK))
+	      (blocking->known ? blocking->copy.nonblocking
+			       : sys_fcntl(stream->pollable.fd, F_GETFL, 0) & O_NONBLOCK)))
 		pollable_note_wait(&stream->pollable);
 	result = stream_receive(stream, transfer);
 	if (transfer->done)
@@ -154,7 +151,7 @@ static ALWAYS_INLINE int attempt(struct stream *stream, struct io_call *call)
 static ALWAYS_INLINE bool is_over(const struct tcp *tcp, const struct io_call *call, int result)
 {
 	if (result == -EAGAIN)
-		return call->transfer.done && call->transfer.done >= target_of(tcp, call);
+		return call->transfer.done && call->transfer.done >= io_target(tcp, call);
 	return result != STREAM_CONTINUE && result != STREAM_DRAINING;
 }
 
@@ -185,6 +182,15 @@ static size_t size_to_send(const struct io_call *call)
 									   : 0;
 }
 
+/* The first bytes of a ring, at the end of a wait, should no more wait for an upkeep than later
+ * ones. */
+static bool ring_has_opened(const struct stream *stream, enum direction direction)
+{
+	return direction == RX && stream->link && !stream->side[RX].open &&
+	       !stream->eligibility.barred &&
+	       load_relaxed(&stream->link->rx.control->tail) & RING_OPEN;
+}
+
 /* Returns as attempt() does, or IO_KERNEL. */
 static ssize_t attempt_after_upkeep(struct tcp *tcp, struct io_call *call)
 {
@@ -193,7 +199,8 @@ static ssize_t attempt_after_upkeep(struct tcp *tcp, struct io_call *call)
 	ssize_t result;
 
 	lock_take(lock);
-	if (unlikely(stream_is_due(stream, size_to_send(call)))) {
+	if (unlikely(stream_is_due(stream, size_to_send(call))) &&
+	    !ring_has_opened(stream, call->direction)) {
 		lock_drop(lock);
 		tcp_upkeep(tcp);
 		if (is_long_call(tcp, call) && stream_manage_offer(stream))
@@ -249,7 +256,7 @@ static ALWAYS_INLINE ssize_t block(struct tcp *tcp, struct io_call *call, uint64
 			    .query = { .events =
 					       call->direction == RX ? POLLIN | POLLRDHUP : POLLOUT,
 				       .low_water = call->transfer.flags & MSG_PEEK
-							    ? max_u64(target_of(tcp, call), 1)
+							    ? max_u64(io_target(tcp, call), 1)
 							    : 1,
 				       .is_transfer = true } },
 		.tcp = tcp,
@@ -295,7 +302,7 @@ static ALWAYS_INLINE ssize_t go_on(struct tcp *tcp, struct io_call *call, ssize_
 		result = attempt_after_upkeep(tcp, call);
 	if (is_over(tcp, call, (int)result))
 		return outcome(call, (int)result);
-	blocking = tcp_blocking(tcp);
+	blocking = blocking_resume(tcp_blocking(tcp), call->rest);
 	if (!blocking.nonblocking && !(call->transfer.flags & MSG_DONTWAIT))
 		return block(tcp, call, blocking.timeout[call->direction]);
 	/* A caller that polls with such calls must still hear of the peer's death. */
@@ -307,6 +314,41 @@ static ALWAYS_INLINE ssize_t go_on(struct tcp *tcp, struct io_call *call, ssize_
 	    !pollable_wait_is_known(&tcp->stream.pollable))
 		tcp->stream.side[RX].empty_reads++;
 	return outcome(call, (int)result);
+}
+
+/* Needs that direction's lock. */
+static ALWAYS_INLINE bool may_poll(const struct tcp *tcp, const struct io_call *call)
+{
+	const struct stream *stream = &tcp->stream;
+
+	return unlikely(load_relaxed(&stream->pollable.kernel_spin)) && call->direction == RX &&
+	       !load_relaxed(&stream->pollable.managed) && call->transfer.parts &&
+	       call->transfer.size && !call->transfer.in_place && !process_is_sandboxed &&
+	       !stream->failed && blocking_may_wait(&tcp->blocking, call->transfer.flags);
+}
+
+/* False if the call is to go on in the usual way. */
+static NOINLINE bool receive_polling(struct tcp *tcp, struct io_call *call, bool is_due,
+				     ssize_t *result)
+{
+	struct blocking blocking;
+	int error, ending;
+
+	if (is_due)
+		tcp_upkeep(tcp);
+	blocking = tcp_blocking(tcp);
+	if (blocking.nonblocking || blocking.is_unknown || tcp->stream.failed)
+		return false;
+	ending = io_receive_polling(tcp, call, blocking.timeout[RX], &error);
+	if (ending == POLLED_DONE)
+		*result = outcome(call, error);
+	else if (ending == -EINTR)
+		*result = interrupted(call, blocking.timeout[RX]);
+	else if (ending <= 0)
+		*result = outcome(call, ending ? ending : -EAGAIN);
+	else if (!tcp->stream.pollable.managed)
+		blocking_forget(&tcp->blocking);
+	return ending != POLLED_NO_MORE;
 }
 
 static NOINLINE ssize_t start_kernel_only(struct tcp *tcp, struct io_call *call)
@@ -342,12 +384,35 @@ static ALWAYS_INLINE ssize_t attempt_quickly(struct stream *stream, const struct
 		       : 0;
 }
 
+/*
+ * For a socket that is not managed. Steps of an upgrade delay nothing just after a send, while the
+ * message is on its way, or in a socket that only reads.
+ */
+static ALWAYS_INLINE bool upkeep_goes_first(struct stream *stream, struct io_call *call)
+{
+	const size_t size = size_to_send(call);
+	const uint8_t reads = load_relaxed(&stream->unanswered_reads);
+
+	if (size < min_u64(config.upgrade.after_bytes, SMALL_CALL)) {
+		if (call->direction == TX) {
+			store_relaxed(&stream->unanswered_reads, 0);
+			call->defers_upkeep = true;
+			return false;
+		}
+		if (reads < UNANSWERED_READS) {
+			store_relaxed(&stream->unanswered_reads, reads + 1);
+			return false;
+		}
+	}
+	return stream_is_due(stream, size);
+}
+
 static ALWAYS_INLINE ssize_t serve(struct tcp *tcp, struct io_call *call)
 {
 	struct stream *stream = &tcp->stream;
 	struct lock *lock = &stream->side[call->direction].lock;
 	ssize_t result = STREAM_CONTINUE;
-	bool over = false, due;
+	bool over = false, polls = false, due = false;
 
 	/*
 	 * The lock keeps the socket alive once the table agrees, so a quick call needs no
@@ -360,9 +425,14 @@ static ALWAYS_INLINE ssize_t serve(struct tcp *tcp, struct io_call *call)
 	}
 	if (unlikely(stream->failed | call->kernel_only)) {
 		/* Neither is tried here. */
+	} else if (may_poll(tcp, call)) {
+		polls = true;
+		due = stream_is_due(stream, size_to_send(call));
 	} else if (unlikely(stream->eligibility.barred) && stream_is_due(stream, 0)) {
 		/* The upkeep goes first, since it may let these very bytes go fast. */
 	} else if (likely(load_relaxed(&stream->pollable.managed))) {
+		const bool was_open = stream->side[call->direction].open;
+
 		result = attempt_quickly(stream, call);
 		if (result > 0) {
 			lock_drop(lock);
@@ -374,7 +444,9 @@ static ALWAYS_INLINE ssize_t serve(struct tcp *tcp, struct io_call *call)
 		/* After the bytes, so that the peer does not wait for the clock to be read. */
 		due = call->transfer.done ? stream_is_due_after(stream, call->direction)
 					  : stream_is_due(stream, 0);
-		if (likely(over && !due)) {
+		/* A first send is followed by a first read, for which the peer may be waiting. */
+		if (likely(over && !due) ||
+		    (over && !was_open && stream->side[call->direction].open)) {
 			lock_drop(lock);
 			return outcome(call, (int)result);
 		}
@@ -383,8 +455,7 @@ static ALWAYS_INLINE ssize_t serve(struct tcp *tcp, struct io_call *call)
 		 */
 		if (unlikely(due) && !over)
 			result = STREAM_CONTINUE;
-	} else if (!stream_is_due(stream, size_to_send(call)) &&
-		   !stream->side[call->direction].unfinished) {
+	} else if (!stream->side[call->direction].unfinished && !upkeep_goes_first(stream, call)) {
 		result = pass_to_kernel(tcp, call);
 		lock_drop(lock);
 		return result;
@@ -398,7 +469,7 @@ static ALWAYS_INLINE ssize_t serve(struct tcp *tcp, struct io_call *call)
 	if (over) {
 		tcp_upkeep(tcp);
 		result = outcome(call, (int)result);
-	} else {
+	} else if (likely(!polls) || !receive_polling(tcp, call, due, &result)) {
 		result =
 			call->kernel_only ? start_kernel_only(tcp, call) : go_on(tcp, call, result);
 	}
@@ -444,6 +515,7 @@ ssize_t io_start_empty_send(struct tcp *tcp, struct io_call *call)
 void io_finish(struct io_call *call, ssize_t result)
 {
 	struct stream *stream;
+	bool is_due;
 
 	this_thread.touched_kernel = true;
 	if (!call->pin.pollable)
@@ -456,8 +528,12 @@ void io_finish(struct io_call *call, ssize_t result)
 		stream_count_kernel(stream, call->direction, (size_t)result);
 	if (result < 0 && pin_is_valid(&call->pin))
 		stream_note_error(stream, -errno);
+	is_due = call->defers_upkeep && pin_is_valid(&call->pin) && stream_is_due(stream, 0);
 	pollable_unpin(&call->pin);
-	lock_drop(&stream->side[call->direction].lock);
+	if (unlikely(is_due))
+		quick_unlock_for_upkeep(container_of(stream, struct tcp, stream), call->direction);
+	else
+		lock_drop(&stream->side[call->direction].lock);
 	thread_leave();
 	if (unlikely(call->transfer.flags & MSG_FASTOPEN) && call->direction == TX &&
 	    (result >= 0 || errno == EINPROGRESS || errno == EINTR))

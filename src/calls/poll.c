@@ -8,7 +8,13 @@
 
 #define LONG_LIST 256
 
-static size_t count_files(const struct pollfd *fds, size_t count, bool *any_managed)
+/* Whether Shunt has to do the waiting, if the call `waits` at all. */
+static bool needs_wait(const struct pollable *pollable, bool waits)
+{
+	return pollable->managed || (waits && load_relaxed(&pollable->kernel_spin));
+}
+
+static size_t count_files(const struct pollfd *fds, size_t count, bool waits, bool *any_managed)
 {
 	size_t found = 0;
 
@@ -19,7 +25,7 @@ static size_t count_files(const struct pollfd *fds, size_t count, bool *any_mana
 		if (!pollable)
 			continue;
 		found++;
-		*any_managed |= load_relaxed(&pollable->managed);
+		*any_managed |= needs_wait(pollable, waits);
 		if ((uint16_t)fds[i].events & POLL_INPUT)
 			pollable_note_wait(pollable);
 	}
@@ -47,8 +53,10 @@ static bool leave_to_kernel(struct poll_call *call, struct pollable *pollable, u
 {
 	struct pin *pin = &call->pins[call->pin_count];
 
-	if (pollable->managed || is_single_threaded())
-		return !pollable->managed;
+	if (needs_wait(pollable, call->wait.waiter.timeout))
+		return false;
+	if (is_single_threaded())
+		return true;
 	*pin = pollable_pin(pollable, events);
 	if (pollable->managed) {
 		pollable_unpin(pin);
@@ -74,7 +82,9 @@ static void sort_descriptors(struct poll_call *call, size_t file_count)
 		}
 		call->files[wait->entry_count] = file;
 		wait->entries[wait->entry_count++] =
-			(struct poll_entry){ .pollable = file->pollable, .index = i };
+			(struct poll_entry){ .pollable = file->pollable,
+					     .index = i,
+					     .is_polled = !file->pollable->managed };
 	}
 }
 
@@ -134,7 +144,7 @@ int poll_start(struct poll_call *call, struct pollfd *fds, size_t count, uint64_
 	bool any_managed = false;
 	const bool is_valid = count && count <= FDMAP_LIMIT &&
 			      user_can_read(fds, count * sizeof(*fds)) && wait_can_read_mask(mask);
-	const size_t file_count = is_valid ? count_files(fds, count, &any_managed) : 0;
+	const size_t file_count = is_valid ? count_files(fds, count, *timeout, &any_managed) : 0;
 	int result = POLL_KERNEL;
 
 	call->pin_count = 0;

@@ -1,12 +1,29 @@
 #include "calls/tcp.h"
 
+#include "process/control_thread.h"
 #include "process/process.h"
+#include "wait/epoll.h"
+
+/* With none of it left to the control thread. */
+static void upkeep_in_place(struct tcp *tcp)
+{
+	this_thread.does_control = true;
+	tcp_upkeep(tcp);
+	this_thread.does_control = false;
+}
 
 static void start(struct tcp *tcp, enum role role)
 {
-	stream_start(&tcp->stream, role);
-	if (!config.upgrade.after_calls)
-		tcp_upkeep(tcp);
+	if (stream_start(&tcp->stream, role))
+		epoll_review(&tcp->stream.pollable);
+	if (tcp->stream.young_calls)
+		return;
+	upkeep_in_place(tcp);
+	if (control_takes_over()) {
+		if (!user_guard.ready)
+			user_guard_prepare();
+		control_post(&tcp->stream.pollable.job, true);
+	}
 }
 
 void tcp_created(int fd)
@@ -27,6 +44,7 @@ void tcp_listening(int fd)
 	tcp->listening = true;
 	if (!process_is_sandboxed)
 		stats_publish();
+	control_thread_ensure();
 	tcp_leave(tcp);
 }
 
@@ -42,8 +60,10 @@ void tcp_accepted(int listener_fd, int fd)
 		stream_hold(&tcp->stream, BOTH_DIRECTIONS, BLOCKER_SOCKET_OPTION, FOREVER);
 	if (tcp && listener->stream.chose_send_buffer)
 		stream_limit_backlog(&tcp->stream, true);
-	if (tcp && blocking_had_negative(&listener->blocking, listener_fd))
+	if (tcp && blocking_had_negative(&listener->blocking, listener_fd)) {
+		blocking_note_unknown(fd);
 		stream_hold(&tcp->stream, BOTH_DIRECTIONS, BLOCKER_SOCKET_OPTION, FOREVER);
+	}
 	if (tcp)
 		start(tcp, ROLE_SERVER);
 	file_put(&listener->file);
@@ -94,7 +114,7 @@ void tcp_expect_reports(int fd)
 	if (!tcp)
 		return;
 	if (stream_expect_reports(&tcp->stream))
-		tcp_upkeep(tcp);
+		upkeep_in_place(tcp);
 	tcp_leave(tcp);
 }
 
@@ -121,7 +141,7 @@ void tcp_settings_changed(int fd)
 	if (!tcp)
 		return;
 	blocking_forget(&tcp->blocking);
-	if (tcp->stream.pollable.managed)
+	if (tcp->stream.pollable.managed || tcp->stream.pollable.kernel_spin)
 		stream_read_low_water(&tcp->stream);
 	tcp_leave(tcp);
 }

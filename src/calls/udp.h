@@ -59,3 +59,8 @@ ssize_t udp_receive_quickly(struct udp *udp, int fd, const struct iovec *part, i
 			    struct sockaddr *name, socklen_t *name_size);
 bool udp_send_quickly(struct udp *udp, int fd, const struct iovec *part, int flags,
 		      const struct sockaddr *name, socklen_t name_size);
+/*
+ * For one buffer and no control data, on a socket that the kernel serves. Returns a size, a
+ * negative errno, or UDP_KERNEL if the call has to go the long way.
+ */
+ssize_t udp_receive_from_kernel(struct udp *udp, int fd, struct msghdr *message, int flags);

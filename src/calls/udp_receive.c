@@ -5,6 +5,7 @@
 #include "base/real.h"
 #include "base/user_memory.h"
 #include "calls/errors.h"
+#include "calls/polled.h"
 #include "calls/quick.h"
 #include "calls/udp.h"
 #include "wait/wait.h"
@@ -18,15 +19,23 @@
 /* A program that finds nothing this often in a row polls by reading. */
 #define POLLING_READS 4
 
+/* The real call is a cancellation point, which a thread that polls must not meet. */
+#define KERNEL_READ(name, ...)                                            \
+	(unlikely(thread_is_inside()) ? sys_call(SYS_##name, __VA_ARGS__) \
+				      : errno_result(REAL(name)(__VA_ARGS__)))
+
 struct receive_call {
 	int fd, flags;
+	int batch_flags; /* MSG_WAITFORONE or 0 */
 	struct mmsghdr *messages;
 	unsigned int count;
 	struct timespec *timeout;
-	bool trusted;	/* the message's header and vector are in good memory */
-	bool continues; /* the application's call has got a datagram already */
-	bool drained;	/* a further look would find nothing */
+	bool trusted;	 /* the message's header and vector are in good memory */
+	bool continues;	 /* the application's call has got a datagram already */
+	bool drained;	 /* a further look would find nothing */
+	bool holds_lock; /* until note_kernel_call() */
 	struct pin pin;
+	struct polled_rest rest;
 };
 
 struct receive_wait {
@@ -115,6 +124,16 @@ static ALWAYS_INLINE bool is_valid(const struct receive_call *call, struct mmsgh
 	return true;
 }
 
+/* As dgram_ask_kernel(), unless the control thread will tell of a new sender there. */
+static bool ask_kernel(struct dgram *dgram, uint64_t interval)
+{
+	if (unlikely(load_relaxed(&control_state.exists)) && dgram->pollable.kernel_spin &&
+	    dgram->watch.active && !this_thread.touched_kernel && !dgram_expects_kernel(dgram) &&
+	    wait_will_come_back(clock_now()))
+		return false;
+	return dgram_ask_kernel(dgram, interval);
+}
+
 static NOINLINE int take_more(struct dgram *dgram, struct receive_call *call)
 {
 	unsigned int done = 1;
@@ -123,7 +142,7 @@ static NOINLINE int take_more(struct dgram *dgram, struct receive_call *call)
 		struct mmsghdr *message = &call->messages[done];
 		ssize_t size = dgram_receive(dgram, &message->msg_hdr, call->flags, true);
 
-		if (size == -EAGAIN && dgram_ask_kernel(dgram, config.wait.kernel_interval))
+		if (size == -EAGAIN && ask_kernel(dgram, config.wait.kernel_interval))
 			size = dgram_receive(dgram, &message->msg_hdr, call->flags, true);
 		call->drained = size < 0;
 		if (size < 0)
@@ -172,7 +191,7 @@ static int attempt(struct udp *udp, struct receive_call *call, bool asks_kernel)
 	lock_take(&dgram->side[RX].lock);
 	if (!load_relaxed(&dgram->pollable.managed) && file_is_at(&udp->file, call->fd))
 		result = pass_to_kernel(udp, call);
-	else if (!asks_kernel || dgram_ask_kernel(dgram, EMPTY_INTERVAL))
+	else if (!asks_kernel || ask_kernel(dgram, EMPTY_INTERVAL))
 		result = take(dgram, call);
 	lock_drop(&dgram->side[RX].lock);
 	return result;
@@ -184,6 +203,14 @@ static int end_of_input(struct receive_call *call)
 	call->messages->msg_hdr.msg_controllen = 0;
 	call->messages->msg_hdr.msg_flags = call->flags & MSG_CMSG_CLOEXEC;
 	return 1;
+}
+
+/* A socket with a timeout is never restarted, whatever the handler's flags. */
+static int failure_of_wait(int result, uint64_t timeout)
+{
+	if (result == -EINTR)
+		return this_thread.interrupted || timeout != FOREVER ? -EINTR : UDP_RESTART;
+	return result ? result : -EAGAIN;
 }
 
 static ALWAYS_INLINE int block(struct udp *udp, struct receive_call *call, uint64_t timeout)
@@ -208,11 +235,8 @@ static ALWAYS_INLINE int block(struct udp *udp, struct receive_call *call, uint6
 
 		if (likely(events == WAIT_RECEIVED))
 			return 1;
-		/* A socket with a timeout is never restarted, whatever the handler's flags. */
-		if (events == -EINTR)
-			return this_thread.interrupted || timeout != FOREVER ? -EINTR : UDP_RESTART;
 		if (events <= 0)
-			return events ? events : -EAGAIN;
+			return failure_of_wait(events, timeout);
 		stats_add(wait.waiter.slept ? &stats->sleeps : &stats->spins, 1);
 		wait.waiter.slept = false;
 		result = attempt(udp, call, false);
@@ -239,75 +263,13 @@ static void note_blocking_read(struct udp *udp, int flags)
 	struct dgram *dgram = &udp->dgram;
 
 	if (!pollable_wait_is_known(&dgram->pollable) && !(flags & MSG_DONTWAIT) &&
-	    !blocking_find(&udp->blocking, &dgram->side[RX].lock, &dgram->pollable,
-			   &dgram->eligibility.holders)
-		     .nonblocking)
+	    !udp_blocking(udp).nonblocking)
 		pollable_note_wait(&dgram->pollable);
 }
 
-/* The socket is not managed, or has nothing just now. */
-static ALWAYS_INLINE int go_on(struct udp *udp, struct receive_call *call)
+static long errno_result(long result)
 {
-	struct dgram *dgram = &udp->dgram;
-	struct blocking blocking = { .nonblocking = true };
-	int result;
-
-	if (dgram_is_due(dgram)) {
-		note_blocking_read(udp, call->flags);
-		udp_upkeep(udp);
-	}
-	if (!load_relaxed(&dgram->pollable.managed)) {
-		result = attempt(udp, call, false);
-		if (result != -EAGAIN)
-			return result;
-	}
-	if (!(call->flags & MSG_DONTWAIT))
-		blocking = blocking_find(&udp->blocking, &dgram->side[RX].lock, &dgram->pollable,
-					 &dgram->eligibility.holders);
-	if (!blocking.nonblocking) {
-		pollable_note_wait(&dgram->pollable);
-		return block(udp, call, blocking.timeout[RX]);
-	}
-	result = attempt(udp, call, true);
-	if (result != UDP_KERNEL)
-		count_empty_reads(udp, result);
-	if (result == -EAGAIN)
-		wait_refresh();
-	return result;
-}
-
-static ALWAYS_INLINE int serve(struct udp *udp, struct receive_call *call)
-{
-	struct dgram *dgram = &udp->dgram;
-	struct lock *lock = &dgram->side[RX].lock;
-	int result = -EAGAIN;
-	bool held;
-
-	/* The lock keeps the socket alive once the table agrees. */
-	lock_take(lock);
-	if (unlikely(!file_is_at(&udp->file, call->fd)))
-		result = UDP_RESTART;
-	else if (dgram_receive_fails(dgram) && !dgram_is_due(dgram))
-		result = -ENOLINK;
-	else if (load_relaxed(&dgram->pollable.managed))
-		result = take(dgram, call);
-	else if (!dgram_is_due(dgram))
-		result = pass_to_kernel(udp, call);
-	if (result > 0)
-		count_empty_reads(udp, result);
-	held = (result == -EAGAIN || (result > 0 && dgram_is_due(dgram))) &&
-	       file_try_hold(&udp->file);
-	lock_drop(lock);
-	if (!held)
-		return result == -EAGAIN ? -EBADF : result;
-	if (result == -EAGAIN) {
-		result = go_on(udp, call);
-	} else {
-		note_blocking_read(udp, call->flags);
-		udp_upkeep(udp);
-	}
-	file_put(&udp->file);
-	return result;
+	return result < 0 ? -errno : result;
 }
 
 /* `message` is the first as the kernel filled it, and `room` what it had for control data. */
@@ -320,7 +282,8 @@ static void note_kernel_call(struct udp *udp, struct receive_call *call, int cou
 	pins_reclaim();
 	this_thread.touched_kernel = true;
 	thread_enter();
-	lock_take(&dgram->side[RX].lock);
+	if (!call->holds_lock)
+		lock_take(&dgram->side[RX].lock);
 	if (pin_is_valid(&call->pin) && file_is_at(&udp->file, call->fd)) {
 		for (int i = 0; i < count; i++) {
 			struct msghdr later = call->messages[i].msg_hdr;
@@ -350,10 +313,8 @@ static int receive_one_plainly(struct udp *udp, struct receive_call *call)
 	ssize_t size;
 
 	kernel_read_init(&read, message);
-	size = REAL(recvmsg)(call->fd, &read.message, call->flags);
-	if (size < 0)
-		size = -errno;
-	else
+	size = KERNEL_READ(recvmsg, call->fd, &read.message, call->flags);
+	if (size >= 0)
 		call->messages->msg_len = (unsigned int)size;
 	note_kernel_call(udp, call, size < 0 ? (int)size : 1, &read.message,
 			 message->msg_controllen);
@@ -362,7 +323,7 @@ static int receive_one_plainly(struct udp *udp, struct receive_call *call)
 	return kernel_read_finish(&read, message) ? 1 : -EFAULT;
 }
 
-static NOINLINE int receive_plainly(struct udp *udp, struct receive_call *call, int batch_flags)
+static NOINLINE int receive_plainly(struct udp *udp, struct receive_call *call)
 {
 	struct msghdr first = call->messages->msg_hdr;
 	const size_t room = first.msg_controllen;
@@ -372,10 +333,8 @@ static NOINLINE int receive_plainly(struct udp *udp, struct receive_call *call, 
 	if (call->count == 1 || (name_room < sizeof(struct sockaddr_in) && !call->continues &&
 				 udp->nameless_batches++ % BATCHES_PER_SAMPLE == 0))
 		return receive_one_plainly(udp, call);
-	count = REAL(recvmmsg)(call->fd, call->messages, call->count, call->flags | batch_flags,
-			       call->timeout);
-	if (count < 0)
-		count = -errno;
+	count = (int)KERNEL_READ(recvmmsg, call->fd, call->messages, call->count,
+				 call->flags | call->batch_flags, call->timeout);
 	first = call->messages->msg_hdr;
 	if (first.msg_namelen > name_room)
 		first.msg_name = NULL;
@@ -387,8 +346,139 @@ static NOINLINE int receive_plainly(struct udp *udp, struct receive_call *call, 
 	return count;
 }
 
+struct udp_read {
+	struct polled_read polled;
+	struct udp *udp;
+	struct receive_call *call;
+	int result;
+};
+
+static bool attempt_polled(struct polled_read *polled)
+{
+	struct udp_read *read = container_of(polled, struct udp_read, polled);
+	struct dgram *dgram = &read->udp->dgram;
+	struct receive_call call = *read->call;
+
+	call.flags |= MSG_DONTWAIT;
+	if (call.timeout && clock_from_timespec(call.timeout))
+		call.timeout = NULL;
+	/* It keeps the socket on its number. */
+	lock_take(&dgram->side[RX].lock);
+	call.holds_lock = true;
+	call.fd = dgram->pollable.fd;
+	if (load_relaxed(&dgram->pollable.managed)) {
+		lock_drop(&dgram->side[RX].lock);
+		return false;
+	}
+	pass_to_kernel(read->udp, &call);
+	read->result = receive_plainly(read->udp, &call);
+	read->call->drained = call.drained;
+	return read->result != -EAGAIN;
+}
+
+/* A call that waits for a whole batch is left to the kernel, which keeps an error for the next. */
+static bool may_poll(const struct udp *udp, const struct receive_call *call)
+{
+	return unlikely(load_relaxed(&udp->dgram.pollable.kernel_spin)) && !call->continues &&
+	       (call->count == 1 || call->batch_flags) && !process_is_sandboxed &&
+	       !(udp->dgram.side[RX].blockers & BLOCKER_SHUTDOWN) &&
+	       blocking_may_wait(&udp->blocking, call->flags);
+}
+
+/* False if the call is to go on in the usual way. */
+static NOINLINE bool receive_polling(struct udp *udp, struct receive_call *call, int *result)
+{
+	const struct blocking blocking = udp_blocking(udp);
+	struct udp_read read;
+	int ending;
+
+	if (blocking.nonblocking)
+		return false;
+	read.polled.file = &udp->file;
+	read.polled.socket_watch = &udp->dgram.watch;
+	read.polled.stats = &udp->dgram.stats;
+	read.polled.attempt = attempt_polled;
+	read.polled.events = POLLIN;
+	read.udp = udp;
+	read.call = call;
+	ending = polled_read_run(&read.polled, blocking.timeout[RX], &call->rest);
+	if (ending == POLLED_NO_MORE)
+		blocking_forget(&udp->blocking);
+	else
+		*result = ending > 0 ? read.result : failure_of_wait(ending, blocking.timeout[RX]);
+	return ending != POLLED_NO_MORE;
+}
+
+/* The socket is not managed, or has nothing just now. */
+static ALWAYS_INLINE int go_on(struct udp *udp, struct receive_call *call, bool polls)
+{
+	struct dgram *dgram = &udp->dgram;
+	struct blocking blocking = { .nonblocking = true };
+	int result;
+
+	if (dgram_is_due(dgram)) {
+		note_blocking_read(udp, call->flags);
+		udp_upkeep(udp);
+	}
+	if (unlikely(polls) && receive_polling(udp, call, &result))
+		return result;
+	if (!load_relaxed(&dgram->pollable.managed)) {
+		result = attempt(udp, call, false);
+		if (result != -EAGAIN)
+			return result;
+	}
+	if (!(call->flags & MSG_DONTWAIT))
+		blocking = blocking_resume(udp_blocking(udp), call->rest);
+	if (!blocking.nonblocking) {
+		pollable_note_wait(&dgram->pollable);
+		return block(udp, call, blocking.timeout[RX]);
+	}
+	result = attempt(udp, call, true);
+	if (result != UDP_KERNEL)
+		count_empty_reads(udp, result);
+	if (result == -EAGAIN)
+		wait_refresh();
+	return result;
+}
+
+static ALWAYS_INLINE int serve(struct udp *udp, struct receive_call *call)
+{
+	struct dgram *dgram = &udp->dgram;
+	struct lock *lock = &dgram->side[RX].lock;
+	int result = -EAGAIN;
+	bool held, polls = false;
+
+	/* The lock keeps the socket alive once the table agrees. */
+	lock_take(lock);
+	if (unlikely(!file_is_at(&udp->file, call->fd)))
+		result = UDP_RESTART;
+	else if (dgram_receive_fails(dgram) && !dgram_is_due(dgram))
+		result = -ENOLINK;
+	else if (load_relaxed(&dgram->pollable.managed))
+		result = take(dgram, call);
+	else if (may_poll(udp, call))
+		polls = true;
+	else if (!dgram_is_due(dgram))
+		result = pass_to_kernel(udp, call);
+	if (result > 0)
+		count_empty_reads(udp, result);
+	held = (result == -EAGAIN || (result > 0 && dgram_is_due(dgram))) &&
+	       file_try_hold(&udp->file);
+	lock_drop(lock);
+	if (!held)
+		return result == -EAGAIN ? -EBADF : result;
+	if (result == -EAGAIN) {
+		result = go_on(udp, call, polls);
+	} else {
+		note_blocking_read(udp, call->flags);
+		udp_upkeep(udp);
+	}
+	file_put(&udp->file);
+	return result;
+}
+
 /* Gets at least one datagram, as a single recvmsg would. */
-static ALWAYS_INLINE int receive_some(struct receive_call *call, int batch_flags)
+static ALWAYS_INLINE int receive_some(struct receive_call *call)
 {
 	for (;;) {
 		struct udp *udp = udp_of(file_peek(call->fd));
@@ -409,13 +499,13 @@ static ALWAYS_INLINE int receive_some(struct receive_call *call, int batch_flags
 			return result;
 		}
 		if (result == UDP_KERNEL)
-			return receive_plainly(udp, call, batch_flags);
+			return receive_plainly(udp, call);
 		if (likely(result != UDP_RESTART))
 			return result;
 	}
 }
 
-static NOINLINE int receive_batch(struct receive_call *call, int batch_flags)
+static NOINLINE int receive_batch(struct receive_call *call)
 {
 	const uint64_t deadline =
 		call->timeout ? clock_add(clock_now(), clock_from_timespec(call->timeout))
@@ -423,7 +513,7 @@ static NOINLINE int receive_batch(struct receive_call *call, int batch_flags)
 	int done = 0;
 
 	do {
-		const int count = receive_some(call, batch_flags);
+		const int count = receive_some(call);
 
 		if (count < 0)
 			return done ? done : count;
@@ -431,7 +521,7 @@ static NOINLINE int receive_batch(struct receive_call *call, int batch_flags)
 		call->messages += count;
 		call->count -= (unsigned int)count;
 		call->continues = true;
-		if (batch_flags)
+		if (call->batch_flags)
 			call->flags |= MSG_DONTWAIT;
 		if (call->timeout)
 			*call->timeout =
@@ -446,6 +536,7 @@ int udp_receive(int fd, struct mmsghdr *messages, unsigned int count, int flags,
 {
 	struct receive_call call = { .fd = fd,
 				     .flags = flags & ~MSG_WAITFORONE,
+				     .batch_flags = flags & MSG_WAITFORONE,
 				     .messages = messages,
 				     .count = count,
 				     .timeout = timeout };
@@ -456,7 +547,7 @@ int udp_receive(int fd, struct mmsghdr *messages, unsigned int count, int flags,
 		     (timeout &&
 		      (!user_can_write(timeout, sizeof(*timeout)) || !clock_is_valid(timeout)))))
 		return UDP_KERNEL;
-	result = receive_batch(&call, flags & MSG_WAITFORONE);
+	result = receive_batch(&call);
 	errno = saved_errno;
 	return result;
 }
@@ -470,7 +561,7 @@ int udp_receive_one(int fd, struct mmsghdr *message, int flags)
 				     .trusted = true };
 	const int saved_errno = errno;
 	const int result = unlikely(flags & MSG_ERRQUEUE) ? errors_receive(fd, message, flags)
-							  : receive_some(&call, 0);
+							  : receive_some(&call);
 
 	errno = saved_errno;
 	return result;

@@ -36,7 +36,9 @@ enum profile {
 struct policy {
 	enum allowed_path path;
 	enum on_fallback on_fallback;
-	uint64_t spin;	    /* the longest spin before a sleep, in ns; may be FOREVER */
+	uint64_t spin; /* the longest spin before a sleep, in ns; may be FOREVER */
+	/* The same while the kernel serves the socket: `spin` if that was asked for, or else 0. */
+	uint64_t kernel_spin;
 	uint32_t ring_size; /* bytes in each direction, a power of two; 0 for automatic */
 	bool mirror;	    /* multicast: also send the kernel's copy */
 };
@@ -58,6 +60,7 @@ struct config {
 	uint8_t key[KEY_SIZE];
 	struct rule *rules;
 	size_t rule_count;
+	bool rules_set_polling; /* one of them has a kernel_spin of its own */
 };
 
 /* Written once, by config_load(). */

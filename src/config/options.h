@@ -13,9 +13,10 @@
 	X(policy, path, CHOICE, .initial = "auto", CHOICES("auto", "kernel", "shm", "rdma"),      \
 	  .help = "The fast path that a socket may take. auto is shared memory on one host and "  \
 		  "RDMA between hosts; shm and rdma allow only that one; kernel allows neither.") \
-	X(policy, spin, TIME, .initial = "50us", .latency = "10ms", .throughput = "200us",        \
+	X(policy, spin, TIME, .initial = "50us", .latency = "forever", .throughput = "200us",     \
 	  .efficient = "0", .max = 3600 * SECOND, .word = "forever", .word_value = FOREVER,       \
-	  .help = "The longest that a waiting thread polls before it sleeps.")                    \
+	  .help = "The longest that a waiting thread polls before it sleeps. In a rule, or "      \
+		  "with the latency profile, it holds for sockets on the kernel too.")            \
 	X(policy, ring_size, SIZE, .initial = "auto", .throughput = "2M", .min = 4 * KIB,         \
 	  .max = 64 * MIB, .power_of_two = true, .word = "auto",                                  \
 	  .help = "The buffer for each direction of a connection. With auto or 0 the transport "  \
@@ -28,7 +29,7 @@
 	X(upgrade, after_calls, NUMBER, .initial = "8", .latency = "0", .max = 1000000000,       \
 	  .help = "Offer an upgrade after this many reads and writes on a connection. With 0 "   \
 		  "the offer is made as soon as it connects. Otherwise it comes later while "    \
-		  "most connections end too soon to repay it.")                                  \
+		  "most connections end too soon to repay it, and at once while all do.")        \
 	X(upgrade, after_bytes, SIZE, .initial = "256K", .throughput = "64K", .max = 1024 * GIB, \
 	  .help = "Offer an upgrade after this much traffic, if that comes first.")              \
 	X(upgrade, max_offers, NUMBER, .initial = "64", .min = 1, .max = 65536,                  \
@@ -45,6 +46,14 @@
 	X(wait, kernel_interval, TIME, .initial = "50us", .max = SECOND,                      \
 	  .help = "The longest that a busy poll or epoll loop leaves its kernel descriptors " \
 		  "unchecked.")
+
+#define CONTROL_OPTIONS(X)                                                                      \
+	X(control, thread, FLAG, .initial = "false", .latency = "true",                         \
+	  .help = "Leave upgrades, page faults and the watch on peers to a thread of Shunt's, " \
+		  "so that they delay no send or receive.")                                     \
+	X(control, cpu, INDEX, .initial = "auto", .max = 1023,                                  \
+	  .help = "The CPU for that thread. With auto it may run wherever the program could "   \
+		  "when it started.")
 
 #define SANDBOX_OPTIONS(X)                                                                         \
 	X(sandbox, trust_inherited, FLAG, .initial = "false",                                      \
@@ -121,6 +130,7 @@
 	X(upgrade, UPGRADE_OPTIONS) \
 	X(stream, STREAM_OPTIONS)   \
 	X(wait, WAIT_OPTIONS)       \
+	X(control, CONTROL_OPTIONS) \
 	X(sandbox, SANDBOX_OPTIONS) \
 	X(memory, MEMORY_OPTIONS)   \
 	X(rdma, RDMA_OPTIONS)       \

@@ -24,6 +24,14 @@ static bool program_matches(const char *pattern)
 	       (started && !fnmatch(pattern, basename(started), 0));
 }
 
+static bool gives_field(const struct rule *rule, size_t offset)
+{
+	for (size_t i = 0; i < rule_options.count; i++)
+		if (rule_options.rows[i].offset == offset)
+			return rule_gives(rule, &rule_options.rows[i]);
+	return false;
+}
+
 void rule_complete(struct rule *rule, const struct policy *general)
 {
 	char *const *patterns = rule->when.program.items;
@@ -37,6 +45,9 @@ void rule_complete(struct rule *rule, const struct policy *general)
 				       (option->offset - offsetof(struct rule, policy)),
 			       option->size);
 	}
+	rule->policy.kernel_spin = gives_field(rule, offsetof(struct rule, policy.spin))
+					   ? rule->policy.spin
+					   : general->kernel_spin;
 	rule->is_for_this_program = !rule->when.program.count;
 	for (size_t i = 0; i < rule->when.program.count; i++)
 		rule->is_for_this_program |= program_matches(patterns[i]);
@@ -50,11 +61,8 @@ void rule_free(struct rule *rule)
 
 bool rule_asks_for_rdma(const struct rule *rule)
 {
-	for (size_t i = 0; i < rule_options.count; i++)
-		if (rule_options.rows[i].offset == offsetof(struct rule, policy.path))
-			return rule->policy.path == ALLOW_RDMA &&
-			       rule_gives(rule, &rule_options.rows[i]);
-	return false;
+	return rule->policy.path == ALLOW_RDMA &&
+	       gives_field(rule, offsetof(struct rule, policy.path));
 }
 
 static bool address_matches(const struct value_list *subnets, const struct flow *flow)

@@ -125,8 +125,12 @@ void settings_finish(struct settings *settings)
 	}
 	/* Only a rule can turn it off. */
 	values->policy.mirror = true;
-	for (size_t i = 0; i < values->rule_count; i++)
+	values->policy.kernel_spin = values->profile == PROFILE_LATENCY ? values->policy.spin : 0;
+	for (size_t i = 0; i < values->rule_count; i++) {
 		rule_complete(&values->rules[i], &values->policy);
+		values->rules_set_polling |=
+			values->rules[i].policy.kernel_spin != values->policy.kernel_spin;
+	}
 	if (values->rdma.key_file)
 		read_key(settings);
 	values->valid = !settings->mistakes;

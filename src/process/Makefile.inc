@@ -1,6 +1,7 @@
 libshunt_so_SOURCES += \
 	src/process/adopt.c src/process/adopt.h \
 	src/process/blocking.c src/process/blocking.h \
+	src/process/control_thread.c src/process/control_thread.h \
 	src/process/descriptor.c src/process/descriptor.h \
 	src/process/epoll_file.c src/process/epoll_file.h \
 	src/process/file.c src/process/file.h \

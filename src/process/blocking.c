@@ -15,6 +15,7 @@
  */
 #define FIRST_MARK (SOCKET_LOCK_HOLDER - 16)
 #define MARK_EVER 2
+#define MARK_UNKNOWN 3
 /* From somewhere above this, a timeout reads back as zero too. */
 #define ENDLESS_SECONDS INT32_MAX
 
@@ -53,6 +54,12 @@ bool blocking_had_negative(struct blocking_cache *cache, int fd)
 	return load_relaxed(&cache->had_negative) > 1;
 }
 
+void blocking_note_unknown(int fd)
+{
+	lock_mark(fd, F_OFD_SETLK, MARK_EVER, F_RDLCK);
+	lock_mark(fd, F_OFD_SETLK, MARK_UNKNOWN, F_RDLCK);
+}
+
 static uint64_t read_timeout(int fd, enum direction direction, bool had_negative)
 {
 	struct timeval time = { 0 };
@@ -71,6 +78,7 @@ static struct blocking read_settings(int fd)
 	if (!blocking.nonblocking) {
 		const bool had_negative = has_mark(fd, MARK_EVER);
 
+		blocking.is_unknown = had_negative && has_mark(fd, MARK_UNKNOWN);
 		blocking.timeout[RX] = read_timeout(fd, RX, had_negative);
 		blocking.timeout[TX] = read_timeout(fd, TX, had_negative);
 	}

@@ -74,15 +74,23 @@ bool descriptor_close_concerns_shunt(int fd)
 	return false;
 }
 
+bool descriptor_may_be_borrowed(void)
+{
+	return unlikely(load_relaxed(&control_state.exists)) && may_change_table() &&
+	       !process_is_vfork_child();
+}
+
 int descriptor_close(int fd)
 {
 	struct file_change change;
 	int result;
 
 	thread_enter();
+	control_exclude();
 	file_begin_close(&change, fd);
 	result = (int)sys_call6(SYS_close, fd, 0, 0, 0, 0, 0);
 	file_finish_change(&change);
+	control_admit();
 	this_thread.touched_kernel = true;
 	thread_leave();
 	return result;
@@ -128,7 +136,9 @@ int descriptor_close_range(unsigned int first, unsigned int last, int flags)
 				descriptor_close(fd);
 	}
 	thread_enter();
+	control_exclude();
 	error = close_around_own(first, last, flags);
+	control_admit();
 	thread_leave();
 	return error;
 }
@@ -257,6 +267,7 @@ static int move_own(int fd, struct file_change *change)
 	}
 	lock_drop(&files_lock);
 	sleepers_wake_all();
+	control_wake();
 	return error;
 }
 
@@ -315,9 +326,11 @@ int descriptor_replace(copy_function real_call, int fd, int to, int flags)
 	    process_is_vfork_child())
 		return copy_untracked(real_call, fd, to, flags);
 	thread_enter();
+	control_exclude();
 	result = check_replacement(fd, to, flags);
 	if (!result)
 		result = replace(real_call, fd, to, flags);
+	control_admit();
 	thread_leave();
 	return give_result(result, saved_errno);
 }

@@ -12,6 +12,13 @@ static inline void descriptor_prepare_close(void)
 	fd_copy_settle();
 }
 
+/* Before a call that gives out a number, so that Shunt's threads have let go of the lowest. */
+static inline void descriptor_prepare_open(void)
+{
+	fd_copy_settle();
+	control_settle();
+}
+
 /* After any call that gives out a number. Keeps errno. */
 void descriptor_mind_limit(int fd);
 /* A call has given out this number, or failed, for a file that is not Shunt's. Keeps errno. */
@@ -21,6 +28,8 @@ void descriptor_reused(int fd);
 
 /* Before a descriptor closes. If this is false, that needs nothing more. */
 bool descriptor_close_concerns_shunt(int fd);
+/* Whether the control thread may be using a number that the program closes without having it. */
+bool descriptor_may_be_borrowed(void);
 /* As close(), but no cancellation point. Returns 0 or a negative errno. */
 int descriptor_close(int fd);
 

@@ -9,6 +9,7 @@
 #include "base/real.h"
 #include "base/sys.h"
 #include "process/epoll_file.h"
+#include "process/process.h"
 #include "process/tcp_file.h"
 #include "process/udp_file.h"
 #include "session/session.h"
@@ -120,6 +121,7 @@ void fork_prepare(void)
 	if (thread_is_inside() || process_is_vfork_child())
 		return;
 	thread_enter();
+	control_exclude();
 	forking.claim.length = 0;
 	forking.task = process_is_sandboxed ? INT_MAX : (int)sys_call(SYS_gettid);
 	real_prepare_fork();
@@ -134,6 +136,7 @@ void fork_prepare(void)
 	lock_take(&reactor_lock);
 	if (!process_is_sandboxed)
 		sessions_retire_rings();
+	lock_take(&control_jobs_lock);
 	lock_take(&ownfd_lock);
 	lock_take(&pool_lock);
 	freezer_ran = clock_now();
@@ -147,6 +150,7 @@ static void thaw(int task)
 		return;
 	lock_drop(&pool_lock);
 	lock_drop(&ownfd_lock);
+	lock_drop(&control_jobs_lock);
 	lock_drop(&reactor_lock);
 	unlock_files_before(&files);
 	lock_drop(&files_lock);
@@ -184,6 +188,7 @@ static void finish_in_parent(void)
 {
 	thaw(forking.task);
 	holders_end_hand_off();
+	control_admit();
 }
 
 static void finish_in_child(void)
@@ -211,6 +216,13 @@ void fork_finish(bool in_child)
 	else
 		finish_in_parent();
 	thread_leave();
+}
+
+void fork_finish_bare(bool in_child)
+{
+	fork_finish(in_child);
+	if (in_child)
+		process_suspend_control();
 }
 
 bool fork_catch_up(void)

@@ -14,6 +14,8 @@ bool fork_is_like(uint64_t clone_flags);
 /* Bracket a fork that bypasses libc's handlers. */
 void fork_prepare(void);
 void fork_finish(bool in_child);
+/* The same for a fork that leaves libc's locks as they were, so that no thread can be started. */
+void fork_finish_bare(bool in_child);
 
 /*
  * For a thread that is inside. If that is only because of a fork, this is a call by an older fork

@@ -263,9 +263,18 @@ static void leave(void)
 	thread_leave();
 }
 
+/* A vfork child's parent has seen to it. */
+static void exclude_control(struct hand_off *hand_off)
+{
+	hand_off->excludes_control = descriptor_may_be_borrowed();
+	if (hand_off->excludes_control)
+		control_exclude();
+}
+
 int hand_off_begin_exec(struct hand_off *hand_off)
 {
 	init(hand_off, HAND_OFF_EXEC, -1);
+	exclude_control(hand_off);
 	if (!enter(hand_off))
 		return 0;
 	give_inherited(hand_off);
@@ -326,6 +335,7 @@ int hand_off_begin_spawn(struct hand_off *hand_off, const posix_spawn_file_actio
 {
 	init(hand_off, HAND_OFF_SPAWN, -1);
 	hand_off->actions = actions;
+	exclude_control(hand_off);
 	if (!enter(hand_off))
 		return 0;
 	give_inherited(hand_off);
@@ -503,6 +513,9 @@ void hand_off_end(struct hand_off *hand_off)
 		hand_off->begun = false;
 		thread_leave();
 	}
+	if (hand_off->excludes_control)
+		control_admit();
+	hand_off->excludes_control = false;
 	scratch_drop(&hand_off->loan_memory);
 	scratch_drop(&hand_off->argument_memory);
 }

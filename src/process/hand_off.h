@@ -23,7 +23,7 @@ struct loan {
 
 struct hand_off {
 	enum hand_off_kind kind;
-	bool in_vfork_child, begun;
+	bool in_vfork_child, begun, excludes_control;
 	int carrier, error;
 	struct claim claim;
 	struct loan *loans;

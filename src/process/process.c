@@ -7,6 +7,7 @@
 #include "base/ownfd.h"
 #include "base/real.h"
 #include "base/sys.h"
+#include "process/control_thread.h"
 #include "process/fork.h"
 #include "process/hand_off.h"
 #include "process/sandbox.h"
@@ -36,6 +37,7 @@ static void start(void)
 	if (!process_is_sandboxed) {
 		process_id = sys_getpid();
 		unseen_start();
+		control_thread_note_cpus();
 	}
 	/* The application's next dlerror() must not report our look-ups. */
 	dlerror();
@@ -186,8 +188,29 @@ static bool may_use_device(void)
 	       !thread_is_inside() && !process_is_vfork_child();
 }
 
+static void with_control_thread(void (*action)(void))
+{
+	if (!config.control.thread || !process_is_tracking() || thread_is_inside() ||
+	    process_is_vfork_child())
+		return;
+	thread_enter();
+	action();
+	thread_leave();
+}
+
+void process_suspend_control(void)
+{
+	with_control_thread(control_thread_suspend);
+}
+
+void process_resume_control(void)
+{
+	with_control_thread(control_thread_resume);
+}
+
 void process_suspend_devices(enum blocker blocker)
 {
+	process_suspend_control();
 	if (!may_use_device())
 		return;
 	/* Another thread must not make a new offer in between. */
@@ -202,6 +225,7 @@ void process_suspend_devices(enum blocker blocker)
 
 void process_resume_devices(enum blocker blocker)
 {
+	process_resume_control();
 	if (!may_use_device())
 		return;
 	thread_enter();

@@ -32,3 +32,6 @@ void process_yield_descriptors(int fd);
 
 /* Before a chroot, which may hide /proc, and after a change of namespace. */
 void process_review_surroundings(void);
+/* Bracket a call that takes something from the calling thread, which Shunt's must lose too. */
+void process_suspend_control(void);
+void process_resume_control(void);

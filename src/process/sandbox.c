@@ -67,7 +67,7 @@ static const struct needed_call rdma_calls[] = {
 /* What the bracket that is open has to undo. */
 static THREAD_LOCAL struct {
 	struct seccomp_copy *copy;
-	bool ended_rdma, ended_links;
+	bool ended_control, ended_rdma, ended_links;
 } pending;
 
 static bool allows(const struct seccomp_copy *copy, const struct needed_call *calls, size_t count)
@@ -101,12 +101,14 @@ void sandbox_before_filter(const struct sock_fprog *program)
 	bool keeps_links, keeps_rdma;
 
 	pending.copy = NULL;
-	pending.ended_rdma = pending.ended_links = false;
+	pending.ended_control = pending.ended_rdma = pending.ended_links = false;
 	if (thread_is_inside() || (program && !is_readable(program)))
 		return;
 	process_start();
 	if (process_is_vfork_child())
 		return;
+	process_suspend_control();
+	pending.ended_control = true;
 	/* Leaving takes calls that the filter may forbid, so at first it is only consulted. */
 	pending.copy = seccomp_copy(program);
 	keeps_links = pending.copy && allows(pending.copy, link_calls, ARRAY_SIZE(link_calls));
@@ -136,4 +138,6 @@ void sandbox_after_filter(bool installed)
 	}
 	if (pending.ended_rdma)
 		process_resume_devices(BLOCKER_SANDBOX);
+	if (pending.ended_control)
+		process_resume_control();
 }

@@ -5,6 +5,7 @@
 
 #include "base/pool.h"
 #include "base/sys.h"
+#include "process/control_thread.h"
 #include "process/process.h"
 #include "process/reclaim.h"
 #include "process/unseen.h"
@@ -98,6 +99,26 @@ struct tcp *tcp_get(int fd)
 	return tcp;
 }
 
+static bool run_job(struct control_job *job)
+{
+	struct tcp *tcp = container_of(job, struct tcp, stream.pollable.job);
+	bool was_managed, is_settling;
+
+	if (!file_try_hold(&tcp->file))
+		return false;
+	was_managed = tcp->stream.pollable.managed;
+	tcp_upkeep(tcp);
+	/* Only now have its epoll sets let go of the kernel socket. */
+	if (!was_managed && tcp->stream.pollable.managed)
+		tcp_upkeep(tcp);
+	/* Or its first wait would read them. */
+	if (tcp->stream.pollable.managed)
+		tcp_blocking(tcp);
+	is_settling = stream_is_settling(&tcp->stream);
+	file_put(&tcp->file);
+	return is_settling;
+}
+
 struct tcp *tcp_create(int fd)
 {
 	struct tcp *tcp =
@@ -106,12 +127,15 @@ struct tcp *tcp_create(int fd)
 	if (!tcp)
 		return NULL;
 	stream_init(&tcp->stream, fd, unseen_vet);
+	if (!tcp->stream.pollable.job.run)
+		tcp->stream.pollable.job.run = run_job;
 	return file_install(&tcp->file, &tcp_file_ops, &tcp->stream.pollable, fd) ? tcp_get(fd)
 										  : NULL;
 }
 
 void tcp_upkeep(struct tcp *tcp)
 {
+	control_thread_ensure();
 	if (stream_upkeep(&tcp->stream))
 		epoll_review(&tcp->stream.pollable);
 	if (unlikely(tcp->may_be_stand_in))

@@ -1,6 +1,7 @@
 #include "process/udp_file.h"
 
 #include "base/pool.h"
+#include "process/control_thread.h"
 #include "process/process.h"
 #include "process/unseen.h"
 #include "wait/epoll.h"
@@ -83,13 +84,30 @@ bool udp_is_kind(int domain, int type, int protocol)
 	       (protocol == 0 || protocol == IPPROTO_UDP);
 }
 
+static bool run_job(struct control_job *job)
+{
+	struct udp *udp = container_of(job, struct udp, dgram.pollable.job);
+	bool is_settling;
+
+	if (!file_try_hold(&udp->file))
+		return false;
+	dgram_refresh(&udp->dgram);
+	udp_upkeep(udp);
+	is_settling = dgram_is_settling(&udp->dgram);
+	file_put(&udp->file);
+	return is_settling;
+}
+
 static struct udp *allocate(int fd)
 {
 	struct udp *udp =
 		process_is_sandboxed || process_is_vfork_child() ? NULL : pool_alloc(&udp_pool);
 
-	if (udp)
-		dgram_init(&udp->dgram, fd, unseen_vet);
+	if (!udp)
+		return NULL;
+	dgram_init(&udp->dgram, fd, unseen_vet);
+	if (!udp->dgram.pollable.job.run)
+		udp->dgram.pollable.job.run = run_job;
 	return udp;
 }
 
@@ -122,9 +140,18 @@ void udp_adopt(int fd, bool inherited)
 
 void udp_upkeep(struct udp *udp)
 {
+	control_thread_ensure();
 	if (dgram_upkeep(&udp->dgram))
 		epoll_review(&udp->dgram.pollable);
 	sleepers_tend_timers();
+}
+
+struct blocking udp_blocking(struct udp *udp)
+{
+	struct dgram *dgram = &udp->dgram;
+
+	return blocking_find(&udp->blocking, &dgram->side[RX].lock, &dgram->pollable,
+			     &dgram->eligibility.holders);
 }
 
 void udp_give(struct udp *udp, int fd, bool in_vfork_child)

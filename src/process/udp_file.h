@@ -29,6 +29,7 @@ void udp_create(int fd);
 void udp_adopt(int fd, bool inherited);
 /* Sees to the upkeep that is due, and to its epoll sets if it turns managed or back. */
 void udp_upkeep(struct udp *udp);
+struct blocking udp_blocking(struct udp *udp);
 
 /* Before another program gets it. A vfork child has its own `fd` for it. */
 void udp_give(struct udp *udp, int fd, bool in_vfork_child);

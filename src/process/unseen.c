@@ -151,7 +151,8 @@ static enum blocker look(void)
 			continue;
 		}
 		calls++;
-		kind = kind_of(fd);
+		/* Most numbers without an entry are free, which this finds sooner. */
+		kind = !file && sys_fcntl(fd, F_GETFD, 0) == -EBADF ? KIND_CLOSED : kind_of(fd);
 		blocker = judge(fd, kind);
 		if (blocker)
 			return blocker;

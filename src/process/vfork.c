@@ -25,11 +25,15 @@ static void prepare_socket(struct file *file)
 	file->ops->unlock(file);
 }
 
+static THREAD_LOCAL bool excludes_control;
+
 void vfork_prepare(void)
 {
 	if (thread_is_inside() || !process_is_tracking() || process_is_vfork_child())
 		return;
 	thread_enter();
+	control_exclude();
+	excludes_control = true;
 	lock_take(&files_lock);
 	list_for_each(node, &files) {
 		struct file *file = container_of(node, struct file, node);
@@ -51,6 +55,9 @@ void vfork_finish(void)
 	lock_take(&files_lock);
 	epoll_finish_vfork();
 	lock_drop(&files_lock);
+	if (excludes_control)
+		control_admit();
+	excludes_control = false;
 	thread_leave();
 }
 

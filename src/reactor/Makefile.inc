@@ -1,4 +1,5 @@
 libcommon_a_SOURCES += \
+	src/reactor/control.c src/reactor/control.h \
 	src/reactor/fd_copy.c src/reactor/fd_copy.h \
 	src/reactor/home.c src/reactor/home.h \
 	src/reactor/pollable.c src/reactor/pollable.h \

@@ -42,12 +42,22 @@ void pollable_init(struct pollable *pollable, int fd,
 	pollable->poll = poll;
 	pollable->fd = fd;
 	store_relaxed(&pollable->input_line, NULL);
+	store_relaxed(&pollable->kernel_spin, 0);
 	store_relaxed(&pollable->managed, false);
 	store_relaxed(&pollable->wait_known, false);
 	store_relaxed(&pollable->listens, false);
 	store_relaxed(&pollable->home, 0);
 	store_relaxed(&pollable->left_unregistered, false);
 	pollable_void_pins(pollable);
+}
+
+/* Handlers are put off inside Shunt, so with one thread nothing can have changed the word. */
+static bool replace(_Atomic uint64_t *pins, uint64_t *word, uint64_t next)
+{
+	if (!is_single_threaded() || !thread_is_inside())
+		return atomic_compare_exchange_weak(pins, word, next);
+	store_relaxed(pins, next);
+	return true;
 }
 
 static void count(const struct pin *pin, enum direction direction, int change)
@@ -64,7 +74,7 @@ static void count(const struct pin *pin, enum direction direction, int change)
 	while (step && generation_of(word) == pin->generation &&
 	       !(step & 1 && (word & PIN_MASK) == end) &&
 	       !(waits && (word >> PIN_BITS & PIN_MASK) == end) &&
-	       !atomic_compare_exchange_weak(pins, &word, change > 0 ? word + step : word - step))
+	       !replace(pins, &word, change > 0 ? word + step : word - step))
 		continue;
 }
 

@@ -6,6 +6,7 @@
 #include <poll.h>
 
 #include "base/direction.h"
+#include "reactor/control.h"
 #include "reactor/home.h"
 #include "reactor/wait_queue.h"
 
@@ -21,6 +22,10 @@
 
 /* The least `spin`: the peer needs this very CPU to answer, so only giving it up can help. */
 #define SPIN_BY_YIELDING 1
+
+/* Where a spin has to ask: the wait's own kernel descriptors, or the reactor. */
+#define POLLS_KERNEL 1
+#define POLLS_REACTOR 2
 
 struct poll_query {
 	uint32_t events;
@@ -38,6 +43,8 @@ struct poll_query {
 	/* A read or write is waiting, for which a transmit stamp is no POLLERR. */
 	bool is_transfer;
 
+	/* Set if the input is now the kernel's, and a spin is to ask for it at every turn. */
+	uint8_t polls; /* POLLS_* */
 	/* Raised to how long spinning on it is worthwhile. */
 	uint64_t spin;
 	/* Lowered to when the answer may change without a signal. */
@@ -59,6 +66,8 @@ struct pollable {
 	uint32_t (*poll)(struct pollable *pollable, struct poll_query *query);
 	/* The cache line that a peer changes with each input, or NULL. Only for prefetching. */
 	_Atomic(const volatile void *) input_line;
+	/* How long a wait for it polls the kernel before it sleeps. */
+	_Atomic uint64_t kernel_spin;
 	/* The kernel's answer alone is not enough. */
 	_Atomic bool managed;
 	/* The program waits for its input in a way that Shunt sees, and so would hear of a ring. */
@@ -80,6 +89,7 @@ struct pollable {
 	 * leave the kernel.
 	 */
 	_Atomic uint64_t pins[2];
+	struct control_job job;
 };
 
 /*
@@ -130,6 +140,17 @@ static inline void pollable_note_wait(struct pollable *pollable)
 {
 	if (unlikely(!pollable_wait_is_known(pollable)))
 		store_relaxed(&pollable->wait_known, true);
+}
+
+/* For a managed socket whose next input may come through the kernel, or `is_likely` to. */
+static inline void pollable_suggest_polling(const struct pollable *pollable,
+					    struct poll_query *query, bool is_likely)
+{
+	const uint64_t spin = load_relaxed(&pollable->kernel_spin);
+
+	query->spin = max_u64(query->spin, spin);
+	if (spin && is_likely)
+		query->polls |= POLLS_REACTOR;
 }
 
 /* An epoll set's sockets share their queues, since only a queue keeps the order of arrivals. */

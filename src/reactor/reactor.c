@@ -8,6 +8,7 @@
 #include "base/fdmap.h"
 #include "base/ownfd.h"
 #include "base/sys.h"
+#include "reactor/control.h"
 #include "reactor/timer.h"
 
 /* Further sources stay armed, so that a turn of a spin costs the same with any number of peers. */
@@ -18,11 +19,12 @@
 #define MEETINGS_TO_MOVE 64
 
 struct lock reactor_lock;
+_Atomic uint8_t reactor_use;
 
 static int epoll_fd = -1, alarm_fd = -1;
 static _Atomic uint64_t alarm_time = FOREVER;
 static struct fdmap entries;
-static unsigned int sleepers;
+static _Atomic unsigned int sleepers;
 
 /* All but `sources` may be read without the lock, and are rarely written. */
 struct source_list {
@@ -76,13 +78,21 @@ bool reactor_set_alarm(void)
 	return ownfd_number(&alarm_fd) >= 0;
 }
 
-void reactor_prepare(void)
+bool reactor_prepare(void)
 {
+	int error;
+
 	if (ownfd_number(&epoll_fd) >= 0)
-		return;
+		return false;
 	lock_take(&reactor_lock);
-	open_epoll();
+	error = open_epoll();
 	lock_drop(&reactor_lock);
+	return !error;
+}
+
+int reactor_unwatched_fd(void)
+{
+	return load_relaxed(&sleepers) ? -1 : ownfd_number(&epoll_fd);
 }
 
 int reactor_add(struct reactor_fd *entry)
@@ -157,7 +167,7 @@ void reactor_source_woke(struct reactor_source *source)
 		unlisted++;
 	source->known = true;
 	delist(&hot, source);
-	if (sleepers || !enlist(&hot, source, HOT_SOURCES))
+	if (load_relaxed(&sleepers) || !enlist(&hot, source, HOT_SOURCES))
 		source->arm(source);
 	source->collect(source);
 }
@@ -273,8 +283,11 @@ void reactor_poll(void)
 
 void reactor_try_poll(void)
 {
-	if (load_relaxed(&reactor_lock.state) == LOCK_FREE && lock_try(&reactor_lock))
+	if (!lock_is_held(&reactor_lock) && lock_try(&reactor_lock))
 		poll_and_unlock();
+	/* A spin of higher priority may be keeping the control thread from letting go. */
+	else if (load_relaxed(&control_state.exists) && !control_is_alive(clock_coarse()))
+		reactor_poll();
 }
 
 int reactor_sleep_begin(void)
@@ -282,7 +295,8 @@ int reactor_sleep_begin(void)
 	int fd;
 
 	lock_take(&reactor_lock);
-	sleepers++;
+	store_relaxed(&sleepers, load_relaxed(&sleepers) + 1);
+	reactor_note_use(REACTOR_HAS_INPUT);
 	while (load_relaxed(&hot.count))
 		reactor_source_woke(hot.sources[0]);
 	open_epoll();
@@ -294,7 +308,7 @@ int reactor_sleep_begin(void)
 void reactor_sleep_end(void)
 {
 	lock_take(&reactor_lock);
-	sleepers--;
+	store_relaxed(&sleepers, load_relaxed(&sleepers) - 1);
 	lock_drop(&reactor_lock);
 }
 

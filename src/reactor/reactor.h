@@ -13,6 +13,19 @@
 
 extern struct lock reactor_lock;
 
+/* Why the program's threads are running the reactor themselves. The control thread clears it. */
+#define REACTOR_HAS_INPUT                                                      \
+	1 /* for a socket, or for a sleeper: each event would wake two threads \
+	   */
+#define REACTOR_IS_POLLED 2
+extern _Atomic uint8_t reactor_use;
+
+static inline void reactor_note_use(uint8_t use)
+{
+	if (!(load_relaxed(&reactor_use) & use))
+		reactor_use |= use;
+}
+
 struct reactor_fd {
 	/* Must point to where the descriptor's current number is kept. */
 	const int *fd;
@@ -69,8 +82,11 @@ void reactor_source_remove(struct reactor_source *source);
 
 /* The rest take reactor_lock themselves. */
 
-/* Opens the set now, so that a thread which runs beside the program will not have to. */
-void reactor_prepare(void);
+/* Opens the set now, so that a thread which runs beside the program will not have to. True if it
+ * was not open before. */
+bool reactor_prepare(void);
+/* The descriptor that turns ready when there is work, or -1 while it is a sleeper's to watch. */
+int reactor_unwatched_fd(void);
 /* Collects from the hot sources, apart from other threads' queues. Makes no system call. */
 void reactor_collect(void);
 /* Whether every source is known to have nothing, which an RDMA queue never is. Takes no lock. */

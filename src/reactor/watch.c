@@ -19,6 +19,8 @@ static void socket_changed(struct reactor_fd *entry, uint32_t events)
 
 	if (events & POLLIN)
 		store_relaxed(&watch->input_report, ++input_reports);
+	if ((events & (POLLIN | POLLRDHUP)) == POLLIN)
+		reactor_note_use(REACTOR_HAS_INPUT);
 	while (!atomic_compare_exchange_weak(&watch->word, &word,
 					     (word + count) | (events & EVENT_BITS)))
 		continue;
@@ -68,6 +70,9 @@ void socket_watch_move(struct socket_watch *watch, int fd)
 	watch->pollable->fd = fd;
 	if (active)
 		socket_watch_start(watch);
+	/* A polled wait sleeps on the number itself. */
+	else if (watch->pollable->kernel_spin)
+		wait_queue_wake(&watch->pollable->waiters);
 }
 
 uint32_t socket_watch_events(struct socket_watch *watch, uint32_t wanted)

@@ -5,5 +5,6 @@ libcommon_a_SOURCES += \
 	src/ring/memory.c src/ring/memory.h \
 	src/ring/pace.c src/ring/pace.h \
 	src/ring/placement.c src/ring/placement.h \
+	src/ring/resident.c src/ring/resident.h \
 	src/ring/ring.h \
 	src/ring/throttle.h

@@ -6,6 +6,7 @@
 #include "base/sys.h"
 #include "ring/memory.h"
 #include "ring/placement.h"
+#include "ring/resident.h"
 
 #define DGRAM_RING_MIN_SIZE ((uint32_t)128 << 10)
 /* The reader can keep changing the tail word, which must not hold the writer for ever. */
@@ -47,6 +48,7 @@ struct dgram_ring *dgram_ring_create(int memory_fd, uint32_t size)
 		return NULL;
 	}
 	memory_tune(memory, total);
+	resident_add(memory, total);
 	ring->control = memory;
 	ring->data = (uint8_t *)memory + DGRAM_RING_HEADER_SIZE;
 	ring->size = size;

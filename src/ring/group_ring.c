@@ -5,6 +5,7 @@
 #include "base/sys.h"
 #include "ring/memory.h"
 #include "ring/placement.h"
+#include "ring/resident.h"
 
 /* A writer can keep moving `oldest`, which must not hold a reader for ever. */
 #define MAX_LAPS 4
@@ -30,6 +31,7 @@ static int adopt(struct group_ring *ring, uint8_t *memory, uint32_t size)
 	*ring = (struct group_ring){ .header = (void *)memory,
 				     .data = memory + DGRAM_RING_HEADER_SIZE,
 				     .size = size };
+	resident_add(memory, dgram_ring_memory_size(size));
 	return 0;
 }
 

@@ -9,6 +9,7 @@
 #include "base/lines.h"
 #include "base/sys.h"
 #include "ring/placement.h"
+#include "ring/resident.h"
 
 #define LIMIT_SHARE 64
 #define PAGES_PER_LOOK 256
@@ -67,6 +68,7 @@ void *memory_map_again(void *memory, size_t size)
 
 void memory_unmap(void *memory, size_t size)
 {
+	resident_forget(memory, size);
 	sys_unmap(memory, size);
 	mapped_size -= size;
 }
@@ -96,8 +98,9 @@ bool memory_has_surplus(void *data, size_t size)
 	const size_t page = (size_t)getpagesize(), kept = min_size(size, RESIDENT_SIZE);
 	const struct iovec rest = whole_pages((char *)data + kept, size - kept);
 
-	for (size_t done = 0; done < rest.iov_len && !stays_resident();
-	     done += PAGES_PER_LOOK * page) {
+	if (stays_resident() || resident_covers(data))
+		return false;
+	for (size_t done = 0; done < rest.iov_len; done += PAGES_PER_LOOK * page) {
 		uint8_t pages[PAGES_PER_LOOK] = { 0 };
 
 		if (sys_call(SYS_mincore, (char *)rest.iov_base + done,

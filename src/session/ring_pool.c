@@ -6,8 +6,11 @@
 #include "base/pool.h"
 #include "ring/memory.h"
 #include "ring/placement.h"
+#include "ring/resident.h"
 
 #define BOTH_SIDES (1 << SHM_HOST | 1 << SHM_GUEST)
+/* These are taken first, and keep the first page of each ring. */
+#define WARM_SLOTS 4
 
 struct ring_block {
 	struct list node;
@@ -80,6 +83,7 @@ static bool occupy(struct ring_slot *slot, struct ring_block *block, uint32_t in
 	*slot = (struct ring_slot){ block, block->id, index, block->ring_size,
 				    (void *)((char *)block->header + index * size) };
 	memory_tune(slot->header, size);
+	resident_add(slot->header, size);
 	return true;
 }
 
@@ -135,14 +139,23 @@ bool ring_pool_find(struct ring_pool *pool, struct ring_slot *slot)
 	return false;
 }
 
+/* Giving back a page and faulting it in again would cost a short connection more than the rest. */
 static bool wipe(const struct ring_slot *slot)
 {
 	char *memory = (char *)slot->header;
-	const size_t first_pages = round_to_pages(SHM_HEADER_SIZE);
+	const size_t size = ring_slot_size(slot->ring_size);
+	const size_t second_ring = SHM_HEADER_SIZE + slot->ring_size;
+	const bool stays_warm = slot->index < WARM_SLOTS && round_to_pages(1) == SHM_HEADER_SIZE;
+	const size_t kept = stays_warm ? SHM_HEADER_SIZE : 0;
+	const size_t first_pages = round_to_pages(SHM_HEADER_SIZE) + kept;
 
 	memset(memory, 0, sizeof(*slot->header));
 	memset(memory + SHM_HEADER_SIZE, 0, first_pages - SHM_HEADER_SIZE);
-	return memory_discard(memory + first_pages, ring_slot_size(slot->ring_size) - first_pages);
+	if (!stays_warm)
+		return memory_discard(memory + first_pages, size - first_pages);
+	memset(memory + second_ring, 0, kept);
+	return memory_discard(memory + first_pages, second_ring - first_pages) &&
+	       memory_discard(memory + second_ring + kept, size - second_ring - kept);
 }
 
 void ring_slot_release(const struct ring_slot *slot, enum shm_side side, bool reusable)
@@ -151,6 +164,7 @@ void ring_slot_release(const struct ring_slot *slot, enum shm_side side, bool re
 	_Atomic uint8_t *users = &block->header->users[slot->index];
 	uint8_t seen = BOTH_SIDES;
 
+	resident_forget(slot->header, ring_slot_size(slot->ring_size));
 	/* The last to leave wipes it. */
 	if (reusable && !atomic_compare_exchange_strong(users, &seen, (uint8_t)(1 << !side)) &&
 	    seen == 1 << side && wipe(slot))

@@ -26,14 +26,20 @@ void eligibility_count_stdio(struct eligibility *eligibility, uint32_t direction
 			eligibility->stdio_users[direction] += (uint32_t)change;
 }
 
-uint32_t eligibility_review(struct eligibility *eligibility, int fd, uint64_t now)
+uint32_t eligibility_review(struct eligibility *eligibility, struct pollable *socket, uint64_t now)
 {
 	const uint32_t blockers = process_blockers() | (config.valid ? 0 : BLOCKER_BAD_CONFIG) |
 				  (stats_is_disabled() ? BLOCKER_DISABLED : 0) |
 				  (ownfd_is_short() ? BLOCKER_NO_DESCRIPTORS : 0);
+	struct holders *holders = &eligibility->holders;
 
 	/* Asking about holders takes system calls, which a sandbox may forbid. */
-	return blockers ? blockers : holders_check(&eligibility->holders, fd, now);
+	if (blockers)
+		return blockers;
+	if (holders_are_due(holders, now) &&
+	    !control_defers(&socket->job, holders_may_leave_soon(holders)))
+		holders_check(holders, socket->fd, now);
+	return holders_blocker(holders);
 }
 
 enum reason eligibility_of_devices(void)

@@ -32,7 +32,7 @@ void eligibility_hold(struct eligibility *eligibility, uint32_t directions, enum
 /* Counts descriptors through which stdio may use those directions, out of the wrappers' sight. */
 void eligibility_count_stdio(struct eligibility *eligibility, uint32_t directions, int change);
 /* What now holds for both directions because of the process, an operator or another holder. */
-uint32_t eligibility_review(struct eligibility *eligibility, int fd, uint64_t now);
+uint32_t eligibility_review(struct eligibility *eligibility, struct pollable *socket, uint64_t now);
 
 static inline uint32_t eligibility_kept(const struct eligibility *eligibility,
 					enum direction direction)

@@ -397,15 +397,15 @@ enum others holders_find_others(struct holders *holders, int fd)
 	return OTHERS_NONE;
 }
 
-enum blocker holders_check(struct holders *holders, int fd, uint64_t now)
+bool holders_may_leave_soon(const struct holders *holders)
 {
-	if (holders->shared && now >= holders->next_check) {
-		holders->next_check = now + holders->check_interval;
-		holders->check_interval = min_u64(2 * holders->check_interval, LAST_CHECK_INTERVAL);
-		if (!holders_find_others(holders, fd))
-			holders->shared = holders->foreign = false;
-	}
-	if (!holders->shared)
-		return BLOCKER_NONE;
-	return holders->foreign ? BLOCKER_HANDED_OFF : BLOCKER_SHARED;
+	return holders->shared && holders->check_interval < LAST_CHECK_INTERVAL;
+}
+
+void holders_check(struct holders *holders, int fd, uint64_t now)
+{
+	holders->next_check = now + holders->check_interval;
+	holders->check_interval = min_u64(2 * holders->check_interval, LAST_CHECK_INTERVAL);
+	if (!holders_find_others(holders, fd))
+		holders->shared = holders->foreign = false;
 }

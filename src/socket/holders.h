@@ -94,8 +94,23 @@ enum others {
 
 /* Releases all claims if it finds that they stand for nobody. */
 enum others holders_find_others(struct holders *holders, int fd);
-/* BLOCKER_NONE once this process is the only holder. Looks only now and then. */
-enum blocker holders_check(struct holders *holders, int fd, uint64_t now);
+/* Looks whether the others have left, which is due only now and then. */
+void holders_check(struct holders *holders, int fd, uint64_t now);
+/* Whether they came so lately that it is still due often. */
+bool holders_may_leave_soon(const struct holders *holders);
+
+static inline bool holders_are_due(const struct holders *holders, uint64_t now)
+{
+	return holders->shared && now >= holders->next_check;
+}
+
+static inline enum blocker holders_blocker(const struct holders *holders)
+{
+	if (!holders->shared)
+		return BLOCKER_NONE;
+	return holders->foreign ? BLOCKER_HANDED_OFF : BLOCKER_SHARED;
+}
+
 /* Whether there is any claim, or any lock of another process. */
 bool holders_have_lock(int fd);
 /* Whether another Shunt process, other than a relay, holds it or is about to. */

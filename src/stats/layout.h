@@ -6,7 +6,7 @@
 #define STATS_MEMFD_NAME "shunt-stats"
 #define STATS_MAGIC UINT64_C(0x74617473746e6873) /* "shntstat" */
 /* Raise it with any change to these structs, or to the order of the reasons. */
-#define STATS_VERSION 3
+#define STATS_VERSION 4
 
 /* Both are multiples of the largest page size. */
 #define STATS_HEADER_SIZE ((size_t)64 * 1024)

@@ -219,6 +219,7 @@ void stats_close(struct socket_stats *record)
 	stats_add(&slot->retired_upgrades, load_relaxed(&record->upgrades));
 	store_relaxed(&record->upgrades, 0);
 	store_relaxed(&record->has_no_mirror, 0);
+	store_relaxed(&record->is_polled, 0);
 	store_relaxed(&record->fast_path, PATH_KERNEL);
 	store_relaxed(&record->protocol, 0);
 	store_release(&slot->sequence, sequence + 2);

@@ -26,6 +26,7 @@ struct socket_stats {
 	_Atomic uint8_t reason;	   /* enum reason; NONE while either direction is fast */
 	_Atomic uint8_t fast_path; /* enum path that carried fast_bytes; see stats_set_reason() */
 	_Atomic uint8_t has_no_mirror; /* it is in a group that only RDMA brings */
+	_Atomic uint8_t is_polled;     /* a wait for the kernel's input spins */
 	_Atomic uint32_t upgrades;     /* times a direction turned fast */
 };
 

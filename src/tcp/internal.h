@@ -3,6 +3,7 @@
 
 #include <sched.h>
 
+#include "socket/polling.h"
 #include "tcp/stream.h"
 
 /* Events that mean that a read of the kernel socket would not block. */
@@ -54,6 +55,11 @@ static inline void stream_suggest_spin(const struct stream *stream, struct poll_
 	query->spin = max_u64(query->spin, spin);
 }
 
+static inline bool stream_hurries(const struct stream *stream)
+{
+	return unlikely(stream->hurries_until) && clock_coarse() < stream->hurries_until;
+}
+
 static inline struct rx_view rx_look(const struct link *link)
 {
 	const struct ring_control *control = link->rx.control;
@@ -102,6 +108,9 @@ static inline void stream_restart_count(struct stream_side *side)
 	side->other_bytes = -side->kernel_bytes;
 	side->recount = true;
 }
+
+/* stream.c, with both locks. Returns whether the kernel_spin has changed. */
+bool stream_review_polling(struct stream *stream);
 
 /* status.c */
 void stream_set_open(struct stream *stream, enum direction direction, bool open);

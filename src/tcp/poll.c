@@ -49,6 +49,22 @@ static bool is_paused(const struct ring_control *control, uint64_t tail)
 	       load_relaxed(&control->kernel_read) == load_relaxed(&control->kernel_start);
 }
 
+/* The next input may come through the kernel. */
+static void suggest_polling(const struct stream *stream, uint64_t tail, struct poll_query *query)
+{
+	if (unlikely(stream->pollable.kernel_spin)) {
+		pollable_suggest_polling(&stream->pollable, query,
+					 !(tail & RING_WELCOME) ||
+						 clock_coarse() < stream->side[RX].polled_until);
+	} else if (stream_hurries(stream) && (stream->link || stream->offer)) {
+		if (stream->link)
+			stream_suggest_spin(stream, query);
+		else
+			query->spin = max_u64(query->spin, stream->policy.spin);
+		query->polls |= POLLS_REACTOR;
+	}
+}
+
 static bool is_readable(struct stream *stream, struct poll_query *query, uint32_t kernel)
 {
 	const size_t needed = query->low_water ? query->low_water : (size_t)stream->low_water;
@@ -83,6 +99,8 @@ static bool is_readable(struct stream *stream, struct poll_query *query, uint32_
 		if (!changed)
 			break;
 	}
+	if (!(view.tail & RING_OPEN) || view.before)
+		suggest_polling(stream, view.tail, query);
 	if (kernel & POLLRDHUP)
 		return true;
 	if (needed > 1 || (view.before && stream->low_water > 1))

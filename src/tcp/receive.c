@@ -99,8 +99,10 @@ static int read_kernel(struct stream *stream, struct transfer *transfer, uint64_
 	if (transfer->flags & MSG_PEEK)
 		return transfer_left(transfer) ? -EAGAIN : 0;
 	stream_count_kernel(stream, RX, (size_t)got);
-	if (stream->link)
+	if (stream->link) {
 		stats_add(&stream->link->rx.control->kernel_read, (uint64_t)got);
+		stream->side[RX].polled_until = clock_coarse() + POLLING_MEMORY;
+	}
 	return (size_t)got == size || !transfer_left(transfer) ? NEXT_STEP : -EAGAIN;
 }
 

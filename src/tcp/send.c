@@ -18,6 +18,9 @@
 /* In one call: a peer can close and welcome the ring again before each commit. */
 #define MAX_OPENINGS 16
 
+/* About what a send through the kernel takes with cold caches. */
+#define WELCOME_PATIENCE (25 * MICROSECOND)
+
 /* A step returns this to be followed by another; any other value ends stream_send(). */
 #define NEXT_STEP 3
 
@@ -341,9 +344,31 @@ void stream_await_turn(struct stream *stream, const struct transfer *transfer)
 	lock_drop(&side->turn);
 }
 
+/* A peer that has sent a first request is now entering its first read, which welcomes the ring. */
+static bool await_first_welcome(struct stream *stream)
+{
+	struct stream_side *side = &stream->side[TX];
+	const struct link *link = stream->link;
+	struct poll_query query = { 0 };
+
+	if (!link || !link->own_cpu || stream->young_calls || side->has_awaited_welcome ||
+	    !(load_relaxed(&stream->side[RX].calls) || load_relaxed(&link->rx.control->head)))
+		return false;
+	side->has_awaited_welcome = true;
+	stream_suggest_spin(stream, &query);
+	if (query.spin < WELCOME_PATIENCE || side->position || !stream_may_switch(stream, TX))
+		return false;
+	for (const uint64_t end = clock_now() + WELCOME_PATIENCE; clock_now() < end; cpu_relax())
+		if (load_acquire(&link->tx.control->tail) & RING_WELCOME)
+			return true;
+	return false;
+}
+
 static NOINLINE int write_without_ring(struct stream *stream, struct transfer *transfer,
 				       bool may_open)
 {
+	if (may_open && await_first_welcome(stream))
+		return NEXT_STEP;
 	if (may_open && tx_is_growing(stream) && stall_check_growth(stream))
 		return STREAM_DRAINING;
 	return write_kernel(stream, transfer);

@@ -1,7 +1,11 @@
 /* A stream's start, and what it keeps when its process or its descriptor changes. */
+#include "base/sys.h"
 #include "tcp/courier.h"
 #include "tcp/internal.h"
 #include "tcp/position.h"
+
+/* More than a tick of the coarse clock. */
+#define HURRY (12 * MILLISECOND)
 
 void stream_lock(struct stream *stream)
 {
@@ -47,22 +51,58 @@ void stream_init(struct stream *stream, int fd, vet_function vet)
 	stream_unlock(stream);
 }
 
-void stream_start(struct stream *stream, enum role role)
+bool stream_review_polling(struct stream *stream)
 {
+	const bool is_news =
+		polling_set(&stream->pollable, stream->stats, stream->policy.kernel_spin,
+			    stream->eligibility.barred | process_blockers());
+
+	if (is_news && stream->pollable.kernel_spin)
+		stream_update_low_water(stream);
+	return is_news;
+}
+
+/* Its first wait is to poll already, and a connect that is under way has a peer's name too. */
+static void find_kernel_spin(struct stream *stream)
+{
+	struct sockaddr_storage peer = { 0 };
+	const socklen_t size = sizeof(struct sockaddr_in6);
+	struct flow flow;
+
+	if (endpoint_of_socket(&flow.local, stream_fd(stream), SYS_getsockname) ||
+	    (sys_getsockopt(stream_fd(stream), SOL_SOCKET, SO_PEERNAME, &peer, size) &&
+	     sys_getsockopt(stream_fd(stream), SOL_SOCKET, SO_PEERNAME, &peer,
+			    sizeof(struct sockaddr_in))) ||
+	    !endpoint_from_sockaddr(&flow.remote, (const struct sockaddr *)&peer, size))
+		return;
+	stream->policy.kernel_spin = config_policy(IPPROTO_TCP, stream->role, &flow).kernel_spin;
+}
+
+bool stream_start(struct stream *stream, enum role role)
+{
+	bool is_news = false;
+
 	stream_lock(stream);
 	if (stream_advance(stream, EVENT_CONNECT)) {
 		const uint32_t kept = stream->eligibility.kept[RX];
 
 		stream->role = role;
 		stream->young_calls = youth_calls();
+		stream->hurries_until = config.upgrade.after_calls && !stream->young_calls
+						? clock_coarse() + HURRY
+						: 0;
 		stream->peer_is_remote = false;
 		stream->next_upkeep = stream->next_offer = stream->failed_offers = 0;
 		stream->stats = stats_open(stream_fd(stream), IPPROTO_TCP);
 		stream->reason = kept ? blockers_reason(kept) : REASON_YOUNG;
 		if (kept)
 			stream_set_reason(stream, stream->reason);
+		if (unlikely(config.rules_set_polling))
+			find_kernel_spin(stream);
+		is_news = stream_review_polling(stream);
 	}
 	stream_unlock(stream);
+	return is_news;
 }
 
 void stream_share(struct stream *stream)

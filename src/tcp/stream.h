@@ -86,6 +86,7 @@ struct stream_side {
 	bool has_keeper;       /* by courier_expect_close() */
 	_Atomic uint32_t empty_reads; /* in a row, until it is known how the program waits */
 	uint64_t reported_bytes;
+	uint64_t polled_until; /* on the coarse clock: see POLLING_MEMORY */
 	struct pace pace;
 
 	/* Sending only. */
@@ -97,8 +98,9 @@ struct stream_side {
 	struct stall stall;
 	uint32_t room_edges; /* times it turned writable again */
 	bool blocked;	     /* a send or a poll found no room */
-	bool settling;	     /* settle_tx has more to send */
-	bool bypassed;	     /* splice, stdio or the like may write, until the ring opens again */
+	bool has_awaited_welcome;
+	bool settling; /* settle_tx has more to send */
+	bool bypassed; /* splice, stdio or the like may write, until the ring opens again */
 	uint64_t bypass_reports;
 	struct courier *courier; /* see courier.h */
 	/* A send that has let go of the lock halfway. It holds `turn`, for which the others wait.
@@ -118,6 +120,10 @@ struct stream {
 	struct policy policy;
 	_Atomic enum stream_state state;
 	uint32_t young_calls;
+	/* Reads since the last send, while it is not managed. */
+	_Atomic uint8_t unanswered_reads;
+	/* On the coarse clock, or 0. After a prompt offer, its waits spin through the upgrade. */
+	uint64_t hurries_until;
 	_Atomic bool failed; /* on_fallback = "fail" took effect */
 	_Atomic int low_water;
 	bool options_known;   /* the kernel was asked about them all */
@@ -157,11 +163,12 @@ struct stream {
 
 /* Takes both locks, since a stale pointer may be holding one. */
 void stream_init(struct stream *stream, int fd, vet_function vet);
-/* The socket connected, or is about to. */
-void stream_start(struct stream *stream, enum role role);
-/* Offers, collects and checks on what is due. Returns true if the stream turned managed, or is
- * managed and no longer shared. */
+/* The socket connected, or is about to. Returns whether its epoll sets need a review. */
+bool stream_start(struct stream *stream, enum role role);
+/* Offers, collects and checks on what is due. Returns whether its epoll sets need a review. */
 bool stream_upkeep(struct stream *stream);
+/* Whether a further upkeep may bring it nearer to a fast path, with no traffic in between. */
+bool stream_is_settling(struct stream *stream);
 /* Manages a stream whose offer is pending, so that one long call can switch on its way. */
 bool stream_manage_offer(struct stream *stream);
 void stream_manage(struct stream *stream);

@@ -77,6 +77,6 @@ static void expire(struct timer *timer)
 
 void stream_watch_idleness(struct stream *stream)
 {
-	if (stream->link->is_pageable)
+	if (stream->link->is_pageable && !stream->link->is_resident)
 		timer_start(&stream->idle_timer, expire);
 }

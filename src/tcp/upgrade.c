@@ -40,18 +40,25 @@ static uint32_t find_blockers(struct stream *stream, uint64_t now)
 {
 	const uint32_t rx = eligibility_kept(&stream->eligibility, RX),
 		       tx = eligibility_kept(&stream->eligibility, TX);
+	const bool did_control = this_thread.does_control;
+	uint32_t blockers;
 
-	return rx && tx ? rx | tx | process_blockers()
-			: eligibility_review(&stream->eligibility, stream_fd(stream), now);
+	if (rx && tx)
+		return rx | tx | process_blockers();
+	/* The very next read may have to show an option that another holder has set. */
+	this_thread.does_control |= stream->asks_for_reports;
+	blockers = eligibility_review(&stream->eligibility, &stream->pollable, now);
+	this_thread.does_control = did_control;
+	return blockers;
 }
 
 /* Options may come from a listener, from another holder, or from before an exec. */
 static enum blocker read_options(struct stream *stream)
 {
-	const bool reads_all =
-		!stream->options_known ||
-		(stream->upkeeps_to_options &&
-		 (!stream->link || stream->asks_for_reports || !--stream->upkeeps_to_options));
+	const bool reads_all = !stream->options_known ||
+			       (stream->upkeeps_to_options &&
+				(!stream->link || stream->asks_for_reports ||
+				 this_thread.is_control || !--stream->upkeeps_to_options));
 
 	if (!reads_all && !stream->options_doubted)
 		return BLOCKER_NONE;
@@ -130,6 +137,7 @@ static enum reason make_offer(struct stream *stream)
 		.waiters = &stream->pollable.waiters,
 		.only_look =
 			failures >= FULL_OFFERS && !(failures >= 16 && is_power_of_two(failures)),
+		.is_expected = stream_hurries(stream),
 		.needs_attention = attend,
 	};
 	const int state = tcp_state(request.fd);
@@ -220,7 +228,10 @@ static enum reason manage(struct stream *stream)
 	/* A vfork child that hands the socket on could not take the lock for this process. */
 	holders_lock(&stream->eligibility.holders, stream_fd(stream));
 	holders_identify(&stream->eligibility.holders, stream_fd(stream));
+	stream->side[RX].polled_until = clock_coarse() + POLLING_MEMORY;
 	atomic_store(&stream->pollable.managed, true);
+	if (stream->pollable.kernel_spin)
+		wait_queue_wake(&stream->pollable.waiters);
 	return REASON_NONE;
 }
 
@@ -237,8 +248,13 @@ static void offer(struct stream *stream, uint64_t now)
 	if (stream->failed_offers)
 		return;
 	stream_set_reason(stream, reason);
-	/* A waiter on a managed stream hears of the answer, where one in a real call could not. */
-	if (!config.upgrade.after_calls && !load_relaxed(&stream->pollable.managed))
+	/*
+	 * A waiter on a managed stream hears of the answer, where one in a real call could not. One
+	 * that polls hears of it from the control thread.
+	 */
+	if ((!config.upgrade.after_calls || stream_hurries(stream)) &&
+	    !load_relaxed(&stream->pollable.managed) &&
+	    !(stream->policy.kernel_spin && control_is_alive(now)))
 		manage(stream);
 }
 
@@ -247,7 +263,7 @@ static void poll_reactor_once_a_tick(uint64_t now)
 {
 	static _Atomic uint64_t last_look;
 
-	if (load_relaxed(&last_look) == now)
+	if (load_relaxed(&last_look) == now || control_watches(now))
 		return;
 	store_relaxed(&last_look, now);
 	reactor_poll();
@@ -263,7 +279,7 @@ static void collect_offer(struct stream *stream, uint64_t now, bool runs_reactor
 	const struct transport *transport = stream->transport;
 	enum reason reason = transport->collect(stream->offer, &stream->link);
 
-	if (reason == REASON_OFFERED && runs_reactor) {
+	if (reason == REASON_OFFERED && runs_reactor && !this_thread.is_control) {
 		if (is_eager(stream))
 			reactor_poll();
 		else
@@ -300,6 +316,9 @@ static void collect_offer(struct stream *stream, uint64_t now, bool runs_reactor
 	stream->last_kernel_look = now;
 	stream_watch_idleness(stream);
 	stream_set_reason(stream, REASON_SWITCHING);
+	/* A waiter that has left the answer to the control thread has yet to welcome the ring. */
+	if (this_thread.is_control)
+		wait_queue_wake(&stream->pollable.waiters);
 }
 
 /* A stream that never has to wait would not otherwise learn that its peer has died. */
@@ -322,7 +341,8 @@ static void tend_link(struct stream *stream, uint64_t now)
 {
 	struct link *link = stream->link;
 
-	link_publish_cpu(link);
+	if (!this_thread.is_control)
+		link_publish_cpu(link);
 	stream_watch_idleness(stream);
 	if (!link->ended)
 		look_at_kernel(stream, now);
@@ -406,6 +426,8 @@ static uint64_t next_upkeep(const struct stream *stream, uint64_t now)
 
 static void review(struct stream *stream, uint64_t now)
 {
+	struct control_job *job = &stream->pollable.job;
+	const bool is_urgent = stream->failed_offers < FULL_OFFERS;
 	uint32_t blockers;
 
 	stream_advance(stream, EVENT_MATURE);
@@ -420,13 +442,19 @@ static void review(struct stream *stream, uint64_t now)
 	apply_blockers(stream, !blockers && stream->link ? read_options(stream) : blockers);
 	if (stream->state == STREAM_LINKED)
 		tend_link(stream, now);
-	else if (stream->state == STREAM_OFFERED)
+	else if (stream->state == STREAM_OFFERED && !control_defers(job, is_urgent))
 		collect_offer(stream, now, true);
 	if (stream->state == STREAM_KERNEL && !stream->eligibility.barred &&
-	    now >= stream->next_offer)
+	    now >= stream->next_offer && !control_defers(job, is_urgent)) {
 		offer(stream, now);
+		/* The peer's offer may have been waiting for this one. */
+		if (stream->offer && stream_hurries(stream))
+			collect_offer(stream, now, false);
+	}
 	stream->last_upkeep = now;
 	stream->next_upkeep = next_upkeep(stream, now);
+	if (!stream->link && control_is_alive(now))
+		stream->next_upkeep = max_u64(stream->next_upkeep, now + UPKEEP_INTERVAL);
 }
 
 /* Otherwise the next read does it, and the bytes that it waits for come through the kernel. */
@@ -441,22 +469,41 @@ static void welcome_early(struct stream *stream)
 bool stream_upkeep(struct stream *stream)
 {
 	const uint64_t now = clock_coarse();
-	bool was_managed, came_back;
+	bool was_managed, came_back, has_new_spin = false;
 
 	stream_lock(stream);
 	was_managed = load_relaxed(&stream->pollable.managed);
 	came_back = stream->eligibility.holders.shared;
-	if (stream->state != STREAM_UNCONNECTED)
+	if (stream->state != STREAM_UNCONNECTED) {
 		review(stream, now);
+		has_new_spin = stream_review_polling(stream);
+	}
 	came_back &= !stream->eligibility.holders.shared;
-	if (came_back && stream->link)
+	if ((came_back || this_thread.is_control) && stream->link)
 		welcome_early(stream);
 	stream_unlock(stream);
-	return (!was_managed || came_back) && load_relaxed(&stream->pollable.managed);
+	return has_new_spin ||
+	       ((!was_managed || came_back) && load_relaxed(&stream->pollable.managed));
+}
+
+bool stream_is_settling(struct stream *stream)
+{
+	bool is_settling;
+
+	stream_lock(stream);
+	is_settling =
+		stream->eligibility.barred
+			? holders_may_leave_soon(&stream->eligibility.holders)
+			: stream->state == STREAM_OFFERED || (stream->state == STREAM_KERNEL &&
+							      stream->failed_offers < FULL_OFFERS);
+	stream_unlock(stream);
+	return is_settling;
 }
 
 void stream_collect_answer(struct stream *stream)
 {
+	if (control_defers(&stream->pollable.job, true))
+		return;
 	stream_lock(stream);
 	if (stream->offer && !stream->eligibility.barred)
 		collect_offer(stream, clock_coarse(), false);

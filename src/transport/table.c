@@ -32,3 +32,10 @@ void transports_resume(void)
 		if (transports[i]->resume)
 			transports[i]->resume();
 }
+
+void transports_beat(void)
+{
+	for (size_t i = 0; i < ARRAY_SIZE(transports); i++)
+		if (transports[i]->beat)
+			transports[i]->beat();
+}

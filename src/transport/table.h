@@ -9,3 +9,4 @@ const struct transport *transport_find(bool uses_device);
 /* Bracket a change of credentials: see struct transport. */
 void transports_suspend(void);
 void transports_resume(void);
+void transports_beat(void);

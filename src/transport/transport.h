@@ -133,6 +133,7 @@ struct link {
 	/* Its pages come as they are touched and can be given back, so the writer moves tx's
 	 * origin. */
 	bool is_pageable;
+	bool is_resident; /* see ring/resident.h */
 	/* Added to the time that a full ring waits for its reader, in ns. */
 	uint64_t patience;
 	/* Where each end last ran, or NULL when the peer is on another host. */
@@ -166,6 +167,9 @@ struct offer_request {
 	struct wait_queue *waiters;
 	/* Earlier offers went unanswered: look for one of the peer's, and spend little on it. */
 	bool only_look;
+	/* The peer is likely to make its own at this moment, and the waiter spins for the answer.
+	 */
+	bool is_expected;
 	/*
 	 * For a transport's own thread, with none of its locks held: has the stream call tend
 	 * while the application is away, unless it is busy. Harmless if the stream has gone.
@@ -211,4 +215,6 @@ struct transport {
 	 */
 	void (*suspend)(void);
 	void (*resume)(void);
+	/* At each beat of the control thread: does ahead of time what a send would. May be NULL. */
+	void (*beat)(void);
 };

@@ -22,6 +22,7 @@
 #include "udp/queue.h"
 
 #define HEARD_SOURCES 256
+#define ROUTE_SETS 128
 #define INTERFACE_UNKNOWN (-1)
 
 struct dgram_side {
@@ -100,7 +101,8 @@ struct dgram_receiver {
 	/* Of the datagram last read, if it came by a fast path. FOREVER if none was taken. */
 	uint64_t last_time;
 	uint64_t last_empty;
-	uint64_t spin;
+	uint64_t spin, kernel_spin;
+	uint64_t polled_until; /* on the coarse clock: see POLLING_MEMORY */
 	uint32_t kernel_drops;
 	bool drops_are_stale; /* the kernel's queue has had datagrams since they were counted */
 	struct dup_filter *dup_filter;
@@ -141,6 +143,7 @@ struct dgram_receiver {
 
 struct dgram_sender {
 	struct route *last, *routes;
+	uint64_t used_sets[ROUTE_SETS / 64];
 	bool may_be_full;	    /* the kernel socket */
 	struct send_room copy_room; /* there, for the copies of mirrored datagrams */
 	uint16_t room_edges;
@@ -191,8 +194,10 @@ struct dgram {
 void dgram_init(struct dgram *dgram, int fd, vet_function vet);
 void dgram_close(struct dgram *dgram);
 void dgram_move(struct dgram *dgram, int fd);
-/* Sees to what is due. Returns true if the socket turned managed or back. */
+/* Sees to what is due. Returns whether its epoll sets need a review. */
 bool dgram_upkeep(struct dgram *dgram);
+/* Whether a further upkeep may bring it nearer to a fast path, with no traffic in between. */
+bool dgram_is_settling(struct dgram *dgram);
 /* The part of that which peers wait for. It leaves the socket managed. */
 void dgram_attend(struct dgram *dgram);
 /* After a bind or connect: returns once that port's fast senders will notice. */
@@ -249,6 +254,8 @@ ssize_t dgram_receive_quickly(struct dgram *dgram, const struct iovec *part, str
  * come, -EBUSY if it takes dgram_receive() to tell, and -ENODEV if it always will.
  */
 ssize_t dgram_receive_directly(struct dgram *dgram, struct msghdr *message);
+/* Whether it has no fast path, or a sender that is staying on the kernel. */
+bool dgram_expects_kernel(const struct dgram *dgram);
 /* Sets how long a wait for it is to spin. */
 void dgram_suggest_waiting(const struct dgram *dgram, struct poll_query *query);
 /* Before "nothing there" is said: asks the kernel, unless that was done within the interval. */

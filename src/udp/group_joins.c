@@ -65,9 +65,13 @@ static bool join(struct dgram *dgram, struct group *group)
 	struct policy policy = config.policy;
 	struct flow flow;
 	enum reason reason;
+	bool over_fabric;
 
-	if (!group_find_flow(dgram, group, &flow) ||
-	    !config_group_policy(ROLE_SERVER, &flow, &policy))
+	if (!group_find_flow(dgram, group, &flow))
+		return true;
+	over_fabric = config_group_policy(ROLE_SERVER, &flow, &policy);
+	dgram_note_policy(dgram, &policy);
+	if (!over_fabric)
 		return true;
 	group->has_mirror = policy.mirror;
 	if (policy.mirror && receiver->shuns_mirrored) {

@@ -48,6 +48,8 @@ static inline void dgram_progress(const struct dgram *dgram)
 }
 
 /* life.c */
+/* With both locks: a rule for a group or a sender that it hears decides how the socket waits. */
+void dgram_note_policy(struct dgram *dgram, const struct policy *policy);
 /* As eligibility_choose(). */
 enum reason dgram_choose_transport(const struct policy *policy, const struct endpoint *remote,
 				   bool is_local, const struct transport **transport);

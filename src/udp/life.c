@@ -2,6 +2,7 @@
 #include "base/sys.h"
 #include "ring/group_ring.h"
 #include "session/owner.h"
+#include "socket/polling.h"
 #include "udp/dup_filter.h"
 #include "udp/route.h"
 
@@ -38,6 +39,7 @@ void dgram_init(struct dgram *dgram, int fd, vet_function vet)
 	dgram->next_upkeep = FOREVER;
 	dgram->eligibility.vet = vet;
 	dgram->reason = REASON_YOUNG;
+	dgram->receiver.kernel_spin = config.policy.kernel_spin;
 	dgram_unlock(dgram);
 }
 
@@ -47,6 +49,31 @@ enum reason dgram_choose_transport(const struct policy *policy, const struct end
 	const enum reason reason = eligibility_choose(policy, remote, is_local, transport);
 
 	return reason != REASON_RULE && endpoint_is_link_local(remote) ? REASON_LINK_LOCAL : reason;
+}
+
+void dgram_note_policy(struct dgram *dgram, const struct policy *policy)
+{
+	if (policy->kernel_spin == config.policy.kernel_spin ||
+	    policy->kernel_spin == dgram->receiver.kernel_spin)
+		return;
+	dgram->receiver.kernel_spin = policy->kernel_spin;
+	dgram_want_upkeep(dgram);
+}
+
+/* A connected socket that waits for answers is a client, whose rule names the server's port. */
+static void find_kernel_spin(struct dgram *dgram, const struct endpoint *remote)
+{
+	struct flow flow = { 0 };
+
+	if (remote)
+		flow.remote = *remote;
+	if (endpoint_of_socket(&flow.local, dgram_fd(dgram), SYS_getsockname))
+		return;
+	for (enum role role = remote ? ROLE_CLIENT : ROLE_SERVER; role <= ROLE_SERVER; role++) {
+		const struct policy policy = config_policy(IPPROTO_UDP, role, &flow);
+
+		dgram_note_policy(dgram, &policy);
+	}
 }
 
 static void apply_options(struct dgram *dgram, bool tx_channels_are_wrong)
@@ -129,6 +156,12 @@ static void trim(struct timer *timer)
 {
 	struct dgram *dgram = container_of(timer, struct dgram, idle_timer);
 
+	/* The control thread would hold up a call that is under way, or spinning. */
+	if (this_thread.is_control &&
+	    (lock_is_held(&dgram->side[RX].lock) || lock_is_held(&dgram->side[TX].lock))) {
+		timer_start(timer, trim);
+		return;
+	}
 	dgram_lock(dgram);
 	/* Another holder may be the one that writes the socket's own ring. */
 	if (dgram->state == DGRAM_MATURE && !dgram->eligibility.holders.shared) {
@@ -174,7 +207,7 @@ static void review(struct dgram *dgram)
 		dgram_list(dgram);
 	if (dgram->state == DGRAM_YOUNG && !process_is_sandboxed)
 		come_of_age(dgram);
-	barred = eligibility_review(&dgram->eligibility, dgram_fd(dgram), now);
+	barred = eligibility_review(&dgram->eligibility, &dgram->pollable, now);
 	/* Another holder may have changed anything. */
 	if (dgram->eligibility.barred && !barred) {
 		read_options(dgram);
@@ -200,15 +233,31 @@ static void review(struct dgram *dgram)
 
 bool dgram_upkeep(struct dgram *dgram)
 {
-	bool was_managed, turned;
+	bool was_managed, is_news = false;
 
 	dgram_lock(dgram);
 	was_managed = dgram->pollable.managed;
-	if (dgram->state != DGRAM_CLOSED && dgram_is_due(dgram))
+	if (dgram->state != DGRAM_CLOSED && dgram_is_due(dgram)) {
 		review(dgram);
-	turned = was_managed != dgram->pollable.managed;
+		is_news = polling_set(&dgram->pollable, dgram->stats, dgram->receiver.kernel_spin,
+				      dgram->eligibility.barred);
+	}
+	is_news |= was_managed != dgram->pollable.managed;
+	if (is_news && dgram->pollable.kernel_spin)
+		wait_queue_wake(&dgram->pollable.waiters);
 	dgram_unlock(dgram);
-	return turned;
+	return is_news;
+}
+
+bool dgram_is_settling(struct dgram *dgram)
+{
+	bool is_settling;
+
+	dgram_lock(dgram);
+	is_settling =
+		holders_may_leave_soon(&dgram->eligibility.holders) || routes_are_settling(dgram);
+	dgram_unlock(dgram);
+	return is_settling;
 }
 
 void dgram_refresh(struct dgram *dgram)
@@ -229,6 +278,10 @@ void dgram_addresses_changed(struct dgram *dgram, const struct endpoint *remote)
 	local_groups_release(dgram, dgram_fd(dgram), NULL);
 	if (dgram->state != DGRAM_YOUNG)
 		apply_options(dgram, options_read_addresses(&dgram->options, dgram_fd(dgram)));
+	if (config.rules_set_polling)
+		find_kernel_spin(dgram, remote);
+	if (dgram->receiver.kernel_spin)
+		dgram_want_upkeep(dgram);
 	if (!config.rule_count)
 		return;
 	/* A thread that is waiting in the kernel when another joins a group would not hear it. */

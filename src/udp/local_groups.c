@@ -114,6 +114,11 @@ static enum reason subscribe(struct dgram *dgram, const struct arrival *sample)
 				 : REASON_NO_MEMORY;
 }
 
+static bool is_new_sample(const struct local_groups *local)
+{
+	return memcmp(&local->sample.flow, &local->last_flow, sizeof(local->last_flow)) != 0;
+}
+
 static void weigh_sample(struct dgram *dgram, uint64_t now)
 {
 	struct local_groups *local = &dgram->receiver.local;
@@ -121,7 +126,7 @@ static void weigh_sample(struct dgram *dgram, uint64_t now)
 	struct policy policy = config.policy;
 	enum reason reason;
 
-	if (!memcmp(flow, &local->last_flow, sizeof(*flow)))
+	if (!is_new_sample(local))
 		return;
 	local->last_flow = *flow;
 	if (!endpoint_is_multicast(&flow->local)) {
@@ -203,6 +208,8 @@ void local_groups_review(struct dgram *dgram, uint64_t now)
 		local->samples_left = 0;
 		look_soon(local);
 	} else if (local->has_sample) {
+		if (is_new_sample(local) && control_defers(&dgram->pollable.job, true))
+			return;
 		weigh_sample(dgram, now);
 	}
 	if (local->has_heard && !dgram->side[RX].blockers && now >= local->next_look &&

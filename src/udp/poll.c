@@ -17,6 +17,13 @@ static void look_again_soon(struct poll_query *query)
 	query->deadline = min_u64(query->deadline, clock_now() + BLIND_INTERVAL);
 }
 
+bool dgram_expects_kernel(const struct dgram *dgram)
+{
+	const uint64_t until = dgram->receiver.polled_until;
+
+	return !dgram->side[RX].path || (until && clock_coarse() < until);
+}
+
 void dgram_suggest_waiting(const struct dgram *dgram, struct poll_query *query)
 {
 	const uint32_t cpu = (uint32_t)sched_getcpu();
@@ -34,6 +41,8 @@ void dgram_suggest_waiting(const struct dgram *dgram, struct poll_query *query)
 		if (unlikely(ring->inherited))
 			look_again_soon(query);
 	}
+	if (unlikely(dgram->pollable.kernel_spin) && dgram_expects_kernel(dgram))
+		pollable_suggest_polling(&dgram->pollable, query, true);
 }
 
 /* A sleeper has to witness that a lost copy does not come. The coarse clock lags by a tick. */

@@ -4,6 +4,7 @@
 
 #include "base/sys.h"
 #include "base/user_memory.h"
+#include "socket/polling.h"
 #include "udp/direct.h"
 #include "udp/dup_filter.h"
 
@@ -98,8 +99,10 @@ static ALWAYS_INLINE void note_taken(struct dgram *dgram, const struct queued *q
 	    queued->record.flags & (DATAGRAM_MIRRORED | DATAGRAM_FROM_KERNEL))
 		dup_filter_note(receiver->dup_filter, receiver->chosen_hash,
 				queued->record.flags & DATAGRAM_FROM_KERNEL);
-	if (unlikely(queued->record.flags & DATAGRAM_AFTER_KERNEL))
+	if (unlikely(queued->record.flags & DATAGRAM_AFTER_KERNEL)) {
 		sink_heard_since_move(dgram, queued, true);
+		receiver->polled_until = 0;
+	}
 	/* A reader that never has to wait would not hear of the kernel's datagrams. */
 	if (unlikely(receiver->since_kernel % KERNEL_LOOK_GAP == 0) &&
 	    queued->ring->known_end != load_relaxed(&queued->ring->control->head))
@@ -189,6 +192,8 @@ static NOINLINE ssize_t read_kernel(struct dgram *dgram, struct msghdr *message,
 	if (flags & MSG_PEEK)
 		return result;
 	receiver->kernel_turn = false;
+	if (unlikely(dgram->pollable.kernel_spin))
+		receiver->polled_until = clock_coarse() + POLLING_MEMORY;
 	receiver->kernel_owed -=
 		(uint32_t)min_u64(receiver->kernel_owed, (size_t)size + KERNEL_OVERHEAD);
 	if (receiver->dup_filter)

@@ -22,13 +22,29 @@
 #define SWEEP_INTERVAL (100 * MILLISECOND)
 #define IDLE_LIMIT (30 * SECOND)
 
-#define routes_for_each(route, sender)               \
-	for (struct route *route = (sender)->routes; \
-	     route && route < (sender)->routes + ROUTE_COUNT; route++)
+/* It passes over the sets that were never used, whose pages are not there yet. */
+#define routes_for_each(route, sender)                           \
+	for (struct route *route = next_route(sender, 0); route; \
+	     route = next_route(sender, (size_t)(route - (sender)->routes) + 1))
+
+_Static_assert(ROUTE_COUNT == ROUTE_WAYS * ROUTE_SETS, "a bit for each set");
+
+static struct route *next_route(const struct dgram_sender *sender, size_t index)
+{
+	for (size_t set = index / ROUTE_WAYS; set < ROUTE_SETS; set = (set | 63) + 1) {
+		const uint64_t rest = sender->used_sets[set / 64] >> set % 64;
+
+		if (rest)
+			return &sender->routes[max_u64(
+				index, (set + (size_t)__builtin_ctzll(rest)) * ROUTE_WAYS)];
+	}
+	return NULL;
+}
 
 struct route *route_find(struct dgram *dgram, const struct endpoint *destination)
 {
 	struct dgram_sender *sender = &dgram->sender;
+	const size_t number = (hash_endpoint(destination) & (ROUTE_COUNT - 1)) / ROUTE_WAYS;
 	struct route *set, *weakest = NULL;
 
 	if (!sender->routes)
@@ -37,7 +53,8 @@ struct route *route_find(struct dgram *dgram, const struct endpoint *destination
 		dgram_set_reason(dgram, REASON_NO_MEMORY, NULL, NULL);
 		return NULL;
 	}
-	set = &sender->routes[hash_endpoint(destination) & (ROUTE_COUNT - ROUTE_WAYS)];
+	sender->used_sets[number / 64] |= UINT64_C(1) << number % 64;
+	set = &sender->routes[number * ROUTE_WAYS];
 	for (struct route *route = set; route < set + ROUTE_WAYS; route++) {
 		if (endpoint_equal(&route->flow.remote, destination))
 			return route;
@@ -81,6 +98,7 @@ static void close_tx(struct dgram *dgram, struct route *route)
 	set_state(dgram, route, ROUTE_KERNEL);
 	route->tx->ops->close(route->tx);
 	route->tx = NULL;
+	route->is_answered = false;
 	route->after_kernel = true;
 	route->gap = GAP_UNKNOWN;
 }
@@ -90,6 +108,11 @@ static void set_reason(struct dgram *dgram, struct route *route, enum reason rea
 	if (route->reason != reason)
 		dgram_set_reason(dgram, reason, &route->flow, &route->policy);
 	route->reason = reason;
+}
+
+static bool is_early(const struct route *route, uint64_t now)
+{
+	return !route->first_try || now - route->first_try < ANSWER_PATIENCE;
 }
 
 static bool is_lasting(enum reason reason)
@@ -103,28 +126,28 @@ static void note_failure(struct dgram *dgram, struct route *route, enum reason r
 {
 	const bool over_fabric = route->tx && route->transport->uses_device;
 	const uint64_t pause = min_u64(FIRST_RETRY << min_u64(route->failures++, 20), LAST_RETRY);
-	const bool is_early = now - route->first_try < ANSWER_PATIENCE;
+	const bool early = is_early(route, now);
 
 	close_tx(dgram, route);
 	route->next_try = now + (is_lasting(reason) ? SLOW_RETRY : pause);
 	/* In proportion to how long it has been failing. */
-	if (over_fabric && !is_early)
+	if (over_fabric && !early)
 		route->next_try = now + min_u64((now - route->first_try) / 2, LAST_FABRIC_RETRY);
 	if (reason == REASON_NO_ANSWER || reason == REASON_YOUNG)
-		reason = is_early ? REASON_OFFERED : REASON_NO_ANSWER;
+		reason = early ? REASON_OFFERED : REASON_NO_ANSWER;
 	set_reason(dgram, route, reason);
 	/* A receiver that leaves may bind again, and must then hear from the kernel. */
-	route->failed = reason_fails(reason, &route->policy) && (is_lasting(reason) || !is_early);
+	route->failed = reason_fails(reason, &route->policy) && (is_lasting(reason) || !early);
 }
 
 /* A publisher goes on listening. With RDMA on, the members may be on other hosts. */
 static void note_no_member(struct dgram *dgram, struct route *route, uint64_t now)
 {
 	const enum reason reason = config_wants_rdma() ? REASON_MULTICAST : REASON_NO_ANSWER;
-	const bool is_early = now - route->first_try < ANSWER_PATIENCE;
+	const bool early = is_early(route, now);
 
-	set_reason(dgram, route, is_early ? REASON_OFFERED : reason);
-	route->failed = !is_early && reason_fails(reason, &route->policy);
+	set_reason(dgram, route, early ? REASON_OFFERED : reason);
+	route->failed = !early && reason_fails(reason, &route->policy);
 }
 
 static void check_tx(struct dgram *dgram, struct route *route, uint64_t now)
@@ -138,6 +161,7 @@ static void check_tx(struct dgram *dgram, struct route *route, uint64_t now)
 	if (!reason) {
 		route->reason = REASON_NONE;
 		route->failed = false;
+		route->is_answered = true;
 		set_state(dgram, route, ROUTE_READY);
 	} else if (reason == REASON_OFFERED) {
 		set_state(dgram, route, ROUTE_PENDING);
@@ -181,6 +205,11 @@ bool route_advance(struct dgram *dgram, struct route *route)
 		return false;
 	now = clock_now();
 	if (now < route->next_try)
+		return false;
+	/* A channel that was only set aside is taken up again without a system call. */
+	route->is_wanted =
+		!route->is_answered && control_defers(&dgram->pollable.job, is_early(route, now));
+	if (route->is_wanted)
 		return false;
 	if (route->tx) {
 		check_tx(dgram, route, now);
@@ -290,10 +319,29 @@ void dgram_expect_other_sender(struct dgram *dgram)
 	}
 }
 
+/* The control thread's part. One datagram earns one lookup, whose answer it then awaits. */
+static void advance_wanted(struct dgram *dgram)
+{
+	routes_for_each(route, &dgram->sender)
+		if ((route->is_wanted || route->state == ROUTE_PENDING) &&
+		    !dgram->side[TX].blockers)
+			route_advance(dgram, route);
+}
+
+bool routes_are_settling(const struct dgram *dgram)
+{
+	routes_for_each(route, &dgram->sender)
+		if (route->state == ROUTE_PENDING && !route->is_answered)
+			return true;
+	return false;
+}
+
 void routes_review(struct dgram *dgram, uint64_t now)
 {
 	struct dgram_sender *sender = &dgram->sender;
 
+	if (this_thread.is_control)
+		advance_wanted(dgram);
 	if (!sender->tx_channel_count || now < sender->next_sweep)
 		return;
 	sender->next_sweep = now + SWEEP_INTERVAL;
@@ -308,8 +356,10 @@ void routes_review(struct dgram *dgram, uint64_t now)
 		route->swept = route->sent;
 		if (now - route->last_used >= IDLE_LIMIT)
 			close_tx(dgram, route);
-		else if (route->state == ROUTE_READY || now >= route->next_try)
+		else if (route->state == ROUTE_READY)
 			check_tx(dgram, route, now);
+		else
+			route_advance(dgram, route);
 	}
 }
 
@@ -349,6 +399,7 @@ void routes_forget(struct dgram *dgram)
 
 	if (sender->routes)
 		sys_unmap(sender->routes, ROUTES_SIZE);
+	memset(sender->used_sets, 0, sizeof(sender->used_sets));
 	sender->routes = sender->last = NULL;
 	sender->tx_channel_count = sender->ready_count = 0;
 }

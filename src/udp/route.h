@@ -17,6 +17,8 @@ struct route {
 	enum route_state state;
 	bool after_kernel; /* the last one went through the kernel */
 	bool is_watched;
+	bool is_answered;      /* its channel has been ready */
+	bool is_wanted;	       /* its next step is left to the control thread */
 	bool failed;	       /* on_fallback = "fail" took effect */
 	bool is_usual;	       /* a send that names no origin goes this way too */
 	uint8_t flags;	       /* of enum datagram_flag, for every datagram */
@@ -65,6 +67,8 @@ void routes_end_watch(struct dgram *dgram);
 
 /* Closes tx channels that have ended or lain idle. */
 void routes_review(struct dgram *dgram, uint64_t now);
+/* Whether any awaits the answer to its lookup. */
+bool routes_are_settling(const struct dgram *dgram);
 /* As dgram_ring_trim(), for all their rings. */
 bool routes_trim(const struct dgram *dgram);
 void routes_close(struct dgram *dgram, bool only_devices);

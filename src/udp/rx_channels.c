@@ -105,6 +105,7 @@ void rx_channels_consider(struct dgram *dgram, const struct endpoint *source, ui
 	enum rx_channel_kind kind;
 	const struct transport *transport = NULL;
 
+	dgram_note_policy(dgram, &policy);
 	if (dgram->side[RX].blockers)
 		groups_refuse(dgram, reason);
 	/* A socket that is bound to a group refuses unicast, but may yet be fast. */
@@ -252,7 +253,8 @@ void rx_channels_review(struct dgram *dgram, uint64_t now)
 	follow_home(dgram);
 	/* A reader that waits where Shunt cannot see it would sleep through a fast datagram. */
 	if (receiver->candidate.port &&
-	    (receiver->refusal || pollable_wait_is_known(&dgram->pollable))) {
+	    (receiver->refusal || pollable_wait_is_known(&dgram->pollable)) &&
+	    (receiver->refusal || !control_defers(&dgram->pollable.job, true))) {
 		if (dgram->side[RX].blockers || !local_groups_consider(dgram, &receiver->candidate))
 			rx_channels_consider(dgram, &receiver->candidate, now);
 		receiver->candidate.port = 0;
@@ -266,7 +268,8 @@ void rx_channels_review(struct dgram *dgram, uint64_t now)
 	    !receiver->dup_filter && !dgram_choose(dgram))
 		dgram_ask_for_drops(dgram);
 	/* A socket that is never idle waits nowhere, and so would hear of no other sender. */
-	if (receiver->rx_channels[CHANNEL_LOCAL] || dgram_has_device(dgram) ||
-	    has_publishers(dgram))
+	if ((receiver->rx_channels[CHANNEL_LOCAL] || dgram_has_device(dgram) ||
+	     has_publishers(dgram)) &&
+	    !control_watches(now))
 		reactor_poll();
 }

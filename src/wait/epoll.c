@@ -105,6 +105,8 @@ void item_destroy(struct epoll_item *item)
 	item_cool(item);
 	pollable_unpin(&item->pin);
 	item_set_published(item, false);
+	if (unlikely(item->polled))
+		item_set_polled(item, 0);
 	set->item_count--;
 	set->listener_count -= item->listens;
 	set->managed_count -= item->managed;
@@ -135,6 +137,8 @@ void item_manage(struct epoll_item *item, struct epoll_event event)
 		item_date(item, event.events);
 	item->event = event;
 	store_relaxed(&item->managed, true);
+	if (unlikely(item->polled))
+		item_set_polled(item, 0);
 	if (!load_relaxed(&set->pollable.managed))
 		atomic_store(&set->pollable.managed, true);
 	item->fresh = true;
@@ -163,8 +167,10 @@ static ALWAYS_INLINE void unmanage(struct epoll_item *item, const struct pin *pi
 	pollable_unpin(&item->pin);
 	item_set_published(item, false);
 	set->managed_count -= item->managed;
-	item->managed = item->disabled = item->dated = false;
+	store_relaxed(&item->managed, false);
+	item->disabled = item->dated = false;
 	item->pin = *pin;
+	item_review_polling(item);
 }
 
 static ALWAYS_INLINE int register_in_kernel(struct epoll_item *item, int operation,
@@ -292,10 +298,8 @@ static ALWAYS_INLINE int change(struct epoll_item *item, const struct epoll_even
 	if (unlikely(item_must_publish(item)))
 		return register_published(item, operation, event);
 	if (unlikely(in_kernel)) {
-		int error;
+		const int error = set_tell_kernel(item->set, EPOLL_CTL_DEL, item->fd, NULL);
 
-		set_recall_waiters(item->set);
-		error = set_tell_kernel(item->set, EPOLL_CTL_DEL, item->fd, NULL);
 		if (error)
 			return error;
 		set_note_change(item->set);
@@ -369,17 +373,30 @@ static int check_request(struct epoll_set *set, int operation, const struct poll
 }
 
 /* Drops the lock, and then tells those who rely on the kernel if the set has turned managed. */
-static ALWAYS_INLINE void unlock_and_announce(struct epoll_set *set, bool was_managed)
+static ALWAYS_INLINE int unlock_and_announce(struct epoll_set *set, bool was_managed)
 {
 	const bool turned = !was_managed && load_relaxed(&set->pollable.managed);
+	const bool has_new_spin = set->has_new_spin;
+	int error;
 
+	set->has_new_spin = false;
 	lock_drop(&set->lock);
+	if (unlikely(turned || has_new_spin))
+		epoll_review(&set->pollable);
 	if (likely(!turned))
-		return;
-	epoll_review(&set->pollable);
+		return 0;
 	lock_take(&set->lock);
-	if (set->pollable.fd >= 0)
-		set_kick(set);
+	error = set->pollable.fd >= 0 ? set_kick(set) : 0;
+	lock_drop(&set->lock);
+	return error;
+}
+
+/* Waiters would never hear of the new member. The kernel refuses one for the same shortages. */
+static NOINLINE void undo_add(struct epoll_set *set, int fd, struct pollable *target)
+{
+	lock_take(&set->lock);
+	control(set, EPOLL_CTL_DEL, fd, target, NULL);
+	set_review_managed(set);
 	lock_drop(&set->lock);
 }
 
@@ -400,7 +417,7 @@ __attribute__((flatten)) int epoll_set_control(struct epoll_set *set, int operat
 					       struct pollable *target,
 					       const struct epoll_event *event)
 {
-	int error = check_request(set, operation, target, event);
+	int error = check_request(set, operation, target, event), kick_error;
 	bool was_managed;
 
 	if (error)
@@ -415,8 +432,12 @@ __attribute__((flatten)) int epoll_set_control(struct epoll_set *set, int operat
 	}
 	if (unlikely(set->pins_items) && !error && operation == EPOLL_CTL_ADD)
 		target_hand_off(target, false);
-	unlock_and_announce(set, was_managed);
-	return error;
+	kick_error = unlock_and_announce(set, was_managed);
+	if (likely(!kick_error) || error || operation == EPOLL_CTL_DEL)
+		return error;
+	if (operation == EPOLL_CTL_ADD)
+		undo_add(set, fd, target);
+	return kick_error;
 }
 
 /* A set's lock comes before the wait queue's, so each item is noted first and found again under it.
@@ -465,6 +486,7 @@ static void review_item(struct epoll_item *item, int unused)
 {
 	(void)unused;
 	set_review_attendance(item->set, false);
+	item_review_polling(item);
 	if (item->managed)
 		item_give_back(item);
 	else if (item->target->managed && !is_stuck_in_kernel(item))

@@ -34,6 +34,13 @@ struct epoll_set {
 	/* It has had two managed items, so their writers stamp what they send. */
 	bool ordered;
 	uint64_t spin;
+	uint8_t polls;
+
+	/* See epoll_polled.c. */
+	size_t polled_count;
+	bool has_new_spin;	       /* which the sets that it is in have yet to hear of */
+	_Atomic uint32_t polled_waits; /* since the last polled item came */
+	_Atomic bool has_nic_queue, knows_nic_queue;
 
 	/* Items whose wait queue was signalled. */
 	struct lock incoming_lock;
@@ -70,9 +77,10 @@ struct epoll_set {
 	_Atomic uint32_t hand_backs; /* epoll_hand_backs, when it was last taken in */
 	target_finder *find_target;
 
-	/* For when this set is inside another, or in a poll. */
+	/* For when this set is inside another or in a poll, or has the control thread's ear. */
 	struct reactor_fd watch;
-	bool watched;
+	_Atomic bool watched, kernel_changed;
+	bool is_watched_once; /* changed with reactor_lock too */
 	_Atomic uint32_t edges;
 };
 
@@ -112,6 +120,8 @@ int epoll_set_harvest_quickly(struct epoll_set *set, struct epoll_event *events,
 			      bool waits);
 /* Returns as wait_run() does. */
 int epoll_wait_run(struct epoll_wait *wait);
+/* In place of the real epoll_wait, for a set that has a kernel_spin. Returns as wait_run() does. */
+int epoll_wait_polling(struct epoll_wait *wait);
 /*
  * Takes in what the real epoll_wait returned. Returns how many of the events are the application's.
  */

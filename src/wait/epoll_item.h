@@ -32,6 +32,7 @@ struct epoll_item {
 	bool stranded; /* the kernel cannot be told of it again, until the next epoll_ctl */
 	_Atomic bool managed;
 	bool published; /* managed, and in the kernel's set too: see epoll_share.c */
+	bool polled;	/* the kernel judges it, and its target has a kernel_spin */
 	bool listed;	/* while the kernel's set is read: it is there */
 
 	struct epoll_set *set;
@@ -82,13 +83,25 @@ static inline void set_review_managed(struct epoll_set *set)
 
 /* epoll_kick.c */
 /* Gets threads out of the real epoll_wait, which would not tell them of managed items. */
-bool set_kick(struct epoll_set *set);
+int set_kick(struct epoll_set *set);
 /* Before an item leaves the kernel's set. If false it must stay, since they would miss it. */
 bool set_recall_waiters(struct epoll_set *set);
 /* Wakes one waiter, even in another process. */
 void set_nudge(struct epoll_set *set);
 void set_end_kick(struct epoll_set *set);
 void set_forget_kick(struct epoll_set *set);
+
+/* epoll_polled.c */
+void item_set_polled(struct epoll_item *item, uint64_t spin);
+
+/* After an item has gone to the kernel, or its target's kernel_spin has changed. */
+static inline void item_review_polling(struct epoll_item *item)
+{
+	const uint64_t spin = load_relaxed(&item->target->kernel_spin);
+
+	if (unlikely(spin || item->polled))
+		item_set_polled(item, item->managed ? 0 : spin);
+}
 
 /* epoll_share.c */
 bool item_must_publish(const struct epoll_item *item);
@@ -142,6 +155,9 @@ static inline void set_catch_up(struct epoll_set *set, bool waits)
 /* epoll_order.c */
 /* Before a managed item gets these events: sees to it that its place in the order is known. */
 void item_date(struct epoll_item *item, uint32_t events);
+
+/* epoll_watch.c: has the kernel's events wake the set's waiters, from now on or `only_once`. */
+bool set_watch_kernel(struct epoll_set *set, bool only_once);
 
 /* epoll_wait.c */
 uint32_t set_poll(struct pollable *pollable, struct poll_query *query);

@@ -2,7 +2,9 @@
  * A thread may be asleep in the real epoll_wait when another gives the set its first managed item.
  * An eventfd that is always readable is added to wake it, and is kept from the application's sight.
  */
+#include <errno.h>
 #include <sys/eventfd.h>
+#include <sys/resource.h>
 
 #include "base/clock.h"
 #include "base/ownfd.h"
@@ -39,21 +41,56 @@ void set_nudge(struct epoll_set *set)
 		add_kick(set, EPOLLIN | EPOLLONESHOT);
 }
 
-bool set_kick(struct epoll_set *set)
+/* The set's lock keeps the program from registering the socket until it is out again. */
+static int kick_with_socket(struct epoll_set *set, int fd)
 {
+	const struct epoll_event event = { EPOLLOUT, { .u64 = EPOLL_OWN_DATA } };
+	const uint64_t deadline = clock_coarse() + KICK_TIMEOUT;
+	const int error = set_tell_kernel(set, EPOLL_CTL_ADD, fd, &event);
+
+	if (error)
+		return error;
+	while (pollable_is_pinned(&set->pollable, RX) && clock_coarse() < deadline)
+		sys_sleep(20 * MICROSECOND);
+	set_tell_kernel(set, EPOLL_CTL_DEL, fd, NULL);
+	return 0;
+}
+
+/* A program that has left no number for the eventfd lends a socket that is ready. */
+static int kick_without_eventfd(struct epoll_set *set)
+{
+	struct rlimit limit = { 0 };
+
+	sys_call(SYS_prlimit64, 0, RLIMIT_NOFILE, NULL, &limit);
+	for (int fd = 0; (rlim_t)fd < limit.rlim_cur; fd++) {
+		const int error = set->find_target(fd) && sys_poll_one(fd, POLLOUT) & POLLOUT
+					  ? kick_with_socket(set, fd)
+					  : -EEXIST;
+
+		if (error != -EEXIST && error != -EBADF)
+			return error;
+	}
+	return -ENOMEM;
+}
+
+int set_kick(struct epoll_set *set)
+{
+	int error;
+
 	if (set->kicked_until || !pollable_is_pinned(&set->pollable, RX))
-		return true;
-	if (add_kick(set, EPOLLIN))
-		return false;
+		return 0;
+	error = add_kick(set, EPOLLIN);
+	if (error)
+		return ownfd_number(&kick_fd) < 0 ? kick_without_eventfd(set) : error;
 	set->kicked_until = clock_coarse() + KICK_TIMEOUT;
 	/* Its last managed item may have gone again already. */
 	atomic_store(&set->pollable.managed, true);
-	return true;
+	return 0;
 }
 
 bool set_recall_waiters(struct epoll_set *set)
 {
-	if (atomic_exchange(&set->pollable.managed, true) || set_kick(set))
+	if (atomic_exchange(&set->pollable.managed, true) || !set_kick(set))
 		return true;
 	set_review_managed(set);
 	return false;

@@ -66,6 +66,7 @@ static ALWAYS_INLINE bool item_examine(struct epoll_item *item, struct harvest *
 	if (unlikely(item->published))
 		item_defer_to_kernel(item, &query);
 	outer->spin = max_u64(outer->spin, query.spin);
+	outer->polls |= query.polls;
 	outer->deadline = min_u64(outer->deadline, query.deadline);
 	if (item->found && (!query.edge_triggered || item->fresh || item->edge != query.edge)) {
 		item->pass = item->set->pass;

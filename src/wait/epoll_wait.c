@@ -43,11 +43,26 @@ static ALWAYS_INLINE bool is_vigilant(struct epoll_set *set, bool has_spun)
 	return true;
 }
 
+/* Whether the control thread would have said so, if a set of mere listeners had an event. */
+static bool kernel_is_known_quiet(struct epoll_set *set)
+{
+	if (count_kernel_members(set) > set->listener_count || set->kernel_busy ||
+	    !control_watches(last_refresh))
+		return false;
+	if (!set->watched)
+		set_watch_kernel(set, true);
+	return set->watched && !atomic_exchange(&set->kernel_changed, false);
+}
+
 static NOINLINE int harvest_kernel(struct epoll_set *set, struct epoll_event *events, int room)
 {
 	int count;
 
 	set_end_kick(set);
+	if (unlikely(load_relaxed(&control_state.exists)) && kernel_is_known_quiet(set)) {
+		set->kernel_looked = last_refresh;
+		return 0;
+	}
 	count = (int)sys_call(SYS_epoll_pwait, set->pollable.fd, events, room, 0, NULL,
 			      SYS_SIGSET_SIZE);
 	count = epoll_set_sift(set, events, count);
@@ -158,6 +173,14 @@ static bool is_kernel_due(const struct epoll_set *set, enum look kind)
 	return kind == LOOK_KERNEL || set->kernel_busy || set->kernel_looked < last_refresh;
 }
 
+static ALWAYS_INLINE void suggest_polling(const struct epoll_set *set, struct poll_query *query)
+{
+	if (likely(!set->polled_count))
+		return;
+	query->spin = max_u64(query->spin, load_relaxed(&set->pollable.kernel_spin));
+	query->polls |= POLLS_KERNEL;
+}
+
 /* A quick pass, which is no part of a wait, has probed the events as far as `writable_end`. */
 static ALWAYS_INLINE int harvest_set(struct epoll_set *set, struct epoll_event *events, int room,
 				     struct poll_query *query, bool kernel_due, bool is_quick,
@@ -176,12 +199,15 @@ static ALWAYS_INLINE int harvest_set(struct epoll_set *set, struct epoll_event *
 	/* With every item armed, what the last of them said of spinning still goes. */
 	if (list_is_empty(&set->hot)) {
 		query->spin = set->managed_count ? set->spin : 0;
+		query->polls = set->managed_count ? set->polls : 0;
 	} else {
 		is_in_order = set->hot_count > QUICK_ITEMS && scan_to_the_present(&harvest);
 		if (!is_in_order)
 			scan(&harvest, FOREVER, true);
 		set->spin = query->spin;
+		set->polls = query->polls;
 	}
+	suggest_polling(set, query);
 	if (harvest.runs || !list_is_empty(&harvest.undated)) {
 		harvest.after_kernel |= is_vigilant(set, !is_quick);
 		if (set->ordered && (!is_in_order || harvest.after_kernel))
@@ -270,7 +296,7 @@ static ALWAYS_INLINE int harvest_lone_item(struct epoll_set *set, struct epoll_e
 int epoll_set_harvest_quickly(struct epoll_set *set, struct epoll_event *events, int room,
 			      bool waits)
 {
-	const int turns = waits && spin_is_paying() ? QUICK_TURNS : 0;
+	const int turns = waits && spin_is_paying() && !set->polled_count ? QUICK_TURNS : 0;
 	/* Before the spin, so that what ends it does not wait for this. */
 	const uintptr_t writable_end = find_writable_end(events);
 	int count;
@@ -287,34 +313,13 @@ int epoll_set_harvest_quickly(struct epoll_set *set, struct epoll_event *events,
 						       writable_end);
 		if (count > 0 && turn)
 			stats_count_wait(false);
-		if (count || turn == turns || query.spin < LINGER_TIME ||
+		if (count || turn == turns || query.spin < LINGER_TIME || query.polls ||
 		    set->hot_count > QUICK_ITEMS)
 			break;
 		cpu_relax();
 	}
 	set_review_managed(set);
 	return count;
-}
-
-static void kernel_set_changed(struct reactor_fd *entry, uint32_t events)
-{
-	struct epoll_set *set = container_of(entry, struct epoll_set, watch);
-
-	(void)events;
-	set->edges++;
-	wait_queue_wake(&set->pollable.waiters);
-}
-
-static bool watch_kernel_set(struct epoll_set *set)
-{
-	if (!set->watched) {
-		set->watch = (struct reactor_fd){ pollable_fd_slot(&set->pollable),
-						  EPOLLIN | EPOLLET, kernel_set_changed };
-		lock_take(&reactor_lock);
-		set->watched = !reactor_add(&set->watch);
-		lock_drop(&reactor_lock);
-	}
-	return set->watched;
 }
 
 static void examine_in_place(struct harvest *harvest, struct list *list)
@@ -342,7 +347,7 @@ uint32_t set_poll(struct pollable *pollable, struct poll_query *query)
 	bool ready;
 
 	lock_take(&set->lock);
-	if (!watch_kernel_set(set))
+	if (!set_watch_kernel(set, false))
 		query->deadline = min_u64(query->deadline, clock_now() + MILLISECOND);
 	set_take_incoming(set);
 	set_catch_up(set, true);
@@ -352,6 +357,7 @@ uint32_t set_poll(struct pollable *pollable, struct poll_query *query)
 	set->vigil += harvest.after_kernel && !set->vigil;
 	query->writer_epoch += harvest.after_kernel;
 	set_end_kick(set);
+	suggest_polling(set, query);
 	query->edge = set->edges;
 	ready = harvest.runs || sys_poll_one(pollable->fd, POLLIN) & POLLIN;
 	lock_drop(&set->lock);

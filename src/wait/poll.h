@@ -6,6 +6,7 @@
 struct poll_entry {
 	struct pollable *pollable;
 	size_t index; /* among the caller's descriptors */
+	bool is_polled;
 	struct wait_watch watch;
 };
 
@@ -14,7 +15,7 @@ struct poll_wait {
 	struct waiter waiter;
 	struct pollfd *fds;
 	size_t count;
-	/* The managed ones, in order. */
+	/* Those that are managed or polled, in order. */
 	struct poll_entry *entries;
 	size_t entry_count;
 	bool kernel_seen;

@@ -11,6 +11,7 @@
 #include "base/real.h"
 #include "base/sys.h"
 #include "base/thread.h"
+#include "reactor/control.h"
 #include "reactor/reactor.h"
 #include "reactor/timer.h"
 
@@ -256,7 +257,7 @@ int sleeper_sleep(struct sleeper *sleeper, struct pollfd *fds, size_t count, uin
 
 void sleepers_tend_timers(void)
 {
-	if (likely(timers_next() == FOREVER))
+	if (likely(timers_next() == FOREVER) || control_is_alive(clock_coarse()))
 		return;
 	timers_run(clock_coarse());
 	if (!leader || reactor_set_alarm())

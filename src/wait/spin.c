@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/thread.h"
+#include "wait/crowding.h"
 
 /* Two ends that both sleep see each other's answers at most this late, with time to wake each. */
 #define WAKING_TIME (200 * MICROSECOND)
@@ -14,6 +15,9 @@ uint64_t spin_budget(uint64_t limit)
 	const bool peer_is_waking = this_thread.has_woken;
 
 	this_thread.has_woken = false;
+	/* What was learnt while the thread gave way does not hold for the core that it has now. */
+	if (limit == FOREVER)
+		spin_history = (struct spin_history){ 0 };
 	if (limit == FOREVER || spin_history.probing)
 		return limit;
 	if (limit >> spin_history.halvings > SHORTEST_SPIN)
@@ -23,6 +27,9 @@ uint64_t spin_budget(uint64_t limit)
 
 void spin_recover(void)
 {
+	if (spin_history.is_watched)
+		crowding_note(spin_history.last_reading, clock_now());
+	spin_history.is_watched = false;
 	spin_history.halvings = spin_history.probing ? 0 : spin_history.halvings / 2;
 	spin_history.probing = false;
 	if (!spin_history.halvings)

@@ -7,10 +7,12 @@
 #define SHORTEST_SPIN (2 * MICROSECOND)
 
 struct spin_history {
-	uint16_t halvings;
+	uint8_t halvings;
+	bool is_watched; /* for a gap after `last_reading` */
 	/* Short sleeps until the next full-length spin, and how many there were last time. */
 	uint16_t probe_gap, until_probe;
 	bool probing;
+	uint64_t last_reading;
 };
 
 extern THREAD_LOCAL struct spin_history spin_history;
@@ -23,6 +25,13 @@ uint64_t spin_budget(uint64_t limit);
 void spin_missed(uint64_t limit, uint64_t start, bool answered);
 void spin_recover(void);
 
+/* A thread that loses its CPU tends to find its answer on return, before it reads the clock. */
+static inline void spin_watch_for_gap(uint64_t now)
+{
+	spin_history.is_watched = true;
+	spin_history.last_reading = now;
+}
+
 /* Whether recent spins ended with what they waited for. */
 static inline bool spin_is_paying(void)
 {
@@ -32,6 +41,7 @@ static inline bool spin_is_paying(void)
 /* Notes whether a spin ended with what it waited for. */
 static inline void spin_hit(bool has_hit)
 {
-	if (unlikely(spin_history.halvings || spin_history.probe_gap) && has_hit)
+	if (unlikely(spin_history.halvings || spin_history.is_watched || spin_history.probe_gap) &&
+	    has_hit)
 		spin_recover();
 }

@@ -11,6 +11,7 @@
 #include "config/config.h"
 #include "reactor/reactor.h"
 #include "stats/stats.h"
+#include "wait/crowding.h"
 #include "wait/yield.h"
 
 /*
@@ -20,16 +21,50 @@
 /* All that the kernel can tell a transfer on an open ring is that the peer is dead. */
 #define TRANSFER_KERNEL_INTERVAL (5 * MILLISECOND)
 #define TURNS_PER_CLOCK_READ 16
+/* In so long a thread may have learnt of a peer's death in another way, as by waitpid. */
+#define PAUSE (20 * MICROSECOND)
+/* Interrupts and preemption make pauses too, but seldom several in a row. */
+#define PAUSE_COST 16
+#define MAX_CREDIT (4 * PAUSE_COST)
 
 THREAD_LOCAL uint64_t last_refresh;
 
-static void refresh(uint64_t now)
+/* How steadily this thread has been looking and finding nothing. */
+static THREAD_LOCAL struct {
+	uint64_t last_look;
+	unsigned int credit;
+} polling;
+
+static void refresh(uint64_t now, bool may_rely_on_control)
 {
+	const bool relies =
+		may_rely_on_control && control_watches(now) && !this_thread.touched_kernel;
+
 	last_refresh = now;
 	/* Readers have yet to hear of it. */
 	thread_kernel_epoch();
 	this_thread.touched_kernel = false;
-	reactor_poll();
+	if (likely(!relies))
+		reactor_poll();
+}
+
+static void yield_if_lock_is_wanted(void)
+{
+	if (unlikely(load_relaxed(&lock_is_wanted)))
+		sys_call(SYS_sched_yield);
+}
+
+bool wait_will_come_back(uint64_t now)
+{
+	if (likely(!control_watches(now)))
+		return false;
+	yield_if_lock_is_wanted();
+	if (now - polling.last_look < PAUSE)
+		polling.credit += polling.credit < MAX_CREDIT;
+	else
+		polling.credit -= (unsigned int)min_u64(polling.credit, PAUSE_COST);
+	polling.last_look = now;
+	return polling.credit;
 }
 
 bool wait_is_stale(uint64_t now)
@@ -40,10 +75,11 @@ bool wait_is_stale(uint64_t now)
 bool wait_refresh(void)
 {
 	const uint64_t now = clock_now();
+	const bool will_come_back = wait_will_come_back(now);
 
 	if (now - last_refresh < config.wait.kernel_interval)
 		return false;
-	refresh(now);
+	refresh(now, will_come_back);
 	return true;
 }
 
@@ -90,17 +126,27 @@ static bool is_interrupted(const struct waiter *waiter)
 static int look(struct waiter *waiter, enum look kind)
 {
 	waiter->query.arm = kind == LOOK_ARM;
+	waiter->query.polls = 0;
 	waiter->query.spin = 0;
 	waiter->query.deadline = FOREVER;
-	if (kind == LOOK_MEMORY && !waiter->is_transfer)
+	if (kind == LOOK_MEMORY && !waiter->is_transfer && !waiter->is_plain)
 		reactor_collect();
 	return waiter->look(waiter, kind);
 }
 
 static int look_at_kernel(struct waiter *waiter, uint64_t now)
 {
-	refresh(now);
+	refresh(now, now < waiter->deadline || wait_will_come_back(now));
 	return look(waiter, LOOK_KERNEL);
+}
+
+static NOINLINE int look_by_polling(struct waiter *waiter)
+{
+	if (waiter->query.polls & POLLS_REACTOR) {
+		reactor_note_use(REACTOR_IS_POLLED);
+		reactor_try_poll();
+	}
+	return look(waiter, waiter->query.polls & POLLS_KERNEL ? LOOK_KERNEL : LOOK_MEMORY);
 }
 
 /* A pending signal that the wait's mask lets through only arrives inside such a call. */
@@ -115,6 +161,11 @@ static bool clock_may_scale(const struct waiter *waiter)
 	return waiter->deadline != FOREVER && !waiter->is_transfer && clock_faked();
 }
 
+static uint64_t sleep_end(const struct waiter *waiter)
+{
+	return waiter->spin.resume ? waiter->spin.resume : waiter->deadline;
+}
+
 static int sleep_once(struct waiter *waiter)
 {
 	int result;
@@ -126,7 +177,7 @@ static int sleep_once(struct waiter *waiter)
 	if (is_interrupted(waiter))
 		return -EINTR;
 	result = sleeper_sleep(&waiter->sleeper, waiter->fds, waiter->fd_count,
-			       min_u64(waiter->deadline, waiter->query.deadline), waiter->mask);
+			       min_u64(sleep_end(waiter), waiter->query.deadline), waiter->mask);
 	if (result != -EINTR)
 		return look(waiter, result ? LOOK_KERNEL : LOOK_MEMORY);
 	/* Otherwise it was one of libc's own signals, all of which restart a transfer. */
@@ -193,7 +244,7 @@ static int sleep_until_done(struct waiter *waiter, uint64_t start)
 			give_up_waker_if_short(waiter);
 			result = sleep_once(waiter);
 		} while (!result &&
-			 (waiter->deadline == FOREVER || clock_now() < waiter->deadline));
+			 (sleep_end(waiter) == FOREVER || clock_now() < sleep_end(waiter)));
 	stop_sleeping(waiter);
 	return result;
 }
@@ -253,7 +304,8 @@ static NOINLINE int run_cancellably(struct waiter *waiter, int (*step)(struct wa
 
 static uint64_t kernel_interval(const struct waiter *waiter)
 {
-	return waiter->is_transfer && !waiter->expects_kernel
+	return (waiter->is_transfer && !waiter->expects_kernel) ||
+			       (waiter->is_plain && !waiter->mask)
 		       ? TRANSFER_KERNEL_INTERVAL
 		       : min_u64(SPIN_KERNEL_INTERVAL, config.wait.kernel_interval);
 }
@@ -265,30 +317,93 @@ static int look_up_from_spin(struct waiter *waiter)
 	waiter->spin.next_kernel_look = waiter->spin.now + kernel_interval(waiter);
 	pthread_testcancel();
 	last_refresh = waiter->spin.now;
-	reactor_try_poll();
+	if (!control_watches(waiter->spin.now))
+		reactor_try_poll();
 	result = look(waiter, LOOK_KERNEL);
 	return result ? result : admit_signals(waiter);
+}
+
+static void start_spin(struct waiter *waiter, uint64_t now)
+{
+	uint64_t limit = waiter->query.spin, budget, resume = 0;
+
+	if (unlikely(limit > CROWDED_SPIN) && crowding_holds(now, &resume))
+		limit = waiter->is_plain || waiter->query.polls ? 0 : CROWDED_SPIN;
+	budget = limit == FOREVER || (limit > SPIN_BY_YIELDING && likely(!yield_is_paying()))
+			 ? spin_budget(limit)
+			 : 0;
+	waiter->spin = (struct spin){
+		.is_on = budget != 0,
+		/* Many rings make each look slow, and a run of looks would overrun a short spin. */
+		.clock_mask = budget > SHORTEST_SPIN ? TURNS_PER_CLOCK_READ - 1 : 0,
+		.limit = limit,
+		.start = now,
+		.now = now,
+		.end = min_u64(waiter->deadline, clock_add(now, budget)),
+		.next_kernel_look = now + kernel_interval(waiter),
+		.resume = resume && resume < waiter->deadline && !clock_may_scale(waiter) &&
+					  resume - now < waiter->query.spin
+				  ? resume
+				  : 0,
+	};
+}
+
+/* A result of 0 may leave the spin on again. */
+static NOINLINE int stop_spinning(struct waiter *waiter)
+{
+	for (;;) {
+		const int result = run_cancellably(waiter, yield_then_sleep);
+
+		if (result || !waiter->spin.resume)
+			return result;
+		start_spin(waiter, clock_now());
+		if (waiter->spin.is_on)
+			return 0;
+	}
 }
 
 static ALWAYS_INLINE int end_spin(struct waiter *waiter, int result)
 {
 	waiter->spin.is_on = false;
 	spin_hit(result > 0);
+	spin_history.is_watched = false;
 	if (!result)
-		result = run_cancellably(waiter, yield_then_sleep);
-	if (!waiter->is_transfer)
+		result = stop_spinning(waiter);
+	if (!waiter->is_transfer && !waiter->spin.is_on)
 		stats_count_wait(waiter->slept);
 	return result;
+}
+
+/* For a spin that is meant for a core of its own, and may find that it has none. */
+static void mind_other_threads(struct waiter *waiter, uint64_t before)
+{
+	struct spin *spin = &waiter->spin;
+
+	yield_if_lock_is_wanted();
+	if (crowding_note(before, spin->now)) {
+		start_spin(waiter, spin->now);
+		return;
+	}
+	if (spin->now - spin->start < CROWDED_SPIN)
+		return;
+	spin_watch_for_gap(spin->now);
+	/* A plain peer does not say when it needs this CPU, and the scheduler may let it wait. */
+	if ((waiter->is_plain || waiter->query.polls) &&
+	    before / CROWDED_SPIN != spin->now / CROWDED_SPIN)
+		sys_call(SYS_sched_yield);
 }
 
 /* Ends the spin if its time is up. */
 static NOINLINE int mind_the_clock(struct waiter *waiter)
 {
 	struct spin *spin = &waiter->spin;
+	const uint64_t before = spin->now;
 
 	if (is_interrupted(waiter))
 		return -EINTR;
 	spin->now = clock_now();
+	if (spin->limit > CROWDED_SPIN)
+		mind_other_threads(waiter, before);
 	spin->is_on = spin->now < spin->end;
 	if (!spin->is_on || spin->now < spin->next_kernel_look)
 		return 0;
@@ -301,8 +416,11 @@ static NOINLINE int mind_the_clock(struct waiter *waiter)
 static ALWAYS_INLINE int take_turn(struct waiter *waiter, bool looks)
 {
 	struct spin *spin = &waiter->spin;
-	int result = looks ? look(waiter, LOOK_MEMORY) : 0;
+	int result = 0;
 
+	if (looks)
+		result = unlikely(waiter->query.polls) ? look_by_polling(waiter)
+						       : look(waiter, LOOK_MEMORY);
 	if (!result && !(++spin->turn & spin->clock_mask))
 		result = mind_the_clock(waiter);
 	return result || !spin->is_on || waiter->query.spin <= SPIN_BY_YIELDING
@@ -313,8 +431,7 @@ static ALWAYS_INLINE int take_turn(struct waiter *waiter, bool looks)
 static int take_first_turn(struct waiter *waiter, bool looks)
 {
 	const uint64_t now = waiter->spin.now;
-	const bool stale = !waiter->is_transfer && wait_is_stale(now);
-	uint64_t limit, budget;
+	const bool stale = !waiter->is_transfer && !waiter->is_plain && wait_is_stale(now);
 	int result = 0;
 
 	if (!waiter->deadline)
@@ -325,20 +442,9 @@ static int take_first_turn(struct waiter *waiter, bool looks)
 		return result;
 	/* "Nothing is ready" is never said from old news. */
 	if (now >= waiter->deadline)
-		return stale ? 0 : look_at_kernel(waiter, now);
-	limit = waiter->query.spin;
-	budget = limit > SPIN_BY_YIELDING && likely(!yield_is_paying()) ? spin_budget(limit) : 0;
-	waiter->spin = (struct spin){
-		.is_on = true,
-		/* Many rings make each look slow, and a run of looks would overrun a short spin. */
-		.clock_mask = budget > SHORTEST_SPIN ? TURNS_PER_CLOCK_READ - 1 : 0,
-		.limit = limit,
-		.start = now,
-		.now = now,
-		.end = min_u64(waiter->deadline, clock_add(now, budget)),
-		.next_kernel_look = now + kernel_interval(waiter),
-	};
-	return budget ? 0 : end_spin(waiter, 0);
+		return stale || waiter->is_plain ? 0 : look_at_kernel(waiter, now);
+	start_spin(waiter, now);
+	return waiter->spin.is_on ? 0 : end_spin(waiter, 0);
 }
 
 int wait_take_turn(struct waiter *waiter, bool looks)

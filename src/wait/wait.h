@@ -22,6 +22,8 @@ struct spin {
 	/* The most that the first look suggested. */
 	uint64_t limit;
 	uint64_t start, now, end, next_kernel_look;
+	/* When a thread that has given way to others is to try again, or 0. */
+	uint64_t resume;
 };
 
 struct waiter {
@@ -44,6 +46,8 @@ struct waiter {
 	bool is_transfer;
 	/* The kernel may bring it data while a fast path is open, as with datagrams. */
 	bool expects_kernel;
+	/* It stands in for a real call: each look is a system call, and none needs the reactor. */
+	bool is_plain;
 	/* Any such waiter can take what it waits for in place of the others, so one is woken. */
 	bool exclusive;
 	bool slept;
@@ -108,6 +112,11 @@ void wait_unwatch(struct wait_watch *watch, struct wait_queue *waiters);
 bool wait_is_stale(uint64_t now);
 /* Runs the reactor if this thread may have missed something there. Returns whether it did. */
 bool wait_refresh(void);
+/*
+ * Before "nothing is there" is said: whether the control thread's word will do for it, since this
+ * thread asks over and over.
+ */
+bool wait_will_come_back(uint64_t now);
 /* When this thread last had cause to look at kernel descriptors. */
 extern THREAD_LOCAL uint64_t last_refresh;
 

@@ -43,13 +43,29 @@ TEST_F(Effect, SpinDecidesWhetherAWaitSleeps)
 		"true\n");
 	if (ok("nproc") == "1\n")
 		case_skip("a thread does not spin for a peer on its own processor");
+	if (ok("nice -n -39 nice 2>/dev/null") != "-20\n")
+		case_skip("without priority, a spin gives way to the other tests");
 	EXPECT_EQ(ok("cpus=($(taskset -cp $$ | sed 's/.*: //; s/[-,]/ /g'))\n"
 		     "taskset -cp ${cpus[0]} $$ >/dev/null; serve -c x.conf\n"
+		     "renice --priority -20 $server >/dev/null\n"
 		     "taskset -cp ${cpus[1]} $$ >/dev/null; hold -- until shm\n"
 		     "ticks() { awk '{print $14 + $15}' /proc/$server/stat; }\n"
 		     "start=$(ticks); until (($(ticks) > start + 10)); do sleep 0.02; done\n"
 		     "connection $server .path"),
 		  "shm\n");
+}
+
+TEST_F(Effect, SpinInARulePollsASocketOnTheKernel)
+{
+	write("x.conf", "rules = ({ port = 7000; spin = 1ms; });");
+	write("y.conf", "rules = ({ port = 7001; spin = 1ms; });");
+	EXPECT_EQ(ok("for flags in '-c x.conf' '-c y.conf' '-p latency' '-s spin=1ms'; do\n"
+		     "  talker listen 7000 accept echo & plain=$!; hold $flags -- ping 2 1\n"
+		     "  connection $client '[.path, .polled]'; shunt stat $client | grep -c polled "
+		     "|| :\n"
+		     "  kill $client; wait $plain\n"
+		     "done | xargs"),
+		  "[kernel,true] 1 [kernel,false] 0 [kernel,true] 1 [kernel,false] 0\n");
 }
 
 TEST_F(Effect, RingSizeSizesTheMapping)

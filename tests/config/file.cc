@@ -209,7 +209,7 @@ TEST_F(ConfigFile, FlagsOverrideVariablesOverrideTheFileOverrideTheProfile)
 		     "value spin -p efficient; SHUNT_SPIN= value spin; SHUNT_SPIN=2us value spin\n"
 		     "SHUNT_SPIN=2us value spin --set spin=3us"),
 		  "\"50us\" default\n0 profile efficient\n\"200us\" profile throughput\n"
-		  "\"10ms\" profile latency\n0 profile latency\n8 default\n0 profile latency\n"
+		  "\"forever\" profile latency\n0 profile latency\n8 default\n0 profile latency\n"
 		  "\"1us\" " +
 			  folder + "/x.conf:2\n\"1us\" " + folder +
 			  "/x.conf:2\n"

@@ -96,7 +96,7 @@ TEST_IN_C(Rules, TheFirstMatchWinsAndInheritsTheRest)
 	CHECK_EQ(policy.on_fallback, FALLBACK_LOG);
 	CHECK(!policy.mirror);
 	CHECK_EQ(policy.path, ALLOW_SHM);
-	CHECK_EQ(policy.spin, 10 * MILLISECOND);
+	CHECK_EQ(policy.spin, FOREVER);
 }
 
 TEST_IN_C(Rules, TheMirrorIsOnUnlessARuleTurnsItOff)
@@ -180,4 +180,16 @@ TEST_IN_C(ConfigText, AnyJumbleIsReadOrExplained)
 		settings_free(&settings);
 	}
 	CHECK(valid > 0);
+}
+
+TEST_IN_C(Rules, PollTheKernelOnlyIfTheyGiveASpin)
+{
+	load("spin = 1ms; rules = ({ port = 80; ring_size = 8K; });");
+	CHECK_EQ(policy_for(IPPROTO_TCP, ROLE_CLIENT).kernel_spin, 0);
+	load("rules = ({ port = 80; spin = 2ms; });");
+	CHECK_EQ(policy_for(IPPROTO_UDP, ROLE_CLIENT).kernel_spin, 2 * MILLISECOND);
+	load("profile = latency; rules = ({ port = 80; ring_size = 8K; });");
+	CHECK_EQ(policy_for(IPPROTO_TCP, ROLE_CLIENT).kernel_spin, FOREVER);
+	load("profile = latency; rules = ({ port = 80; spin = 0; });");
+	CHECK_EQ(policy_for(IPPROTO_TCP, ROLE_CLIENT).kernel_spin, 0);
 }

@@ -18,6 +18,7 @@ struct Connection {
 	int writes, unread;
 	/* The path of the first byte that is unread. */
 	bool came_fast;
+	bool offered_at_once;
 };
 
 struct State {
@@ -50,8 +51,10 @@ void connect_one(const World &world, int number, uint32_t mode)
 {
 	Connection &connection = connection_of(world, number);
 
-	connection = { -1, -1, EPOLLIN | mode, 0, 0, false };
+	connection = { -1, -1, EPOLLIN | mode, 0, 0, false, false };
 	world_connect(world, &connection.far, &connection.near);
+	connection.offered_at_once =
+		!world.is_reference && strcmp(status_of(connection.near).reason, "young") != 0;
 }
 
 void make_fast(const World &world, int number)
@@ -110,8 +113,10 @@ void send_byte(World &world, uint64_t *random)
  */
 bool may_overtake(const World &world, char later, char earlier)
 {
+	const Connection &overtaken = connection_of(world, earlier - '0');
+
 	return !connection_of(world, later - '0').came_fast &&
-	       connection_of(world, earlier - '0').writes > WRITES_WHILE_NEW;
+	       (overtaken.writes > WRITES_WHILE_NEW || overtaken.offered_at_once);
 }
 
 bool is_allowed(const World &world, const std::string &expected, const std::string &listed)

@@ -175,13 +175,60 @@ bool exchange_on_new_connection(int rounds)
 
 TEST(ShmYouth, LastsLongerWhereUpgradesHaveNotPaid)
 {
-	EXPECT_EQ(exchange_on_new_connection(10), test_has_shunt());
+	EXPECT_EQ(exchange_on_new_connection(6), test_has_shunt());
 	for (int connection = 0; connection < 10; connection++)
-		exchange_on_new_connection(10);
-	EXPECT_FALSE(exchange_on_new_connection(10));
+		exchange_on_new_connection(6);
+	EXPECT_FALSE(exchange_on_new_connection(6));
 	EXPECT_EQ(exchange_on_new_connection(200), test_has_shunt());
 	for (int connection = 0; connection < 10; connection++)
 		exchange_on_new_connection(30);
-	EXPECT_EQ(exchange_on_new_connection(10), test_has_shunt());
+	exchange_on_new_connection(1);
+	EXPECT_EQ(exchange_on_new_connection(6), test_has_shunt());
+}
+
+TEST(ShmYouth, IsSkippedWhileEveryUpgradePays)
+{
+	end client, server;
+
+	for (int connection = 0; connection < 3; connection++)
+		exchange_on_new_connection(10);
+	ends_connect(&client, &server);
+	for (const int fd : { client.fd, server.fd })
+		net_readiness(fd);
+	ends_check_fast(&client, &server);
+	end_close(&client);
+	end_close(&server);
+	EXPECT_FALSE(exchange_on_new_connection(1));
+}
+
+std::atomic<int> watched_fds[2], steps_before_send, steps_after_send;
+
+int note_whether_message_waits(const seccomp_data *)
+{
+	int unread = 0, more = 0;
+
+	KERNEL_CALL(SYS_ioctl, watched_fds[0].load(), FIONREAD, &unread);
+	KERNEL_CALL(SYS_ioctl, watched_fds[1].load(), FIONREAD, &more);
+	++(unread + more ? steps_after_send : steps_before_send);
+	return 0;
+}
+
+TEST(ShmUpgrade, IsMadeWhileMessagesAreOnTheirWay)
+{
+	const long calls[] = { SYS_bind, SYS_connect, SYS_accept4, SYS_memfd_create, SYS_statx };
+	call_filter filter;
+	end client, server;
+
+	ends_connect(&client, &server);
+	watched_fds[0] = client.fd;
+	watched_fds[1] = server.fd;
+	call_filter_init(&filter, calls, std::size(calls), SECCOMP_RET_USER_NOTIF,
+			 SECCOMP_RET_ALLOW);
+	call_supervise(&filter, note_whether_message_waits);
+	for (int round = 0; round < 12; round++)
+		ends_exchange(&client, &server);
+	ends_check_fast(&client, &server);
+	EXPECT_EQ(steps_before_send, 0);
+	EXPECT_EQ(steps_after_send > 0, test_has_shunt());
 }
 } // namespace

@@ -105,6 +105,33 @@ TEST_IN_C(DatagramThreads, AThreadAsleepInTheKernelIsNotLeftBehindByAnUpgrade)
 	}
 }
 
+TEST_IN_C(DatagramPolling, ReadsOfAPlainSendersDatagramsAreTheKernels)
+{
+	struct pair pair = pair_open(NET_IPV4);
+	struct sockaddr_in from;
+	socklen_t size = 1;
+	uint8_t bytes[SMALL];
+
+	/* So many show that the program polls. */
+	for (int i = 0; i < 20; i++)
+		CHECK_FAILS(recv(pair.receiver, bytes, SMALL, MSG_DONTWAIT), EAGAIN);
+	for (int i = 0; i < 3; i++)
+		pair_send_plainly(&pair, SMALL);
+	net_await(pair.receiver, POLLIN);
+	CHECK_EQ(recvfrom(pair.receiver, bytes, 8, MSG_DONTWAIT, (struct sockaddr *)&from, &size),
+		 8);
+	CHECK_EQ(size, sizeof(from));
+	net_await(pair.receiver, POLLIN);
+	CHECK_EQ(recvfrom(pair.receiver, bytes, SMALL, MSG_DONTWAIT, (struct sockaddr *)&from,
+			  &size),
+		 SMALL);
+	CHECK_EQ(ntohs(from.sin_port), net_port(pair.sender));
+	net_await(pair.receiver, POLLIN);
+	CHECK_FAILS(syscall(SYS_recvfrom, pair.receiver, 8L, SMALL, MSG_DONTWAIT, NULL, NULL),
+		    EFAULT);
+	CHECK_FAILS(recv(pair.receiver, bytes, SMALL, MSG_DONTWAIT), EAGAIN);
+}
+
 TEST_IN_C(DatagramThreads, ShutdownEndsABlockedReceive)
 {
 	struct pair pair = pair_fast(NET_IPV4);

@@ -2,6 +2,7 @@
 #include <atomic>
 #include <climits>
 #include <deque>
+#include <sys/resource.h>
 
 #include "wait/waiters.h"
 
@@ -470,6 +471,87 @@ TEST(ShmThreads, AnUpgradeHidesNoEventFromAWaitThatHasBegun)
 	EXPECT_EQ(refusals > 0, test_has_shunt());
 	EXPECT_EQ(gaps, 0);
 	end_send(&a, 1);
+}
+
+class ThreadsOutOfDescriptors : public Fast, public testing::WithParamInterface<bool>
+{
+protected:
+	void use_every_number()
+	{
+		const bool is_hard = GetParam();
+		rlimit limit{};
+
+		MUST(getrlimit(RLIMIT_NOFILE, &limit));
+		limit = { 200, is_hard ? 200 : limit.rlim_max };
+		MUST(setrlimit(RLIMIT_NOFILE, &limit));
+		for (int fd; (fd = dup(STDERR_FILENO)) >= 0;)
+			fillers.push_back(fd);
+	}
+
+	void check_wake_up(const Epoll &awaited, const Epoll &inner)
+	{
+		end_send_fast(&client, 10);
+		{
+			const Thread waiter([&] { EXPECT_EQ(awaited.wait(-1).size(), 1U); });
+
+			waiter.await_blocked();
+			use_every_number();
+			inner.add(server.fd, EPOLLIN);
+		}
+		EXPECT_EQ(inner.wait(0), (Epoll::Events{ { server.fd, EPOLLIN } }));
+		end_receive(&server, 10);
+		EXPECT_EQ(awaited.wait(0), Epoll::Events{});
+		for (const int fd : fillers)
+			close(fd);
+	}
+
+	std::vector<int> fillers;
+};
+
+TEST_P(ThreadsOutOfDescriptors, AWaitThatHasBegunHearsOfANewMember)
+{
+	const Epoll set;
+
+	check_wake_up(set, set);
+}
+
+TEST_P(ThreadsOutOfDescriptors, AWaitThatHasBegunHearsOfAnInnerSetsNewMember)
+{
+	const Epoll outer, inner;
+
+	outer.add(inner.fd, EPOLLIN);
+	check_wake_up(outer, inner);
+}
+
+INSTANTIATE_TEST_SUITE_P(Wait, ThreadsOutOfDescriptors, testing::Bool(),
+			 [](const auto &test) { return test.param ? "Hard" : "Soft"; });
+
+int refuse_watch(const seccomp_data *call)
+{
+	return (int)call->args[0] == watched_set && call->args[1] == EPOLL_CTL_ADD ? ENOSPC : 0;
+}
+
+/* As at fs.epoll.max_user_watches. */
+TEST_F(Threads, AMemberThatAWaitCannotBeToldOfIsRefused)
+{
+	const long call = SYS_epoll_ctl;
+	const Epoll set;
+	call_filter filter;
+	end a, b;
+
+	ends_connect(&a, &b);
+	set.add(b.fd, EPOLLIN);
+
+	const Thread waiter([&] { EXPECT_EQ(set.wait(-1).size(), 1U); });
+
+	waiter.await_blocked();
+	watched_set = set.fd;
+	call_filter_init(&filter, &call, 1, SECCOMP_RET_USER_NOTIF, SECCOMP_RET_ALLOW);
+	call_supervise(&filter, refuse_watch);
+	for (int attempt = 0; attempt < 2; attempt++)
+		EXPECT_EQ(set.control(EPOLL_CTL_ADD, server.fd, EPOLLIN), -ENOSPC);
+	EXPECT_EQ(set.control(EPOLL_CTL_DEL, server.fd, 0), -ENOENT);
+	end_close(&a);
 }
 
 TEST_F(Threads, ConnectionsComeAndGoInParallel)

@@ -87,6 +87,8 @@ static void read_live(struct socket_view *socket, const struct socket_stats *rec
 	socket->protocol = load_acquire(&record->protocol);
 	socket->fd = load_relaxed(&record->fd);
 	socket->reason = load_relaxed(&record->reason);
+	socket->is_polled =
+		load_relaxed(&record->is_polled) && !load_relaxed(&record->direction[RX].path);
 	counters->upgrades = load_relaxed(&record->upgrades);
 	for (int direction = RX; direction <= TX; direction++) {
 		const struct direction_stats *stats = &record->direction[direction];

@@ -27,6 +27,7 @@ struct socket_view {
 	const struct net_socket *net; /* NULL if the kernel no longer lists it */
 	enum path paths[2];
 	unsigned int reason;
+	bool is_polled;
 	struct counters counters;
 };
 

@@ -58,7 +58,7 @@ static void json_socket(const struct socket_view *socket)
 	json_text("reason", reason.name);
 	json_text("cause", reason.cause);
 	json_text("remedy", reason.remedy);
-	putchar(',');
+	printf(",\"polled\":%s,", socket->is_polled ? "true" : "false");
 	json_counters(&socket->counters);
 	putchar('}');
 }

@@ -128,7 +128,8 @@ static void add_socket(struct table *table, const struct row *row)
 	if (path == PATH_KERNEL) {
 		table_add(table, reason_is_fallback(socket->reason) ? COLOUR_YELLOW : COLOUR_NONE,
 			  "%s", path_name(path));
-		table_add(table, COLOUR_NONE, "%s", reason_view(socket->reason).name);
+		table_add(table, COLOUR_NONE, "%s%s", reason_view(socket->reason).name,
+			  socket->is_polled ? ",polled" : "");
 	} else {
 		table_add(table, COLOUR_GREEN, "%s", path_name(path));
 		table_add(table, COLOUR_NONE, "%s",

@@ -37,3 +37,4 @@ static inline struct name name_of_rx(uint64_t cookie)
 
 enum reason shm_listen(const struct rx_channel_request *request, struct rx_channel **rx);
 enum reason shm_look_up(const struct tx_channel_request *request, struct tx_channel **tx);
+void shm_renew_leases(void);

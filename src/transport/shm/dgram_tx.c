@@ -28,6 +28,8 @@
 #define YIELD_PAUSE (10 * MILLISECOND)
 /* The coarse clock may lag by a tick or two. */
 #define RENEW_INTERVAL (DATAGRAM_LEASE - 20 * MILLISECOND)
+/* Further channels are renewed by their sends. */
+#define LEASES_PER_BEAT 64
 #define REQUEUE_NAP (50 * MICROSECOND)
 /* However a reader moves the head, it holds up no send for longer. */
 #define REQUEUE_LIMIT SECOND
@@ -35,7 +37,7 @@
 struct shm_tx {
 	struct tx_channel tx;
 	struct dgram_ring *ring;
-	uint64_t renewed; /* by the wall clock, which each datagram needs anyway */
+	_Atomic uint64_t renewed; /* by the wall clock, which each datagram needs anyway */
 	const _Atomic uint32_t *liveness;
 	uint32_t told_epoch, known_doubts;
 	struct session *session;
@@ -161,12 +163,33 @@ static bool has_hung_up(const struct shm_tx *tx)
  * Finds a receiver that has lost the flow. Its liveness word may be marked for just one thread's
  * end, so that only has each send come here.
  */
-static NOINLINE void renew(struct shm_tx *tx)
+static void renew_lease(struct shm_tx *tx)
 {
-	tx->renewed = clock_read(CLOCK_REALTIME_COARSE);
-	tx->known_doubts = load_acquire(&tx->ring->control->doubts);
+	const uint64_t now = clock_read(CLOCK_REALTIME_COARSE);
+
 	if (!reaches_receiver(tx) || has_hung_up(tx))
 		dgram_ring_close(tx->ring);
+	store_relaxed(&tx->renewed, now);
+}
+
+static NOINLINE void renew(struct shm_tx *tx)
+{
+	tx->known_doubts = load_acquire(&tx->ring->control->doubts);
+	renew_lease(tx);
+}
+
+void shm_renew_leases(void)
+{
+	int left = LEASES_PER_BEAT;
+
+	lock_take(&reactor_lock);
+	list_for_each(node, &tx_channels) {
+		struct shm_tx *tx = container_of(node, struct shm_tx, node);
+
+		if (!tx->outcome && dgram_ring_is_open(tx->ring) && left-- > 0)
+			renew_lease(tx);
+	}
+	lock_drop(&reactor_lock);
 }
 
 /* Lets the receiver finish moving the ring to the kernel, for as long as it gets on with it. */
@@ -293,7 +316,8 @@ static size_t send_datagrams(struct tx_channel *base, const struct datagram *dat
 
 	/* Publishing needs this line; fetching it now overlaps that with the copy. */
 	prefetch_for_write(&ring->control->tail);
-	if (unlikely(now - tx->renewed >= RENEW_INTERVAL || liveness_is_lost(tx->liveness) ||
+	if (unlikely(now - load_relaxed(&tx->renewed) >= RENEW_INTERVAL ||
+		     liveness_is_lost(tx->liveness) ||
 		     load_relaxed(&ring->control->doubts) != tx->known_doubts))
 		renew(tx);
 	if (unlikely(load_relaxed(&ring->control->writer_cpu) != cpu))

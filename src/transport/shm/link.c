@@ -7,6 +7,7 @@
 #include "base/pool.h"
 #include "base/sys.h"
 #include "base/thread.h"
+#include "ring/resident.h"
 
 /* How long the host keeps a link that its guest has not mapped. */
 #define GUEST_TIMEOUT SECOND
@@ -325,6 +326,7 @@ struct link *shm_link_create(struct session *session, const struct ring_slot *sl
 			  .path = PATH_SHM,
 			  .waiters = waiters,
 			  .is_pageable = true,
+			  .is_resident = resident_covers(header),
 			  .own_cpu = &header->end[side].cpu,
 			  .peer_cpu = &header->end[!side].cpu,
 			  .mapping = header,

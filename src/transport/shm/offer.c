@@ -10,6 +10,8 @@
 
 /* Mail takes a few calls on the connection, each of which looks twice. */
 #define LOOKS_FOR_MAIL 12
+/* A waiter that spins makes as many looks while the peer is still waking. */
+#define TIME_FOR_MAIL (200 * MICROSECOND)
 
 static struct pool offer_pool = POOL_INIT(struct shm_offer);
 
@@ -53,7 +55,8 @@ static void go_to_name(struct shm_offer *offer)
 		offer_conclude(offer, is_crowded ? REASON_TOO_MANY_OFFERS : reason);
 }
 
-static void start(struct shm_offer *offer, const struct offer_request *request)
+static void start(struct shm_offer *offer, const struct offer_request *request,
+		  bool has_done_enough)
 {
 	const uint64_t now = clock_coarse();
 
@@ -64,6 +67,7 @@ static void start(struct shm_offer *offer, const struct offer_request *request)
 			       .connection = -1,
 			       .ring_size = choose_ring_size(request->policy.ring_size) },
 		.only_look = request->only_look,
+		.counts_from = request->is_expected ? clock_now() + TIME_FOR_MAIL : 0,
 		.expires = now + OFFER_LIFETIME,
 		.outcome = REASON_OFFERED,
 		.waiters = request->waiters,
@@ -71,23 +75,30 @@ static void start(struct shm_offer *offer, const struct offer_request *request)
 	offer->handshake.own_cookie = sys_socket_cookie(request->fd, SO_COOKIE);
 	/* A server may have thousands of peers, and its client few. */
 	mail_start(offer, request->role != ROLE_SERVER);
-	if (offer->outcome == REASON_OFFERED &&
-	    (!session_older(NULL) || request->only_look || !config.upgrade.after_calls))
+	if (has_done_enough)
+		offer->looks = LOOKS_FOR_MAIL - 1;
+	else if (offer->outcome == REASON_OFFERED &&
+		 (!session_older(NULL) || request->only_look || !config.upgrade.after_calls))
 		go_to_name(offer);
 }
 
 static enum reason shm_offer(const struct offer_request *request, struct offer **result)
 {
 	struct shm_offer *offer = pool_alloc(&offer_pool);
+	bool has_done_enough;
 	enum reason outcome;
 
 	if (!offer)
 		return REASON_NO_MEMORY;
+	/* A process's first offer is spread over two upkeeps, so that no message waits for it all.
+	 */
+	has_done_enough = config.upgrade.after_calls && !request->only_look && reactor_prepare();
 	/* In a burst of offers, answers that nobody took would stop further ones. */
-	if (mail_is_awaited() || (request->only_look && session_older(NULL)))
+	if (mail_is_awaited() || (request->is_expected && request->role == ROLE_SERVER) ||
+	    (request->only_look && session_older(NULL)))
 		reactor_poll();
 	lock_take(&reactor_lock);
-	start(offer, request);
+	start(offer, request, has_done_enough);
 	outcome = offer->outcome;
 	lock_drop(&reactor_lock);
 	if (outcome && outcome != REASON_OFFERED) {
@@ -103,6 +114,8 @@ static void await_mail(struct shm_offer *offer, uint64_t now)
 {
 	if (offer->is_held_up)
 		mail_ask(offer);
+	if (offer->counts_from && clock_now() < offer->counts_from)
+		return;
 	if (++offer->looks % LOOKS_FOR_MAIL == 0 || now >= offer->expires)
 		go_to_name(offer);
 	if (offer->state == AWAITING_MAIL && now >= offer->expires &&
@@ -154,4 +167,5 @@ const struct transport shm_transport = {
 	.subscribe = shm_subscribe,
 	.show_presence = shm_show_presence,
 	.end_presence = shm_end_presence,
+	.beat = shm_renew_leases,
 };

@@ -30,6 +30,7 @@ struct shm_offer {
 	struct reactor_fd entry;
 	enum offer_state state;
 	uint32_t looks;
+	uint64_t counts_from; /* earlier looks do not count */
 	bool only_look, has_mailed;
 	bool is_held_up; /* a session had no room for its mail */
 	uint8_t spares;	 /* the most that its mail allowed */

@@ -217,16 +217,6 @@ static bool run_one_job(void)
 	return job != NULL;
 }
 
-/* After pthread_exit() in main and the end of all others, the process waits for this thread. */
-static bool is_last_thread(void)
-{
-	char target;
-
-	/* The dead leader still counts. */
-	return sys_call(SYS_readlinkat, AT_FDCWD, "/proc/self/exe", &target, 1) == -ENOENT &&
-	       process_has_one_thread();
-}
-
 /* Inside a chroot, what is given back could not be had again. */
 static bool can_start_again(void)
 {
@@ -247,7 +237,7 @@ static bool should_end(uint64_t *last_check)
 	if (stopping || now - *last_check < HOUSEKEEPING_INTERVAL)
 		return stopping;
 	*last_check = now;
-	worker.must_end |= is_last_thread();
+	worker.must_end |= process_has_only_own_threads();
 	return worker.must_end || (idle && can_start_again());
 }
 
@@ -323,6 +313,8 @@ static void *work(void *unused)
 		     run_one_job() && clock_now() < until;)
 			continue;
 	} while (!should_end(&last_check) || !end());
+	if (process_has_only_own_threads() && own_thread_leave_heir())
+		worker.joinable = false;
 	own_threads--;
 	/* The last thread to end runs the exit handlers, which may use sockets. */
 	thread_leave();
@@ -431,7 +423,6 @@ void worker_resume(void)
 static void reset_in_child(void)
 {
 	worker = (struct worker){ 0 };
-	own_threads = 0;
 	fatal_signals_release();
 }
 AT_FORK(reset_in_child);
