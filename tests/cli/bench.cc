@@ -36,13 +36,17 @@ const std::string long_run =
 
 TEST_F(Bench, EveryTestRunsAndProvesItsPath)
 {
-	EXPECT_EQ(json("--size 64", ".results[] | [.test, .protocol, "
-				    "(.shunt, .in_place // .warmed // empty | .path, "
-				    ".bytes > 0 and .fast_bytes == .bytes)] | join(\" \")"),
+	EXPECT_EQ(json("--size 64 -t "
+		       "latency,epoll,polling,cold,rate,bulk,connect,multicast,fanout,video",
+		       ".results[] | [.test, .protocol, "
+		       "(.shunt, .in_place // .warmed // empty | .path, "
+		       ".bytes > 0 and .fast_bytes == .bytes)] | join(\" \")"),
 		  "latency tcp shm true shm true\n"
 		  "latency udp shm true\n"
 		  "epoll tcp shm true\n"
 		  "epoll udp shm true\n"
+		  "polling tcp shm true\n"
+		  "polling udp shm true\n"
 		  "cold tcp shm true shm true\n"
 		  "rate tcp shm true shm true\n"
 		  "rate udp shm true\n"
@@ -54,6 +58,26 @@ TEST_F(Bench, EveryTestRunsAndProvesItsPath)
 		  "fanout udp shm true\n"
 		  "video udp shm true\n"
 		  "video udp shm true\n");
+}
+
+TEST_F(Bench, AConnectionsStartIsMeasuredOnThePathThatItReaches)
+{
+	EXPECT_EQ(json("-t opening", ".results[] | [.shunt.path, .kernel.samples > 0]"),
+		  "[\"shm\",true]\n");
+	EXPECT_EQ(json("-t session", ".results[] | [.kernel.per_second > 0, .shunt.bytes]"),
+		  "[true,1280]\n");
+	EXPECT_EQ(json("-t first", ".results[].shunt | [.path, .client_reason, .samples > 0]"),
+		  "[\"kernel\",\"young\",true]\n");
+}
+
+TEST_F(Bench, APlainSenderReachesEveryKindOfReaderOverVeth)
+{
+	EXPECT_EQ(
+		json("-t plain -p latency",
+		     ".results | [length, (map([.protocol, .members, .reader]) | unique | length), "
+		     "(map([.link, .shunt.fast_bytes, .shunt.lost, .shunt.samples > 0]) | "
+		     "unique[])]"),
+		"[9,9,[\"veth\",0,0,true]]\n");
 }
 
 TEST_F(Bench, LatenciesAgreeWithTheirHistogramAndRounds)
@@ -68,8 +92,9 @@ TEST_F(Bench, LatenciesAgreeWithTheirHistogramAndRounds)
 	EXPECT_EQ(ok("jq '.results[0] | ([.kernel.rounds, .shunt.rounds] | transpose | "
 		     "map(.[0] / .[1]) | sort[1]) / .shunt.gain - 1 | fabs < 0.001' run"),
 		  "true\n");
-	EXPECT_EQ(ok("jq '(.results[0].floor.rounds | length) == "
-		     "if .client_cpu == .server_cpu then 0 else 3 end' run"),
+	EXPECT_EQ(ok("jq '(.results[0] | [.floor.rounds, .ring.rounds, .shunt.distances_ns] | "
+		     "map(length) | unique) == [if .client_cpu == .server_cpu then 0 else 3 end]' "
+		     "run"),
 		  "true\n");
 }
 
@@ -268,23 +293,25 @@ TEST_F(Bench, TheListenerRefusesWhatIsOutOfBounds)
 {
 	/* A request is: start, test, protocol, side, size, time, idle sockets, patience. */
 	static const char *const requests[][2] = {
-		{ "9 0 0 1 64 1000000 0 0", "no such test" },
-		{ "1 6 0 1 64 1000000 0 0", "no such test" },
-		{ "1 0 0 4 64 1000000 0 0", "no such test" },
-		{ "1 5 1 1 64 1000000 0 0", "no such test" },
-		{ "1 0 1 3 64 1000000 0 0", "no such test" },
-		{ "1 0 0 1 -1 1000000 0 0", "size is out of range" },
-		{ "1 0 1 1 65508 1000000 0 0", "size is out of range" },
-		{ "1 0 0 1 64 -1 0 0", "time is out of range" },
-		{ "1 0 0 1 64 1000000 0 -1", "time is out of range" },
-		{ "1 1 0 1 64 1000000 10001 0", "too many idle sockets" },
+		{ "9 0 0 2 64 1000000 0 0", "no such test" },
+		{ "1 10 1 2 64 1000000 0 0", "no such test" },
+		{ "1 13 0 2 64 1000000 0 0", "no such test" },
+		{ "1 0 0 1 64 1000000 0 0", "no such test" },
+		{ "1 0 0 5 64 1000000 0 0", "no such test" },
+		{ "1 6 1 2 64 1000000 0 0", "no such test" },
+		{ "1 0 1 4 64 1000000 0 0", "no such test" },
+		{ "1 0 0 2 -1 1000000 0 0", "size is out of range" },
+		{ "1 0 1 2 65508 1000000 0 0", "size is out of range" },
+		{ "1 0 0 2 64 -1 0 0", "time is out of range" },
+		{ "1 0 0 2 64 1000000 0 -1", "time is out of range" },
+		{ "1 1 0 2 64 1000000 10001 0", "too many idle sockets" },
 	};
 
 	for (const auto &[words, cause] : requests)
 		EXPECT_TRUE(has(ok(listener() +
 				   "echo 'GET / HTTP/1.0 and so on' >/dev/tcp/127.0.0.1/7000\n"
 				   "await grep ignored served; exec 3<>/dev/tcp/127.0.0.1/7000\n"
-				   "printf 'shunt bench 2 ?\\0' >&3\n"
+				   "printf 'shunt bench 3 ?\\0' >&3\n"
 				   "printf \"$(printf %016x " +
 				   words +
 				   " | sed 's/../\\\\x&/g')\" >&3\n"

@@ -64,7 +64,7 @@ TEST_F(Compare, RunsARowAndProvesItsPath)
 	EXPECT_TRUE(has(
 		ok("ln -s \"$BUILD\"/{shunt,tabulate} .; BUILD_DIR=. COMPARE_SCRATCH=. "
 		   "SHUNT_STREAM_STALL=1min \"$SOURCE/tools/compare\" -r 1 floor tcp-epoll"),
-		{ "64 B one way", "cache line", " shm ", "<= 2x", "epoll", "of 2 targets met" }));
+		{ "64 B one way", "bare ring", " shm ", "<= 1.1x", "epoll", "of 2 targets met" }));
 	EXPECT_TRUE(has(read("compare.tsv"), { "floor\t", "\tshm\t" }));
 }
 

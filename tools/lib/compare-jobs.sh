@@ -84,23 +84,65 @@ choose_cpus() {
 	((client_cpu != server_cpu)) || die "this needs two CPUs"
 }
 
-# bench TEST SIZE: one round of shunt bench.
+# bench TEST SIZE [FLAG...]: one round of shunt bench, for TCP unless the flags name a protocol.
 bench() {
-	capture "$BUILD_DIR/shunt" bench --json -t "$1" -m "$2" -o tcp -r 1 -T 150ms \
-		-C "$client_cpu,$server_cpu"
+	local protocol=(-o tcp)
+	[[ " $* " != *' -o '* ]] || protocol=()
+	capture "$BUILD_DIR/shunt" bench --json -t "$1" -m "$2" "${protocol[@]}" -r 1 -T 150ms \
+		-C "$client_cpu,$server_cpu" "${@:3}"
 }
 
-# record_bench FILTER: a figure from the output of shunt bench, with Shunt's path.
+# record_bench FILTER: a figure from each result of shunt bench, with Shunt's path unless $path is set.
 record_bench() {
-	record "$(jq -r '.results[0].shunt |
-		if .fast_bytes == .bytes or .fast_bytes == 0 then .path else "partly kernel" end' \
-		<<<"$output")" "$(jq ".results[0].$1" <<<"$output")"
+	local figures
+	mapfile -t figures < <(jq ".results[].$1" <<<"$output")
+	[[ ${figures[*]} != *null* ]] || die "shunt bench gave no $1"
+	record "${path:-$(jq -r '[.results[].shunt] | .[0].path as $path |
+		if all(.fast_bytes == .bytes or .fast_bytes == 0) then $path else "partly kernel" end' \
+		<<<"$output")}" "${figures[@]}"
 }
 
-# One run has both sides.
+# bench_beside_ring ARGUMENT...: again if the host moved the CPUs between the two sides.
+bench_beside_ring() {
+	local attempt
+	for ((attempt = 0; attempt < 5; attempt++)); do
+		bench "$@"
+		! jq -e 'all(.results[]; .shunt.times_ring)' <<<"$output" >/dev/null || break
+	done
+}
+
+# In these jobs one run has both sides.
 floor_job() {
 	[[ $side == shunt ]] || return 0
-	bench latency 64
+	bench_beside_ring latency 64
+	record_bench shunt.median_ns
+	side=base record_bench ring.median_ns
+}
+
+tail_job() {
+	[[ $side == shunt ]] || return 0
+	bench_beside_ring latency,polling 64 -o "$1" -T 400ms --profile latency
+	record_bench shunt.p999_ns
+	side=base record_bench ring.p999_ns
+}
+
+# visits_job TEST FIELD [FLAG...]: by design a connection's first bytes may take the kernel.
+visits_job() {
+	local path=''
+	[[ $side == shunt ]] || return 0
+	bench "$1" 64 -T 500ms "${@:3}"
+	[[ $1 == first ]] || path=$(jq -r '.results[0].shunt.path' <<<"$output")
+	record_bench "shunt.$2"
+	side=base record_bench "kernel.$2"
+}
+
+# plain_sender_job tcp|udp|multicast
+plain_sender_job() {
+	local path=- members=null
+	[[ $side == shunt ]] || return 0
+	[[ $1 != multicast ]] || members=1
+	bench plain 64 -o "${1/multicast/udp}" -T 60ms --profile latency
+	output=$(jq ".results |= map(select(.members == $members) | .floor //= .kernel)" <<<"$output")
 	record_bench shunt.median_ns
 	side=base record_bench floor.median_ns
 }
@@ -109,7 +151,7 @@ floor_job() {
 feed_job() {
 	[[ $side == shunt ]] || return 0
 	capture "$BUILD_DIR/shunt" bench --json -t "$1" -r 1 -T 150ms -C "$client_cpu,$server_cpu"
-	output=$(jq ".results |= .[$2:]" <<<"$output")
+	output=$(jq ".results |= [.[$2]]" <<<"$output")
 	record_bench "shunt.$3"
 	side=base record_bench "kernel.$3"
 }
@@ -298,12 +340,13 @@ pipes_job() {
 	record_blocks 100000
 }
 
-# crowd_job PAIRS CPUS: round trips a second, of all pairs together.
-crowd_job() {
-	local cpus=$client_cpu pair clients=() total=0 exchanges=0
+# run_crowd PAIRS CPUS: sets $total to all pairs' round trips a second, $tail to the worst pair's
+# 99th percentile, and $exchanges.
+run_crowd() {
+	local cpus=$client_cpu pair clients=()
 	(($2 == 1)) || cpus+=,$server_cpu
 	local server_cpu=$cpus
-	loopback_before=$(loopback_bytes)
+	total=0 tail=0 exchanges=0 loopback_before=$(loopback_bytes)
 	for ((pair = 0; pair < $1; pair++)); do
 		take_side "$side"
 		sockperf_at tcp
@@ -321,8 +364,19 @@ crowd_job() {
 		output=$(<"$scratch/client$pair")
 		expect 'Total Run. RunTime=([0-9.]+)[^=]*=[^=]*SentMessages=[0-9]+; ReceivedMessages=([0-9]+)'
 		total+=" + ${found[1]} / ${found[0]}" exchanges=$((exchanges + found[1]))
+		expect 'percentile 99.000 = *([0-9.]+)'
+		tail=$(calculate "(${found[0]} * 1000 > $tail ? ${found[0]} * 1000 : $tail)")
 	done
+}
+
+crowd_job() {
+	run_crowd "$@"
 	record "$(path_of $((exchanges * 128)))" "$total"
+}
+
+crowd_tail_job() {
+	SHUNT_PROFILE=latency run_crowd 2 2
+	record "$(path_of $((exchanges * 128)))" "$tail"
 }
 
 server_cpu_time() {

@@ -22,10 +22,15 @@ line() {
 host_rows() {
 	local protocol
 	row floor 3 floor_job
-	line 'shunt bench, 64 B one way' ns 'cache line' cost 2
+	line 'shunt bench, 64 B one way' ns 'bare ring' cost 1.1
+	for protocol in tcp udp; do
+		row $protocol-tail 2 tail_job $protocol
+		line "shunt bench ${protocol^^}, 99.9%" ns 'bare ring' cost 2
+		line "shunt bench ${protocol^^}, polling, 99.9%" ns 'bare ring' cost 2
+	done
 	# Both sides depend on where a host has put the CPUs, and they run at different moments.
 	row ucx-latency 5 ucx_job latency 64
-	line 'shunt bench, 64 B one way' ns UCX gain 1
+	line 'shunt bench, 64 B one way' ns UCX gain 2
 	for protocol in tcp udp; do
 		row $protocol-latency 1 sockperf_latency_job $protocol
 		line "sockperf ${protocol^^}, 64 B one way, median" ns kernel gain 50
@@ -54,17 +59,29 @@ host_rows() {
 	row ucx-bulk 2 ucx_job bulk 131072
 	line 'shunt bench, 128 KiB messages' bit/s UCX gain 1
 	row redis-1 2 redis_job 1
-	line 'Redis GET, 1 client' /s kernel gain 8
+	line 'Redis GET, 1 client' /s kernel gain 15
 	row redis-50 2 redis_job 50
-	line 'Redis GET, 50 clients' /s kernel gain 5
+	line 'Redis GET, 50 clients' /s kernel gain 9
 	row nginx 1 nginx_job
 	line 'nginx and wrk, keep-alive' /s kernel gain 2.5
 	row one-request 3 one_request_job
-	line 'Redis, one request a connection' /s kernel gain 0.95
+	line 'Redis, one request a connection' /s kernel gain 0.97
+	row session 3 visits_job session per_second
+	line 'Ten round trips a connection' /s kernel gain 1.5
+	row opening 1 visits_job opening median_ns
+	line 'Slowest of the first 20 messages' ns kernel cost 1.5
+	row first 2 visits_job first median_ns --profile latency
+	line 'First message, latency profile' ns kernel gain 5
+	for protocol in tcp udp multicast; do
+		row plain-$protocol 2 plain_sender_job $protocol
+		line "Plain $protocol sender, blocking" ns 'own spin' cost 1.15
+		line "Plain $protocol sender, epoll" ns 'own spin' cost 1.15
+		line "Plain $protocol sender, own spin" ns 'own spin' cost 1.05
+	done
 	row plain-client 3 plain_peer_job client
-	line 'Redis, plain client' /s kernel gain 0.95
+	line 'Redis, plain client' /s kernel gain 0.97
 	row plain-server 3 plain_peer_job server
-	line 'Redis, plain server' /s kernel gain 0.95
+	line 'Redis, plain server' /s kernel gain 0.97
 	row files 5 files_job
 	line 'dd, 64 B blocks, file to file' /s kernel gain 0.95
 	row pipes 5 pipes_job
@@ -73,6 +90,8 @@ host_rows() {
 	line 'sockperf, both ends on one core' /s kernel gain 1
 	row crowd 1 crowd_job 8 2
 	line 'sockperf, 8 pairs on 2 cores' /s kernel gain 1
+	row crowded 1 crowd_tail_job
+	line 'Latency profile, 4 on 2 cores, 99%' ns kernel cost 2
 	row light-load 1 light_load_job
 	line "Server's CPU a message, at 1,000/s" ns kernel cost 1.5
 	row start-up 3 start_up_job

@@ -157,6 +157,8 @@ static void measure_messages(struct worker *worker, struct client *client)
 	const struct trial *trial = &worker->orders.trial;
 	uint64_t number_before;
 
+	if (trial->test == TEST_POLLING)
+		client->talk.receive_flags = MSG_DONTWAIT;
 	await_upgrade(client, trial->patience);
 	work(worker, client, worker_warm_up_time(worker));
 	exchange(client, KIND_BEGIN);
@@ -169,44 +171,7 @@ static void measure_messages(struct worker *worker, struct client *client)
 	else
 		exchange(client, KIND_END);
 	worker_end(worker, client->talk.fd);
-}
-
-static void visit(struct worker *worker, struct client *client, enum kind kind)
-{
-	struct talk *talk = &client->talk;
-	char extra;
-
-	talk->fd = talk_dial(&worker->orders, PROTOCOL_TCP);
-	send_kind(client, kind);
-	await_echo(client);
-	/* Asking every connection would be measured too, so the last speaks for all. */
-	if (kind == KIND_END) {
-		worker->outcome.bytes = talk->size;
-		worker_note_path(worker, talk->fd);
-	}
-	if (worker_check((int)recv(talk->fd, &extra, 1, 0), "receive"))
-		worker_fail("more came back than was sent");
-	close(talk->fd);
-	worker->outcome.sent++;
-}
-
-static void visit_for(struct worker *worker, struct client *client, uint64_t duration)
-{
-	const uint64_t deadline = clock_now() + duration;
-
-	do
-		visit(worker, client, KIND_PING);
-	while (clock_now() < deadline);
-}
-
-static void measure_connections(struct worker *worker, struct client *client)
-{
-	visit_for(worker, client, worker_warm_up_time(worker));
-	visit(worker, client, KIND_BEGIN);
-	worker_begin(worker, -1);
-	visit_for(worker, client, worker->orders.trial.time);
-	visit(worker, client, KIND_END);
-	worker_end(worker, -1);
+	worker_measure_distance(worker);
 }
 
 void client_run(struct worker *worker)
@@ -216,8 +181,8 @@ void client_run(struct worker *worker)
 	struct client client = { .talk = talk_make(worker) };
 	struct talk *talk = &client.talk;
 
-	if (orders->trial.test == TEST_CONNECT) {
-		measure_connections(worker, &client);
+	if (test_is_visits(orders->trial.test)) {
+		visits_make(worker, talk);
 		return;
 	}
 	if (orders->trial.test == TEST_COLD)

@@ -25,15 +25,12 @@ struct choices {
 	const char *client_flag, *network_flag;
 };
 
+static const struct list small_size = { { 64 }, 1 };
+/* The other tests have that alone. */
 static const struct list default_sizes[TEST_COUNT] = {
 	[TEST_LATENCY] = { { 64, KIB, 16 * KIB }, 3 },
-	[TEST_EPOLL] = { { 64 }, 1 },
-	[TEST_COLD] = { { 64 }, 1 },
 	[TEST_RATE] = { { 64, KIB }, 2 },
 	[TEST_BULK] = { { 16 * KIB, 128 * KIB, MIB }, 3 },
-	[TEST_CONNECT] = { { 64 }, 1 },
-	[TEST_MULTICAST] = { { 64 }, 1 },
-	[TEST_FANOUT] = { { 64 }, 1 },
 	[TEST_VIDEO] = { { 1400 }, 1 },
 };
 
@@ -160,17 +157,25 @@ static void place_ends(struct plan *plan, const struct choices *choices)
 	}
 }
 
+static int count_forms(enum test test, enum protocol protocol)
+{
+	/* UDP has them as unicast and then as multicast. */
+	if (test == TEST_PLAIN)
+		return protocol == PROTOCOL_UDP ? 2 * READER_COUNT : READER_COUNT;
+	return test == TEST_FANOUT || test == TEST_VIDEO ? 2 : 1;
+}
+
 static void add_rows(struct plan *plan, enum test test, enum protocol protocol,
 		     const struct list *sizes)
 {
-	const int forms = test == TEST_FANOUT || test == TEST_VIDEO ? 2 : 1;
-
 	if (!test_has_protocol(test, protocol) || (test_is_feed(test) && plan->host))
 		return;
+	if (!sizes->count)
+		sizes = default_sizes[test].count ? &default_sizes[test] : &small_size;
 	for (size_t i = 0; i < sizes->count; i++) {
 		if (protocol == PROTOCOL_UDP && sizes->items[i] > MAX_DATAGRAM_SIZE)
 			continue;
-		for (int form = 0; form < forms; form++) {
+		for (int form = 0; form < count_forms(test, protocol); form++) {
 			struct row *row = APPEND(plan->rows, plan->row_count);
 
 			row->test = test;
@@ -179,6 +184,10 @@ static void add_rows(struct plan *plan, enum test test, enum protocol protocol,
 			if (test == TEST_MULTICAST || test == TEST_FANOUT)
 				row->members = form ? MAX_MEMBERS : 1;
 			row->is_segmented = test == TEST_VIDEO && form;
+			if (test == TEST_PLAIN) {
+				row->reader = (enum reader)(form % READER_COUNT);
+				row->members = form >= READER_COUNT;
+			}
 		}
 	}
 }
@@ -189,13 +198,11 @@ static void choose_rows(struct plan *plan, const struct choices *choices)
 		for (enum protocol protocol = 0; protocol < PROTOCOL_COUNT; protocol++)
 			if (list_selects(&choices->tests, test) &&
 			    list_selects(&choices->protocols, protocol))
-				add_rows(plan, test, protocol,
-					 choices->sizes.count ? &choices->sizes
-							      : &default_sizes[test]);
+				add_rows(plan, test, protocol, &choices->sizes);
 	if (!plan->row_count)
-		cli_usage_error("nothing to measure: UDP has no cold or connect test, and no "
-				"message above %d bytes; multicast, fanout and video are for UDP "
-				"on one host",
+		cli_usage_error("nothing to measure: cold, connect, session, opening and first are "
+				"for TCP; multicast, fanout and video are for UDP on one host, "
+				"and plain for one host; a datagram has at most %d bytes",
 				MAX_DATAGRAM_SIZE);
 }
 
@@ -231,11 +238,12 @@ const struct command bench_command = {
 		"       shunt bench [FLAG...] --listen [ADDRESS]   serve one run\n"
 		"       shunt bench [FLAG...] HOST                 measure with that listener\n\n"
 		"Runs the same socket calls on the kernel and under Shunt, in short alternating\n"
-		"rounds, beside the floor: one cache line on a host, raw RDMA writes between\n"
-		"hosts. Each figure names the path that carried it. A full run takes about a\n"
-		"minute. A LIST is separated by commas.\n\n"
-		"  -t, --test LIST        latency, epoll, cold, rate, bulk, connect, and on one\n"
-		"                         host multicast, fanout, video (default: all)\n"
+		"rounds, beside the floors: one cache line and a bare ring on a host, raw RDMA\n"
+		"writes between hosts. Each figure names the path that carried it. A full run\n"
+		"takes about two minutes. A LIST is separated by commas.\n\n"
+		"  -t, --test LIST        latency, epoll, polling, cold, rate, bulk, connect,\n"
+		"                         session, opening, first, and on one host multicast,\n"
+		"                         fanout, video, plain (default: all)\n"
 		"  -o, --protocol LIST    tcp or udp (default: both)\n"
 		"  -m, --size LIST        message sizes, from 8 to 16M (default: by test)\n"
 		"  -T, --time TIME        of one side in one round, up to 10s (default 100ms)\n"

@@ -16,8 +16,8 @@
 #define GREETING_SIZE 16
 
 /* They differ, so that an echo is not taken for an answer. Raise the digit with any change. */
-static const char client_greeting[GREETING_SIZE] = "shunt bench 2 ?";
-static const char server_greeting[GREETING_SIZE] = "shunt bench 2 !";
+static const char client_greeting[GREETING_SIZE] = "shunt bench 3 ?";
+static const char server_greeting[GREETING_SIZE] = "shunt bench 3 !";
 
 static void set_option(int fd, int level, int name, int value)
 {

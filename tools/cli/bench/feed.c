@@ -1,11 +1,6 @@
-/*
- * Datagrams one way on one host: multicast, fanout and video. The receiver answers through a board
- * in shared memory, which costs every side the same.
- */
+/* Datagrams one way on one host: multicast, fanout and video. The receiver answers by the board. */
 #include <arpa/inet.h>
 #include <netinet/udp.h>
-#include <sched.h>
-#include <sys/mman.h>
 #include <sys/time.h>
 #include <unistd.h>
 
@@ -30,13 +25,6 @@
 #define MIN_UPGRADE_BURSTS 16
 #define UPGRADE_PAUSE_MICROSECONDS 200
 
-struct board {
-	alignas(CACHE_LINE) _Atomic uint64_t read; /* the number that every socket has got to */
-	_Atomic uint64_t read_at;
-	alignas(CACHE_LINE) _Atomic uint64_t buffer; /* the receiver's SO_RCVBUF */
-	_Atomic uint64_t fast_sockets, reason;
-};
-
 struct feed {
 	struct worker *worker;
 	struct board *board;
@@ -56,12 +44,10 @@ static struct feed feed_make(struct worker *worker)
 {
 	const struct orders *orders = &worker->orders;
 	struct feed feed = { .worker = worker,
+			     .board = worker->board,
 			     .count = max_u64(orders->members, 1),
 			     .size = orders->trial.size };
 
-	feed.board = mmap(NULL, sizeof(*feed.board), PROT_READ | PROT_WRITE, MAP_SHARED,
-			  orders->line_fd, 0);
-	worker_check(feed.board == MAP_FAILED ? -1 : 0, "map the shared board");
 	feed.room = orders->is_server || orders->trial.test != TEST_VIDEO ? 64 * KIB
 									  : FRAME_SIZE + feed.size;
 	feed.bytes = worker_allocate(feed.room);
@@ -194,15 +180,6 @@ static void receive_feed(struct feed *feed)
 	worker_report(worker, STAGE_DONE);
 }
 
-static void await_reader(const struct feed *feed, uint64_t number)
-{
-	const bool shares_cpu = feed->worker->orders.shares_cpu;
-
-	while (load_acquire(&feed->board->read) < number)
-		if (shares_cpu)
-			sched_yield();
-}
-
 static void send_burst(struct feed *feed, enum kind kind)
 {
 	const struct orders *orders = &feed->worker->orders;
@@ -223,9 +200,9 @@ static void send_burst(struct feed *feed, enum kind kind)
 
 static void exchange(struct feed *feed, enum kind kind)
 {
-	await_reader(feed, feed->number);
+	worker_await_reader(feed->worker, feed->number);
 	send_burst(feed, kind);
-	await_reader(feed, feed->number);
+	worker_await_reader(feed->worker, feed->number);
 }
 
 static bool may_go_on(enum reason reason)
@@ -262,10 +239,10 @@ static void send_for(struct feed *feed, uint64_t duration)
 		send_burst(feed, KIND_DATA);
 		worker->outcome.sent += feed->burst;
 		worker->outcome.send_time += clock_now() - before;
-		await_reader(feed, feed->number - min_u64(ahead, feed->number));
+		worker_await_reader(feed->worker, feed->number - min_u64(ahead, feed->number));
 		if (test != TEST_MULTICAST)
 			continue;
-		/* The histogram holds round trips. */
+		/* What is reported is half of a sample. */
 		histogram_add(&worker->histogram, 2 * (feed->board->read_at - before));
 		for (const uint64_t end = clock_now() + PAUSE; clock_now() < end;)
 			continue;

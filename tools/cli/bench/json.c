@@ -6,7 +6,7 @@
 #include "build-config.h"
 #include "plan.h"
 
-static const char *const side_keys[SIDE_COUNT] = { "floor",    "kernel", "shunt",
+static const char *const side_keys[SIDE_COUNT] = { "floor",    "ring",	 "kernel", "shunt",
 						   "in_place", "warmed", "copied" };
 
 static void print_number(const char *key, double number)
@@ -55,14 +55,14 @@ static void print_rates(const struct row *row, enum side side)
 	const struct series *series = &row->sides[side];
 
 	print_number("per_second", series_figure(series));
-	if (row->test != TEST_CONNECT)
+	if (!test_is_visits(row->test))
 		print_number("bits_per_second", series_figure(series) * (double)row->size * 8);
 	if (side == SIDE_FLOOR)
 		return;
 	if (test_is_feed(row->test))
 		print_number("send_ns_each", series_send_time(series));
 	print_number("cpu_ns_each", series_cpu_time(series));
-	if (row->test != TEST_CONNECT)
+	if (!test_is_visits(row->test))
 		print_number("cpu_ns_per_byte", series_cpu_time(series) / (double)row->size);
 }
 
@@ -84,23 +84,35 @@ static void print_proof_and_ratios(const struct row *row, enum side side)
 	print_number("gain", row_speed_ratio(row, side, SIDE_KERNEL));
 	if (row->sides[SIDE_FLOOR].rounds)
 		print_number("times_floor", row_speed_ratio(row, SIDE_FLOOR, side));
+	if (row_times_ring(row, side) > 0)
+		print_number("times_ring", row_times_ring(row, side));
+}
+
+static void print_rounds(const double *figures, size_t count)
+{
+	putchar('[');
+	for (size_t i = 0; i < count; i++)
+		printf("%s%.6g", i ? "," : "", figures[i]);
+	putchar(']');
 }
 
 static void print_side(const struct row *row, enum side side)
 {
 	const struct series *series = &row->sides[side];
 
-	printf(",\"%s\":{\"rounds\":[", side_keys[side]);
-	for (size_t i = 0; i < series->rounds; i++)
-		printf("%s%.6g", i ? "," : "", series->figures[i]);
-	putchar(']');
-	if (side != SIDE_FLOOR) {
+	printf(",\"%s\":{\"rounds\":", side_keys[side]);
+	print_rounds(series->figures, series->rounds);
+	if (series_distance(series) > 0) {
+		fputs(",\"distances_ns\":", stdout);
+		print_rounds(series->distances, series->rounds);
+	}
+	if (!side_is_floor(side)) {
 		print_count("sent", series->sent);
 		print_count("lost", series->lost);
 	}
 	if (side_is_preloaded(side))
 		print_proof_and_ratios(row, side);
-	if (test_is_ping_pong(row->test))
+	if (test_is_timed(row->test))
 		print_latencies(series);
 	else
 		print_rates(row, side);
@@ -130,6 +142,10 @@ void plan_print_json(const struct plan *plan)
 			print_count("members", row->members);
 		if (row->test == TEST_VIDEO)
 			printf(",\"segments\":%s", row->is_segmented ? "true" : "false");
+		if (row->test == TEST_PLAIN) {
+			print_text("reader", reader_names[row->reader]);
+			print_text("link", plan->no_veth.length ? "loopback" : "veth");
+		}
 		for (enum side side = 0; side < SIDE_COUNT; side++)
 			if (row->sides[side].rounds)
 				print_side(row, side);

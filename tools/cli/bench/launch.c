@@ -53,11 +53,13 @@ static void omit_kernel_copies(void)
 
 static _Noreturn void become_worker(const struct orders *orders, int channel, pid_t parent)
 {
+	if (orders->veth && veth_enter(orders->veth, orders->is_server))
+		cli_fail(EXIT_PROBLEM, "cannot enter a namespace: %s", strerror(errno));
 	if (prctl(PR_SET_PDEATHSIG, SIGKILL) || getppid() != parent)
 		_exit(EXIT_PROBLEM);
 	fcntl(channel, F_SETFD, 0);
 	cli_export(WORKER_VARIABLE, cli_format("%d", channel));
-	if (!side_is_preloaded(orders->trial.side))
+	if (!orders_want_shunt(orders))
 		drop_preload();
 	else if (orders->trial.test == TEST_FANOUT)
 		omit_kernel_copies();

@@ -96,7 +96,7 @@ static int serve(struct session *session)
 
 int listener_run(const char *address, uint16_t port, int cpu)
 {
-	struct session session = { .orders = { .is_server = true, .cpu = cpu, .line_fd = -1 },
+	struct session session = { .orders = { .is_server = true, .cpu = cpu, .board_fd = -1 },
 				   .server.channel = -1 };
 	const int listener = control_listen(address, port);
 	struct orders *orders = &session.orders;

@@ -50,7 +50,7 @@ static void print_oddities(const struct plan *plan, const struct row *row, enum 
 	const struct series *series = &row->sides[side];
 	struct message note = { 0 };
 
-	if (test_is_ping_pong(row->test) && series->lost)
+	if (test_is_timed(row->test) && series->lost)
 		message_add(&note, "%s lost %" PRIu64 " of %" PRIu64 " pings. ", side_title(side),
 			    series->lost, series->sent);
 	if (row->test == TEST_EPOLL && series->fast_bytes &&
@@ -65,6 +65,14 @@ static void print_oddities(const struct plan *plan, const struct row *row, enum 
 		print_note(row, text_trim(note.text));
 }
 
+/* A plain sender allows no fast path, and a connection starts on the kernel. */
+static bool path_needs_note(const struct row *row, const struct series *series)
+{
+	if (!series->rounds || row->test == TEST_PLAIN)
+		return false;
+	return test_is_visits(row->test) ? !series->fast_bytes : !series_is_all_fast(series);
+}
+
 /* A reason that holds for the rows that follow is given once. */
 void rows_print_notes(const struct plan *plan, const struct row *rows, size_t count)
 {
@@ -75,8 +83,8 @@ void rows_print_notes(const struct plan *plan, const struct row *rows, size_t co
 			const struct series *series = &row->sides[side];
 			const struct message note = path_note(series);
 
-			if (side_is_preloaded(side) && series->rounds &&
-			    !series_is_all_fast(series) && strcmp(note.text, last.text)) {
+			if (side_is_preloaded(side) && path_needs_note(row, series) &&
+			    strcmp(note.text, last.text)) {
 				print_note(row, note.text);
 				last = note;
 			}
@@ -93,7 +101,8 @@ void plan_print_drift(const struct plan *plan)
 	for (size_t i = 0; !plan->host && i < plan->row_count; i++) {
 		const struct series *floor = &plan->rows[i].sides[SIDE_FLOOR];
 
-		for (size_t round = 0; round < floor->rounds; round++) {
+		for (size_t round = 0;
+		     test_is_ping_pong(plan->rows[i].test) && round < floor->rounds; round++) {
 			const double time = floor->figures[round];
 
 			least = least > 0 && least < time ? least : time;

@@ -16,11 +16,12 @@ enum end {
 /* One side of a row, through all rounds. */
 struct series {
 	size_t rounds;
-	/* The median one way in nanoseconds for a ping-pong; otherwise so many a second. */
+	/* The median in nanoseconds for a test that is timed; otherwise so many a second. */
 	double figures[MAX_ROUNDS];
 	/* Nanoseconds at both ends together, for each message or connection. */
 	double cpu_times[MAX_ROUNDS];
 	double send_times[MAX_ROUNDS]; /* likewise, of a feed's sender alone */
+	double distances[MAX_ROUNDS];  /* between the CPUs at the time, or 0 */
 	struct histogram histogram;
 	uint64_t sent, lost;
 	uint64_t bytes, fast_bytes;
@@ -37,6 +38,7 @@ struct row {
 	uint64_t size;
 	size_t members;
 	bool is_segmented;
+	enum reader reader;
 	struct series sides[SIDE_COUNT];
 };
 
@@ -49,6 +51,7 @@ struct plan {
 	uint16_t port;
 	/* Why there is no floor; empty if there is one. */
 	struct message no_floor;
+	struct message no_veth; /* likewise, for TEST_PLAIN */
 };
 
 /* Fills in the rows. Exits if a trial fails. */
@@ -64,6 +67,9 @@ double series_cpu_time(const struct series *series);
 double series_send_time(const struct series *series);
 /* How many times faster the side was than the other, round by round. 0 without both. */
 double row_speed_ratio(const struct row *row, enum side side, enum side other);
+/* Its time over the bare ring's, in rounds when the CPUs were about as far apart. 0 with none. */
+double row_times_ring(const struct row *row, enum side side);
+double series_distance(const struct series *series);
 /* One way, over the samples of all rounds. */
 double series_quantile(const struct series *series, double share);
 

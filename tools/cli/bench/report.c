@@ -18,6 +18,9 @@ struct message row_title(const struct row *row)
 				  : "MiB");
 	if (row->test == TEST_FANOUT)
 		message_add(&title, " to %zu", row->members);
+	if (row->test == TEST_PLAIN)
+		message_add(&title, "%s, %s", row->members ? " multicast" : "",
+			    reader_names[row->reader]);
 	if (row->is_segmented)
 		message_add(&title, ", segments");
 	return title;
@@ -25,7 +28,7 @@ struct message row_title(const struct row *row)
 
 const char *side_title(enum side side)
 {
-	static const char *const titles[SIDE_COUNT] = { "floor",    "kernel", "Shunt",
+	static const char *const titles[SIDE_COUNT] = { "floor",    "ring",   "kernel", "Shunt",
 							"in place", "warmed", "copied" };
 
 	return titles[side];
@@ -66,7 +69,7 @@ static void add_figures(struct table *table, const struct row *row, enum side si
 	const double figure = series_figure(series), size = (double)row->size;
 	const double cpu_time = side == SIDE_FLOOR ? 0 : series_cpu_time(series);
 
-	if (test_is_ping_pong(row->test)) {
+	if (test_is_timed(row->test)) {
 		table_add(table, COLOUR_NONE, "%s", format_time(figure).text);
 		for (size_t i = 0; i < ARRAY_SIZE(tails); i++)
 			table_add(table, COLOUR_NONE, "%s",
@@ -74,7 +77,7 @@ static void add_figures(struct table *table, const struct row *row, enum side si
 		return;
 	}
 	table_add(table, COLOUR_NONE, "%s", format_amount(figure, "").text);
-	if (row->test == TEST_CONNECT) {
+	if (test_is_visits(row->test)) {
 		table_add(table, COLOUR_NONE, "%s", format_time(cpu_time).text);
 		return;
 	}
@@ -90,7 +93,7 @@ static void add_figures(struct table *table, const struct row *row, enum side si
 		table_add(table, COLOUR_NONE, "%s", "");
 }
 
-static void add_row(struct table *table, const struct row *row, bool has_floor)
+static void add_row(struct table *table, const struct row *row, bool has_floor, bool has_ring)
 {
 	struct message title = row_title(row);
 
@@ -107,6 +110,10 @@ static void add_row(struct table *table, const struct row *row, bool has_floor)
 		if (has_floor)
 			add_number(table, is_compared ? row_speed_ratio(row, SIDE_FLOOR, side) : 0,
 				   "x");
+		if (!has_ring)
+			continue;
+		add_number(table, is_compared ? row_times_ring(row, side) : 0, "x");
+		add_number(table, series_distance(&row->sides[side]), " ns");
 	}
 }
 
@@ -115,10 +122,15 @@ static struct table start_table(const struct plan *plan, enum test test)
 	static const char *const titles[TEST_COUNT] = {
 		[TEST_LATENCY] = "Latency, one way",
 		[TEST_EPOLL] = "Latency through epoll",
+		[TEST_POLLING] = "Latency with both ends spinning on recv",
 		[TEST_COLD] = "Latency after other work has filled the sender's caches",
 		[TEST_RATE] = "Message rate",
 		[TEST_BULK] = "Bulk throughput",
 		[TEST_CONNECT] = "Connections, with one request each",
+		[TEST_SESSION] = "Connections, with ten round trips each",
+		[TEST_OPENING] = "The slowest of a connection's first 20 round trips, 1 ms apart",
+		[TEST_FIRST] = "A connection's first round trip, 50 ms after connect",
+		[TEST_PLAIN] = "From a sender without Shunt, to the reader's receive",
 		[TEST_MULTICAST] = "Multicast, from the send to the member's receive",
 		[TEST_FANOUT] = "Multicast with mirror = false, to so many members",
 		[TEST_VIDEO] = "Unicast in bursts of a raw 1080p frame",
@@ -128,13 +140,15 @@ static struct table start_table(const struct plan *plan, enum test test)
 	message_add(&title, "%s", titles[test]);
 	if (test == TEST_EPOLL)
 		message_add(&title, ", beside %" PRIu64 " idle sockets", plan->idle_sockets);
+	if (test == TEST_PLAIN)
+		message_add(&title, ", over %s", plan->no_veth.length ? "loopback" : "veth");
 	putchar('\n');
 	print_coloured(COLOUR_BOLD, title.text);
 	putchar('\n');
-	if (test_is_ping_pong(test))
+	if (test_is_timed(test))
 		return (struct table){ .headings = { "MESSAGE", "PATH", ">MEDIAN", ">99%", ">99.9%",
 						     ">MAX", ">GAIN" } };
-	if (test == TEST_CONNECT)
+	if (test_is_visits(test))
 		return (struct table){ .headings = { "MESSAGE", "PATH", ">A SECOND", ">CPU EACH",
 						     ">GAIN" } };
 	return (struct table){ .headings = { "MESSAGE", "PATH", ">A SECOND", ">GBIT/S",
@@ -146,14 +160,19 @@ static struct table start_table(const struct plan *plan, enum test test)
 static size_t print_test(const struct plan *plan, const struct row *rows, size_t left)
 {
 	const bool has_floor = rows->sides[SIDE_FLOOR].rounds;
+	const bool has_ring = rows->sides[SIDE_RING].rounds;
 	struct table table = start_table(plan, rows->test);
 	size_t count = 0, columns = 0;
 
 	while (table.headings[columns])
 		columns++;
 	table.headings[columns] = has_floor ? ">FLOOR" : NULL;
+	if (has_ring) {
+		table.headings[columns + 1] = ">RING";
+		table.headings[columns + 2] = ">APART";
+	}
 	while (count < left && rows[count].test == rows->test)
-		add_row(&table, &rows[count++], has_floor);
+		add_row(&table, &rows[count++], has_floor, has_ring);
 	table_print(&table);
 	return count;
 }
@@ -190,6 +209,10 @@ static void print_legend(const struct plan *plan)
 	if (has_run(plan, SIDE_FLOOR))
 		printf("FLOOR is likewise Shunt's time over that of %s.\n",
 		       plan->host ? "raw RDMA writes" : "one cache line between the CPUs");
+	if (has_run(plan, SIDE_FLOOR) && plan->rows[plan->row_count - 1].test == TEST_PLAIN)
+		puts("With a sender without Shunt, the floor is a reader that spins on recv.");
+	if (has_run(plan, SIDE_RING))
+		puts("RING is its time over a bare ring's, in rounds with the CPUs as far APART.");
 	if (has_run(plan, SIDE_IN_PLACE))
 		puts("\"In place\" is Shunt through <shunt.h>, with messages made and read in the "
 		     "ring.");
@@ -197,6 +220,8 @@ static void print_legend(const struct plan *plan)
 		puts("\"Copied\" makes and reads them as well, but uses send() and recv().");
 	if (has_run(plan, SIDE_WARMED))
 		puts("\"Warmed\" is Shunt with shunt_warm() between that work and the send.");
+	if (plan->no_veth.length)
+		printf("No veth pair could be made: %s.\n", plan->no_veth.text);
 	if (plan->no_floor.length) {
 		fputs("No floor: ", stdout);
 		print_plain(stdout, plan->no_floor.text);
@@ -212,7 +237,7 @@ void plan_print(const struct plan *plan)
 		const size_t count = print_test(plan, rows, plan->row_count - done);
 
 		rows_print_notes(plan, rows, count);
-		if (!done && test_is_ping_pong(rows->test))
+		if (!done && test_is_timed(rows->test) && !test_is_visits(rows->test))
 			row_print_histogram(rows);
 		done += count;
 	}

@@ -20,6 +20,7 @@ struct run {
 	int control; /* the connection to the listener, or -1 */
 	struct sockaddr_storage addresses[2];
 	bool stayed_on_kernel[PROTOCOL_COUNT];
+	struct veth veth;
 	/* Of the trial in hand, by end. */
 	struct child children[2];
 	struct outcome outcomes[2];
@@ -93,7 +94,7 @@ static bool both_finish(struct run *run, const struct trial *trial, struct messa
 
 	if (finishes(run, server_is_first ? END_SERVER : END_CLIENT, deadline, why))
 		/* The floor's server only answers, and has nothing to tell. */
-		return (second == END_SERVER && trial->side == SIDE_FLOOR) ||
+		return (second == END_SERVER && side_is_floor(trial->side)) ||
 		       finishes(run, second, deadline, why);
 	/* The first complaint may be only a symptom of the other end's fate. */
 	if (!await_input(channel_of(run, second), -1, clock_now() + SECOND) &&
@@ -119,30 +120,42 @@ static void stop_both(struct run *run)
 					    : outcome_receive(run->control, &outcome, deadline));
 }
 
-static int make_line(void)
+static int make_board(const struct trial *trial)
 {
 	const int fd = memfd_create("shunt-bench", 0);
+	const size_t rings = trial->side == SIDE_RING ? floor_ring_memory(trial->size) : 0;
 
-	if (fd < 0 || ftruncate(fd, 4 * KIB))
+	if (fd < 0 || ftruncate(fd, (off_t)(sizeof(struct board) + rings)))
 		cli_fail(EXIT_PROBLEM, "cannot make shared memory: %s", strerror(errno));
 	return fd;
+}
+
+static void move_to_veth(struct orders *orders, const struct veth *veth)
+{
+	const struct sockaddr_in client = veth_address(false), server = veth_address(true);
+
+	orders->veth = veth;
+	memcpy(&orders->client, &client, sizeof(client));
+	memcpy(&orders->server, &server, sizeof(server));
 }
 
 static bool run_trial(struct run *run, const struct row *row, const struct trial *trial,
 		      struct message *why)
 {
-	const bool has_line = trial->side == SIDE_FLOOR || test_is_feed(trial->test);
 	struct orders orders = {
 		.trial = *trial,
 		.shares_cpu = run->plan->cpus[END_CLIENT] == run->plan->cpus[END_SERVER],
 		.members = row->members,
 		.is_segmented = row->is_segmented,
-		.line_fd = has_line && run->control < 0 ? make_line() : -1,
+		.reader = row->reader,
+		.board_fd = run->control < 0 ? make_board(trial) : -1,
 		.client = run->addresses[END_CLIENT],
 		.server = run->addresses[END_SERVER],
 	};
 	bool succeeded;
 
+	if (trial->test == TEST_PLAIN && !run->plan->no_veth.length)
+		move_to_veth(&orders, &run->veth);
 	start(run, END_SERVER, orders);
 	succeeded = reaches(run, END_SERVER, STAGE_READY, clock_now() + 2 * ANSWER_PATIENCE, why);
 	if (succeeded) {
@@ -152,15 +165,18 @@ static bool run_trial(struct run *run, const struct row *row, const struct trial
 		succeeded = both_finish(run, trial, why);
 	}
 	stop_both(run);
-	if (orders.line_fd >= 0)
-		close(orders.line_fd);
+	if (orders.board_fd >= 0)
+		close(orders.board_fd);
 	return succeeded;
 }
 
 static bool has_side(const struct plan *plan, const struct row *row, enum side side)
 {
-	if (side == SIDE_FLOOR &&
-	    (plan->no_floor.length || (!plan->host && !test_is_ping_pong(row->test))))
+	if (side_is_floor(side) &&
+	    (plan->no_floor.length || (plan->host ? side == SIDE_RING : !test_is_timed(row->test))))
+		return false;
+	/* That would be the kernel's side again. */
+	if (side == SIDE_FLOOR && row->reader == READER_SPINNING)
 		return false;
 	if (side == SIDE_COPIED && row->size < LARGE_MESSAGE_SIZE)
 		return false;
@@ -185,7 +201,8 @@ static void measure(struct run *run, struct row *row, enum side side)
 
 	if (run_trial(run, row, &trial, &why)) {
 		series_add(&row->sides[side], &trial, run->outcomes, &run->histogram);
-		if (side_is_preloaded(side) && row->test != TEST_CONNECT)
+		if (side_is_preloaded(side) && !test_is_visits(row->test) &&
+		    row->test != TEST_PLAIN)
 			*stayed_on_kernel = !run->outcomes[END_SERVER].fast_bytes;
 	} else if (side == SIDE_FLOOR && plan->host) {
 		plan->no_floor = why;
@@ -202,8 +219,9 @@ static void measure_round(struct run *run, size_t index, size_t round)
 	struct row *row = &plan->rows[index];
 	struct message text = { 0 };
 	/* Shunt is next in time to both of the sides that it is compared with. */
-	static const enum side order[SIDE_COUNT] = { SIDE_FLOOR,    SIDE_SHUNT,	 SIDE_KERNEL,
-						     SIDE_IN_PLACE, SIDE_COPIED, SIDE_WARMED };
+	static const enum side order[SIDE_COUNT] = { SIDE_FLOOR,  SIDE_RING,	 SIDE_SHUNT,
+						     SIDE_KERNEL, SIDE_IN_PLACE, SIDE_COPIED,
+						     SIDE_WARMED };
 
 	message_add(&text, "%s, %s, round %zu of %zu", test_names[row->test], row_title(row).text,
 		    round + 1, (size_t)plan->rounds);
@@ -221,6 +239,7 @@ static void meet(struct run *run)
 	const struct sockaddr_in loopback = { .sin_family = AF_INET,
 					      .sin_addr.s_addr = htonl(INADDR_LOOPBACK) };
 	struct plan *plan = run->plan;
+	int error;
 
 	if (plan->host) {
 		run->control = control_connect(plan->host, plan->port);
@@ -233,6 +252,8 @@ static void meet(struct run *run)
 	memcpy(&run->addresses[END_SERVER], &loopback, sizeof(loopback));
 	if (plan->cpus[END_CLIENT] == plan->cpus[END_SERVER])
 		message_add(&plan->no_floor, "both ends are on one CPU");
+	if (plan->rows[plan->row_count - 1].test == TEST_PLAIN && (error = veth_make(&run->veth)))
+		message_add(&plan->no_veth, "%s", strerror(-error));
 }
 
 void plan_run(struct plan *plan)

@@ -3,6 +3,9 @@
 
 #include "plan.h"
 
+/* Near and far cores differ about fourfold. */
+#define LIKE_DISTANCE 1.4
+
 static void add_paths(struct series *series, const struct outcome ends[2])
 {
 	const uint64_t fast_idle_sockets = ends[END_CLIENT].fast_idle_sockets;
@@ -31,7 +34,7 @@ void series_add(struct series *series, const struct trial *trial, const struct o
 	const struct outcome *counter = trial->side == SIDE_FLOOR ? client : server;
 	double *figure = &series->figures[series->rounds];
 
-	if (test_is_ping_pong(trial->test)) {
+	if (test_is_timed(trial->test)) {
 		*figure = histogram_quantile(histogram, 0.5) / 2;
 		histogram_merge(&series->histogram, histogram);
 		series->lost += client->unanswered;
@@ -44,6 +47,7 @@ void series_add(struct series *series, const struct trial *trial, const struct o
 					    (double)max_u64(counter->received, 1);
 	series->send_times[series->rounds] =
 		(double)client->send_time / (double)max_u64(client->sent, 1);
+	series->distances[series->rounds] = (double)client->distance;
 	add_paths(series, ends);
 	series->rounds++;
 }
@@ -63,6 +67,11 @@ double series_send_time(const struct series *series)
 	return figures_median(series->send_times, series->rounds);
 }
 
+double series_distance(const struct series *series)
+{
+	return figures_median(series->distances, series->rounds);
+}
+
 double series_quantile(const struct series *series, double share)
 {
 	const struct histogram *histogram = &series->histogram;
@@ -72,10 +81,33 @@ double series_quantile(const struct series *series, double share)
 
 double row_speed_ratio(const struct row *row, enum side side, enum side other)
 {
-	const bool less_is_faster = test_is_ping_pong(row->test);
+	const bool less_is_faster = test_is_timed(row->test);
 	const struct series *above = &row->sides[less_is_faster ? other : side];
 	const struct series *below = &row->sides[less_is_faster ? side : other];
 
 	return figures_ratio(above->figures, below->figures,
 			     min_size(above->rounds, below->rounds));
+}
+
+/* The figure of the nearest round in time that has such a distance, or 0. */
+static double find_like(const struct series *series, size_t round, double distance)
+{
+	for (size_t turn = 0; turn < 2 * series->rounds; turn++) {
+		const size_t other = turn % 2 ? round - (turn + 1) / 2 : round + turn / 2;
+
+		if (other < series->rounds && series->distances[other] < LIKE_DISTANCE * distance &&
+		    distance < LIKE_DISTANCE * series->distances[other])
+			return series->figures[other];
+	}
+	return 0;
+}
+
+double row_times_ring(const struct row *row, enum side side)
+{
+	const struct series *series = &row->sides[side];
+	double ring[MAX_ROUNDS];
+
+	for (size_t round = 0; round < series->rounds; round++)
+		ring[round] = find_like(&row->sides[SIDE_RING], round, series->distances[round]);
+	return figures_ratio(series->figures, ring, series->rounds);
 }

@@ -1,33 +1,6 @@
 /* The server's end of each socket test: it counts data, and echoes everything else. */
-#include <unistd.h>
-
 #include "address.h"
 #include "talk.h"
-
-/* It closes first, as a web server does, so that TIME_WAIT does not use up the client's ports. */
-static void serve_connections(struct worker *worker, struct talk *talk, int listener)
-{
-	enum kind kind;
-
-	do {
-		uint64_t header;
-
-		talk->fd = talk_accept(&worker->orders, listener);
-		header = talk_receive(talk);
-		kind = header_kind(header);
-		worker->outcome.received++;
-		if (kind == KIND_BEGIN)
-			worker_begin(worker, -1);
-		if (kind == KIND_END) {
-			worker_end(worker, -1);
-			worker->outcome.bytes = talk->size;
-			worker_note_path(worker, talk->fd);
-		}
-		talk_send(talk, header);
-		close(talk->fd);
-	} while (kind != KIND_END);
-	worker_report(worker, STAGE_DONE);
-}
 
 /* The port is the last trial's too, so what is left of that one has to be passed over. */
 static void connect_to_client(const struct orders *orders, const struct talk *talk)
@@ -74,6 +47,9 @@ static void serve_messages(struct worker *worker, struct talk *talk)
 			worker_end(worker, talk->fd);
 			worker->outcome.received--;
 			worker_report(worker, STAGE_DONE);
+			talk_send(talk, header);
+			worker_measure_distance(worker);
+			continue;
 		}
 		talk_send(talk, header);
 	}
@@ -88,8 +64,8 @@ void server_run(struct worker *worker)
 	if (talk.is_udp)
 		talk.fd = talk_bind(worker, PROTOCOL_UDP);
 	worker_report(worker, STAGE_READY);
-	if (orders->trial.test == TEST_CONNECT) {
-		serve_connections(worker, &talk, listener);
+	if (test_is_visits(orders->trial.test)) {
+		visits_serve(worker, &talk, listener);
 		return;
 	}
 	if (orders->trial.test == TEST_EPOLL)
@@ -100,5 +76,7 @@ void server_run(struct worker *worker)
 		talk.fd = talk_accept(orders, listener);
 	if (talk.epoll >= 0)
 		idle_set_add(talk.epoll, talk.fd);
+	if (orders->trial.test == TEST_POLLING)
+		talk.receive_flags = MSG_DONTWAIT;
 	serve_messages(worker, &talk);
 }

@@ -96,6 +96,15 @@ bool talk_await(const struct talk *talk)
 	return count;
 }
 
+bool talk_may_go_on(const struct talk *talk, uint64_t *since)
+{
+	if (talk->timeout < 0)
+		return true;
+	if (!*since)
+		*since = clock_now();
+	return clock_now() - *since < (uint64_t)talk->timeout * MILLISECOND;
+}
+
 void talk_fail(ssize_t result, const char *action)
 {
 	if (!result)

@@ -10,10 +10,13 @@
 /* A UDP client takes a ping for lost after this long. */
 #define LOSS_MILLISECONDS 200
 
+/* A reader that polls reads the clock once in so many turns. */
+#define TURNS_PER_CLOCK 4096
+
 /* A message starts with a header: its kind in the low byte, and its number above. */
 enum kind {
 	KIND_NONE, /* no message came */
-	KIND_DATA, /* the only one that is not echoed */
+	KIND_DATA, /* in a stream, the only one that is not echoed */
 	KIND_PING,
 	KIND_BEGIN, /* the warm-up is over */
 	KIND_END
@@ -60,11 +63,16 @@ int talk_bind(struct worker *worker, enum protocol protocol);
 int talk_accept(const struct orders *orders, int listener);
 /* Returns false when the timeout passes. */
 bool talk_await(const struct talk *talk);
+/* For a reader that polls: the same. `since` starts as 0. */
+bool talk_may_go_on(const struct talk *talk, uint64_t *since);
 _Noreturn void talk_fail(ssize_t result, const char *action);
 
 /* Makes the idle sockets and an epoll set that has them. A client gives -1 for the listener. */
 int idle_set_make(struct worker *worker, int listener);
 void idle_set_add(int epoll, int fd);
+
+void visits_make(struct worker *worker, struct talk *talk);
+void visits_serve(struct worker *worker, struct talk *talk, int listener);
 
 void in_place_send(const struct talk *talk, uint64_t header);
 uint64_t in_place_receive(const struct talk *talk);
@@ -95,7 +103,7 @@ static ALWAYS_INLINE void talk_send(const struct talk *talk, uint64_t header)
 /* Returns the header, which is 0 when the timeout passes. */
 static ALWAYS_INLINE uint64_t talk_receive(const struct talk *talk)
 {
-	uint64_t header;
+	uint64_t header, turns = 0, since = 0;
 	size_t done = 0;
 
 	if (talk->is_in_place)
@@ -109,7 +117,9 @@ static ALWAYS_INLINE uint64_t talk_receive(const struct talk *talk)
 			     talk->receive_flags);
 		if (likely(count > 0))
 			done += (size_t)count;
-		else if (count && errno == EAGAIN && !talk->receive_flags)
+		else if (count && errno == EAGAIN &&
+			 (!talk->receive_flags ||
+			  (!(++turns % TURNS_PER_CLOCK) && !talk_may_go_on(talk, &since))))
 			return 0;
 		else if (!count || (errno != EINTR && errno != EAGAIN))
 			talk_fail(count, "receive");

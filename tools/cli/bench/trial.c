@@ -8,20 +8,24 @@
 
 #define OUTCOME_WORDS_SIZE offsetof(struct outcome, reason)
 
-const char *const test_names[] = { "latency", "epoll",	   "cold",   "rate",  "bulk",
-				   "connect", "multicast", "fanout", "video", NULL };
+const char *const test_names[] = { "latency",	"epoll",   "polling", "cold",	 "rate",
+				   "bulk",	"connect", "session", "opening", "first",
+				   "multicast", "fanout",  "video",   "plain",	 NULL };
 const char *const protocol_names[] = { "tcp", "udp", NULL };
+const char *const reader_names[] = { "blocking", "epoll", "spinning", NULL };
 
 bool test_has_side(uint64_t test, uint64_t protocol, uint64_t side)
 {
-	const bool is_steady = test != TEST_COLD && test != TEST_CONNECT && !test_is_feed(test);
+	const bool is_stream = test == TEST_RATE || test == TEST_BULK;
 
 	switch (side) {
 	case SIDE_FLOOR:
-		return is_steady;
+		return test_is_ping_pong(test) || is_stream || test == TEST_PLAIN;
+	case SIDE_RING:
+		return test_is_ping_pong(test);
 	case SIDE_IN_PLACE:
 	case SIDE_COPIED:
-		return is_steady && test != TEST_EPOLL && protocol == PROTOCOL_TCP;
+		return (test == TEST_LATENCY || is_stream) && protocol == PROTOCOL_TCP;
 	case SIDE_WARMED:
 		return test == TEST_COLD;
 	default:
@@ -35,7 +39,7 @@ bool trial_is_valid(const struct trial *trial, struct message *why)
 
 	if (trial->request != REQUEST_START || test_is_feed(trial->test) ||
 	    trial->protocol >= PROTOCOL_COUNT || trial->side >= SIDE_COUNT ||
-	    !test_has_protocol(trial->test, trial->protocol) ||
+	    trial->side == SIDE_RING || !test_has_protocol(trial->test, trial->protocol) ||
 	    !test_has_side(trial->test, trial->protocol, trial->side))
 		return message_add(why, "there is no such test");
 	if (trial->size < MIN_MESSAGE_SIZE ||

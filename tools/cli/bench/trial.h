@@ -27,13 +27,18 @@
 enum test {
 	TEST_LATENCY,
 	TEST_EPOLL,
+	TEST_POLLING,
 	TEST_COLD,
 	TEST_RATE,
 	TEST_BULK,
 	TEST_CONNECT,
+	TEST_SESSION,
+	TEST_OPENING,
+	TEST_FIRST,
 	TEST_MULTICAST,
 	TEST_FANOUT,
 	TEST_VIDEO,
+	TEST_PLAIN,
 	TEST_COUNT
 };
 
@@ -45,6 +50,7 @@ enum protocol {
 
 enum side {
 	SIDE_FLOOR,
+	SIDE_RING, /* a second floor, on one host */
 	SIDE_KERNEL,
 	SIDE_SHUNT,
 	SIDE_IN_PLACE, /* Shunt, through the calls of <shunt.h> that do not copy */
@@ -53,8 +59,16 @@ enum side {
 	SIDE_COUNT
 };
 
+/* How the reader of TEST_PLAIN waits. */
+enum reader {
+	READER_BLOCKING,
+	READER_EPOLL,
+	READER_SPINNING,
+	READER_COUNT
+};
+
 /* Each ends with NULL. */
-extern const char *const test_names[], *const protocol_names[];
+extern const char *const test_names[], *const protocol_names[], *const reader_names[];
 
 enum request {
 	REQUEST_START = 1,
@@ -89,19 +103,37 @@ struct outcome {
 	/* Of SIDE_IN_PLACE: the bytes sent and received, and how many of them in the ring. */
 	uint64_t handled_bytes, in_place_bytes;
 	uint64_t send_time; /* of a feed, without the waits for its reader */
+	uint64_t distance;  /* a cache line's time from one CPU to the other, or 0 */
 	char reason[32], failure[256];
 };
 
 static inline bool test_is_ping_pong(uint64_t test)
 {
-	return test == TEST_LATENCY || test == TEST_EPOLL || test == TEST_COLD ||
-	       test == TEST_MULTICAST;
+	return test <= TEST_POLLING;
+}
+
+/* These make one connection after another. */
+static inline bool test_is_visits(uint64_t test)
+{
+	return test >= TEST_CONNECT && test <= TEST_FIRST;
 }
 
 /* These run on one host only. */
 static inline bool test_is_feed(uint64_t test)
 {
 	return test >= TEST_MULTICAST;
+}
+
+/* Its figure is a time, and not a rate. */
+static inline bool test_is_timed(uint64_t test)
+{
+	return test <= TEST_COLD || test == TEST_OPENING || test == TEST_FIRST ||
+	       test == TEST_MULTICAST || test == TEST_PLAIN;
+}
+
+static inline bool side_is_floor(uint64_t side)
+{
+	return side <= SIDE_RING;
 }
 
 static inline bool side_is_preloaded(uint64_t side)
@@ -111,12 +143,11 @@ static inline bool side_is_preloaded(uint64_t side)
 
 static inline bool test_has_protocol(uint64_t test, uint64_t protocol)
 {
-	return protocol == PROTOCOL_TCP ? !test_is_feed(test)
-					: test != TEST_COLD && test != TEST_CONNECT;
+	return protocol == PROTOCOL_TCP ? !test_is_feed(test) || test == TEST_PLAIN
+					: test != TEST_COLD && !test_is_visits(test);
 }
 
 bool test_has_side(uint64_t test, uint64_t protocol, uint64_t side);
-/* REASON_COUNT if there is none of that name. */
 bool trial_is_valid(const struct trial *trial, struct message *why);
 /* The longest that a trial may take, from STAGE_READY on. */
 uint64_t trial_limit(const struct trial *trial);

@@ -85,13 +85,29 @@ void worker_end(struct worker *worker, int fd)
 	}
 }
 
+void worker_await_reader(const struct worker *worker, uint64_t number)
+{
+	while (load_acquire(&worker->board->read) < number)
+		if (worker->orders.shares_cpu)
+			sched_yield();
+}
+
+static struct board *map_board(int fd)
+{
+	struct board *board = mmap(NULL, (size_t)lseek(fd, 0, SEEK_END), PROT_READ | PROT_WRITE,
+				   MAP_SHARED | MAP_POPULATE, fd, 0);
+
+	worker_check(board == MAP_FAILED ? -1 : 0, "map the shared board");
+	return board;
+}
+
 static void settle(const struct orders *orders)
 {
 	cpu_set_t cpus;
 
-	if (side_is_preloaded(orders->trial.side) && !shunt_is_loaded())
+	if (orders_want_shunt(orders) && !shunt_is_loaded())
 		worker_fail(LIBRARY_NAME " did not load; see the loader's message");
-	if (!side_is_preloaded(orders->trial.side) && shunt_is_loaded())
+	if (!orders_want_shunt(orders) && shunt_is_loaded())
 		worker_fail(LIBRARY_NAME " is loaded without LD_PRELOAD, so the kernel cannot be "
 					 "measured alone; see /etc/ld.so.preload");
 	CPU_ZERO(&cpus);
@@ -107,8 +123,12 @@ void worker_main(int channel)
 	if (bytes_receive(channel, &self.orders, sizeof(self.orders), FOREVER))
 		cli_fail(EXIT_USAGE, WORKER_VARIABLE " is for shunt bench's own use; unset it");
 	settle(orders);
-	if (orders->trial.side == SIDE_FLOOR)
-		(orders->line_fd >= 0 ? floor_line_run : floor_verbs_run)(&self);
+	if (orders->board_fd >= 0)
+		self.board = map_board(orders->board_fd);
+	if (orders->trial.test == TEST_PLAIN)
+		plain_run(&self);
+	else if (side_is_floor(orders->trial.side))
+		(self.board ? floor_memory_run : floor_verbs_run)(&self);
 	else if (test_is_feed(orders->trial.test))
 		feed_run(&self);
 	else

@@ -6,6 +6,7 @@
 #include "histogram.h"
 #include "shunt.h"
 #include "trial.h"
+#include "veth.h"
 
 /* The value is the descriptor of its channel to the process that started it. */
 #define WORKER_VARIABLE "BENCH_WORKER_CHANNEL"
@@ -18,16 +19,30 @@ struct orders {
 	/* Of a feed. With no members it is unicast. */
 	size_t members;
 	bool is_segmented;
-	/* The memory of a feed, or of the floor on one host; otherwise -1. */
-	int line_fd;
+	enum reader reader;
+	/* On one host, the memory of their board; otherwise -1. */
+	int board_fd;
+	const struct veth *veth; /* to run at one end of, or NULL. Only for child_start() */
 	/* A server serves only this client's address. */
 	struct sockaddr_storage client, server;
 	/* A server takes a free port for each 0. */
 	uint16_t ports[PROTOCOL_COUNT];
 };
 
+/* What two workers on one host share, which costs every side the same. */
+struct board {
+	alignas(CACHE_LINE) _Atomic uint64_t rally;
+	/* Of a feed: the number that every socket has got to, and when. */
+	alignas(CACHE_LINE) _Atomic uint64_t read;
+	_Atomic uint64_t read_at;
+	alignas(CACHE_LINE) _Atomic uint64_t buffer; /* the receiver's SO_RCVBUF */
+	_Atomic uint64_t fast_sockets, reason;
+	alignas(CACHE_LINE) uint8_t rings[]; /* of SIDE_RING */
+};
+
 struct worker {
 	struct orders orders;
+	struct board *board; /* or NULL */
 	int channel;
 	struct outcome outcome;
 	/* The readings at the end of the warm-up. */
@@ -47,6 +62,16 @@ void worker_report(struct worker *worker, enum stage stage);
 void worker_begin(struct worker *worker, int fd);
 void worker_end(struct worker *worker, int fd);
 void worker_note_path(struct worker *worker, int fd);
+/* Both ends call it at the same point. */
+void worker_measure_distance(struct worker *worker);
+/* Until a feed's reader has got to that number. */
+void worker_await_reader(const struct worker *worker, uint64_t number);
+
+static inline bool orders_want_shunt(const struct orders *orders)
+{
+	return side_is_preloaded(orders->trial.side) &&
+	       (orders->trial.test != TEST_PLAIN || orders->is_server);
+}
 
 static inline uint64_t worker_warm_up_time(const struct worker *worker)
 {
@@ -82,5 +107,8 @@ static ALWAYS_INLINE void time_round_trips(struct histogram *histogram, uint64_t
 void client_run(struct worker *worker);
 void server_run(struct worker *worker);
 void feed_run(struct worker *worker);
-void floor_line_run(struct worker *worker);
+void plain_run(struct worker *worker);
+void floor_memory_run(struct worker *worker);
+/* What the board's rings take, for messages of that size. */
+size_t floor_ring_memory(size_t size);
 void floor_verbs_run(struct worker *worker);
