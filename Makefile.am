@@ -33,6 +33,7 @@ include src/config/Makefile.inc
 include src/stats/Makefile.inc
 include src/reactor/Makefile.inc
 include src/ring/Makefile.inc
+include src/capture/Makefile.inc
 include src/session/Makefile.inc
 include src/transport/Makefile.inc
 include src/transport/rdma/Makefile.inc

@@ -2,6 +2,7 @@ libshunt_so_SOURCES += \
 	preload/aio.c \
 	preload/api.c \
 	preload/descriptor.c \
+	preload/environment.h \
 	preload/epoll.c \
 	preload/exec.c \
 	preload/io.h \

@@ -1,9 +1,9 @@
 /* The calls that start another program. Inside libc they bypass one another, so each is wrapped. */
 #include "wrap.h"
 
-#include <alloca.h>
 #include <stdarg.h>
 
+#include "environment.h"
 #include "process/descriptor.h"
 #include "process/hand_off.h"
 
@@ -22,23 +22,24 @@
 
 EXPORT int execve(const char *path, char *const arguments[], char *const environment[])
 {
-	return EXECUTING(REAL(execve)(path, arguments, environment));
+	return EXECUTING(REAL(execve)(path, arguments, PASSING_CAPTURE(environment)));
 }
 
 EXPORT int execveat(int folder, const char *path, char *const arguments[],
 		    char *const environment[], int flags)
 {
-	return EXECUTING(REAL(execveat)(folder, path, arguments, environment, flags));
+	return EXECUTING(
+		REAL(execveat)(folder, path, arguments, PASSING_CAPTURE(environment), flags));
 }
 
 EXPORT int fexecve(int fd, char *const arguments[], char *const environment[])
 {
-	return EXECUTING(REAL(fexecve)(fd, arguments, environment));
+	return EXECUTING(REAL(fexecve)(fd, arguments, PASSING_CAPTURE(environment)));
 }
 
 EXPORT int execvpe(const char *name, char *const arguments[], char *const environment[])
 {
-	return EXECUTING(REAL(execvpe)(name, arguments, environment));
+	return EXECUTING(REAL(execvpe)(name, arguments, PASSING_CAPTURE(environment)));
 }
 
 EXPORT int execv(const char *path, char *const arguments[])
@@ -91,10 +92,11 @@ EXEC_LIST(execlp, execvpe, false)
 			const posix_spawnattr_t *attributes, char *const arguments[],            \
 			char *const environment[])                                               \
 	{                                                                                        \
-		const int failure = HANDING_OFF(hand_off_begin_spawn(&hand_off, actions),        \
-						REAL(name)(child, path, hand_off.actions,        \
-							   attributes, arguments, environment),  \
-						-error);                                         \
+		const int failure =                                                              \
+			HANDING_OFF(hand_off_begin_spawn(&hand_off, actions),                    \
+				    REAL(name)(child, path, hand_off.actions, attributes,        \
+					       arguments, PASSING_CAPTURE(environment)),         \
+				    -error);                                                     \
 		if ((gives_pidfd) && !failure && MAYBE_NULL(child))                              \
 			descriptor_opened(*child);                                               \
 		return failure;                                                                  \

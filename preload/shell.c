@@ -1,6 +1,6 @@
 /*
- * The calls that run a shell. libc's take no file actions, so when a child needs stand-ins, these
- * do the same work with posix_spawn.
+ * The calls that run a shell. libc's take no file actions and no environment, so when a child
+ * needs stand-ins or is to be captured, these do the same work with posix_spawn.
  */
 #include "wrap.h"
 
@@ -10,6 +10,7 @@
 #include <sys/wait.h>
 #include <wordexp.h>
 
+#include "environment.h"
 #include "process/descriptor.h"
 #include "process/hand_off.h"
 
@@ -43,7 +44,7 @@ static int spawn_shell(pid_t *child, const char *command, const posix_spawn_file
 	const char *const arguments[] = { "sh", "-c", "--", command, NULL };
 
 	return REAL(posix_spawn)(child, _PATH_BSHELL, actions, attributes, (char *const *)arguments,
-				 environ);
+				 PASSING_CAPTURE(environ));
 }
 
 static int wait_for(pid_t child)
@@ -73,7 +74,8 @@ static void begin_system(struct shell_call *call)
 		REAL(sigaction)(SIGINT, NULL, &old_interrupt);
 		REAL(sigaction)(SIGQUIT, NULL, &old_quit);
 	}
-	call->is_own = ignores_signals |= call->hand_off.loan_count != 0;
+	call->is_own = ignores_signals |=
+		call->hand_off.loan_count || live_environment_size(environ);
 	if (call->is_own) {
 		REAL(sigaction)(SIGINT, &ignore, NULL);
 		REAL(sigaction)(SIGQUIT, &ignore, NULL);
@@ -218,7 +220,7 @@ static FILE *open_pipe_stream(pid_t *child, const char *command, const char *mod
 
 	if (error)
 		errno = -error;
-	else if (hand_off.loan_count || has_own_pipe_stream())
+	else if (hand_off.loan_count || live_environment_size(environ) || has_own_pipe_stream())
 		stream = own_popen(&hand_off, child, command, mode);
 	else
 		stream = REAL(popen)(command, mode);

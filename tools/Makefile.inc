@@ -30,6 +30,7 @@ shunt_SOURCES = \
 	tools/cli/stat_table.c \
 	tools/cli/toggle.c
 include tools/cli/bench/Makefile.inc
+include tools/cli/capture/Makefile.inc
 include tools/cli/conformance/Makefile.inc
 
 # For tools/compare.

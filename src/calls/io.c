@@ -525,7 +525,9 @@ void io_finish(struct io_call *call, ssize_t result)
 	thread_enter();
 	lock_take(&stream->side[call->direction].lock);
 	if (result > 0 && pin_is_valid(&call->pin) && !(call->transfer.flags & MSG_PEEK))
-		stream_count_kernel(stream, call->direction, (size_t)result);
+		stream_count_kernel(stream, call->direction, &call->transfer, (size_t)result);
+	if (result <= 0 && tap_is_on() && call->direction == RX && pin_is_valid(&call->pin))
+		stream_tap_end(stream, RX, result ? -errno : 0);
 	if (result < 0 && pin_is_valid(&call->pin))
 		stream_note_error(stream, -errno);
 	is_due = call->defers_upkeep && pin_is_valid(&call->pin) && stream_is_due(stream, 0);

@@ -29,11 +29,13 @@ static int receive_once(struct stream *stream, struct io_call *call)
 	if (size == -EAGAIN)
 		return -EAGAIN;
 	call->message = NULL;
+	if (size <= 0 && tap_is_on())
+		stream_tap_end(stream, RX, (int)size);
 	if (size <= 0)
 		return (int)size;
-	transfer->done = (size_t)size;
 	if (!(flags & MSG_PEEK))
-		stream_count_kernel(stream, RX, (size_t)size);
+		stream_count_kernel(stream, RX, transfer, (size_t)size);
+	transfer->done = (size_t)size;
 	return 0;
 }
 

@@ -30,10 +30,11 @@ struct receive_call {
 	struct mmsghdr *messages;
 	unsigned int count;
 	struct timespec *timeout;
-	bool trusted;	 /* the message's header and vector are in good memory */
-	bool continues;	 /* the application's call has got a datagram already */
-	bool drained;	 /* a further look would find nothing */
-	bool holds_lock; /* until note_kernel_call() */
+	bool trusted;	  /* the message's header and vector are in good memory */
+	bool continues;	  /* the application's call has got a datagram already */
+	bool drained;	  /* a further look would find nothing */
+	bool holds_lock;  /* until note_kernel_call() */
+	bool peeks_first; /* for the tap */
 	struct pin pin;
 	struct polled_rest rest;
 };
@@ -180,6 +181,8 @@ static int pass_to_kernel(struct udp *udp, struct receive_call *call)
 {
 	call->pin = pollable_pin(&udp->dgram.pollable, POLLIN | PIN_TRANSFER);
 	pins_entrust(&call->pin, 1);
+	call->peeks_first = tap_is_on() && !(call->flags & MSG_PEEK) &&
+			    dgram_tap_needs_destination(&udp->dgram);
 	return UDP_KERNEL;
 }
 
@@ -306,6 +309,25 @@ static void note_kernel_call(struct udp *udp, struct receive_call *call, int cou
 	thread_leave();
 }
 
+/* The wait is a real call's, so signals, timeouts and errors are the kernel's own. */
+static NOINLINE long peek_for_tap(struct udp *udp, const struct receive_call *call)
+{
+	struct dgram *dgram = &udp->dgram;
+	long result = KERNEL_READ(recvfrom, call->fd, NULL, 0, call->flags | MSG_PEEK,
+				  (struct sockaddr *)NULL, NULL);
+
+	if (result < 0)
+		return result;
+	thread_enter();
+	if (!call->holds_lock)
+		lock_take(&dgram->side[RX].lock);
+	result = pin_is_valid(&call->pin) ? dgram_tap_find_destination(dgram, 1) : 0;
+	if (!call->holds_lock)
+		lock_drop(&dgram->side[RX].lock);
+	thread_leave();
+	return result;
+}
+
 static int receive_one_plainly(struct udp *udp, struct receive_call *call)
 {
 	struct msghdr *message = &call->messages->msg_hdr;
@@ -313,7 +335,9 @@ static int receive_one_plainly(struct udp *udp, struct receive_call *call)
 	ssize_t size;
 
 	kernel_read_init(&read, message);
-	size = KERNEL_READ(recvmsg, call->fd, &read.message, call->flags);
+	size = unlikely(call->peeks_first) ? peek_for_tap(udp, call) : 0;
+	if (likely(!size))
+		size = KERNEL_READ(recvmsg, call->fd, &read.message, call->flags);
 	if (size >= 0)
 		call->messages->msg_len = (unsigned int)size;
 	note_kernel_call(udp, call, size < 0 ? (int)size : 1, &read.message,
@@ -330,8 +354,9 @@ static NOINLINE int receive_plainly(struct udp *udp, struct receive_call *call)
 	const socklen_t name_room = first.msg_name ? first.msg_namelen : 0;
 	int count;
 
-	if (call->count == 1 || (name_room < sizeof(struct sockaddr_in) && !call->continues &&
-				 udp->nameless_batches++ % BATCHES_PER_SAMPLE == 0))
+	if (call->count == 1 || tap_is_on() ||
+	    (name_room < sizeof(struct sockaddr_in) && !call->continues &&
+	     udp->nameless_batches++ % BATCHES_PER_SAMPLE == 0))
 		return receive_one_plainly(udp, call);
 	count = (int)KERNEL_READ(recvmmsg, call->fd, call->messages, call->count,
 				 call->flags | call->batch_flags, call->timeout);
@@ -456,6 +481,8 @@ static ALWAYS_INLINE int serve(struct udp *udp, struct receive_call *call)
 		result = -ENOLINK;
 	else if (load_relaxed(&dgram->pollable.managed))
 		result = take(dgram, call);
+	else if (dgram_must_mature(dgram))
+		polls = may_poll(udp, call);
 	else if (may_poll(udp, call))
 		polls = true;
 	else if (!dgram_is_due(dgram))

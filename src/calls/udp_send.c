@@ -41,7 +41,7 @@ static int send_all(int fd, struct mmsghdr *messages, unsigned int count, int fl
 		if (unlikely(!file_enter(&udp->file, fd, &udp->dgram.side[TX].lock)))
 			continue;
 		result = dgram_send(&udp->dgram, messages + done, count - done, flags, &plain);
-		udp_leave(udp, TX, !plain);
+		udp_leave(udp, TX, !plain || dgram_must_mature(&udp->dgram));
 		if (plain)
 			result = send_plainly(udp, fd, messages + done, plain, flags);
 		if (result < 0)

@@ -41,6 +41,7 @@ struct policy {
 	uint64_t kernel_spin;
 	uint32_t ring_size; /* bytes in each direction, a power of two; 0 for automatic */
 	bool mirror;	    /* multicast: also send the kernel's copy */
+	bool record;
 };
 
 #define OPTION_FIELD(group, name, kind, ...) OPTION_TYPE_##kind name;
@@ -61,6 +62,7 @@ struct config {
 	struct rule *rules;
 	size_t rule_count;
 	bool rules_set_polling; /* one of them has a kernel_spin of its own */
+	bool records;		/* some socket of this program may be recorded */
 };
 
 /* Written once, by config_load(). */

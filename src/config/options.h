@@ -23,7 +23,10 @@
 		  "chooses.")                                                                     \
 	X(policy, on_fallback, CHOICE, .initial = "nothing", CHOICES("nothing", "log", "fail"),   \
 	  .help = "What happens when a socket cannot take a fast path: nothing, a line in the "   \
-		  "log whatever log.level is, or an error for the program.")
+		  "log whatever log.level is, or an error for the program.")                      \
+	X(policy, record, FLAG, .initial = "false",                                               \
+	  .help = "Record a socket's traffic from its first byte in capture.directory, for "      \
+		  "shunt capture to read.")
 
 #define UPGRADE_OPTIONS(X)                                                                       \
 	X(upgrade, after_calls, NUMBER, .initial = "8", .latency = "0", .max = 1000000000,       \
@@ -118,6 +121,11 @@
 	  .help = "The CPU for the thread that handles RDMA connection events. With auto it "     \
 		  "may run wherever the thread that started it may.")
 
+#define CAPTURE_OPTIONS(X)                                                                     \
+	X(capture, directory, FILE, .example = "/var/lib/shunt",                               \
+	  .help = "The folder for the files of sockets that are recorded. The program's user " \
+		  "must be able to write there.")
+
 #define LOG_OPTIONS(X)                                                                       \
 	X(log, level, CHOICE, .initial = "off", CHOICES("off", "error", "info", "debug"),    \
 	  .help = "How much to log. info gives a line for each upgrade and fallback.")       \
@@ -134,4 +142,5 @@
 	X(sandbox, SANDBOX_OPTIONS) \
 	X(memory, MEMORY_OPTIONS)   \
 	X(rdma, RDMA_OPTIONS)       \
+	X(capture, CAPTURE_OPTIONS) \
 	X(log, LOG_OPTIONS)

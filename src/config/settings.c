@@ -110,6 +110,21 @@ static void read_key(struct settings *settings)
 				  why.text);
 }
 
+static void check_recording(struct settings *settings)
+{
+	struct config *values = &settings->values;
+	bool is_asked = values->records = values->policy.record;
+
+	for (size_t i = 0; i < values->rule_count; i++) {
+		const struct rule *rule = &values->rules[i];
+
+		is_asked |= rule->policy.record;
+		values->records |= rule->policy.record && rule->is_for_this_program;
+	}
+	if (is_asked && !values->capture.directory)
+		settings_complain(settings, "record needs capture.directory");
+}
+
 void settings_finish(struct settings *settings)
 {
 	struct config *values = &settings->values;
@@ -131,6 +146,7 @@ void settings_finish(struct settings *settings)
 		values->rules_set_polling |=
 			values->rules[i].policy.kernel_spin != values->policy.kernel_spin;
 	}
+	check_recording(settings);
 	if (values->rdma.key_file)
 		read_key(settings);
 	values->valid = !settings->mistakes;

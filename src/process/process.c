@@ -33,6 +33,7 @@ static void start(void)
 	thread_enter();
 	real_find_all();
 	config_load();
+	tap_start();
 	sandbox_start();
 	if (!process_is_sandboxed) {
 		process_id = sys_getpid();
@@ -87,6 +88,8 @@ static void expect_close(struct tcp *tcp, void *context)
 {
 	(void)context;
 	stream_lock(&tcp->stream);
+	if (tap_is_on())
+		stream_tap_counts(&tcp->stream);
 	if (tcp->stream.link)
 		stream_expect_close(&tcp->stream);
 	stream_unlock(&tcp->stream);
@@ -151,6 +154,11 @@ void process_bar(enum blocker blocker)
 	if (thread_is_inside() || process_is_vfork_child())
 		return;
 	blocker_add(SCOPE_SOCKETS, blocker);
+	if (blocker != BLOCKER_NO_DESCRIPTORS) {
+		thread_enter();
+		tap_note_blindness(blockers_reason(blocker));
+		thread_leave();
+	}
 	for_each_connection(retire, NULL);
 	retire_datagrams(blocker, false);
 	review_datagrams();

@@ -123,6 +123,11 @@ static int call_relay(int fd)
 void reclaim_consider(struct tcp *tcp)
 {
 	tcp->may_be_stand_in = tcp->file.is_stand_in = relay_is_stand_in(tcp->stream.pollable.fd);
+	if (!tcp->may_be_stand_in)
+		return;
+	stream_lock(&tcp->stream);
+	stream_reset_taps(&tcp->stream, true);
+	stream_unlock(&tcp->stream);
 }
 
 /* What the borrower may have set. TCP_NODELAY is left out, since the stand-in came with it. */

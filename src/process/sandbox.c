@@ -8,6 +8,7 @@
 #include "base/log.h"
 #include "base/sys.h"
 #include "base/user_memory.h"
+#include "capture/tap.h"
 #include "process/hand_off.h"
 #include "process/process.h"
 #include "tcp/stream.h"
@@ -92,6 +93,7 @@ void sandbox_start(void)
 		return;
 	blocker_add(SCOPE_SOCKETS, BLOCKER_SANDBOX);
 	process_is_sandboxed = true;
+	tap_note_blindness(REASON_SANDBOX);
 	log_info("on the kernel: %s (%s)", reason_name(REASON_SANDBOX),
 		 reason_cause(REASON_SANDBOX));
 }

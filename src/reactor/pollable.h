@@ -131,6 +131,15 @@ static inline bool pollable_is_awaited(struct pollable *pollable)
 	       PIN_MASK;
 }
 
+/* The real calls that are reading it. A wait for output alone makes that one too few. */
+static inline uint64_t pollable_count_reads(struct pollable *pollable)
+{
+	const uint64_t rx = atomic_load(&pollable->pins[RX]), tx = atomic_load(&pollable->pins[TX]);
+	const uint64_t waits = (rx >> PIN_BITS & PIN_MASK) + (tx >> PIN_BITS & PIN_MASK);
+
+	return (rx & PIN_MASK) - min_u64(rx & PIN_MASK, waits);
+}
+
 static inline bool pollable_wait_is_known(const struct pollable *pollable)
 {
 	return load_relaxed(&pollable->wait_known);

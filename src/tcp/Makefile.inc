@@ -21,6 +21,7 @@ TCP_FILES = \
 	src/tcp/state.c src/tcp/state.h \
 	src/tcp/status.c \
 	src/tcp/stream.c src/tcp/stream.h \
+	src/tcp/tap.c \
 	src/tcp/transfer.h \
 	src/tcp/transplant.c \
 	src/tcp/trim.c \

@@ -83,6 +83,8 @@ static void end_connection(struct stream *stream, bool closes)
 {
 	if (stream->state != STREAM_UNCONNECTED)
 		youth_note_end(stream);
+	if (tap_is_on() && stream->state != STREAM_UNCONNECTED)
+		stream_tap_close(stream, is_last_holder(stream));
 	courier_cancel_close(stream);
 	if (stream->link) {
 		expect_close(stream, closes);
@@ -125,6 +127,7 @@ void stream_disconnect(struct stream *stream)
 		side->earlier_bytes = side->position = side->last_active = 0;
 		side->stall = (struct stall){ 0 };
 	}
+	stream_reset_taps(stream, false);
 	stream->reset_owed = stream->stamps.has_base = false;
 	stream->stamps.caught_up_at = 0;
 	stream->eligibility.barred = 0;

@@ -198,6 +198,11 @@ void stamps_leave_ring(struct stream *stream);
 void stamps_follow_resend(struct stream *stream, bool is_over);
 uint32_t stamps_last_key(const struct stream *stream);
 
+/* tap.c */
+int stream_find_flow(const struct stream *stream, struct flow *flow);
+/* With both locks. */
+void stream_tap_close(struct stream *stream, bool is_last_holder);
+
 /* trim.c, with both locks and a link. */
 void stream_watch_idleness(struct stream *stream);
 

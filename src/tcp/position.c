@@ -78,6 +78,31 @@ int position_read(int fd, uint64_t *position)
 	return 0;
 }
 
+bool position_at_least(int fd, enum direction direction, enum role role, uint64_t *position)
+{
+	struct tcp_info info;
+	const int queued = read_queue(fd, direction == RX ? SIOCINQ : SIOCOUTQ, &info);
+	const uint8_t state = info.tcpi_state;
+	uint64_t count, flags;
+
+	/* A reset throws the queues away. */
+	if (queued < 0 || state == STATE_SYN_SENT || state == STATE_SYN_RECV ||
+	    (state == STATE_CLOSE && direction == RX))
+		return false;
+	if (direction == RX) {
+		count = info.tcpi_bytes_received - (uint32_t)queued;
+		flags = state != STATE_ESTABLISHED && state != STATE_FIN_WAIT1 &&
+			state != STATE_FIN_WAIT2;
+	} else {
+		count = info.tcpi_bytes_acked + (state == STATE_CLOSE ? 0 : (uint32_t)queued);
+		flags = (uint64_t)(role != ROLE_SERVER) +
+			(state != STATE_ESTABLISHED && state != STATE_CLOSE_WAIT);
+	}
+	/* A SYN and a FIN each count as a byte. */
+	*position = count - min_u64(count, flags);
+	return true;
+}
+
 bool position_is_settled(int fd, uint64_t read)
 {
 	struct tcp_info info;

@@ -5,6 +5,7 @@
  */
 #pragma once
 
+#include "base/direction.h"
 #include "config/config.h"
 
 /* Returns 1 if some of them are still to be sent, and otherwise 0. */
@@ -12,6 +13,9 @@ int position_written(int fd, enum role role, uint64_t *position);
 int position_read(int fd, uint64_t *position);
 /* Given a count that have been read: whether no more have come, and neither end has shut down. */
 bool position_is_settled(int fd, uint64_t read);
+
+/* Bytes read or written, in any state of the connection. False if it cannot be told. */
+bool position_at_least(int fd, enum direction direction, enum role role, uint64_t *position);
 
 /* How many bytes have arrived, read or not, counting a FIN as one. 0 if that cannot be told. */
 uint64_t position_arrived(int fd);

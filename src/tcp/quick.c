@@ -15,7 +15,11 @@ static NOINLINE bool send_through_ring(struct stream *stream, const void *buffer
 
 bool stream_send_quickly(struct stream *stream, const void *buffer, size_t size)
 {
-	return send_through_ring(stream, buffer, size, size);
+	if (!send_through_ring(stream, buffer, size, size))
+		return false;
+	if (tap_is_on())
+		stream_tap_buffer(stream, TX, true, buffer, size);
+	return true;
 }
 
 void stream_warm(struct stream *stream, size_t size)
@@ -44,6 +48,8 @@ static ALWAYS_INLINE size_t take(struct stream *stream, void *buffer, const uint
 		return 0;
 	rx_consume(stream, size, true);
 	rx_keep_pace(stream);
+	if (tap_is_on())
+		stream_tap_buffer(stream, RX, true, buffer, size);
 	return size;
 }
 

@@ -82,7 +82,11 @@ static int end_or_reset(struct stream *stream, int result)
 	if (result == -EAGAIN || result == -EFAULT)
 		return result;
 	stream_note_error(stream, result);
-	return take_reset(stream) && !result ? -ECONNRESET : result;
+	if (take_reset(stream) && !result)
+		result = -ECONNRESET;
+	if (tap_is_on())
+		stream_tap_end(stream, RX, result);
+	return result;
 }
 
 /* Returns NEXT_STEP after reading all that was asked, -EAGAIN after less, and 0 at the end. */
@@ -95,10 +99,11 @@ static int read_kernel(struct stream *stream, struct transfer *transfer, uint64_
 
 	if (got <= 0)
 		return end_or_reset(stream, (int)got);
+	if (!(transfer->flags & MSG_PEEK))
+		stream_count_kernel(stream, RX, transfer, (size_t)got);
 	transfer_advance(transfer, (size_t)got);
 	if (transfer->flags & MSG_PEEK)
 		return transfer_left(transfer) ? -EAGAIN : 0;
-	stream_count_kernel(stream, RX, (size_t)got);
 	if (stream->link) {
 		stats_add(&stream->link->rx.control->kernel_read, (uint64_t)got);
 		stream->side[RX].polled_until = clock_coarse() + POLLING_MEMORY;
@@ -197,6 +202,17 @@ NOINLINE void rx_note_arrival(const struct link *link, uint64_t end, struct arri
 						       : 0 };
 }
 
+NOINLINE bool rx_read_tapped(struct stream *stream, uint64_t head, size_t offset,
+			     struct transfer *transfer, size_t size)
+{
+	const struct transfer before = *transfer;
+
+	if (!rx_copy(stream->link, head, offset, transfer, size))
+		return false;
+	stream_tap_transfer(stream, RX, true, &before, size);
+	return true;
+}
+
 /* Goes by the reader's copies of the ring's words. False at a bad buffer. */
 static ALWAYS_INLINE bool read_ring(struct stream *stream, struct transfer *transfer, uint64_t head)
 {
@@ -206,7 +222,7 @@ static ALWAYS_INLINE bool read_ring(struct stream *stream, struct transfer *tran
 		min_size(min_size(side->position - head, transfer_left(transfer)), RING_STEP);
 	const bool starts_call = !transfer->done;
 
-	if (!rx_copy(stream->link, head, (head - side->origin) & (ring->size - 1), transfer, size))
+	if (!rx_read(stream, head, (head - side->origin) & (ring->size - 1), transfer, size))
 		return false;
 	rx_consume(stream, size, starts_call);
 	return true;

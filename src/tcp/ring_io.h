@@ -178,6 +178,17 @@ static ALWAYS_INLINE bool rx_copy(const struct link *link, uint64_t head, size_t
 	return true;
 }
 
+bool rx_read_tapped(struct stream *stream, uint64_t head, size_t offset, struct transfer *transfer,
+		    size_t size);
+
+/* As rx_copy(), for bytes that then leave the ring. */
+static ALWAYS_INLINE bool rx_read(struct stream *stream, uint64_t head, size_t offset,
+				  struct transfer *transfer, size_t size)
+{
+	return tap_is_on() ? rx_read_tapped(stream, head, offset, transfer, size)
+			   : rx_copy(stream->link, head, offset, transfer, size);
+}
+
 static ALWAYS_INLINE void rx_count(struct stream *stream, size_t size, bool starts_call)
 {
 	struct direction_stats *stats = &stream->stats->direction[RX];

@@ -114,6 +114,9 @@ void stream_hold_locked(struct stream *stream, uint32_t directions, enum blocker
 	if (blocker == BLOCKER_SHUTDOWN && directions & POLLOUT && stream->link &&
 	    stream->link->ops->shut_down)
 		stream->link->ops->shut_down(stream->link);
+	if (blocker == BLOCKER_SHUTDOWN && directions & POLLOUT && tap_is_on() &&
+	    stream->state != STREAM_UNCONNECTED)
+		stream_tap_end(stream, TX, 0);
 	stream_seal(stream, directions, blocker);
 	/* Every shutdown wakes edge-triggered waiters, even one that changes nothing. */
 	if (blocker == BLOCKER_SHUTDOWN) {

@@ -206,6 +206,8 @@ static ALWAYS_INLINE int write_ring(struct stream *stream, struct transfer *tran
 		return (int)filled;
 	now = unlikely(stamps_of(stream, transfer)) ? clock_wall() : 0;
 	if (likely(tx_commit(stream, (size_t)filled, !transfer->done))) {
+		if (tap_is_on())
+			stream_tap_transfer(stream, TX, true, transfer, (size_t)filled);
 		transfer->sent_at = now;
 		transfer->next = cursor;
 		transfer->done += (size_t)filled;
@@ -304,9 +306,9 @@ static int write_kernel(struct stream *stream, struct transfer *transfer)
 		stream_note_error(stream, (int)sent);
 		return (int)sent;
 	}
+	stream_count_kernel(stream, TX, transfer, (size_t)sent);
 	transfer_advance(transfer, (size_t)sent);
 	transfer->sent_at = keeps_byte ? clock_wall() : 0;
-	stream_count_kernel(stream, TX, (size_t)sent);
 	/* A short sendfile may mean the end of the file, which the next step tells apart. */
 	if ((size_t)sent < size && transfer->file < 0)
 		return -EAGAIN;

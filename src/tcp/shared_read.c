@@ -44,7 +44,7 @@ static int read_shared(struct stream *stream, struct transfer *transfer)
 	} else if (size) {
 		rx_count(stream, (size_t)size, !transfer->done);
 		/* Another thread may have unmapped the buffer since the claim. */
-		if (!rx_copy(link, head, ring_offset(&link->rx, head), transfer, (size_t)size))
+		if (!rx_read(stream, head, ring_offset(&link->rx, head), transfer, (size_t)size))
 			return -EFAULT;
 		link->ops->consumed(link, head);
 	}

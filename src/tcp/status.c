@@ -115,7 +115,8 @@ bool stream_saw_every_byte(struct stream *stream, enum direction direction, uint
 	return true;
 }
 
-void stream_count_kernel(struct stream *stream, enum direction direction, size_t size)
+void stream_count_kernel(struct stream *stream, enum direction direction,
+			 const struct transfer *transfer, size_t size)
 {
 	struct direction_stats *stats = &stream->stats->direction[direction];
 	struct stream_side *side = &stream->side[direction];
@@ -124,6 +125,8 @@ void stream_count_kernel(struct stream *stream, enum direction direction, size_t
 	stats_add(&side->kernel_bytes, size);
 	stats_add(&stats->kernel_calls, 1);
 	stats_add(&stats->kernel_bytes, size);
+	if (tap_is_on())
+		stream_tap_transfer(stream, direction, false, transfer, size);
 }
 
 void stream_refresh_paths(struct stream *stream)

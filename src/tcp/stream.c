@@ -62,18 +62,12 @@ bool stream_review_polling(struct stream *stream)
 	return is_news;
 }
 
-/* Its first wait is to poll already, and a connect that is under way has a peer's name too. */
+/* Its first wait is to poll already. */
 static void find_kernel_spin(struct stream *stream)
 {
-	struct sockaddr_storage peer = { 0 };
-	const socklen_t size = sizeof(struct sockaddr_in6);
 	struct flow flow;
 
-	if (endpoint_of_socket(&flow.local, stream_fd(stream), SYS_getsockname) ||
-	    (sys_getsockopt(stream_fd(stream), SOL_SOCKET, SO_PEERNAME, &peer, size) &&
-	     sys_getsockopt(stream_fd(stream), SOL_SOCKET, SO_PEERNAME, &peer,
-			    sizeof(struct sockaddr_in))) ||
-	    !endpoint_from_sockaddr(&flow.remote, (const struct sockaddr *)&peer, size))
+	if (stream_find_flow(stream, &flow))
 		return;
 	stream->policy.kernel_spin = config_policy(IPPROTO_TCP, stream->role, &flow).kernel_spin;
 }

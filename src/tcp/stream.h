@@ -10,6 +10,7 @@
 #include <errno.h>
 
 #include "base/clock.h"
+#include "capture/tap.h"
 #include "reactor/pollable.h"
 #include "reactor/timer.h"
 #include "reactor/watch.h"
@@ -157,6 +158,7 @@ struct stream {
 	bool linger_replaced;
 
 	struct stream_stamps stamps;
+	struct tap taps[2];
 };
 
 /* With no lock held. */
@@ -304,8 +306,27 @@ void *stream_reserve(struct stream *stream, size_t size);
 int stream_commit(struct stream *stream, const void *bytes, size_t size, void *spare,
 		  bool to_spare);
 
-/* Counts a call that moved bytes through the kernel socket. Needs that direction's lock. */
-void stream_count_kernel(struct stream *stream, enum direction direction, size_t size);
+/*
+ * With that direction's lock: counts a call that moved the transfer's next bytes through the kernel
+ * socket, before its cursor moves past them.
+ */
+void stream_count_kernel(struct stream *stream, enum direction direction,
+			 const struct transfer *transfer, size_t size);
+
+/*
+ * tap.c, while tap_is_on() and with that direction's lock. The first two show bytes that have just
+ * been moved and counted; those of a transfer start at its cursor.
+ */
+void stream_tap_buffer(struct stream *stream, enum direction direction, bool by_ring,
+		       const void *bytes, size_t size);
+void stream_tap_transfer(struct stream *stream, enum direction direction, bool by_ring,
+			 const struct transfer *transfer, size_t size);
+/* After a read that got nothing, with its result, or before a shutdown. */
+void stream_tap_end(struct stream *stream, enum direction direction, int error);
+/* With both locks, before the process ends. */
+void stream_tap_counts(struct stream *stream);
+/* With both locks, for another connection. A stand-in's bytes are for its relay to show. */
+void stream_reset_taps(struct stream *stream, bool is_stand_in);
 
 /* True once, if the peer died with bytes unread in its ring. Needs either lock. */
 bool stream_take_reset(struct stream *stream);

@@ -40,6 +40,7 @@ void stream_end_transplant(struct stream *stream)
 	if (stream_ring_unread(stream))
 		stream_replace_linger(stream);
 	stream_restart_count(&stream->side[RX]);
+	stream_reset_taps(stream, false);
 	holders_replace(&stream->eligibility.holders, stream_fd(stream));
 	socket_watch_start(&stream->watch);
 	stream->peer_is_remote = false;
@@ -51,6 +52,7 @@ void stream_leave_to_relay(struct stream *stream)
 {
 	if (stream->link)
 		stream_drop_link(stream);
+	stream_reset_taps(stream, true);
 	socket_watch_stop(&stream->watch);
 	store_relaxed(&stream->pollable.managed, false);
 }

@@ -104,6 +104,8 @@ size_t stream_lend(struct stream *stream, const void **lent, size_t size, bool w
 	lend(side, bytes, size);
 	side->window.in_ring = true;
 	*lent = side->window.lent;
+	if (tap_is_on())
+		stream_tap_buffer(stream, RX, true, bytes, size);
 	rx_keep_pace(stream);
 	/* An edge-triggered caller takes a short count for all that there is. */
 	if (capped && size == wanted) {
@@ -186,6 +188,8 @@ int stream_commit(struct stream *stream, const void *bytes, size_t size, void *s
 		memcpy(spare, bytes, size);
 		result = STREAM_CONTINUE;
 	}
+	if (tap_is_on() && !result)
+		stream_tap_buffer(stream, TX, true, bytes, size);
 	take_back(window);
 	return result;
 }

@@ -26,4 +26,5 @@ libshunt_so_SOURCES += \
 	src/udp/shared_port.c \
 	src/udp/sink.c \
 	src/udp/stamps.c \
-	src/udp/status.c
+	src/udp/status.c \
+	src/udp/tap.c

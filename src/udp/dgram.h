@@ -12,6 +12,7 @@
 #include "base/clock.h"
 #include "base/send_room.h"
 #include "base/thread.h"
+#include "capture/tap.h"
 #include "reactor/pollable.h"
 #include "reactor/timer.h"
 #include "reactor/watch.h"
@@ -124,6 +125,7 @@ struct dgram_receiver {
 	struct groups *groups; /* changed under the sink lock too */
 	struct local_groups local;
 	struct shared_port port;
+	struct flow next_flow;	      /* for the tap: of the kernel's next datagram, or zeroes */
 	_Atomic bool needs_attention; /* see dgram_attend() */
 
 	/* The rest needs the sink lock. */
@@ -187,6 +189,7 @@ struct dgram {
 	struct dgram_receiver receiver;
 	struct eligibility eligibility;
 	struct error_queue errors;
+	struct tap taps[2];
 };
 
 /* With no lock held. */
@@ -283,6 +286,12 @@ bool kernel_read_finish(const struct kernel_read *read, struct msghdr *message);
 /* Notes a datagram that the kernel gave. `room` is what msg_controllen was before the call. */
 void dgram_received(struct dgram *dgram, struct msghdr *message, size_t room, size_t size,
 		    int flags);
+/*
+ * While tap_is_on(): a read does not say where a datagram was sent to, so the second function has
+ * to peek first. `own_reads` is how many pins the caller has. Returns the socket's error, if any.
+ */
+bool dgram_tap_needs_destination(const struct dgram *dgram);
+int dgram_tap_find_destination(struct dgram *dgram, unsigned int own_reads);
 
 /* With the send lock. */
 
@@ -313,6 +322,15 @@ static inline int dgram_take_error(struct dgram *dgram, int newer)
 static inline bool dgram_is_due(const struct dgram *dgram)
 {
 	return clock_coarse() >= load_relaxed(&dgram->next_upkeep);
+}
+
+/* The tap needs the options that a young socket has yet to read. If true, an upkeep is due. */
+static inline bool dgram_must_mature(struct dgram *dgram)
+{
+	if (!tap_is_on() || dgram->state != DGRAM_YOUNG)
+		return false;
+	store_relaxed(&dgram->next_upkeep, 0);
+	return true;
 }
 
 /* Whether dgram_option_set() has any use for it. */

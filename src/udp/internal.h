@@ -104,6 +104,9 @@ void rx_channels_free_rings(struct dgram *dgram, bool all);
 /* local_groups.c, with the receive lock. */
 /* Before a read from the kernel, while there are samples left. */
 void local_groups_sample(struct dgram *dgram);
+/* Fills in what the kernel tells of its next datagram. It takes any pending error, and returns it.
+ */
+int dgram_peek_arrival(const struct dgram *dgram, struct arrival *arrival);
 /* When the kernel's next datagram came, or 0 if that is not known. */
 uint64_t dgram_kernel_time(struct dgram *dgram);
 /* How many of the kernel's drops were copies of fast datagrams, at most. */
@@ -170,6 +173,21 @@ void carry_leave(struct dgram *dgram, int socket, bool has_successor);
 /* At an exit or exec. */
 void carry_let_go(struct dgram *dgram);
 void carry_collect(struct dgram *dgram);
+
+/* tap.c, while tap_is_on() and with that direction's lock. */
+struct route;
+void dgram_tap_fast_send(struct dgram *dgram, const struct route *route,
+			 const struct datagram *datagram);
+/* For the rest of a send, which the kernel takes over. */
+void dgram_tap_segments(struct dgram *dgram, const struct route *route, const struct datagram *rest,
+			size_t segment);
+void dgram_tap_kernel_send(struct dgram *dgram, const struct mmsghdr *entry, int flags);
+/* After UDP_CORK was set. */
+void dgram_tap_uncork(struct dgram *dgram);
+/* `copy` is what the program got of `size` bytes. `segment` is 0 unless they are a batch. */
+void dgram_tap_fast_read(struct dgram *dgram, const struct arrival *arrival, enum path path,
+			 const struct datagram *copy, size_t size, size_t segment);
+void dgram_tap_kernel_read(struct dgram *dgram, const struct msghdr *message, size_t size);
 
 /* poll.c */
 uint32_t dgram_poll(struct pollable *pollable, struct poll_query *query);

@@ -349,6 +349,8 @@ void dgram_option_set(struct dgram *dgram, int level, int name, const void *valu
 	changed = options_update(&dgram->options, dgram_fd(dgram), level, name) || sets_interface;
 	if (changed)
 		routes_recall(dgram);
+	if (tap_is_on() && level == SOL_UDP && name == UDP_CORK)
+		dgram_tap_uncork(dgram);
 	apply_options(dgram, changed);
 }
 

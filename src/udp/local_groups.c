@@ -20,14 +20,13 @@ struct glimpse {
 	alignas(struct cmsghdr) char control[320];
 };
 
-static bool glimpse_at(struct dgram *dgram, struct glimpse *glimpse)
+static long glimpse_at(const struct dgram *dgram, struct glimpse *glimpse)
 {
 	glimpse->message = (struct msghdr){ .msg_name = &glimpse->source,
 					    .msg_namelen = sizeof(glimpse->source),
 					    .msg_control = glimpse->control,
 					    .msg_controllen = sizeof(glimpse->control) };
-	return dgram_keep_error(dgram, sys_call(SYS_recvmsg, dgram_fd(dgram), &glimpse->message,
-						MSG_PEEK | MSG_DONTWAIT)) >= 0;
+	return sys_call(SYS_recvmsg, dgram_fd(dgram), &glimpse->message, MSG_PEEK | MSG_DONTWAIT);
 }
 
 /* A peek would take a pending error, which only this process could then be given. */
@@ -59,33 +58,42 @@ uint64_t dgram_kernel_time(struct dgram *dgram)
 	struct arrival arrival = { 0 };
 	struct glimpse glimpse;
 
-	if (!may_peek(dgram) || !glimpse_at(dgram, &glimpse))
+	if (!may_peek(dgram) || dgram_keep_error(dgram, glimpse_at(dgram, &glimpse)) < 0)
 		return 0;
 	arrival_read(&arrival, NULL, &glimpse.message);
 	return true_stamp(dgram, arrival.time, asked);
 }
 
-void local_groups_sample(struct dgram *dgram)
+int dgram_peek_arrival(const struct dgram *dgram, struct arrival *arrival)
 {
-	struct local_groups *local = &dgram->receiver.local;
 	const bool ipv6 = dgram->options.ipv6;
 	const int fd = dgram_fd(dgram), level = ipv6 ? SOL_IPV6 : SOL_IP;
 	const int name = ipv6 ? IPV6_RECVPKTINFO : IP_PKTINFO;
 	const bool is_on = dgram->options.value[ipv6 ? DGRAM_PKTINFO6 : DGRAM_PKTINFO];
-	const uint64_t asked = clock_wall();
 	struct glimpse glimpse;
+	long result;
+
+	if (!is_on)
+		sys_set_socket_option(fd, level, name, 1);
+	result = glimpse_at(dgram, &glimpse);
+	if (!is_on)
+		sys_set_socket_option(fd, level, name, 0);
+	if (result < 0)
+		return (int)result;
+	arrival_read(arrival, NULL, &glimpse.message);
+	return 0;
+}
+
+void local_groups_sample(struct dgram *dgram)
+{
+	struct local_groups *local = &dgram->receiver.local;
+	const uint64_t asked = clock_wall();
 
 	/* A thread that reads in the kernel would get a control message that it did not ask for. */
 	if (local->has_sample || !may_peek(dgram) || pollable_is_pinned(&dgram->pollable, RX))
 		return;
-	if (!is_on)
-		sys_set_socket_option(fd, level, name, 1);
-	local->has_sample = glimpse_at(dgram, &glimpse);
-	if (!is_on)
-		sys_set_socket_option(fd, level, name, 0);
 	local->sample = (struct arrival){ .flow.local = dgram->options.flow.local };
-	if (local->has_sample)
-		arrival_read(&local->sample, NULL, &glimpse.message);
+	local->has_sample = !dgram_keep_error(dgram, dgram_peek_arrival(dgram, &local->sample));
 	if (local->has_sample && local->subscriber && !local->has_stamps)
 		local->has_stamps =
 			true_stamp(dgram, local->sample.time, asked) > local->stamps_asked_at;

@@ -76,13 +76,13 @@ static enum reason apply_group_options(const struct dgram *dgram, struct flow *f
 	return REASON_NONE;
 }
 
-static enum reason find_hop(const struct dgram *dgram, const struct route *route,
-			    const struct origin *origin, struct hop *hop)
+enum reason dgram_find_hop(const struct dgram *dgram, const struct endpoint *remote,
+			   const struct origin *origin, struct hop *hop)
 {
 	const int device = dgram->options.value[DGRAM_DEVICE];
-	const bool is_group = endpoint_is_multicast(&route->flow.remote);
-	const bool ipv4 = endpoint_is_ipv4(&route->flow.remote);
-	struct flow flow = { dgram->options.flow.local, route->flow.remote };
+	const bool is_group = endpoint_is_multicast(remote);
+	const bool ipv4 = endpoint_is_ipv4(remote);
+	struct flow flow = { dgram->options.flow.local, *remote };
 	struct endpoint named = flow.local;
 	int interface = origin->interface ? origin->interface : device;
 	enum reason reason;
@@ -142,7 +142,8 @@ static bool is_usual(const struct dgram *dgram, const struct route *route)
 	struct hop usual;
 
 	return !memcmp(&route->model.origin, &any, sizeof(any)) ||
-	       (!find_hop(dgram, route, &any, &usual) && usual.interface == route->interface &&
+	       (!dgram_find_hop(dgram, &route->flow.remote, &any, &usual) &&
+		usual.interface == route->interface &&
 		endpoint_equal(&usual.source, &route->flow.local));
 }
 
@@ -152,7 +153,7 @@ static bool is_current(const struct tx_channel_request *request)
 	struct route *route = route_find(dgram, &request->flow.remote);
 	struct hop hop;
 
-	if (!route || find_hop(dgram, route, &route->model.origin, &hop))
+	if (!route || dgram_find_hop(dgram, &route->flow.remote, &route->model.origin, &hop))
 		return false;
 	route->max_segment = 0;
 	return hop.interface == route->interface &&
@@ -185,7 +186,7 @@ enum reason route_look_up(struct dgram *dgram, struct route *route)
 	}
 	reason = endpoint_is_link_local(&route->flow.remote)
 			 ? REASON_LINK_LOCAL
-			 : find_hop(dgram, route, &route->model.origin, &hop);
+			 : dgram_find_hop(dgram, &route->flow.remote, &route->model.origin, &hop);
 	if (reason)
 		return reason;
 	route->flow.local = hop.source;

@@ -109,6 +109,21 @@ static ALWAYS_INLINE void note_taken(struct dgram *dgram, const struct queued *q
 		socket_watch_doubt(&dgram->watch, POLLIN);
 }
 
+static NOINLINE void show_taken(struct dgram *dgram, const struct queued *queued,
+				const struct arrival *arrival, const struct datagram *copy,
+				size_t size)
+{
+	const uint8_t flags = queued->record.flags;
+	const bool is_local =
+		!queued->ring->prefix_size || flags & DATAGRAM_TIMED || !config_wants_rdma();
+
+	dgram_tap_fast_read(dgram, arrival,
+			    flags & DATAGRAM_FROM_KERNEL ? PATH_KERNEL
+			    : is_local			 ? PATH_SHM
+							 : PATH_RDMA,
+			    copy, size, size > queued->record.size ? queued->record.size : 0);
+}
+
 /* -EAGAIN if another process took it first. Bad memory costs the datagram, unless `will_retry`. */
 static ALWAYS_INLINE ssize_t read_queue(struct dgram *dgram, struct msghdr *message, int flags,
 					bool will_retry)
@@ -135,6 +150,11 @@ static ALWAYS_INLINE ssize_t read_queue(struct dgram *dgram, struct msghdr *mess
 	if (likely(!(flags & MSG_PEEK))) {
 		receiver->choice = CHOICE_NONE;
 		note_taken(dgram, queued, size);
+		if (tap_is_on() && copied >= 0)
+			show_taken(dgram, queued, &prefix->arrival,
+				   &(struct datagram){ .parts = message->msg_iov,
+						       .size = (size_t)copied },
+				   size);
 	}
 	if (unlikely(copied < 0))
 		return copied;
@@ -167,6 +187,9 @@ void dgram_received(struct dgram *dgram, struct msghdr *message, size_t room, si
 	if (flags & MSG_PEEK)
 		return;
 	dgram_count_kernel(dgram, RX, 1, size);
+	/* After SHUT_RD a read of nothing has no source. */
+	if (tap_is_on() && (size || !message->msg_name || message->msg_namelen))
+		dgram_tap_kernel_read(dgram, message, size);
 	if (message->msg_name)
 		endpoint_from_sockaddr(&source, message->msg_name, message->msg_namelen);
 	if (source.port)
@@ -182,7 +205,11 @@ static NOINLINE ssize_t read_kernel(struct dgram *dgram, struct msghdr *message,
 	if (unlikely(receiver->local.samples_left))
 		local_groups_sample(dgram);
 	kernel_read_init(&read, message);
-	size = sys_call(SYS_recvmsg, dgram_fd(dgram), &read.message, flags | MSG_DONTWAIT);
+	size = tap_is_on() && dgram_tap_needs_destination(dgram)
+		       ? dgram_tap_find_destination(dgram, 0)
+		       : 0;
+	if (likely(!size))
+		size = sys_call(SYS_recvmsg, dgram_fd(dgram), &read.message, flags | MSG_DONTWAIT);
 	if (size < 0 || !(flags & MSG_PEEK))
 		receiver->choice = CHOICE_NONE;
 	if (size < 0)

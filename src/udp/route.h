@@ -78,6 +78,9 @@ void routes_forget(struct dgram *dgram);
 
 /* lookup.c: finds the source and the policy, and starts the transport's lookup. */
 enum reason route_look_up(struct dgram *dgram, struct route *route);
+struct hop;
+enum reason dgram_find_hop(const struct dgram *dgram, const struct endpoint *remote,
+			   const struct origin *origin, struct hop *hop);
 /* Whether the kernel would cut that much into such segments. */
 bool route_takes_segments(const struct dgram *dgram, struct route *route, size_t size,
 			  size_t segment);

@@ -225,6 +225,8 @@ static ALWAYS_INLINE size_t transmit(struct dgram *dgram, struct route *route,
 	route->sent += (uint32_t)taken;
 	stats_add(&stats->fast_calls, taken);
 	stats_add(&stats->fast_bytes, bytes);
+	for (size_t i = 0; tap_is_on() && i < taken; i++)
+		dgram_tap_fast_send(dgram, route, &batch[i]);
 	return taken;
 }
 
@@ -241,6 +243,8 @@ static NOINLINE void finish_segments(struct dgram *dgram, struct route *route,
 	route_fell_short(dgram, route);
 	route_give_way(dgram, route);
 	route->gap = GAP_UNKNOWN;
+	if (tap_is_on())
+		dgram_tap_segments(dgram, route, &rest, plan->outgoing.segment);
 	if (whole.iov_base && !(route->flags & DATAGRAM_MIRRORED)) {
 		datagram_take(&rest, whole.iov_base, rest.size);
 		envelope_send(&envelope, dgram_fd(dgram), &whole, 1);
@@ -423,6 +427,9 @@ bool dgram_send_quickly(struct dgram *dgram, const struct iovec *part, int flags
 	stats = &dgram->stats->direction[TX];
 	stats_add(&stats->fast_calls, 1);
 	stats_add(&stats->fast_bytes, part->iov_len);
+	if (tap_is_on())
+		dgram_tap_fast_send(dgram, route,
+				    &(struct datagram){ .parts = part, .size = part->iov_len });
 	if (unlikely(route->flags & DATAGRAM_MIRRORED))
 		mirror(dgram,
 		       &(struct mmsghdr){ .msg_hdr = { .msg_name = (void *)name,
@@ -441,6 +448,8 @@ void dgram_sent(struct dgram *dgram, const struct mmsghdr *messages, unsigned in
 	for (unsigned int i = 0; i < count; i++)
 		size += messages[i].msg_len;
 	routes_end_watch(dgram);
+	for (unsigned int i = 0; tap_is_on() && i < count; i++)
+		dgram_tap_kernel_send(dgram, &messages[i], flags);
 	stamps_note_kernel_sends(dgram, messages, count, flags);
 	if (count && !(flags & MSG_MORE))
 		sender->corked = false;

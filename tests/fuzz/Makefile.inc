@@ -22,7 +22,8 @@ tests_fuzz_ud_SOURCES = tests/transport/ud/fuzz.c
 EXTRA_PROGRAMS += tests/fuzz/shm
 tests_fuzz_shm_LDFLAGS = -fsanitize=fuzzer
 tests_fuzz_shm_LDADD = libcommon.a
-tests_fuzz_shm_SOURCES = tests/transport/shm/fuzz.c $(TCP_FILES) $(TRANSPORT_FILES) $(SOCKET_FILES)
+tests_fuzz_shm_SOURCES = tests/transport/shm/fuzz.c $(TCP_FILES) $(TRANSPORT_FILES) $(SOCKET_FILES) \
+	$(CAPTURE_FILES)
 
 EXTRA_PROGRAMS += tests/fuzz/group
 tests_fuzz_group_LDFLAGS = -fsanitize=fuzzer

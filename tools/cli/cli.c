@@ -98,6 +98,15 @@ void cli_close_text(FILE *stream)
 		cli_fail(EXIT_PROBLEM, "out of memory");
 }
 
+void *cli_allocate(size_t count, size_t item_size)
+{
+	void *items = calloc(count, item_size);
+
+	if (!items)
+		cli_fail(EXIT_PROBLEM, "out of memory");
+	return items;
+}
+
 void *cli_grow(void *items, size_t *count, size_t item_size)
 {
 	/* The capacity is the count rounded up to a power of two. */

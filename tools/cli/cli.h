@@ -23,7 +23,7 @@ struct command {
 };
 
 extern const struct command run_command, stat_command, config_command, doctor_command,
-	bench_command, keygen_command, disable_command, enable_command;
+	bench_command, capture_command, keygen_command, disable_command, enable_command;
 
 /* The one that is running. */
 extern const struct command *current_command;
@@ -42,6 +42,8 @@ void cli_export(const char *name, const char *value);
 /* A stream into memory. Once it is closed, *text is from malloc. */
 FILE *cli_open_text(char **text, size_t *size) __attribute__((returns_nonnull));
 void cli_close_text(FILE *stream);
+/* As calloc. */
+void *cli_allocate(size_t count, size_t item_size) __attribute__((returns_nonnull));
 /* Adds a zeroed item to an array from malloc, which it returns. */
 void *cli_grow(void *items, size_t *count, size_t item_size) __attribute__((returns_nonnull));
 #define APPEND(items, count) \

@@ -6,7 +6,7 @@
 #include "cli.h"
 
 static const struct command *const commands[] = {
-	&run_command,	 &stat_command,	  &doctor_command,  &bench_command,
+	&run_command,	 &stat_command,	  &capture_command, &doctor_command, &bench_command,
 	&config_command, &keygen_command, &disable_command, &enable_command,
 };
 

@@ -108,6 +108,8 @@ bool relay_forward_output(struct relay *relay)
 			return true;
 		if (got > 0) {
 			out->end = (size_t)got;
+			if (tap_is_on())
+				stream_tap_buffer(relay->stream, TX, false, out->bytes, out->end);
 			continue;
 		}
 		/*

@@ -96,6 +96,7 @@ void relay_run(void *context)
 	tell_sanitizer_of_clone();
 	log_threshold = LOG_LEVEL_OFF;
 	holders_forget();
+	tap_disown();
 	lock_reset(&pool_lock);
 	procfs_read_lineage();
 	relays = sys_map(launch->count * sizeof(*relays), -1);

@@ -1,0 +1,238 @@
+/* Rings for a running `shunt capture`, each of which is sent to its socket. No descriptor stays
+ * open. */
+#include "capture/live.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/ownfd.h"
+#include "base/sys.h"
+#include "base/unix.h"
+#include "base/user_memory.h"
+#include "capture/lane.h"
+
+/* Not among SHUNT_*, which another version would take for a mistake in its settings. */
+#define VARIABLE "_SHUNT_CAPTURE"
+/* The copy is on the stack, because a vfork child must not allocate. */
+#define MAX_VARIABLES 4096
+
+static struct live_lane {
+	struct lane lane;
+	struct capture_request request;
+} lanes[LANE_COUNT];
+
+static void drop_ring(struct live_lane *live)
+{
+	struct capture_header *header = live->lane.header;
+
+	lane_move(&live->lane, NULL);
+	if (header)
+		sys_unmap(header, sizeof(*header) + live->request.ring_size);
+}
+
+/* What the lane has missed was the earlier capture's. */
+static void start_afresh(struct live_lane *live, struct capture_request request)
+{
+	struct lane *lane = &live->lane;
+
+	/* Not by lane_move(), since the ring's reader has yet to see the count. */
+	if (lane->header)
+		sys_unmap(lane->header, sizeof(*lane->header) + live->request.ring_size);
+	else
+		capture_switch.untold_calls -= lane->missed.calls;
+	lane->header = NULL;
+	lane->missed = (struct capture_loss){ 0 };
+	lane->room = lane->retry_time = 0;
+	live->request = request;
+}
+
+/* A new command may be writing its request just now, and sets the flag after that. */
+static void switch_off(struct live_lane *live)
+{
+	const struct capture_request ended = live->request;
+	struct capture_request present;
+
+	capture_switch.is_live = false;
+	present = capture_switch.request;
+	if (memcmp(&present, &ended, sizeof(ended)) != 0)
+		capture_switch.is_live = true;
+	for (struct live_lane *other = lanes; other < lanes + LANE_COUNT; other++) {
+		if (other != live && !lock_try(&other->lane.lock))
+			continue;
+		if (other->request.id == ended.id)
+			start_afresh(other, (struct capture_request){ 0 });
+		if (other != live)
+			lock_drop(&other->lane.lock);
+	}
+}
+
+/* Anyone can take the name once the command has ended. A listener outside the pid namespace is 0.
+ */
+static int call_command(const struct capture_request *request, int *connection)
+{
+	const struct name name = capture_name(request->id);
+	struct ucred peer = { 0 };
+	int error = ownfd_open(connection, unix_socket());
+
+	if (!error)
+		error = (int)sys_call(SYS_connect, ownfd_number(connection), &name.address,
+				      name.size);
+	if (!error)
+		error = sys_getsockopt(ownfd_number(connection), SOL_SOCKET, SO_PEERCRED, &peer,
+				       sizeof(peer));
+	if (!error &&
+	    (peer.uid != request->uid || (peer.pid && (uint32_t)peer.pid != request->pid)))
+		error = -ECONNREFUSED;
+	return error;
+}
+
+static void send_ring(struct live_lane *live, const int *connection)
+{
+	const size_t size = live->request.ring_size;
+	struct capture_header *header = NULL;
+	int fd;
+
+	if (!ownfd_open(&fd, sys_memfd("shunt-capture", sizeof(*header) + size)))
+		header = lane_map(ownfd_number(&fd), size);
+	if (header) {
+		const struct unix_message message = { .bytes = &live->request.secret,
+						      .size = sizeof(live->request.secret),
+						      .fds = &fd,
+						      .fd_count = 1 };
+
+		lane_describe(header, size, (size_t)(live - lanes));
+		lane_move(&live->lane, header);
+		if (unix_send(ownfd_number(connection), &message) < 0)
+			drop_ring(live);
+	}
+	ownfd_close(&fd);
+}
+
+/* For a lane with a full ring too, whose reader may have been killed. */
+static void look_for_command(struct live_lane *live)
+{
+	const uint64_t now = clock_coarse();
+	const uint32_t size = live->request.ring_size;
+	int connection = -1, error = -ECONNREFUSED;
+
+	if (now < live->lane.retry_time)
+		return;
+	live->lane.retry_time = now + (live->lane.header ? SECOND : LANE_PAUSE);
+	if (size >= CAPTURE_MIN_RING && size <= CAPTURE_MAX_RING && !(size % CAPTURE_ALIGNMENT))
+		error = ownfd_is_short() ? -EMFILE : call_command(&live->request, &connection);
+	if (!error && !live->lane.header)
+		send_ring(live, &connection);
+	ownfd_close(&connection);
+	if (error == -ECONNREFUSED)
+		switch_off(live);
+}
+
+static bool find_room(struct live_lane *live, size_t room)
+{
+	struct lane *lane = &live->lane;
+	const size_t size = live->request.ring_size;
+	const size_t used = min_size(lane->tail - load_acquire(&lane->header->head), size);
+	size_t to_end = size - lane->tail % size, spare = size - used;
+
+	if (to_end < room && spare >= to_end + room) {
+		*lane->next = CAPTURE_WRAP;
+		lane->tail += to_end;
+		spare -= to_end;
+		to_end = size;
+	}
+	lane->next = (uint8_t *)(lane->header + 1) + (size - to_end);
+	lane->room = min_size(spare, to_end);
+	return lane->room >= room;
+}
+
+static bool make_room(struct lane *lane, size_t room)
+{
+	struct live_lane *live = container_of(lane, struct live_lane, lane);
+
+	if (lane->header && find_room(live, room))
+		return true;
+	look_for_command(live);
+	return lane->header && find_room(live, room);
+}
+
+void live_append(size_t lane, struct capture_record *record, const struct datagram *payload)
+{
+	struct live_lane *live = &lanes[lane];
+
+	lock_take(&live->lane.lock);
+	if (unlikely(live->request.id != capture_switch.request.id))
+		start_afresh(live, capture_switch.request);
+	if (unlikely(record->size > live->request.snap_length) &&
+	    (record->kind == CAPTURE_STREAM ||
+	     (record->kind == CAPTURE_DATAGRAM && !record->offset)))
+		record->size = live->request.snap_length;
+	if (unlikely(live->lane.header && load_relaxed(&live->lane.header->is_closed)))
+		switch_off(live);
+	else
+		lane_append(&live->lane, make_room, record, payload);
+	lock_drop(&live->lane.lock);
+}
+
+void live_forget(bool unmaps)
+{
+	for (struct live_lane *live = lanes; live < lanes + LANE_COUNT; live++) {
+		if (unmaps && live->lane.header)
+			sys_unmap(live->lane.header,
+				  sizeof(struct capture_header) + live->request.ring_size);
+		if (live->request.id || lock_is_held(&live->lane.lock))
+			*live = (struct live_lane){ 0 };
+	}
+}
+
+size_t live_environment_size(char *const *environment)
+{
+	size_t count = 0;
+
+	if (likely(!load_relaxed(&capture_switch.is_live)) || !environment)
+		return 0;
+	for (; count < MAX_VARIABLES; count++) {
+		if (!user_can_read(&environment[count], sizeof(*environment)))
+			return 0;
+		if (!environment[count])
+			return count + 2;
+		if (!user_can_read(environment[count], 1))
+			return 0;
+	}
+	return 0;
+}
+
+char *const *live_pass_on(char *const *environment, char **copy, size_t places)
+{
+	const struct capture_request request = capture_switch.request;
+	char *const entry = (char *)(copy + places);
+	size_t count = 0;
+
+	snprintf(entry, LIVE_ENTRY_SIZE, VARIABLE "=%" PRIx64 " %" PRIx64 " %x %x %x %x",
+		 request.id, request.secret, request.pid, request.uid, request.ring_size,
+		 request.snap_length);
+	for (; count + 2 < places && *environment; environment++)
+		if (strncmp(*environment, VARIABLE "=", sizeof(VARIABLE)) != 0)
+			copy[count++] = *environment;
+	copy[count++] = entry;
+	copy[count] = NULL;
+	return copy;
+}
+
+/* Before any socket, since a shell that has none must pass it on too. */
+__attribute__((constructor)) static void take_over(void)
+{
+	char *text = secure_getenv(VARIABLE);
+	const int saved_errno = errno;
+
+	if (likely(!text) || capture_switch.request.id)
+		return;
+	capture_switch.request.id = strtoull(text, &text, 16);
+	capture_switch.request.secret = strtoull(text, &text, 16);
+	capture_switch.request.pid = (uint32_t)strtoul(text, &text, 16);
+	capture_switch.request.uid = (uint32_t)strtoul(text, &text, 16);
+	capture_switch.request.ring_size = (uint32_t)strtoul(text, &text, 16);
+	capture_switch.request.snap_length = (uint32_t)strtoul(text, &text, 16);
+	capture_switch.is_live = true;
+	errno = saved_errno;
+}

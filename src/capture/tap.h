@@ -1,0 +1,47 @@
+/*
+ * The tap shows a socket's traffic to `shunt capture` and to a recording. It sits where the program
+ * sends and reads, so it sees each byte once whatever its path, and changes no path.
+ */
+#pragma once
+
+#include "base/direction.h"
+#include "capture/format.h"
+#include "ring/datagram.h"
+#include "stats/reason.h"
+
+/* For one direction of a socket, under that direction's lock. It starts as zeroes. */
+struct tap {
+	uint64_t socket; /* 0 until it is aimed */
+	uint64_t offset;
+	uint64_t next_look; /* at the kernel: for its byte count, or for a route */
+	struct flow flow;
+	uint8_t lane;
+	uint8_t flags; /* for its next record */
+	bool is_recorded;
+	bool is_ignored;
+};
+
+extern struct capture_switch capture_switch __attribute__((visibility("hidden")));
+
+static ALWAYS_INLINE bool tap_is_on(void)
+{
+	return unlikely(load_relaxed(&capture_switch.is_on));
+}
+
+static ALWAYS_INLINE bool tap_is_wanted(const struct tap *tap)
+{
+	return tap->is_recorded || load_relaxed(&capture_switch.is_live);
+}
+
+/* After the settings are loaded. */
+void tap_start(void);
+/* Before the first record, and whenever the flow has changed. */
+void tap_aim(struct tap *tap, int fd, const struct flow *flow, bool is_recorded);
+/* Adds what the tap knows to a record, and may change it further. `payload` may be NULL. */
+void tap_write(struct tap *tap, struct capture_record *record, const struct datagram *payload);
+/* The same for a record that only tells of an event. */
+void tap_note(struct tap *tap, enum capture_kind kind, enum direction direction, uint8_t flags);
+/* From now on the process may move bytes that no tap sees. */
+void tap_note_blindness(enum reason reason);
+/* In a copy of the process that was made without fork's locks. */
+void tap_disown(void);

@@ -1,0 +1,284 @@
+#include "live.h"
+
+#include <stdlib.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "../cli.h"
+#include "base/clock.h"
+#include "base/sys.h"
+#include "base/unix.h"
+#include "source.h"
+#include "targets.h"
+
+#define LOOK_INTERVAL (200 * MILLISECOND)
+#define SHORTEST_NAP (200 * MICROSECOND)
+#define LONGEST_NAP (5 * MILLISECOND)
+/* A record is stamped a moment before it can be seen. */
+#define SETTLING_TIME (200 * MICROSECOND)
+/* Rings get their room back after so much of their records' time. */
+#define SLICE MILLISECOND
+#define CALLER_PATIENCE (10 * SECOND)
+
+struct ring {
+	struct source source;
+	struct capture_header *header;
+	int fd;
+};
+
+struct live {
+	struct converter *converter;
+	struct listeners listeners;
+	struct targets targets;
+	/* Connections that have yet to bring their rings. */
+	struct caller {
+		int fd;
+		uint64_t since;
+	} * callers;
+	size_t caller_count;
+	struct source **rings;
+	size_t ring_count;
+};
+
+static struct ring *ring_of(struct source *source)
+{
+	return container_of(source, struct ring, source);
+}
+
+/* Through a description of its own, so that the writer's lock goes with the writer. */
+static const char *map_ring(struct ring *ring, int received, struct capture_header *copy)
+{
+	const int seals = fcntl(received, F_GET_SEALS);
+	struct message path = { 0 };
+	struct stat status = { 0 };
+	const char *problem;
+
+	if (seals < 0 || !(seals & F_SEAL_SHRINK) || fstat(received, &status) ||
+	    pread(received, copy, sizeof(*copy), 0) != sizeof(*copy))
+		return "it is no sealed memory";
+	problem = header_check(copy,
+			       min_u64((uint64_t)status.st_size - sizeof(*copy), CAPTURE_MAX_RING));
+	if (problem)
+		return problem;
+	message_add(&path, "/proc/self/fd/%d", received);
+	ring->fd = open(path.text, O_RDWR | O_CLOEXEC);
+	if (ring->fd < 0)
+		return strerror(errno);
+	ring->header = sys_map(sizeof(*copy) + copy->size, ring->fd);
+	if (!ring->header)
+		close(ring->fd);
+	return ring->header ? NULL : strerror(ENOMEM);
+}
+
+static void add_ring(struct live *live, int connection, int received)
+{
+	struct ring *ring = cli_allocate(1, sizeof(*ring));
+	struct capture_header copy;
+	struct ucred peer = { 0 };
+	const char *problem = received < 0 ? strerror(EMFILE) : map_ring(ring, received, &copy);
+
+	sys_getsockopt(connection, SOL_SOCKET, SO_PEERCRED, &peer, sizeof(peer));
+	if (problem) {
+		convert_warn(live->converter, "process %d: cannot read its buffer: %s", peer.pid,
+			     problem);
+		free(ring);
+		return;
+	}
+	ring->source.process = convert_hold_process(live->converter, &copy, peer.pid);
+	ring->source.data = (const uint8_t *)(ring->header + 1);
+	ring->source.size = copy.size;
+	*APPEND(live->rings, live->ring_count) = &ring->source;
+}
+
+/* Returns whether the caller is done with. */
+static bool hear(struct live *live, const struct caller *caller)
+{
+	uint64_t secret = 0;
+	int fd = -1;
+	struct unix_message message = {
+		.bytes = &secret, .size = sizeof(secret), .fds = &fd, .fd_count = 1
+	};
+	const long size = unix_receive(caller->fd, &message);
+
+	if (size == -EAGAIN && clock_now() - caller->since < CALLER_PATIENCE)
+		return false;
+	if (size == sizeof(secret) && secret == live->listeners.request.secret)
+		add_ring(live, caller->fd, fd);
+	if (fd >= 0)
+		close(fd);
+	close(caller->fd);
+	return true;
+}
+
+static void take_rings(struct live *live)
+{
+	for (size_t i = 0; i < live->caller_count; i++)
+		if (hear(live, &live->callers[i]))
+			live->callers[i--] = live->callers[--live->caller_count];
+	for (size_t i = 0; i < live->listeners.count; i++) {
+		struct caller caller = { .since = clock_now() };
+
+		while ((caller.fd = accept4(live->listeners.items[i].fd, NULL, NULL,
+					    SOCK_CLOEXEC)) >= 0)
+			if (!hear(live, &caller))
+				*APPEND(live->callers, live->caller_count) = caller;
+	}
+}
+
+/* Moves the rings that have a record to the front, and returns how many they are. */
+static size_t gather(struct live *live, uint64_t *earliest)
+{
+	const uint64_t future = clock_wall() + SECOND;
+	size_t count = 0;
+
+	*earliest = FOREVER;
+	for (size_t i = 0; i < live->ring_count; i++) {
+		struct source *source = live->rings[i];
+
+		source->tail = load_acquire(&ring_of(source)->header->tail);
+		if (!source_peek(source))
+			continue;
+		/* The clock has been set back, and the ring would fill before it caught up. */
+		if (source->time > future)
+			source->time = 0;
+		*earliest = min_u64(*earliest, source->time);
+		live->rings[i] = live->rings[count];
+		live->rings[count++] = source;
+	}
+	return count;
+}
+
+/* Returns whether there was anything. */
+static bool drain(struct live *live, uint64_t until)
+{
+	bool has_worked = false;
+	uint64_t earliest;
+
+	for (size_t count; (count = gather(live, &earliest)) && earliest <= until &&
+			   !live->converter->out.file.has_ended;
+	     has_worked = true) {
+		sources_merge(live->converter, live->rings, count,
+			      min_u64(until, earliest + SLICE));
+		for (size_t i = 0; i < count; i++)
+			store_release(&ring_of(live->rings[i])->header->head, live->rings[i]->head);
+	}
+	return has_worked;
+}
+
+/* The writer keeps its mapping until its next call, but none of the pages. */
+static void close_ring(struct live *live, struct ring *ring)
+{
+	struct capture_header *header = ring->header;
+	struct process *process = ring->source.process;
+
+	header->is_closed = true;
+	if (ring->source.is_damaged)
+		convert_warn(live->converter, "%s: its buffer is damaged, and the rest is left out",
+			     process->interfaces.description);
+	convert_note_loss(live->converter, process,
+			  (struct capture_loss){ header->missed_calls, header->missed_bytes });
+	convert_drop_process(live->converter, process);
+	fallocate(ring->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, sizeof(*header),
+		  (off_t)ring->source.size);
+	sys_unmap(header, sizeof(*header) + ring->source.size);
+	close(ring->fd);
+	free(ring);
+}
+
+static void close_spent_rings(struct live *live)
+{
+	for (size_t i = 0; i < live->ring_count; i++) {
+		struct ring *ring = ring_of(live->rings[i]);
+		struct flock lock = { .l_type = F_WRLCK };
+
+		if (fcntl(ring->fd, F_OFD_GETLK, &lock) || lock.l_type != F_UNLCK)
+			continue;
+		ring->source.tail = load_acquire(&ring->header->tail);
+		if (source_peek(&ring->source))
+			continue;
+		close_ring(live, ring);
+		live->rings[i--] = live->rings[--live->ring_count];
+	}
+}
+
+static void run(struct live *live)
+{
+	struct converter *converter = live->converter;
+	uint64_t nap = SHORTEST_NAP, next_look = clock_now() + LOOK_INTERVAL;
+
+	while (!savefile_is_ending && !converter->out.file.has_ended) {
+		/* Before the new rings are taken, since one may have a record from before this. */
+		const uint64_t until = clock_wall() - SETTLING_TIME;
+		const bool is_look_due = clock_now() >= next_look;
+
+		if (is_look_due) {
+			targets_look(&live->targets, converter);
+			close_spent_rings(live);
+			next_look = clock_now() + LOOK_INTERVAL;
+		}
+		take_rings(live);
+		if (is_look_due && !live->targets.takes_all && !live->targets.captured &&
+		    !live->ring_count)
+			return;
+		nap = drain(live, until) ? SHORTEST_NAP : min_u64(2 * nap, LONGEST_NAP);
+		converter->time = max_u64(converter->time, until);
+		pcapng_tick(&converter->out, until);
+		if (clock_wall() - until < SETTLING_TIME + nap)
+			sys_sleep(nap);
+	}
+}
+
+static void finish(struct live *live)
+{
+	const uint64_t until = clock_wall();
+
+	targets_look(&live->targets, live->converter);
+	sys_sleep(SETTLING_TIME);
+	take_rings(live);
+	listeners_close(&live->listeners);
+	for (size_t i = 0; i < live->ring_count; i++)
+		ring_of(live->rings[i])->header->is_closed = true;
+	drain(live, until);
+	convert_finish(live->converter);
+	targets_finish(&live->targets, live->converter);
+	while (live->ring_count)
+		close_ring(live, ring_of(live->rings[--live->ring_count]));
+	while (live->caller_count)
+		close(live->callers[--live->caller_count].fd);
+	free(live->rings);
+	free(live->callers);
+}
+
+static void allow_many_descriptors(void)
+{
+	struct rlimit limit;
+
+	if (!getrlimit(RLIMIT_NOFILE, &limit))
+		setrlimit(RLIMIT_NOFILE, &(struct rlimit){ limit.rlim_max, limit.rlim_max });
+}
+
+void live_capture(struct converter *converter, const int *pids, size_t count, uint32_t ring_size)
+{
+	struct live live = { .converter = converter, .targets.listeners = &live.listeners };
+	struct capture_request *request = &live.listeners.request;
+	const int error = sys_random(request, sizeof(*request));
+
+	if (error)
+		cli_fail(EXIT_PROBLEM, "no random numbers: %s", strerror(-error));
+	request->id |= 1;
+	request->ring_size = ring_size;
+	/* A filter may look at any byte. */
+	request->snap_length = converter->out.filter ? UINT32_MAX : converter->out.snap_length;
+	allow_many_descriptors();
+	targets_choose(&live.targets, pids, count);
+	convert_start(converter);
+	if (converter->out.file.has_ended)
+		cli_exit(EXIT_PROBLEM);
+	converter->time = clock_wall();
+	targets_look(&live.targets, converter);
+	cli_warn("capturing %zu process%s", live.targets.captured,
+		 live.targets.captured == 1 ? "" : "es");
+	run(&live);
+	finish(&live);
+}
