@@ -101,6 +101,16 @@ bool subnets_contain(const struct value_list *subnets, const struct endpoint *en
 	return false;
 }
 
+bool subnets_have_group(const struct value_list *subnets)
+{
+	const struct subnet *items = subnets->items;
+
+	for (size_t i = 0; i < subnets->count; i++)
+		if (endpoint_is_multicast(&items[i].base))
+			return true;
+	return false;
+}
+
 static bool interface_subnet_contains(const struct nlmsghdr *message,
 				      const struct endpoint *endpoint)
 {

@@ -18,6 +18,8 @@ struct port_range {
 bool subnet_parse(struct subnet *subnet, const char *text, struct message *why);
 void subnet_format(const struct subnet *subnet, struct message *text);
 bool subnets_contain(const struct value_list *subnets, const struct endpoint *endpoint);
+/* Whether one of them is a range of multicast addresses. */
+bool subnets_have_group(const struct value_list *subnets);
 /* From an address of AF_INET or AF_INET6 as the kernel gives it, and its prefix length. */
 struct subnet subnet_make(int family, const void *address, unsigned int bits);
 

@@ -109,13 +109,14 @@ void config_load(void)
 	errno = saved_errno;
 }
 
-struct policy config_policy(int protocol, enum role role, const struct flow *flow)
+struct policy config_policy(int protocol, enum role role, const struct flow *flow,
+			    bool is_connected)
 {
 	for (size_t i = 0; i < config.rule_count; i++) {
 		const struct rule *rule = &config.rules[i];
 		char local[ENDPOINT_TEXT_SIZE], remote[ENDPOINT_TEXT_SIZE];
 
-		if (rule_matches(rule, protocol, role, flow)) {
+		if (rule_matches(rule, protocol, role, flow, is_connected)) {
 			log_debug("%s -> %s: matches the rule on line %u",
 				  endpoint_format(&flow->local, local),
 				  endpoint_format(&flow->remote, remote), rule->line);
@@ -125,29 +126,52 @@ struct policy config_policy(int protocol, enum role role, const struct flow *flo
 	return config.policy;
 }
 
-bool config_group_policy(enum role role, const struct flow *flow, struct policy *policy)
+static bool matches_at_some_address(const struct rule *rule, struct flow flow)
+{
+	const struct subnet *subnets = rule->when.local_address.items;
+
+	for (size_t i = 0; i < rule->when.local_address.count; i++) {
+		memcpy(flow.local.address, subnets[i].base.address, sizeof(flow.local.address));
+		if (!endpoint_is_multicast(&flow.local) &&
+		    rule_matches(rule, IPPROTO_UDP, ROLE_SERVER, &flow, false))
+			return true;
+	}
+	return false;
+}
+
+enum allowed_path config_wildcard_path(const struct flow *flow)
+{
+	for (size_t i = 0; i < config.rule_count; i++) {
+		const struct rule *rule = &config.rules[i];
+
+		if (rule->when.local_address.count
+			    ? rule->policy.path != ALLOW_KERNEL &&
+				      matches_at_some_address(rule, *flow)
+			    : rule_matches(rule, IPPROTO_UDP, ROLE_SERVER, flow, false))
+			return rule->policy.path;
+	}
+	return config.policy.path;
+}
+
+bool config_group_policy(enum role role, const struct flow *flow, bool is_connected,
+			 struct policy *policy)
 {
 	const struct endpoint *group = role == ROLE_CLIENT ? &flow->remote : &flow->local;
 
 	for (size_t i = 0; i < config.rule_count; i++) {
 		const struct rule *rule = &config.rules[i];
 
-		if (rule_matches(rule, IPPROTO_UDP, role, flow)) {
+		if (rule_matches(rule, IPPROTO_UDP, role, flow, is_connected)) {
+			const struct value_list *its_end = role == ROLE_CLIENT
+								   ? &rule->when.remote_address
+								   : &rule->when.local_address;
+
 			*policy = rule->policy;
 			return rule_asks_for_rdma(rule) &&
-			       subnets_contain(&rule->when.address, group);
+			       (subnets_contain(&rule->when.address, group) ||
+				subnets_contain(its_end, group));
 		}
 	}
-	return false;
-}
-
-static bool has_group(const struct value_list *subnets)
-{
-	const struct subnet *items = subnets->items;
-
-	for (size_t i = 0; i < subnets->count; i++)
-		if (endpoint_is_multicast(&items[i].base))
-			return true;
 	return false;
 }
 
@@ -155,11 +179,14 @@ bool config_has_groups_at(const struct endpoint *local, bool only_rdma)
 {
 	for (size_t i = 0; i < config.rule_count; i++) {
 		const struct rule *rule = &config.rules[i];
+		const bool names_group = subnets_have_group(&rule->when.address) ||
+					 subnets_have_group(&rule->when.local_address);
 
 		if (rule->is_for_this_program &&
-		    ((rule_asks_for_rdma(rule) && has_group(&rule->when.address)) ||
+		    ((rule_asks_for_rdma(rule) && names_group) ||
 		     (!only_rdma && !rule->policy.mirror)) &&
-		    (!rule->when.port.count || ports_contain(&rule->when.port, local)))
+		    (!rule->when.port.count || ports_contain(&rule->when.port, local)) &&
+		    (!rule->when.local_port.count || ports_contain(&rule->when.local_port, local)))
 			return true;
 	}
 	return false;

@@ -61,6 +61,7 @@ struct config {
 	struct rule *rules;
 	size_t rule_count;
 	bool rules_set_polling; /* one of them has a kernel_spin of its own */
+	bool rules_name_local_address;
 };
 
 /* Written once, by config_load(). */
@@ -70,14 +71,21 @@ extern struct config config;
 void config_load(void);
 
 /* The first matching rule, laid over config.policy. Takes no lock and does not allocate. */
-struct policy config_policy(int protocol, enum role role, const struct flow *flow);
+struct policy config_policy(int protocol, enum role role, const struct flow *flow,
+			    bool is_connected);
+/*
+ * For a UDP receiver on the wildcard address, which does not know where a flow was sent: the first
+ * fast path that a rule gives it at some local_address, or else the path that it has at any.
+ */
+enum allowed_path config_wildcard_path(const struct flow *flow);
 
 /*
  * Whether a rule sends a multicast group over RDMA: the first that matches must name the group's
  * address and give path = "rdma" itself. The group is the flow's remote end for a client and its
  * local end for a server.
  */
-bool config_group_policy(enum role role, const struct flow *flow, struct policy *policy);
+bool config_group_policy(enum role role, const struct flow *flow, bool is_connected,
+			 struct policy *policy);
 /*
  * Whether such a rule could apply to a group that a socket on this port joins; or unless
  * `only_rdma`, one with mirror = false.

@@ -65,6 +65,13 @@ bool rule_asks_for_rdma(const struct rule *rule)
 	       gives_field(rule, offsetof(struct rule, policy.path));
 }
 
+static bool end_matches(const struct value_list *subnets, const struct value_list *ports,
+			const struct endpoint *end)
+{
+	return (!subnets->count || subnets_contain(subnets, end)) &&
+	       (!ports->count || ports_contain(ports, end));
+}
+
 static bool address_matches(const struct value_list *subnets, const struct flow *flow)
 {
 	return !subnets->count || subnets_contain(subnets, &flow->remote) ||
@@ -77,7 +84,8 @@ static bool port_matches(const struct value_list *ports, enum role role, const s
 	       (role != ROLE_CLIENT && ports_contain(ports, &flow->local));
 }
 
-bool rule_matches(const struct rule *rule, int protocol, enum role role, const struct flow *flow)
+bool rule_matches(const struct rule *rule, int protocol, enum role role, const struct flow *flow,
+		  bool is_connected)
 {
 	const enum rule_protocol kind = protocol == IPPROTO_UDP ? RULE_UDP : RULE_TCP;
 
@@ -85,5 +93,9 @@ bool rule_matches(const struct rule *rule, int protocol, enum role role, const s
 	       (rule->when.role == ROLE_UNKNOWN || rule->when.role == role) &&
 	       (rule->when.protocol == RULE_ANY_PROTOCOL || rule->when.protocol == kind) &&
 	       address_matches(&rule->when.address, flow) &&
-	       port_matches(&rule->when.port, role, flow);
+	       port_matches(&rule->when.port, role, flow) &&
+	       end_matches(&rule->when.local_address, &rule->when.local_port, &flow->local) &&
+	       end_matches(&rule->when.remote_address, &rule->when.remote_port, &flow->remote) &&
+	       (rule->when.connected == is_connected ||
+		!gives_field(rule, offsetof(struct rule, when.connected)));
 }

@@ -23,7 +23,16 @@ enum rule_protocol {
 	X(when, address, SUBNETS, .help = "The address of either end.")                           \
 	X(when, port, PORTS,                                                                      \
 	  .help = "The server's port, so that one rule serves both ends. Where the role is not "  \
-		  "known, the port of either end.")
+		  "known, the port of either end.")                                               \
+	X(when, local_address, SUBNETS,                                                           \
+	  .help = "The address of this end. For a member of a multicast group, the group.")       \
+	X(when, local_port, PORTS, .help = "The port of this end.")                               \
+	X(when, remote_address, SUBNETS,                                                          \
+	  .help = "The address of the other end. For a sender to a multicast group, the group.")  \
+	X(when, remote_port, PORTS, .help = "The port of the other end.")                         \
+	X(when, connected, FLAG,                                                                  \
+	  .help = "Whether the socket has one fixed peer: always for TCP, and for UDP after "     \
+		  "connect.")
 
 #define RULE_ONLY_OPTIONS(X)                                                                 \
 	X(policy, mirror, FLAG,                                                              \
@@ -34,6 +43,8 @@ struct rule {
 	/* An empty list, like "any", matches every socket. */
 	struct {
 		struct value_list program, address, port;
+		struct value_list local_address, local_port, remote_address, remote_port;
+		bool connected; /* counts only if it is given */
 		enum role role;
 		enum rule_protocol protocol;
 	} when;
@@ -59,4 +70,5 @@ void rule_complete(struct rule *rule, const struct policy *general);
 void rule_free(struct rule *rule);
 /* Whether the rule itself says path = "rdma". */
 bool rule_asks_for_rdma(const struct rule *rule);
-bool rule_matches(const struct rule *rule, int protocol, enum role role, const struct flow *flow);
+bool rule_matches(const struct rule *rule, int protocol, enum role role, const struct flow *flow,
+		  bool is_connected);

@@ -130,6 +130,7 @@ void settings_finish(struct settings *settings)
 		rule_complete(&values->rules[i], &values->policy);
 		values->rules_set_polling |=
 			values->rules[i].policy.kernel_spin != values->policy.kernel_spin;
+		values->rules_name_local_address |= values->rules[i].when.local_address.count != 0;
 	}
 	if (values->rdma.key_file)
 		read_key(settings);

@@ -75,7 +75,8 @@ static void find_kernel_spin(struct stream *stream)
 			    sizeof(struct sockaddr_in))) ||
 	    !endpoint_from_sockaddr(&flow.remote, (const struct sockaddr *)&peer, size))
 		return;
-	stream->policy.kernel_spin = config_policy(IPPROTO_TCP, stream->role, &flow).kernel_spin;
+	stream->policy.kernel_spin =
+		config_policy(IPPROTO_TCP, stream->role, &flow, true).kernel_spin;
 }
 
 bool stream_start(struct stream *stream, enum role role)

@@ -150,7 +150,8 @@ static enum reason make_offer(struct stream *stream)
 	     state != STATE_CLOSE_WAIT) ||
 	    flow_of_socket(&request.flow, request.fd))
 		return REASON_SHUTDOWN;
-	stream->policy = request.policy = config_policy(IPPROTO_TCP, stream->role, &request.flow);
+	stream->policy = request.policy =
+		config_policy(IPPROTO_TCP, stream->role, &request.flow, true);
 	reason = stream->policy.path == ALLOW_KERNEL ? REASON_RULE
 						     : blockers_reason(read_options(stream));
 	/* Most peers never answer, so a socket is vetted with its link, unless it failed before. */

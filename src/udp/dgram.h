@@ -128,6 +128,8 @@ struct dgram_receiver {
 
 	/* The rest needs the sink lock. */
 	struct flow flow;
+	/* The last that a sender asked to move, which tells a wildcard its local address. */
+	struct flow claim;
 	int device;
 	uint64_t cookie;
 	enum reason refusal; /* of unicast senders */

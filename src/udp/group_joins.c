@@ -17,7 +17,7 @@ void group_report_silence(const struct dgram *dgram, struct group *group, enum r
 	if (reason == group->reported || !group_find_flow(dgram, group, &flow))
 		return;
 	group->reported = reason;
-	if (reason && config_group_policy(ROLE_SERVER, &flow, &policy) && !policy.mirror)
+	if (reason && dgram_group_policy(dgram, ROLE_SERVER, &flow, &policy) && !policy.mirror)
 		log_write(LOG_LEVEL_ERROR,
 			  "fd %d cannot hear the group %s, whose rule has mirror = false: %s (%s)",
 			  dgram_fd(dgram), endpoint_format(&flow.local, text), reason_name(reason),
@@ -69,7 +69,7 @@ static bool join(struct dgram *dgram, struct group *group)
 
 	if (!group_find_flow(dgram, group, &flow))
 		return true;
-	over_fabric = config_group_policy(ROLE_SERVER, &flow, &policy);
+	over_fabric = dgram_group_policy(dgram, ROLE_SERVER, &flow, &policy);
 	dgram_note_policy(dgram, &policy);
 	if (!over_fabric)
 		return true;

@@ -300,7 +300,7 @@ static bool show_presence(const struct dgram *dgram, struct group *group)
 
 	if (group->is_shown || !group_find_flow(dgram, group, &flow) || process_is_sandboxed)
 		return true;
-	group->is_shown = config_group_policy(ROLE_SERVER, &flow, &policy) || policy.mirror;
+	group->is_shown = dgram_group_policy(dgram, ROLE_SERVER, &flow, &policy) || policy.mirror;
 	if (!group->is_shown)
 		group->presence =
 			transport_find(false)->show_presence(&flow.local, dgram->options.cookie);
@@ -354,7 +354,7 @@ void groups_refuse(struct dgram *dgram, enum reason reason)
 
 	for (size_t i = 0; groups && i < groups->count; i++) {
 		if (group_find_flow(dgram, &groups->items[i], &flow)) {
-			const struct policy policy = config_policy(IPPROTO_UDP, ROLE_SERVER, &flow);
+			const struct policy policy = dgram_policy(dgram, ROLE_SERVER, &flow);
 
 			dgram_refuse(dgram, reason, &flow, &policy);
 		}

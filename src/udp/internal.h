@@ -47,6 +47,19 @@ static inline void dgram_progress(const struct dgram *dgram)
 	}
 }
 
+/* These two need a direction's lock, which keeps the options as they are. */
+static inline struct policy dgram_policy(const struct dgram *dgram, enum role role,
+					 const struct flow *flow)
+{
+	return config_policy(IPPROTO_UDP, role, flow, dgram->options.flow.remote.port != 0);
+}
+
+static inline bool dgram_group_policy(const struct dgram *dgram, enum role role,
+				      const struct flow *flow, struct policy *policy)
+{
+	return config_group_policy(role, flow, dgram->options.flow.remote.port != 0, policy);
+}
+
 /* life.c */
 /* With both locks: a rule for a group or a sender that it hears decides how the socket waits. */
 void dgram_note_policy(struct dgram *dgram, const struct policy *policy);

@@ -70,7 +70,8 @@ static void find_kernel_spin(struct dgram *dgram, const struct endpoint *remote)
 	if (endpoint_of_socket(&flow.local, dgram_fd(dgram), SYS_getsockname))
 		return;
 	for (enum role role = remote ? ROLE_CLIENT : ROLE_SERVER; role <= ROLE_SERVER; role++) {
-		const struct policy policy = config_policy(IPPROTO_UDP, role, &flow);
+		const struct policy policy =
+			config_policy(IPPROTO_UDP, role, &flow, flow.remote.port != 0);
 
 		dgram_note_policy(dgram, &policy);
 	}

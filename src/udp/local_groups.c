@@ -134,7 +134,7 @@ static void weigh_sample(struct dgram *dgram, uint64_t now)
 		return;
 	}
 	/* That is RDMA's, even from this host. */
-	if (config_group_policy(ROLE_SERVER, flow, &policy))
+	if (dgram_group_policy(dgram, ROLE_SERVER, flow, &policy))
 		return;
 	if (policy.path == ALLOW_KERNEL)
 		reason = REASON_RULE;

@@ -112,7 +112,8 @@ static enum reason plan_group(const struct dgram *dgram, struct route *route,
 	const int *option = dgram->options.value;
 	const bool ipv4 = endpoint_is_ipv4(&route->flow.remote);
 	const bool loops = option[ipv4 ? DGRAM_GROUP_LOOP : DGRAM_GROUP_LOOP6];
-	const bool over_fabric = config_group_policy(ROLE_CLIENT, &route->flow, &route->policy);
+	const bool over_fabric =
+		dgram_group_policy(dgram, ROLE_CLIENT, &route->flow, &route->policy);
 
 	request->hop_limit = (uint8_t)option[ipv4 ? DGRAM_GROUP_HOPS : DGRAM_GROUP_HOPS6];
 	request->may_omit_copy = !route->policy.mirror;
@@ -127,11 +128,12 @@ static enum reason plan_group(const struct dgram *dgram, struct route *route,
 	return request->hop_limit ? eligibility_of_devices() : REASON_MULTICAST;
 }
 
-static enum reason plan_unicast(struct route *route, const struct hop *hop)
+static enum reason plan_unicast(const struct dgram *dgram, struct route *route,
+				const struct hop *hop)
 {
 	if (hop->kind == HOP_MANY)
 		return REASON_MULTICAST;
-	route->policy = config_policy(IPPROTO_UDP, ROLE_CLIENT, &route->flow);
+	route->policy = dgram_policy(dgram, ROLE_CLIENT, &route->flow);
 	return dgram_choose_transport(&route->policy, &route->flow.remote, hop->kind == HOP_LOCAL,
 				      &route->transport);
 }
@@ -177,7 +179,7 @@ enum reason route_look_up(struct dgram *dgram, struct route *route)
 	enum reason reason;
 
 	route->flow.local = options->flow.local;
-	route->policy = config_policy(IPPROTO_UDP, ROLE_CLIENT, &route->flow);
+	route->policy = dgram_policy(dgram, ROLE_CLIENT, &route->flow);
 	/* Its first send binds it. */
 	if (!route->flow.local.port) {
 		dgram_want_upkeep(dgram);
@@ -191,7 +193,7 @@ enum reason route_look_up(struct dgram *dgram, struct route *route)
 	route->flow.local = hop.source;
 	route->interface = hop.interface;
 	route->policy = config.policy;
-	reason = is_group ? plan_group(dgram, route, &request) : plan_unicast(route, &hop);
+	reason = is_group ? plan_group(dgram, route, &request) : plan_unicast(dgram, route, &hop);
 	if (!reason)
 		reason = eligibility_vet(&dgram->eligibility, NULL);
 	if (reason)

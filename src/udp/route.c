@@ -236,7 +236,7 @@ void route_note_blockers(struct dgram *dgram, struct route *route)
 	if (route->reason == reason)
 		return;
 	route->flow.local = dgram->options.flow.local;
-	route->policy = config_policy(IPPROTO_UDP, ROLE_CLIENT, &route->flow);
+	route->policy = dgram_policy(dgram, ROLE_CLIENT, &route->flow);
 	set_reason(dgram, route, reason);
 	route->failed = reason_fails(reason, &route->policy);
 }

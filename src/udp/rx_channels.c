@@ -100,7 +100,7 @@ void rx_channels_consider(struct dgram *dgram, const struct endpoint *source, ui
 {
 	struct dgram_receiver *receiver = &dgram->receiver;
 	const struct flow flow = { dgram->options.flow.local, *source };
-	const struct policy policy = config_policy(IPPROTO_UDP, ROLE_SERVER, &flow);
+	struct policy policy = dgram_policy(dgram, ROLE_SERVER, &flow);
 	enum reason reason = receiver->refusal;
 	enum rx_channel_kind kind;
 	const struct transport *transport = NULL;
@@ -113,6 +113,10 @@ void rx_channels_consider(struct dgram *dgram, const struct endpoint *source, ui
 		dgram_refuse(dgram, reason, &flow, &policy);
 		return;
 	}
+	/* It listens if any of its addresses may go fast. Each sender is judged by the one it uses.
+	 */
+	if (policy.path == ALLOW_KERNEL && endpoint_is_wildcard(&flow.local))
+		policy.path = config_wildcard_path(&flow);
 	if (!reason)
 		reason = dgram_choose_transport(&policy, source, interface_of_address(source),
 						&transport);
@@ -132,6 +136,26 @@ void rx_channels_consider(struct dgram *dgram, const struct endpoint *source, ui
 	lock_take(&dgram->sink_lock);
 	receiver->managed_until = now + MANAGED_GRACE;
 	lock_drop(&dgram->sink_lock);
+}
+
+static void follow_claim(struct dgram *dgram)
+{
+	struct dgram_receiver *receiver = &dgram->receiver;
+	struct policy policy;
+	struct flow flow;
+
+	lock_take(&dgram->sink_lock);
+	flow = receiver->claim;
+	receiver->claim.local.port = 0;
+	lock_drop(&dgram->sink_lock);
+	if (!flow.local.port)
+		return;
+	policy = dgram_policy(dgram, ROLE_SERVER, &flow);
+	dgram_note_policy(dgram, &policy);
+	if (policy.path == ALLOW_KERNEL)
+		dgram_set_reason(dgram, REASON_RULE, &flow, &policy);
+	else
+		receiver->spin = policy.spin;
 }
 
 static void check_rx(struct dgram *dgram, enum rx_channel_kind kind, uint64_t now)
@@ -251,6 +275,8 @@ void rx_channels_review(struct dgram *dgram, uint64_t now)
 	check_rx(dgram, CHANNEL_LOCAL, now);
 	check_rx(dgram, CHANNEL_FABRIC, now);
 	follow_home(dgram);
+	if (config.rules_name_local_address)
+		follow_claim(dgram);
 	/* A reader that waits where Shunt cannot see it would sleep through a fast datagram. */
 	if (receiver->candidate.port &&
 	    (receiver->refusal || pollable_wait_is_known(&dgram->pollable)) &&

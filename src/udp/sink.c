@@ -129,9 +129,24 @@ bool sink_set_refusal(struct dgram *dgram, enum reason refusal)
 	return moved;
 }
 
-static enum reason check_policy(const struct flow *flow, bool *over_fabric)
+static struct policy policy_of_claim(struct dgram *dgram, const struct flow *flow)
 {
-	const struct policy policy = config_policy(IPPROTO_UDP, ROLE_SERVER, flow);
+	struct dgram_receiver *receiver = &dgram->receiver;
+	bool is_connected;
+
+	lock_take(&dgram->sink_lock);
+	is_connected = receiver->flow.remote.port != 0;
+	if (config.rules_name_local_address && endpoint_is_wildcard(&receiver->flow.local)) {
+		receiver->claim = *flow;
+		dgram_want_upkeep(dgram);
+	}
+	lock_drop(&dgram->sink_lock);
+	return config_policy(IPPROTO_UDP, ROLE_SERVER, flow, is_connected);
+}
+
+static enum reason check_policy(struct dgram *dgram, const struct flow *flow, bool *over_fabric)
+{
+	const struct policy policy = policy_of_claim(dgram, flow);
 	const struct transport *transport;
 	const enum reason reason = dgram_choose_transport(
 		&policy, &flow->remote, interface_of_address(&flow->remote), &transport);
@@ -172,7 +187,7 @@ static enum reason admits(struct sink *sink, const struct flow *flow)
 	struct dgram *dgram = dgram_of(sink);
 	struct owner owner = { 0 };
 	bool over_fabric;
-	enum reason reason = check_policy(flow, &over_fabric);
+	enum reason reason = check_policy(dgram, flow, &over_fabric);
 	const int error = reason ? 0
 				 : owner_find_receiver(&owner, &flow->remote, &flow->local,
 						       interface_of_address(&flow->local));

@@ -6,3 +6,8 @@ tests_unit_SOURCES += \
 tests_commands_SOURCES += \
 	tests/config/effects.cc \
 	tests/config/file.cc
+
+check_PROGRAMS += tests/cli/flow
+tests_cli_flow_CPPFLAGS = $(TEST_CPPFLAGS)
+tests_cli_flow_LDADD = tests/libharness.a
+tests_cli_flow_SOURCES = tests/config/flow.c

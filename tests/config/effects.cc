@@ -34,6 +34,75 @@ TEST_F(Effect, ARuleForTheServersPortServesTheServerToo)
 	EXPECT_EQ(ok("serve -c x.conf; hold -- settle; connection $server .reason"), "rule\n");
 }
 
+/* What becomes of a flow under these settings; tests/config/flow.c has the words. */
+std::string flow_under(const std::string &settings, const std::string &flow)
+{
+	return "echo '" + settings + "' >x.conf; shunt run -c x.conf flow " + flow;
+}
+
+TEST_F(Effect, AConditionOnOneEndIgnoresTheOther)
+{
+	const char *const cases[][2] = {
+		{ "role = client; remote_address = 127.0.0.3", "sender\n" },
+		{ "role = client; remote_address = 127.0.0.2", "shm\n" },
+		{ "role = client; local_address = 127.0.0.2", "sender\n" },
+		{ "role = client; local_address = 127.0.0.3", "shm\n" },
+		{ "role = server; local_address = 127.0.0.3", "receiver\n" },
+		{ "role = server; local_address = 127.0.0.2", "shm\n" },
+		{ "role = server; remote_address = 127.0.0.2", "receiver\n" },
+		{ "local_port = 6000", "sender\n" },
+		{ "remote_port = 6000", "receiver\n" },
+		{ "local_port = 6000; remote_port = 6000", "shm\n" },
+	};
+
+	for (const std::string kind : { "tcp", "udp" })
+		for (const auto &[conditions, result] : cases)
+			EXPECT_EQ(ok(flow_under(std::string("rules = { ") + conditions +
+							"; path = kernel }",
+						kind + " 127.0.0.2:6000 127.0.0.3:7000")),
+				  result)
+				<< kind << ": " << conditions;
+}
+
+TEST_F(Effect, AReceiverOnTheWildcardIsJudgedByTheAddressThatWasSentTo)
+{
+	const std::string deny = "rules = { local_address = 127.0.0.3; path = kernel }";
+	const std::string allow = "path = kernel; rules = ({ role = client; path = auto },"
+				  "{ local_address = 127.0.0.3; path = auto })";
+
+	for (const std::string start : { "tcp 127.0.0.2:0 ", "udp 127.0.0.2:0 " }) {
+		EXPECT_EQ(ok(flow_under(deny, start + "127.0.0.3:7000 0.0.0.0")), "receiver\n");
+		EXPECT_EQ(ok(flow_under(deny, start + "127.0.0.4:7000 0.0.0.0")), "shm\n");
+		EXPECT_EQ(ok(flow_under(allow, start + "127.0.0.3:7000 0.0.0.0")), "shm\n");
+		EXPECT_EQ(ok(flow_under(allow, start + "127.0.0.4:7000 0.0.0.0")), "receiver\n");
+	}
+}
+
+TEST_F(Effect, ConnectedTellsUdpSocketsApart)
+{
+	const std::string rule = "rules = { connected = true; path = kernel }";
+	const std::string ends = " 127.0.0.2:6000 127.0.0.3:7000";
+
+	EXPECT_EQ(ok(flow_under(rule, "udp" + ends)), "shm\n");
+	EXPECT_EQ(ok(flow_under(rule, "connected" + ends)), "sender\n");
+	EXPECT_EQ(ok(flow_under(rule, "replies" + ends)), "receiver\n");
+}
+
+TEST_F(Effect, AGroupIsItsSendersRemoteAddressAndItsMembersLocalOne)
+{
+	const std::string feed = "udp 127.0.0.1:0 239.1.0.1:7000 0.0.0.0";
+
+	EXPECT_EQ(ok(flow_under("rules = { remote_address = 239.1.0.0/16; path = kernel }", feed)),
+		  "sender\n");
+	EXPECT_EQ(ok(flow_under("rules = { local_address = 239.1.0.0/16; path = kernel }", feed)),
+		  "receiver\n");
+	/* Both ends go for RDMA, which is not set up. */
+	EXPECT_EQ(ok(flow_under("rules = ({ local_address = 239.1.0.0/16; path = rdma },"
+				"{ remote_address = 239.1.0.0/16; path = rdma })",
+				feed)),
+		  "not_rdma_peer/not_rdma_peer\n");
+}
+
 TEST_F(Effect, SpinDecidesWhetherAWaitSleeps)
 {
 	write("x.conf", "profile = efficient; rules = ({ port = 7000; spin = forever; });");

@@ -42,7 +42,7 @@ static struct policy policy_for(int protocol, enum role role)
 	const struct flow flow = { role == ROLE_SERVER ? server : client,
 				   role == ROLE_SERVER ? client : server };
 
-	return config_policy(protocol, role, &flow);
+	return config_policy(protocol, role, &flow, protocol == IPPROTO_TCP);
 }
 
 /* A letter for each view of that connection which the conditions match. */
@@ -77,6 +77,15 @@ TEST_IN_C(Rules, MatchEachCondition)
 	check_matches("address = 10.0.0.0/31", "?csu");
 	check_matches("address = [10.0.0.2/31, 10.10.0.0/15, ::/0]", "");
 	check_matches("address = ::ffff:10.8.0.0/111", "?csu");
+	check_matches("local_address = 10.0.0.1", "?cu");
+	check_matches("local_address = 10.9.0.0/16", "s");
+	check_matches("remote_address = 10.9.0.2", "?cu");
+	check_matches("remote_address = [10.0.0.1, ::/0]", "s");
+	check_matches("local_port = 80", "s");
+	check_matches("remote_port = 79-81", "?cu");
+	check_matches("local_address = 10.0.0.1; remote_address = 10.0.0.1", "");
+	check_matches("connected = true", "?cs");
+	check_matches("connected = false", "u");
 	check_matches("role = server; port = 80; address = 11.0.0.0/8", "");
 	check_matches("program = [other, u?i*]", "?csu");
 	check_matches("program = uni", "");

@@ -8,8 +8,12 @@
 
 static bool has_conditions(const struct rule *rule)
 {
-	return rule->when.program.count || rule->when.address.count || rule->when.port.count ||
-	       rule->when.role != ROLE_UNKNOWN || rule->when.protocol != RULE_ANY_PROTOCOL;
+	/* A role or a protocol may be given as "any". */
+	option_for_each(option, rule_options)
+		if (rule_option_is_condition(option) && rule_gives(rule, option) &&
+		    option->kind != OPTION_CHOICE)
+			return true;
+	return rule->when.role != ROLE_UNKNOWN || rule->when.protocol != RULE_ANY_PROTOCOL;
 }
 
 static void warn_of_dead_rules(const struct settings *settings)
