@@ -6,7 +6,7 @@
 #include "config/tidy.h"
 
 /* What editors and word processors put in place of plain characters. */
-static const struct {
+static const struct replacement {
 	const char *from, *to;
 } replacements[] = {
 	{ "\r\r\n", "\n" },	  { "\r\n", "\n" },	   { "\r", "\n" },
@@ -32,19 +32,30 @@ static size_t from_utf16(char *out, size_t room, const char *in, size_t size)
 	return (size_t)(end - out);
 }
 
+static const struct replacement *find_replacement(const char *in)
+{
+	for (size_t i = 0; (*in < ' ' || *in > '~') && i < ARRAY_SIZE(replacements); i++)
+		if (strncmp(in, replacements[i].from, strlen(replacements[i].from)) == 0)
+			return &replacements[i];
+	return NULL;
+}
+
+bool tidy_replaces(const char *character)
+{
+	return find_replacement(character) != NULL;
+}
+
 /* Returns how much of `in` it took. The result is never longer. */
 static size_t put_plain(char **out, const char *in)
 {
-	for (size_t i = 0; (*in < ' ' || *in > '~') && i < ARRAY_SIZE(replacements); i++) {
-		const size_t length = strlen(replacements[i].from);
+	const struct replacement *replacement = find_replacement(in);
 
-		if (strncmp(in, replacements[i].from, length) == 0) {
-			*out = mempcpy(*out, replacements[i].to, strlen(replacements[i].to));
-			return length;
-		}
+	if (!replacement) {
+		*(*out)++ = *in;
+		return 1;
 	}
-	*(*out)++ = *in;
-	return 1;
+	*out = mempcpy(*out, replacement->to, strlen(replacement->to));
+	return strlen(replacement->from);
 }
 
 char *tidy_encoding(const char *text, size_t size, struct message *why)

@@ -27,3 +27,5 @@ bool tidy_text(struct tidied *result, const char *text, size_t size);
  * malloc. NULL if it is not text.
  */
 char *tidy_encoding(const char *text, size_t size, struct message *why);
+/* Whether that would change the character, which a string must then have as an escape. */
+bool tidy_replaces(const char *character);

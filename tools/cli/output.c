@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "cli.h"
+#include "config/tidy.h"
 
 #define LINE_WIDTH 80
 #define REPLACEMENT_CHARACTER "\xef\xbf\xbd"
@@ -75,7 +76,8 @@ static void print_escaped(FILE *stream, const char *text, enum syntax syntax)
 	while (*text) {
 		uint32_t code;
 		const size_t length = decode(text, &code);
-		const bool printable = length && !is_control(code);
+		const bool printable = length && !is_control(code) &&
+				       !(syntax == SYNTAX_CONFIG && tidy_replaces(text));
 
 		if (*quote && (*text == '"' || *text == '\\'))
 			fprintf(stream, "\\%c", *text);
