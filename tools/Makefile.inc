@@ -12,7 +12,6 @@ shunt_SOURCES = \
 	tools/cli/doctor_rdma.c \
 	tools/cli/fabric.c \
 	tools/cli/figures.c tools/cli/figures.h \
-	tools/cli/import.c tools/cli/import.h \
 	tools/cli/kernel.c tools/cli/kernel.h \
 	tools/cli/keygen.c \
 	tools/cli/library.c \
@@ -31,6 +30,7 @@ shunt_SOURCES = \
 	tools/cli/toggle.c
 include tools/cli/bench/Makefile.inc
 include tools/cli/conformance/Makefile.inc
+include tools/cli/import/Makefile.inc
 
 # For tools/compare.
 noinst_PROGRAMS = tabulate
@@ -41,8 +41,10 @@ tabulate_SOURCES = tools/tabulate/chart.c tools/tabulate/line.h tools/tabulate/m
 # Installed as an example, so that an installation never replaces a host's settings.
 dist_pkgdata_DATA = config/shunt.conf
 
-# Both files are made from the option table, and a test checks that they are current.
+# These are made from the tables of options and of VMA's variables. A test checks that they are current.
 update-docs: shunt$(EXEEXT)
 	./shunt config sample >$(top_srcdir)/config/shunt.conf
 	./shunt config reference >$(top_srcdir)/docs/options.md
+	./shunt config reference vma | sed -i -e '/^<!-- Made from/r /dev/stdin' \
+		-e '/^<!-- Made from/,/^$$/{/^|/d}' $(top_srcdir)/docs/vma.md
 .PHONY: update-docs

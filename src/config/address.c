@@ -82,7 +82,7 @@ void subnet_format(const struct subnet *subnet, struct message *text)
 		message_add(text, "/%d", subnet->bits - skipped);
 }
 
-static bool subnet_contains(const struct subnet *subnet, const struct endpoint *endpoint)
+bool subnet_contains(const struct subnet *subnet, const struct endpoint *endpoint)
 {
 	struct endpoint masked = *endpoint;
 

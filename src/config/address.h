@@ -17,6 +17,7 @@ struct port_range {
 /* An address, or address/bits. IPv4 subnets hold only IPv4 addresses, and IPv6 ones only IPv6. */
 bool subnet_parse(struct subnet *subnet, const char *text, struct message *why);
 void subnet_format(const struct subnet *subnet, struct message *text);
+bool subnet_contains(const struct subnet *subnet, const struct endpoint *endpoint);
 bool subnets_contain(const struct value_list *subnets, const struct endpoint *endpoint);
 /* Whether one of them is a range of multicast addresses. */
 bool subnets_have_group(const struct value_list *subnets);

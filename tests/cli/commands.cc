@@ -1,4 +1,4 @@
-/* What all commands share, shunt run, keygen and config import. */
+/* What all commands share, shunt run and keygen. */
 #include "cli/shell.h"
 
 namespace
@@ -7,7 +7,6 @@ namespace
 using Commands = Shell;
 using Launch = Shell;
 using Keygen = Shell;
-using Import = Shell;
 
 TEST_F(Commands, EachHasHelp)
 {
@@ -210,72 +209,6 @@ TEST_F(Keygen, AKeyThatOthersCanReadOrThatIsDamagedIsRefused)
 			{ "not a key of 64 hexadecimal digits" }));
 	EXPECT_TRUE(has(fails(2, "SHUNT_RDMA_KEY_FILE=absent shunt config check"),
 			{ "SHUNT_RDMA_KEY_FILE: ", "No such file" }));
-}
-
-constexpr char vma[] = R"(# a comment
-use os udp_connect *:53
-application-id feed* *
-use vma tcp_client 192.168.1.0/24:*:*:*
-use vma udp_receiver 239.1.0.0/16:5000-5010  # prices
-application-id a"b,c *
-use os tcp_server 0.0.0.0:5001
-use os udp_sender [2001:db8::1]:9
-)";
-
-TEST_F(Import, TurnsStatementsIntoRules)
-{
-	write("libvma.conf", vma);
-	EXPECT_TRUE(
-		has(ok("VMA_SPEC=latency shunt config import libvma.conf >x.conf; values x.conf"),
-		    { "profile = \"latency\";", R"(rules = (
-  { role = "client"; protocol = "udp"; port = 53; path = "kernel"; },
-  { program = "feed*"; role = "client"; protocol = "tcp"; address = "192.168.1.0/24"; path = "auto"; },
-  { program = "feed*"; role = "server"; protocol = "udp"; address = "239.1.0.0/16"; port = "5000-5010"; path = "rdma"; },
-  { program = "a\"b?c"; role = "server"; protocol = "tcp"; port = 5001; path = "kernel"; },
-  { program = "a\"b?c"; role = "client"; protocol = "udp"; address = "2001:db8::1"; port = 9; path = "kernel"; }
-);)" }));
-}
-
-TEST_F(Import, ReadsFilesAsPeopleSaveThem)
-{
-	write("libvma.conf", vma);
-	const std::string expected = ok("shunt config import libvma.conf");
-
-	EXPECT_EQ(
-		ok(R"(sed -i 's/^use [^ ]* [^ ]*/\U&/; s/ /\t /g; s/$/\r/; 1s/^/\xef\xbb\xbf/' libvma.conf
-		     truncate -s -2 libvma.conf; shunt config import libvma.conf)"),
-		expected);
-}
-
-TEST_F(Import, ListsWhatHasNoEquivalent)
-{
-	write("libvma.conf", "daemon /tmp/vma\nlog min-level 9\nuse os tcp_client *:80:10.0.0.1:*\n"
-			     "application-id * B1\nuse os tcp_server *:1\n");
-	const Output output = run("VMA_SPEC=29west VMA_MTU=$'1\\npath=shm' shunt config import "
-				  "libvma.conf | tee x.conf");
-
-	EXPECT_EQ(output.status, 0);
-	EXPECT_TRUE(has(output.err, { "6 settings have no equivalent" }));
-	EXPECT_TRUE(has(output.out,
-			{ "line 1: daemon", "line 2: log", "line 3: use os", "line 5: use os" }));
-	EXPECT_TRUE(has(output.out, { "VMA_SPEC=29west" }));
-	EXPECT_EQ(ok("values x.conf"), ok("values"));
-	EXPECT_TRUE(has(run("VMA_APPLICATION_ID=B1 shunt config import libvma.conf").out,
-			{ "port = 1;" }));
-}
-
-TEST_F(Import, NamesTheLineOfAMistake)
-{
-	write("libvma.conf",
-	      "use os tcp_sever *:1\nuse os tcp_server 1.2.3:1\nuse os tcp_server *:0\n"
-	      "use os tcp_server *\nuse kernel tcp_server *:1\nuse os\nusee\nuse os tcp_server "
-	      "*:\n");
-	EXPECT_TRUE(has(fails(2, "shunt config import libvma.conf"),
-			{ ":1: unknown role", "\"tcp_server\"", ":2: \"1.2.3\" is not an address",
-			  ":3: \"0\" is not a port", ":4: expected ADDRESS:PORTS",
-			  ":5: unknown transport", ":6: expected use", ":7: unknown statement",
-			  ":8: the port is missing" }));
-	EXPECT_TRUE(has(fails(2, "shunt config import ."), { "folder" }));
 }
 
 } /* namespace */

@@ -10,4 +10,4 @@ tests_commands_SOURCES += \
 check_PROGRAMS += tests/cli/flow
 tests_cli_flow_CPPFLAGS = $(TEST_CPPFLAGS)
 tests_cli_flow_LDADD = tests/libharness.a
-tests_cli_flow_SOURCES = tests/config/flow.c
+tests_cli_flow_SOURCES = tests/cli/flow.c

@@ -34,7 +34,7 @@ TEST_F(Effect, ARuleForTheServersPortServesTheServerToo)
 	EXPECT_EQ(ok("serve -c x.conf; hold -- settle; connection $server .reason"), "rule\n");
 }
 
-/* What becomes of a flow under these settings; tests/config/flow.c has the words. */
+/* What becomes of a flow under these settings; tests/cli/flow.c has the words. */
 std::string flow_under(const std::string &settings, const std::string &flow)
 {
 	return "echo '" + settings + "' >x.conf; shunt run -c x.conf flow " + flow;
@@ -101,6 +101,15 @@ TEST_F(Effect, AGroupIsItsSendersRemoteAddressAndItsMembersLocalOne)
 				"{ remote_address = 239.1.0.0/16; path = rdma })",
 				feed)),
 		  "not_rdma_peer/not_rdma_peer\n");
+}
+
+TEST_F(Effect, PathShmSinglesOutAGroupForSharedMemory)
+{
+	for (const std::string general : { "kernel", "rdma" })
+		EXPECT_EQ(ok(flow_under("path = " + general +
+						"; rules = { address = 239.1.0.1; path = shm }",
+					"udp 127.0.0.1:0 239.1.0.1:7000 0.0.0.0")),
+			  "shm\n");
 }
 
 TEST_F(Effect, SpinDecidesWhetherAWaitSleeps)

@@ -275,6 +275,8 @@ TEST_F(ConfigFile, WhatShowPrintsReadsBackTheSame)
 TEST_F(ConfigFile, TheGeneratedFilesAreCurrent)
 {
 	EXPECT_EQ(ok("shunt config sample | diff \"$SOURCE/config/shunt.conf\" -\n"
+		     "sed -n '/^<!-- Made from/,/^$/{/^|/p}' \"$SOURCE/docs/vma.md\" >table\n"
+		     "shunt config reference vma | diff table -\n"
 		     "shunt config reference | diff \"$SOURCE/docs/options.md\" -"),
 		  "")
 		<< "run make update-docs";

@@ -5,7 +5,7 @@ tests_fuzz_settings_CPPFLAGS = $(TEST_CPPFLAGS)
 tests_fuzz_settings_LDFLAGS = -fsanitize=fuzzer
 tests_fuzz_settings_LDADD = libcommon.a
 tests_fuzz_settings_SOURCES = tests/config/fuzz.c \
-	tools/cli/cli.c tools/cli/describe.c tools/cli/import.c tools/cli/output.c
+	tools/cli/cli.c tools/cli/describe.c tools/cli/output.c $(IMPORT_FILES)
 
 tests_fuzz_rc_CPPFLAGS = $(TEST_CPPFLAGS)
 tests_fuzz_rc_LDFLAGS = -fsanitize=fuzzer

@@ -1,9 +1,10 @@
 /* shunt config: check, show, import, and the generated texts. */
+#include <limits.h>
 #include <string.h>
 
 #include "cli.h"
 #include "describe.h"
-#include "import.h"
+#include "import/import.h"
 #include "output.h"
 
 static bool has_conditions(const struct rule *rule)
@@ -30,10 +31,10 @@ static void warn_of_dead_rules(const struct settings *settings)
 	}
 }
 
-static int check(const char *file)
+static int check(char *const *file)
 {
-	if (file) {
-		settings_read_file(&cli_settings, file);
+	if (*file) {
+		settings_read_file(&cli_settings, *file);
 		settings_finish(&cli_settings);
 	} else {
 		cli_settings_load();
@@ -47,13 +48,31 @@ static int check(const char *file)
 	return EXIT_OK;
 }
 
-static int show(const char *file)
+static int show(char *const *file)
 {
-	if (file)
-		cli_settings_flag('c', file);
+	if (*file)
+		cli_settings_flag('c', *file);
 	if (!cli_settings_load())
 		return EXIT_USAGE;
 	describe_settings(&cli_settings);
+	return EXIT_OK;
+}
+
+static int sample(char *const *none)
+{
+	(void)none;
+	describe_sample();
+	return EXIT_OK;
+}
+
+static int reference(char *const *topic)
+{
+	if (!*topic)
+		describe_reference();
+	else if (strcmp(*topic, "vma") == 0)
+		import_describe_variables();
+	else
+		cli_usage_error("unexpected \"%s\"", *topic);
 	return EXIT_OK;
 }
 
@@ -62,14 +81,14 @@ static int config_main(int argc, char **argv)
 	static const struct option flags[] = { SETTINGS_FLAGS, HELP_FLAG, { 0 } };
 	static const struct {
 		const char *name;
-		int (*with_file)(const char *file);
-		void (*print)(void);
+		int (*run)(char *const *operands);
+		int max_operands;
 	} actions[] = {
-		{ "check", check, NULL },
-		{ "show", show, NULL },
-		{ "import", import_vma, NULL },
-		{ "sample", NULL, describe_sample },
-		{ "reference", NULL, describe_reference },
+		{ "check", check, 1 },
+		{ "show", show, 1 },
+		{ "import", import_vma, INT_MAX },
+		{ "sample", sample, 0 },
+		{ "reference", reference, 1 },
 	};
 	struct nearest nearest = { 0 };
 	int flag;
@@ -80,17 +99,14 @@ static int config_main(int argc, char **argv)
 		cli_usage_error("name an action: check, show, import, sample or reference");
 	nearest.wanted = argv[optind++];
 	for (size_t i = 0; i < ARRAY_SIZE(actions); i++) {
-		const int operands = actions[i].with_file != NULL;
+		const int operands = actions[i].max_operands;
 
 		nearest_consider(&nearest, actions[i].name);
 		if (strcmp(actions[i].name, nearest.wanted) != 0)
 			continue;
 		if (argc - optind > operands)
 			cli_usage_error("unexpected \"%s\"", argv[optind + operands]);
-		if (actions[i].with_file)
-			return actions[i].with_file(argv[optind]);
-		actions[i].print();
-		return EXIT_OK;
+		return actions[i].run(argv + optind);
 	}
 	cli_usage_error("unknown action \"%s\"; the nearest is \"%s\"", nearest.wanted,
 			nearest.best);
@@ -103,10 +119,13 @@ const struct command config_command = {
 	.help = "Usage: shunt config check [FILE]   find the mistakes in one file, or in the\n"
 		"                                   file and variables now in force\n"
 		"       shunt config show [FILE]    print each value and where it came from\n"
-		"       shunt config import FILE    print libvma.conf and VMA_SPEC in Shunt's "
-		"form\n"
+		"       shunt config import FILE... convert the settings of VMA or XLIO: those\n"
+		"                                   in libvma.conf, scripts and systemd units,\n"
+		"                                   and the variables now set\n"
 		"       shunt config sample         print an annotated configuration file\n"
-		"       shunt config reference      print the options as Markdown\n\n"
+		"       shunt config reference      print the options as Markdown\n"
+		"       shunt config reference vma  the same for the variables that are "
+		"imported\n\n"
 		"Flags override variables, which override the file, which overrides the profile.\n"
 		"The file is the first of --config, $SHUNT_CONFIG, "
 		"~/.config/shunt/shunt.conf,\n" SYSCONFDIR

@@ -32,7 +32,7 @@ static void change_group(const struct option_spec *from, const struct option_spe
 		printf("%s%.*s = {\n", prefix, length - 1, to->name);
 }
 
-static void print_item(FILE *stream, const struct option_spec *option, const char *text)
+void describe_item(FILE *stream, const struct option_spec *option, const char *text)
 {
 	const bool is_number = text_is_digit(*text) && !text[strspn(text, "0123456789")];
 
@@ -59,7 +59,7 @@ static void print_setting(FILE *stream, const struct option_spec *option, const 
 		if (list)
 			print_config_string(stream, text);
 		else
-			print_item(stream, option, text);
+			describe_item(stream, option, text);
 	}
 	fputs(list ? "];" : ";", stream);
 }
@@ -188,7 +188,7 @@ void describe_sample(void)
 		change_group(previous, option, "#", "\n");
 		print_explanation(*indent ? "  ## " : "## ", option);
 		printf("#%s%s = %s", indent, short_name(option), list ? "[" : "");
-		print_item(stdout, option, value ? value : "");
+		describe_item(stdout, option, value ? value : "");
 		puts(list ? "];" : ";");
 		previous = option;
 	}
