@@ -180,6 +180,32 @@ TEST_F(ConfigFile, WarnsOfARuleThatCannotBeReached)
 	EXPECT_TRUE(has(output.err, { "x.conf:2: warning:", "line 1 matches all" }));
 }
 
+TEST_F(ConfigFile, WarnsOfAPathThatDoesNothingForAGroup)
+{
+	const char *const idle[][2] = {
+		{ "address = 239.1.0.0/16; path = shm", "mirror = false" },
+		{ "local_address = ff15::1; path = shm; spin = 0", "mirror = false" },
+		{ "local_address = 239.1.0.1; remote_address = 10.0.0.1; path = rdma",
+		  "any sender" },
+	};
+
+	for (const auto &[rule, advice] : idle) {
+		write("x.conf", std::string("rules = (\n{ ") + rule + " })");
+		const Output output = run("shunt config check x.conf");
+
+		EXPECT_EQ(output.status, 0);
+		EXPECT_TRUE(has(output.err, { "x.conf:2: warning: path = ", advice }));
+	}
+	for (const char *useful : { "path = kernel; rules = { address = 239.1.0.1; path = shm }",
+				    "rules = ({ address = 239.1.0.1; path = shm }, { address = "
+				    "239.0.0.0/8; path = rdma })",
+				    "rules = { address = [239.1.0.1, 10.0.0.1]; path = shm }",
+				    "path = shm; rules = { address = 239.1.0.1; spin = 0 }" }) {
+		write("x.conf", useful);
+		ok("shunt config check x.conf");
+	}
+}
+
 TEST_F(ConfigFile, WhatIsNotASmallTextFileIsRefused)
 {
 	ok("mkdir folder; mkfifo pipe; truncate -s 1048577 big; truncate -s 1T huge\n"

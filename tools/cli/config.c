@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "cli.h"
+#include "config/address.h"
 #include "describe.h"
 #include "import/import.h"
 #include "output.h"
@@ -31,6 +32,66 @@ static void warn_of_dead_rules(const struct settings *settings)
 	}
 }
 
+static bool are_all_groups(const struct value_list *subnets)
+{
+	const struct subnet *items = subnets->items;
+
+	for (size_t i = 0; i < subnets->count; i++)
+		if (!endpoint_is_multicast(&items[i].base))
+			return false;
+	return subnets->count != 0;
+}
+
+static bool allows_shm(const struct policy *policy)
+{
+	return policy->path == ALLOW_AUTO || policy->path == ALLOW_SHM;
+}
+
+/* For a group shm is the same as auto, so it matters only against a stricter path further on. */
+static bool gives_group_shm_in_vain(const struct config *values, const struct rule *rule)
+{
+	if (rule->policy.path != ALLOW_SHM ||
+	    !rule_gives(rule, option_find(&rule_options, "path")) ||
+	    !(are_all_groups(&rule->when.address) || are_all_groups(&rule->when.local_address) ||
+	      are_all_groups(&rule->when.remote_address)))
+		return false;
+	while (++rule < values->rules + values->rule_count)
+		if (!allows_shm(&rule->policy) && rule->when.protocol != RULE_TCP)
+			return false;
+	return allows_shm(&values->policy);
+}
+
+/* Only a connected member knows its sender when it joins. */
+static bool joins_by_sender(const struct rule *rule)
+{
+	return rule_asks_for_rdma(rule) && are_all_groups(&rule->when.local_address) &&
+	       (rule->when.remote_address.count || rule->when.remote_port.count) &&
+	       !rule->when.connected;
+}
+
+static void warn_of_idle_paths(const struct settings *settings)
+{
+	for (size_t i = 0; i < settings->values.rule_count; i++) {
+		const struct rule *rule = &settings->values.rules[i];
+
+		if (gives_group_shm_in_vain(&settings->values, rule))
+			cli_warn("%s:%u: warning: path = \"shm\" changes nothing for a multicast "
+				 "group: "
+				 "members on this host get it by shared memory without a rule%s",
+				 settings->file, rule->line,
+				 rule->policy.mirror
+					 ? ", and the kernel's copy still goes to all others. "
+					   "mirror = false omits that copy"
+					 : "");
+		else if (joins_by_sender(rule))
+			cli_warn("%s:%u: warning: path = \"rdma\" does nothing for a member that "
+				 "is not "
+				 "connected, since it joins before it knows any sender; leave out "
+				 "remote_address and remote_port",
+				 settings->file, rule->line);
+	}
+}
+
 static int check(char *const *file)
 {
 	if (*file) {
@@ -42,6 +103,7 @@ static int check(char *const *file)
 	if (cli_settings.mistakes)
 		return EXIT_USAGE;
 	warn_of_dead_rules(&cli_settings);
+	warn_of_idle_paths(&cli_settings);
 	print_plain(stdout, cli_settings.file ? cli_settings.file : "no file");
 	printf(": ok, with %zu rule%s\n", cli_settings.values.rule_count,
 	       cli_settings.values.rule_count == 1 ? "" : "s");
