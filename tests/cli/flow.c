@@ -1,12 +1,12 @@
 /*
  * Holds both ends of one flow, and prints the path that it settles on.
  *
- *   flow tcp|udp|connected|replies FROM:PORT TO:PORT [BOUND]
+ *   flow tcp|udp|[late-]connected|[late-]replies FROM:PORT TO:PORT [BOUND]
  *
- * `connected` is UDP from a connected socket, and `replies` is UDP to one. The receiver is bound to
- * TO, or to BOUND and TO's port, and joins TO if that is a group. FROM's port may be 0.
- * The result is "shm"; or "sender" or "receiver", for the end that a rule keeps on the kernel; or
- * else the reasons of both.
+ * `connected` is UDP from a connected socket, and `replies` is UDP to one; with `late-` it connects
+ * once the flow has settled. The receiver is bound to TO, or to BOUND and TO's port, and joins TO
+ * if that is a group. FROM's port may be 0. The result is "shm"; or "sender" or "receiver", for the
+ * end that a rule keeps on the kernel; or else the reasons of both.
  */
 #include <arpa/inet.h>
 #include <stdio.h>
@@ -57,16 +57,32 @@ static const char *outcome(int sender, int receiver)
 	return strcmp(status_of(receiver).reason, "rule") ? NULL : "receiver";
 }
 
+/* Goes some rounds past the first outcome, so that the slower end has one too. */
+static const char *settle(int sender, int receiver, const struct sockaddr_in *to, int type)
+{
+	const char *result = NULL;
+
+	for (int round = 0, settled = 0; round < 3000 && settled < 20; round++) {
+		pass_byte(sender, receiver, to);
+		if (type == SOCK_STREAM)
+			pass_byte(receiver, sender, NULL);
+		result = outcome(sender, receiver);
+		settled += result != NULL;
+		usleep(1000);
+	}
+	return result;
+}
+
 int main(int argc, char **argv)
 {
 	struct sockaddr_in from, to, bound;
 	int type, sender, receiver;
-	const char *result = NULL;
+	const char *result;
 	bool is_connected;
 
 	CHECK(argc == 4 || argc == 5);
 	type = strcmp(argv[1], "tcp") ? SOCK_DGRAM : SOCK_STREAM;
-	is_connected = type == SOCK_STREAM || !strcmp(argv[1], "connected");
+	is_connected = type == SOCK_STREAM || strstr(argv[1], "connected");
 	from = parse(argv[2]);
 	bound = to = parse(argv[3]);
 	if (argv[4])
@@ -81,21 +97,15 @@ int main(int argc, char **argv)
 	}
 	if (type == SOCK_STREAM)
 		MUST(listen(receiver, 1));
+	if (strstr(argv[1], "late-"))
+		CHECK(settle(sender, receiver, &to, type));
 	if (is_connected)
 		connect_to(sender, &to);
 	if (type == SOCK_STREAM)
 		receiver = net_accept(receiver);
-	if (!strcmp(argv[1], "replies"))
+	if (strstr(argv[1], "replies"))
 		connect_to(receiver, &from);
-	/* Some rounds past the first outcome, so that the slower end has one too. */
-	for (int round = 0, settled = 0; round < 3000 && settled < 10; round++) {
-		pass_byte(sender, receiver, is_connected ? NULL : &to);
-		if (type == SOCK_STREAM)
-			pass_byte(receiver, sender, NULL);
-		result = outcome(sender, receiver);
-		settled += result != NULL;
-		usleep(1000);
-	}
+	result = settle(sender, receiver, is_connected ? NULL : &to, type);
 	if (result)
 		puts(result);
 	else

@@ -86,6 +86,8 @@ TEST_F(Effect, ConnectedTellsUdpSocketsApart)
 	EXPECT_EQ(ok(flow_under(rule, "udp" + ends)), "shm\n");
 	EXPECT_EQ(ok(flow_under(rule, "connected" + ends)), "sender\n");
 	EXPECT_EQ(ok(flow_under(rule, "replies" + ends)), "receiver\n");
+	EXPECT_EQ(ok(flow_under(rule, "late-connected" + ends)), "sender\n");
+	EXPECT_EQ(ok(flow_under(rule, "late-replies" + ends)), "receiver\n");
 }
 
 TEST_F(Effect, AGroupIsItsSendersRemoteAddressAndItsMembersLocalOne)

@@ -272,7 +272,7 @@ void convert_rules(FILE *out, struct import *import)
 {
 	const struct variable *id = variable_of_vma(import, "APPLICATION_ID");
 	struct listing listing = { import, out, .id = id && id->is_exact ? id->value : NULL };
-	const char *obstacles[MAX_RULES];
+	const char *obstacles[MAX_RULES] = { 0 };
 
 	if (!import->section_count)
 		fputs("\n# No rules were found. VMA reads its own from /etc/libvma.conf, and XLIO "
