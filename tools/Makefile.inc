@@ -41,7 +41,7 @@ tabulate_SOURCES = tools/tabulate/chart.c tools/tabulate/line.h tools/tabulate/m
 # Installed as an example, so that an installation never replaces a host's settings.
 dist_pkgdata_DATA = config/shunt.conf
 
-# These are made from the tables of options and of VMA's variables. A test checks that they are current.
+# These come from the tables of options and of VMA's variables. A test checks that they are current.
 update-docs: shunt$(EXEEXT)
 	./shunt config sample >$(top_srcdir)/config/shunt.conf
 	./shunt config reference >$(top_srcdir)/docs/options.md
