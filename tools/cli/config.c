@@ -185,9 +185,9 @@ const struct command config_command = {
 		"                                   in libvma.conf, scripts and systemd units,\n"
 		"                                   and the variables now set\n"
 		"       shunt config sample         print an annotated configuration file\n"
-		"       shunt config reference      print the options as Markdown\n"
-		"       shunt config reference vma  the same for the variables that are "
-		"imported\n\n"
+		"       shunt config reference [vma]\n"
+		"                                   print the options, or the variables that\n"
+		"                                   are imported, as Markdown\n\n"
 		"Flags override variables, which override the file, which overrides the profile.\n"
 		"The file is the first of --config, $SHUNT_CONFIG, "
 		"~/.config/shunt/shunt.conf,\n" SYSCONFDIR
