@@ -82,7 +82,7 @@ void subnet_format(const struct subnet *subnet, struct message *text)
 		message_add(text, "/%d", subnet->bits - skipped);
 }
 
-static bool subnet_contains(const struct subnet *subnet, const struct endpoint *endpoint)
+bool subnet_contains(const struct subnet *subnet, const struct endpoint *endpoint)
 {
 	struct endpoint masked = *endpoint;
 
@@ -97,6 +97,16 @@ bool subnets_contain(const struct value_list *subnets, const struct endpoint *en
 
 	for (size_t i = 0; i < subnets->count; i++)
 		if (subnet_contains(&items[i], endpoint))
+			return true;
+	return false;
+}
+
+bool subnets_have_group(const struct value_list *subnets)
+{
+	const struct subnet *items = subnets->items;
+
+	for (size_t i = 0; i < subnets->count; i++)
+		if (endpoint_is_multicast(&items[i].base))
 			return true;
 	return false;
 }

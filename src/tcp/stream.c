@@ -69,7 +69,8 @@ static void find_kernel_spin(struct stream *stream)
 
 	if (stream_find_flow(stream, &flow))
 		return;
-	stream->policy.kernel_spin = config_policy(IPPROTO_TCP, stream->role, &flow).kernel_spin;
+	stream->policy.kernel_spin =
+		config_policy(IPPROTO_TCP, stream->role, &flow, true).kernel_spin;
 }
 
 bool stream_start(struct stream *stream, enum role role)

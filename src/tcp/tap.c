@@ -36,7 +36,7 @@ static NOINLINE void aim(struct stream *stream, enum direction direction, size_t
 
 	stream_find_flow(stream, &flow);
 	tap_aim(tap, stream_fd(stream), &flow,
-		config.records && config_policy(IPPROTO_TCP, stream->role, &flow).record);
+		config.records && config_policy(IPPROTO_TCP, stream->role, &flow, true).record);
 	/* A reader's position is the ring's tail, and so may be ahead of it. */
 	if (stream->role != ROLE_UNKNOWN &&
 	    (moved <= size || (!side->kernel_bytes && !side->earlier_bytes && direction == RX &&

@@ -5,16 +5,17 @@
 
 /* A rule for either role covers both directions, since a request is little use without its reply.
  */
-static bool is_recorded(enum direction direction, const struct flow *flow)
+static bool is_recorded(const struct dgram *dgram, enum direction direction,
+			const struct flow *flow)
 {
 	const enum role own = direction == TX ? ROLE_CLIENT : ROLE_SERVER;
 	const enum role other = direction == TX ? ROLE_SERVER : ROLE_CLIENT;
 
 	if (!config.records)
 		return false;
-	return config_policy(IPPROTO_UDP, own, flow).record != config.policy.record
+	return dgram_policy(dgram, own, flow).record != config.policy.record
 		       ? !config.policy.record
-		       : config_policy(IPPROTO_UDP, other, flow).record;
+		       : dgram_policy(dgram, other, flow).record;
 }
 
 /* `record` has its flags, path, offset and length. */
@@ -25,7 +26,7 @@ static ALWAYS_INLINE void show(struct dgram *dgram, enum direction direction,
 	struct tap *tap = &dgram->taps[direction];
 
 	if (unlikely(!tap->socket || memcmp(&tap->flow, flow, sizeof(*flow)) != 0))
-		tap_aim(tap, dgram_fd(dgram), flow, is_recorded(direction, flow));
+		tap_aim(tap, dgram_fd(dgram), flow, is_recorded(dgram, direction, flow));
 	if (!tap_is_wanted(tap))
 		return;
 	record->kind = CAPTURE_DATAGRAM;
