@@ -131,6 +131,14 @@ static inline bool pollable_is_awaited(struct pollable *pollable)
 	       PIN_MASK;
 }
 
+/* Whether a real call is sending on it. */
+static inline bool pollable_is_sending(struct pollable *pollable)
+{
+	const uint64_t pins = atomic_load(&pollable->pins[TX]);
+
+	return (pins & PIN_MASK) > (pins >> PIN_BITS & PIN_MASK);
+}
+
 static inline bool pollable_wait_is_known(const struct pollable *pollable)
 {
 	return load_relaxed(&pollable->wait_known);

@@ -474,12 +474,38 @@ void target_for_each_item(struct pollable *target, void (*visit)(struct epoll_it
 	}
 }
 
+/*
+ * Whether all that an edge-triggered item has is room, of which the kernel has told already. The
+ * edge is read first, so that whatever comes later makes another.
+ */
+static bool has_only_old_room(const struct epoll_item *item, uint64_t *edge)
+{
+	struct poll_query query = { .events = item->event.events & ~EPOLL_MODES,
+				    .deadline = FOREVER };
+	uint32_t found;
+
+	if (!(item->event.events & EPOLLET) || !(item->event.events & POLL_OUTPUT) ||
+	    pollable_is_sending(item->target))
+		return false;
+	found = item->target->poll(item->target, &query);
+	*edge = query.edge;
+	return found && !(found & ~POLL_OUTPUT) && set_kernel_is_empty(item->set);
+}
+
 static void take_over(struct epoll_item *item)
 {
-	if (item->set->handed_off || item_must_publish(item))
+	uint64_t edge = 0;
+	bool is_told;
+
+	if (item->set->handed_off || item_must_publish(item)) {
 		manage_published(item, item->event);
-	else if (set_recall_waiters(item->set))
-		take_from_kernel(item);
+		return;
+	}
+	is_told = has_only_old_room(item, &edge);
+	if (set_recall_waiters(item->set) && take_from_kernel(item) && is_told) {
+		item->edge = edge;
+		item->fresh = false;
+	}
 }
 
 static void review_item(struct epoll_item *item, int unused)

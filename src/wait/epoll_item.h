@@ -88,6 +88,8 @@ int set_kick(struct epoll_set *set);
 bool set_recall_waiters(struct epoll_set *set);
 /* Wakes one waiter, even in another process. */
 void set_nudge(struct epoll_set *set);
+/* Whether the kernel's set has no event of the application's. */
+bool set_kernel_is_empty(const struct epoll_set *set);
 void set_end_kick(struct epoll_set *set);
 void set_forget_kick(struct epoll_set *set);
 

@@ -96,6 +96,18 @@ bool set_recall_waiters(struct epoll_set *set)
 	return false;
 }
 
+bool set_kernel_is_empty(const struct epoll_set *set)
+{
+	bool is_empty;
+
+	if (set->kicked_until)
+		control(set, EPOLL_CTL_MOD, 0);
+	is_empty = !sys_poll_one(set->pollable.fd, POLLIN);
+	if (set->kicked_until)
+		control(set, EPOLL_CTL_MOD, EPOLLIN);
+	return is_empty;
+}
+
 void set_forget_kick(struct epoll_set *set)
 {
 	if (set->kicked_until)

@@ -80,6 +80,31 @@ protected:
 	end client{}, server{};
 };
 
+TEST_F(ShmControl, AnUpgradeWhileIdleRepeatsNoEdge)
+{
+	for (int round = 0; round < 20; round++) {
+		const int listener = net_listen(NET_IPV4);
+		const Epoll set;
+		const int near = net_connect(NET_IPV4, net_port(listener));
+
+		set.add(near, EPOLLIN | EPOLLOUT | EPOLLET);
+		ASSERT_EQ(set.wait(-1), (Epoll::Events{ { near, EPOLLOUT } }));
+
+		const int far = MUST(accept(listener, nullptr, nullptr));
+
+		set.add(far, EPOLLIN | EPOLLOUT | EPOLLET);
+		ASSERT_EQ(set.wait(-1), (Epoll::Events{ { far, EPOLLOUT } }));
+		for (const int fd : { near, far })
+			while (test_has_shunt() && strcmp(status_of(fd).reason, "switching") != 0)
+				ASSERT_EQ(set.wait(1), Epoll::Events{});
+		ASSERT_EQ(set.wait(0), Epoll::Events{});
+		MUST(write(far, "x", 1));
+		ASSERT_EQ(set.wait(-1), (Epoll::Events{ { near, EPOLLIN | EPOLLOUT } }));
+		for (const int fd : { near, far, listener, set.fd })
+			close(fd);
+	}
+}
+
 TEST_F(ShmControl, MakesTheFirstMessageFast)
 {
 	idle_until_linked();
