@@ -140,6 +140,14 @@ static inline uint64_t pollable_count_reads(struct pollable *pollable)
 	return (rx & PIN_MASK) - min_u64(rx & PIN_MASK, waits);
 }
 
+/* Whether a real call is sending on it. */
+static inline bool pollable_is_sending(struct pollable *pollable)
+{
+	const uint64_t pins = atomic_load(&pollable->pins[TX]);
+
+	return (pins & PIN_MASK) > (pins >> PIN_BITS & PIN_MASK);
+}
+
 static inline bool pollable_wait_is_known(const struct pollable *pollable)
 {
 	return load_relaxed(&pollable->wait_known);

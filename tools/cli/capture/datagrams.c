@@ -78,7 +78,7 @@ static uint64_t witness_bit(struct udp_flow *flow, const struct capture_record *
 	if (i == MAX_WITNESSES)
 		i = flow->replaced++ % MAX_WITNESSES;
 	else if (i == flow->witness_count)
-		APPEND(flow->witnesses, flow->witness_count);
+		*APPEND(flow->witnesses, flow->witness_count) = witness;
 	flow->witnesses[i] = witness;
 	return UINT64_C(1) << i;
 }

@@ -22,7 +22,7 @@
 #define CALLER_PATIENCE (10 * SECOND)
 
 struct ring {
-	struct source source;
+	struct lane_reader source;
 	struct capture_header *header;
 	int fd;
 };
@@ -37,11 +37,11 @@ struct live {
 		uint64_t since;
 	} * callers;
 	size_t caller_count;
-	struct source **rings;
+	struct lane_reader **rings;
 	size_t ring_count;
 };
 
-static struct ring *ring_of(struct source *source)
+static struct ring *ring_of(struct lane_reader *source)
 {
 	return container_of(source, struct ring, source);
 }
@@ -134,7 +134,7 @@ static size_t gather(struct live *live, uint64_t *earliest)
 
 	*earliest = FOREVER;
 	for (size_t i = 0; i < live->ring_count; i++) {
-		struct source *source = live->rings[i];
+		struct lane_reader *source = live->rings[i];
 
 		source->tail = load_acquire(&ring_of(source)->header->tail);
 		if (!source_peek(source))

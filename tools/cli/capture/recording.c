@@ -24,7 +24,7 @@ struct segment {
 
 /* A lane's files, of which one at a time is in memory. */
 struct series {
-	struct source source;
+	struct lane_reader source;
 	struct segment *next, *end, *loaded;
 	struct capture_header header;
 	uint8_t *buffer;
@@ -173,7 +173,7 @@ static const char *read_segment(struct series *series, const struct segment *seg
 
 static void finish_segment(struct converter *converter, struct series *series)
 {
-	const struct source *source = &series->source;
+	const struct lane_reader *source = &series->source;
 	struct segment *segment = series->loaded;
 
 	segment->is_converted = !series->is_cut_short && !source->is_damaged;
@@ -186,7 +186,7 @@ static void finish_segment(struct converter *converter, struct series *series)
 		(struct capture_loss){ series->header.missed_calls, series->header.missed_bytes });
 }
 
-static bool load(struct converter *converter, struct source *source)
+static bool load(struct converter *converter, struct lane_reader *source)
 {
 	struct series *series = container_of(source, struct series, source);
 	const char *problem;
@@ -257,7 +257,7 @@ void recording_convert(struct recording *recording, struct converter *converter)
 {
 	const size_t count = sort_out(recording, converter);
 	struct series *lanes = cli_allocate(count + 1, sizeof(*lanes));
-	struct source **sources = cli_allocate(count + 1, sizeof(struct source *));
+	struct lane_reader **sources = cli_allocate(count + 1, sizeof(struct lane_reader *));
 	size_t lane_count = 0;
 
 	for (struct segment *segment = recording->segments, *const end = segment + count;

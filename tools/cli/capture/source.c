@@ -33,7 +33,7 @@ static bool is_valid(const struct capture_record *record)
 	}
 }
 
-bool source_peek(struct source *source)
+bool source_peek(struct lane_reader *source)
 {
 	struct capture_record *record = &source->next.record;
 
@@ -61,10 +61,10 @@ bool source_peek(struct source *source)
 }
 
 /* The sources form a heap, with the earliest first. */
-static void sift_down(struct source **heap, size_t count, size_t at)
+static void sift_down(struct lane_reader **heap, size_t count, size_t at)
 {
 	for (size_t child; (child = 2 * at + 1) < count; at = child) {
-		struct source *const parent = heap[at];
+		struct lane_reader *const parent = heap[at];
 
 		child += child + 1 < count && heap[child + 1]->time < heap[child]->time;
 		if (parent->time <= heap[child]->time)
@@ -74,13 +74,13 @@ static void sift_down(struct source **heap, size_t count, size_t at)
 	}
 }
 
-void sources_merge(struct converter *converter, struct source **sources, size_t count,
+void sources_merge(struct converter *converter, struct lane_reader **sources, size_t count,
 		   uint64_t until)
 {
 	for (size_t i = count / 2; i-- > 0;)
 		sift_down(sources, count, i);
 	while (count && sources[0]->time <= until && !converter->out.file.has_ended) {
-		struct source *const source = sources[0];
+		struct lane_reader *const source = sources[0];
 
 		if (source->has_next) {
 			convert_event(converter, &source->next);
