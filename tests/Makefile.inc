@@ -146,6 +146,7 @@ include tests/transport/ud/Makefile.inc
 include tests/transport/model/Makefile.inc
 include tests/udp/Makefile.inc
 include tests/apps/Makefile.inc
+include tests/capture/Makefile.inc
 include tests/cli/Makefile.inc
 include tests/config/Makefile.inc
 include tests/stats/Makefile.inc

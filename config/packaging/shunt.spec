@@ -20,6 +20,7 @@ ExclusiveArch:  x86_64 aarch64
 # These are loaded on first need, so rpmbuild does not see them.
 Requires:       libconfig
 Recommends:     libibverbs
+Recommends:     libpcap
 Recommends:     librdmacm
 Recommends:     libsodium
 

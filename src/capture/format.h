@@ -62,11 +62,10 @@ enum capture_flag {
 	/* TCP: this process has moved no earlier byte that way, and it connected or accepted. */
 	CAPTURE_FROM_START = 1 << 0,
 	CAPTURE_SERVER = 1 << 1,
-	CAPTURE_HIDDEN = 1 << 2,  /* the bytes never passed through the program's memory */
-	CAPTURE_LAST = 1 << 3,	  /* a close: no other process holds the socket */
-	CAPTURE_MORE = 1 << 4,	  /* UDP: the socket's next send continues the datagram */
-	CAPTURE_CUT = 1 << 5,	  /* UDP: the program's buffer may have been too small */
-	CAPTURE_GUESSED = 1 << 6, /* UDP: the kernel did not say which address is this end's */
+	CAPTURE_HIDDEN = 1 << 2, /* the bytes never passed through the program's memory */
+	CAPTURE_LAST = 1 << 3,	 /* a close: no other process holds the socket */
+	CAPTURE_MORE = 1 << 4,	 /* UDP: the socket's next send continues the datagram */
+	CAPTURE_CUT = 1 << 5,	 /* UDP: the program's buffer may have been too small */
 };
 
 struct capture_record {
@@ -81,8 +80,8 @@ struct capture_record {
 	 * each datagram, if the call moved several.
 	 */
 	uint64_t offset;
-	uint32_t length; /* the bytes that the call moved */
-	struct flow flow;
+	uint32_t length;  /* the bytes that the call moved */
+	struct flow flow; /* an address that the kernel did not tell is the wildcard */
 };
 
 _Static_assert(sizeof(struct capture_header) == 384 && sizeof(struct capture_record) == 72,

@@ -16,6 +16,7 @@
 #define VARIABLE "_SHUNT_CAPTURE"
 /* The copy is on the stack, because a vfork child must not allocate. */
 #define MAX_VARIABLES 4096
+#define FAULT_AROUND ((size_t)64 << 10)
 
 static struct live_lane {
 	struct lane lane;
@@ -128,6 +129,16 @@ static void look_for_command(struct live_lane *live)
 		switch_off(live);
 }
 
+/* The command makes the pages. A read maps sixteen of them, where a write would map one. */
+static void map_ahead(struct lane *lane, size_t room)
+{
+	const size_t step = FAULT_AROUND - (uintptr_t)(lane->next + room) % FAULT_AROUND;
+
+	lane->room = min_size(lane->room, room + step);
+	if (lane->room >= room)
+		(void)*(const volatile uint8_t *)(lane->next + room - 1);
+}
+
 static bool find_room(struct live_lane *live, size_t room)
 {
 	struct lane *lane = &live->lane;
@@ -143,6 +154,8 @@ static bool find_room(struct live_lane *live, size_t room)
 	}
 	lane->next = (uint8_t *)(lane->header + 1) + (size - to_end);
 	lane->room = min_size(spare, to_end);
+	if (lane->tail < size)
+		map_ahead(lane, room);
 	return lane->room >= room;
 }
 

@@ -153,6 +153,19 @@ enum allowed_path config_wildcard_path(const struct flow *flow)
 	return config.policy.path;
 }
 
+bool config_may_record(const struct flow *flow, bool is_connected)
+{
+	for (size_t i = 0; i < config.rule_count; i++) {
+		struct rule rule = config.rules[i];
+
+		rule.when.address.count = rule.when.local_address.count = 0;
+		if (rule.policy.record &&
+		    rule_matches(&rule, IPPROTO_UDP, ROLE_SERVER, flow, is_connected))
+			return true;
+	}
+	return false;
+}
+
 bool config_group_policy(enum role role, const struct flow *flow, bool is_connected,
 			 struct policy *policy)
 {

@@ -81,6 +81,9 @@ struct policy config_policy(int protocol, enum role role, const struct flow *flo
  */
 enum allowed_path config_wildcard_path(const struct flow *flow);
 
+/* Whether a rule would record a UDP flow at some local address, for one whose own is not known. */
+bool config_may_record(const struct flow *flow, bool is_connected);
+
 /*
  * Whether a rule sends a multicast group over RDMA: the first that matches must name the group's
  * address and give path = "rdma" itself. The group is the flow's remote end for a client and its

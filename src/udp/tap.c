@@ -13,6 +13,9 @@ static bool is_recorded(const struct dgram *dgram, enum direction direction,
 
 	if (!config.records)
 		return false;
+	if (endpoint_is_wildcard(&flow->local) &&
+	    config_may_record(flow, dgram->options.flow.remote.port))
+		return true;
 	return dgram_policy(dgram, own, flow).record != config.policy.record
 		       ? !config.policy.record
 		       : dgram_policy(dgram, other, flow).record;
@@ -79,7 +82,7 @@ static struct endpoint peer_of(const struct dgram *dgram, const struct msghdr *m
 	return peer;
 }
 
-/* False if it is a guess. */
+/* False if it stays the wildcard. */
 static bool find_source(const struct dgram *dgram, const struct origin *origin, struct flow *flow)
 {
 	static const struct origin any;
@@ -113,9 +116,7 @@ void dgram_tap_kernel_send(struct dgram *dgram, const struct mmsghdr *entry, int
 
 	if (message->msg_controllen)
 		outgoing_overlay(&outgoing, &dgram->options, message, ipv4);
-	if (!find_source(dgram, &outgoing.origin, &flow))
-		record.flags |= CAPTURE_GUESSED;
-	if (record.flags || message->msg_controllen)
+	if (!find_source(dgram, &outgoing.origin, &flow) || message->msg_controllen)
 		tap->next_look = 0;
 	else if (now >= tap->next_look)
 		tap->next_look = now + SECOND;
@@ -190,20 +191,8 @@ void dgram_tap_kernel_read(struct dgram *dgram, const struct msghdr *message, si
 		copy.size += min_size(message->msg_iov[i].iov_len, CAPTURE_MAX_PAYLOAD);
 	record.flags = size >= copy.size ? CAPTURE_CUT : 0;
 	copy.size = min_size(copy.size, size);
-	/* A batch that began before the capture shows only its first source. */
-	if (!flow.remote.port) {
-		flow.remote = dgram->taps[RX].flow.remote;
-		record.flags |= CAPTURE_GUESSED;
-	}
-	if (endpoint_is_wildcard(&flow.local)) {
-		const bool is_known = endpoint_equal(&peeked.remote, &flow.remote) &&
-				      !endpoint_is_wildcard(&peeked.local);
-		const struct endpoint guess = groups_guess_prefix(dgram).arrival.flow.local;
-
-		memcpy(flow.local.address, is_known ? peeked.local.address : guess.address,
-		       sizeof(guess.address));
-		record.flags |= is_known ? 0 : CAPTURE_GUESSED;
-	}
+	if (endpoint_is_wildcard(&flow.local) && endpoint_equal(&peeked.remote, &flow.remote))
+		memcpy(flow.local.address, peeked.local.address, sizeof(flow.local.address));
 	record.offset = dgram->options.value[DGRAM_GRO] ? gro_segment(message) : 0;
 	show(dgram, RX, &flow, &record, &copy);
 }

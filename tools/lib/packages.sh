@@ -29,6 +29,8 @@ declare -A package_rows=(
 		liburing-dev pc:liburing liburing-devel
 		clang clang
 		libclang-rt-dev /usr/share/doc/libclang-rt-dev compiler-rt'
+	[capture]='
+		tcpdump tcpdump'
 	[lab]='
 		qemu-system-x86 qemu-system-x86_64 -
 		busybox-static /usr/share/doc/busybox-static -
@@ -76,6 +78,7 @@ declare -A package_rows=(
 		gstreamer1.0-tools gst-launch-1.0 gstreamer1
 		gstreamer1.0-plugins-base /usr/share/doc/gstreamer1.0-plugins-base gstreamer1-plugins-base
 		gstreamer1.0-plugins-good /usr/share/doc/gstreamer1.0-plugins-good gstreamer1-plugins-good
+		tshark tshark wireshark-cli
 		libquickfix-dev pc:quickfix -
 		libopenmpi-dev pc:ompi-c -
 		openmpi-bin mpirun -

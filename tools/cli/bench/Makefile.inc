@@ -1,6 +1,7 @@
 # shunt bench
 shunt_SOURCES += \
 	tools/cli/bench/address.h \
+	tools/cli/bench/capture.c \
 	tools/cli/bench/chart.c \
 	tools/cli/bench/client.c \
 	tools/cli/bench/command.c \

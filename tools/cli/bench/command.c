@@ -173,7 +173,8 @@ static void add_rows(struct plan *plan, enum test test, enum protocol protocol,
 	if (!sizes->count)
 		sizes = default_sizes[test].count ? &default_sizes[test] : &small_size;
 	for (size_t i = 0; i < sizes->count; i++) {
-		if (protocol == PROTOCOL_UDP && sizes->items[i] > MAX_DATAGRAM_SIZE)
+		if ((protocol == PROTOCOL_UDP && sizes->items[i] > MAX_DATAGRAM_SIZE) ||
+		    (test == TEST_CAPTURE && sizes->items[i] > MAX_CAPTURED_SIZE))
 			continue;
 		for (int form = 0; form < count_forms(test, protocol); form++) {
 			struct row *row = APPEND(plan->rows, plan->row_count);
@@ -202,7 +203,8 @@ static void choose_rows(struct plan *plan, const struct choices *choices)
 	if (!plan->row_count)
 		cli_usage_error("nothing to measure: cold, connect, session, opening and first are "
 				"for TCP; multicast, fanout and video are for UDP on one host, "
-				"and plain for one host; a datagram has at most %d bytes",
+				"and capture and plain for one host; capture takes up to 32K, and "
+				"a datagram has at most %d bytes",
 				MAX_DATAGRAM_SIZE);
 }
 
@@ -243,7 +245,7 @@ const struct command bench_command = {
 		"takes about two minutes. A LIST is separated by commas.\n\n"
 		"  -t, --test LIST        latency, epoll, polling, cold, rate, bulk, connect,\n"
 		"                         session, opening, first, and on one host multicast,\n"
-		"                         fanout, video, plain (default: all)\n"
+		"                         fanout, video, capture, plain (default: all)\n"
 		"  -o, --protocol LIST    tcp or udp (default: both)\n"
 		"  -m, --size LIST        message sizes, from 8 to 16M (default: by test)\n"
 		"  -T, --time TIME        of one side in one round, up to 10s (default 100ms)\n"

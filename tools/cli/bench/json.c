@@ -6,8 +6,9 @@
 #include "build-config.h"
 #include "plan.h"
 
-static const char *const side_keys[SIDE_COUNT] = { "floor",    "ring",	 "kernel", "shunt",
-						   "in_place", "warmed", "copied" };
+static const char *const side_keys[SIDE_COUNT] = { "floor",    "ring",	  "kernel", "shunt",
+						   "in_place", "warmed",  "copied", "released",
+						   "captured", "recorded" };
 
 static void print_number(const char *key, double number)
 {
@@ -81,6 +82,8 @@ static void print_proof_and_ratios(const struct row *row, enum side side)
 		print_number("in_place_share", series_in_place_share(series));
 	if (side == SIDE_IN_PLACE && row->sides[SIDE_COPIED].rounds)
 		print_number("gain_over_copied", row_speed_ratio(row, side, SIDE_COPIED));
+	if (row->test == TEST_CAPTURE && side != SIDE_SHUNT)
+		print_number("added_ns", row_added_time(row, side));
 	print_number("gain", row_speed_ratio(row, side, SIDE_KERNEL));
 	if (row->sides[SIDE_FLOOR].rounds)
 		print_number("times_floor", row_speed_ratio(row, SIDE_FLOOR, side));

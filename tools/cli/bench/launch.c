@@ -51,6 +51,19 @@ static void omit_kernel_copies(void)
 	cli_export(CONFIG_VARIABLE, cli_format("/proc/self/fd/%d", file));
 }
 
+/* In a folder of its own, which the worker removes. */
+static void record_everything(void)
+{
+	const char *parent = cli_settings.values.capture.directory;
+	char *folder = cli_format("%s/shunt-bench-XXXXXX", parent ? parent : "/dev/shm");
+
+	if (!mkdtemp(folder))
+		cli_fail(EXIT_PROBLEM, "cannot make %s: %s", folder, strerror(errno));
+	cli_export(RECORDING_VARIABLE, folder);
+	cli_export("SHUNT_RECORD", "true");
+	free(folder);
+}
+
 static _Noreturn void become_worker(const struct orders *orders, int channel, pid_t parent)
 {
 	if (orders->veth && veth_enter(orders->veth, orders->is_server))
@@ -63,6 +76,8 @@ static _Noreturn void become_worker(const struct orders *orders, int channel, pi
 		drop_preload();
 	else if (orders->trial.test == TEST_FANOUT)
 		omit_kernel_copies();
+	else if (orders->trial.side == SIDE_RECORDED && !orders->is_server)
+		record_everything();
 	execl("/proc/self/exe", "shunt", "bench", NULL);
 	cli_fail(EXIT_PROBLEM, "cannot start a worker: %s", strerror(errno));
 }

@@ -50,7 +50,9 @@ static void print_oddities(const struct plan *plan, const struct row *row, enum 
 	const struct series *series = &row->sides[side];
 	struct message note = { 0 };
 
-	if (test_is_timed(row->test) && series->lost)
+	if (row->test == TEST_CAPTURE && series->lost)
+		message_add(&note, "the capture missed some calls, which cost less. ");
+	else if (test_is_timed(row->test) && series->lost)
 		message_add(&note, "%s lost %" PRIu64 " of %" PRIu64 " pings. ", side_title(side),
 			    series->lost, series->sent);
 	if (row->test == TEST_EPOLL && series->fast_bytes &&

@@ -67,6 +67,8 @@ double series_cpu_time(const struct series *series);
 double series_send_time(const struct series *series);
 /* How many times faster the side was than the other, round by round. 0 without both. */
 double row_speed_ratio(const struct row *row, enum side side, enum side other);
+/* How many nanoseconds longer the side took than SIDE_SHUNT, round by round. */
+double row_added_time(const struct row *row, enum side side);
 /* Its time over the bare ring's, in rounds when the CPUs were about as far apart. 0 with none. */
 double row_times_ring(const struct row *row, enum side side);
 double series_distance(const struct series *series);

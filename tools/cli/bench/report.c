@@ -28,8 +28,9 @@ struct message row_title(const struct row *row)
 
 const char *side_title(enum side side)
 {
-	static const char *const titles[SIDE_COUNT] = { "floor",    "ring",   "kernel", "Shunt",
-							"in place", "warmed", "copied" };
+	static const char *const titles[SIDE_COUNT] = { "floor",    "ring",    "kernel", "Shunt",
+							"in place", "warmed",  "copied", "released",
+							"captured", "recorded" };
 
 	return titles[side];
 }
@@ -69,6 +70,14 @@ static void add_figures(struct table *table, const struct row *row, enum side si
 	const double figure = series_figure(series), size = (double)row->size;
 	const double cpu_time = side == SIDE_FLOOR ? 0 : series_cpu_time(series);
 
+	if (row->test == TEST_CAPTURE) {
+		table_add(table, COLOUR_NONE, "%s", format_time(figure).text);
+		if (side > SIDE_SHUNT)
+			table_add(table, COLOUR_NONE, "%+.1f ns", row_added_time(row, side));
+		else
+			table_add(table, COLOUR_NONE, "%s", "");
+		return;
+	}
 	if (test_is_timed(row->test)) {
 		table_add(table, COLOUR_NONE, "%s", format_time(figure).text);
 		for (size_t i = 0; i < ARRAY_SIZE(tails); i++)
@@ -133,6 +142,8 @@ static struct table start_table(const struct plan *plan, enum test test)
 		[TEST_PLAIN] = "From a sender without Shunt, to the reader's receive",
 		[TEST_MULTICAST] = "Multicast, from the send to the member's receive",
 		[TEST_FANOUT] = "Multicast with mirror = false, to so many members",
+		[TEST_CAPTURE] =
+			"What a capture adds to a send or a receive, with both ends in one thread",
 		[TEST_VIDEO] = "Unicast in bursts of a raw 1080p frame",
 	};
 	struct message title = { 0 };
@@ -145,6 +156,9 @@ static struct table start_table(const struct plan *plan, enum test test)
 	putchar('\n');
 	print_coloured(COLOUR_BOLD, title.text);
 	putchar('\n');
+	if (test == TEST_CAPTURE)
+		return (struct table){ .headings = { "MESSAGE", "PATH", ">EACH CALL", ">ADDED",
+						     ">GAIN" } };
 	if (test_is_timed(test))
 		return (struct table){ .headings = { "MESSAGE", "PATH", ">MEDIAN", ">99%", ">99.9%",
 						     ">MAX", ">GAIN" } };
@@ -220,6 +234,9 @@ static void print_legend(const struct plan *plan)
 		puts("\"Copied\" makes and reads them as well, but uses send() and recv().");
 	if (has_run(plan, SIDE_WARMED))
 		puts("\"Warmed\" is Shunt with shunt_warm() between that work and the send.");
+	if (has_run(plan, SIDE_RELEASED))
+		puts("\"Released\" is Shunt after a capture has ended, and \"recorded\" has record "
+		     "= true.");
 	if (plan->no_veth.length)
 		printf("No veth pair could be made: %s.\n", plan->no_veth.text);
 	if (plan->no_floor.length) {
@@ -237,7 +254,8 @@ void plan_print(const struct plan *plan)
 		const size_t count = print_test(plan, rows, plan->row_count - done);
 
 		rows_print_notes(plan, rows, count);
-		if (!done && test_is_timed(rows->test) && !test_is_visits(rows->test))
+		if (!done && test_is_timed(rows->test) && !test_is_visits(rows->test) &&
+		    rows->test != TEST_CAPTURE)
 			row_print_histogram(rows);
 		done += count;
 	}

@@ -51,6 +51,7 @@ static void start(struct run *run, enum end end, struct orders orders)
 {
 	orders.is_server = end == END_SERVER;
 	orders.cpu = run->plan->cpus[end];
+	orders.other_cpu = run->plan->cpus[!end];
 	if (is_remote(run, end))
 		check_listener(run, trial_send(run->control, &orders.trial));
 	else
@@ -203,7 +204,9 @@ static void measure(struct run *run, struct row *row, enum side side)
 		series_add(&row->sides[side], &trial, run->outcomes, &run->histogram);
 		if (side_is_preloaded(side) && !test_is_visits(row->test) &&
 		    row->test != TEST_PLAIN)
-			*stayed_on_kernel = !run->outcomes[END_SERVER].fast_bytes;
+			*stayed_on_kernel =
+				!run->outcomes[row->test == TEST_CAPTURE ? END_CLIENT : END_SERVER]
+					 .fast_bytes;
 	} else if (side == SIDE_FLOOR && plan->host) {
 		plan->no_floor = why;
 	} else {
@@ -219,9 +222,10 @@ static void measure_round(struct run *run, size_t index, size_t round)
 	struct row *row = &plan->rows[index];
 	struct message text = { 0 };
 	/* Shunt is next in time to both of the sides that it is compared with. */
-	static const enum side order[SIDE_COUNT] = { SIDE_FLOOR,  SIDE_RING,	 SIDE_SHUNT,
-						     SIDE_KERNEL, SIDE_IN_PLACE, SIDE_COPIED,
-						     SIDE_WARMED };
+	static const enum side order[SIDE_COUNT] = { SIDE_FLOOR,   SIDE_RING,	  SIDE_SHUNT,
+						     SIDE_KERNEL,  SIDE_IN_PLACE, SIDE_COPIED,
+						     SIDE_WARMED,  SIDE_RELEASED, SIDE_CAPTURED,
+						     SIDE_RECORDED };
 
 	message_add(&text, "%s, %s, round %zu of %zu", test_names[row->test], row_title(row).text,
 		    round + 1, (size_t)plan->rounds);

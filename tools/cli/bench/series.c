@@ -89,6 +89,16 @@ double row_speed_ratio(const struct row *row, enum side side, enum side other)
 			     min_size(above->rounds, below->rounds));
 }
 
+double row_added_time(const struct row *row, enum side side)
+{
+	const struct series *series = &row->sides[side];
+	double added[MAX_ROUNDS];
+
+	for (size_t round = 0; round < series->rounds; round++)
+		added[round] = series->figures[round] - row->sides[SIDE_SHUNT].figures[round];
+	return figures_median(added, series->rounds);
+}
+
 /* The figure of the nearest round in time that has such a distance, or 0. */
 static double find_like(const struct series *series, size_t round, double distance)
 {

@@ -8,9 +8,9 @@
 
 #define OUTCOME_WORDS_SIZE offsetof(struct outcome, reason)
 
-const char *const test_names[] = { "latency",	"epoll",   "polling", "cold",	 "rate",
-				   "bulk",	"connect", "session", "opening", "first",
-				   "multicast", "fanout",  "video",   "plain",	 NULL };
+const char *const test_names[] = { "latency", "epoll",	 "polling", "cold",  "rate",	  "bulk",
+				   "connect", "session", "opening", "first", "multicast", "fanout",
+				   "video",   "capture", "plain",   NULL };
 const char *const protocol_names[] = { "tcp", "udp", NULL };
 const char *const reader_names[] = { "blocking", "epoll", "spinning", NULL };
 
@@ -28,6 +28,10 @@ bool test_has_side(uint64_t test, uint64_t protocol, uint64_t side)
 		return (test == TEST_LATENCY || is_stream) && protocol == PROTOCOL_TCP;
 	case SIDE_WARMED:
 		return test == TEST_COLD;
+	case SIDE_RELEASED:
+	case SIDE_CAPTURED:
+	case SIDE_RECORDED:
+		return test == TEST_CAPTURE;
 	default:
 		return true;
 	}

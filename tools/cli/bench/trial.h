@@ -14,6 +14,8 @@
 #define MAX_DATAGRAM_SIZE 65507
 /* From here on, working in place should pay. */
 #define LARGE_MESSAGE_SIZE (16 * KIB)
+/* TEST_CAPTURE's buffers must take a message, since nobody reads meanwhile. */
+#define MAX_CAPTURED_SIZE (32 * KIB)
 #define MIN_TRIAL_TIME MILLISECOND
 #define MAX_TRIAL_TIME (10 * SECOND)
 #define MAX_IDLE_SOCKETS 10000
@@ -38,6 +40,7 @@ enum test {
 	TEST_MULTICAST,
 	TEST_FANOUT,
 	TEST_VIDEO,
+	TEST_CAPTURE,
 	TEST_PLAIN,
 	TEST_COUNT
 };
@@ -56,6 +59,9 @@ enum side {
 	SIDE_IN_PLACE, /* Shunt, through the calls of <shunt.h> that do not copy */
 	SIDE_WARMED,   /* Shunt, with shunt_warm() before each send */
 	SIDE_COPIED,   /* the work of SIDE_IN_PLACE, through send and recv */
+	SIDE_RELEASED, /* Shunt, after a capture has ended */
+	SIDE_CAPTURED,
+	SIDE_RECORDED,
 	SIDE_COUNT
 };
 
@@ -128,7 +134,7 @@ static inline bool test_is_feed(uint64_t test)
 static inline bool test_is_timed(uint64_t test)
 {
 	return test <= TEST_COLD || test == TEST_OPENING || test == TEST_FIRST ||
-	       test == TEST_MULTICAST || test == TEST_PLAIN;
+	       test == TEST_MULTICAST || test >= TEST_CAPTURE;
 }
 
 static inline bool side_is_floor(uint64_t side)
@@ -143,7 +149,7 @@ static inline bool side_is_preloaded(uint64_t side)
 
 static inline bool test_has_protocol(uint64_t test, uint64_t protocol)
 {
-	return protocol == PROTOCOL_TCP ? !test_is_feed(test) || test == TEST_PLAIN
+	return protocol == PROTOCOL_TCP ? !test_is_feed(test) || test >= TEST_CAPTURE
 					: test != TEST_COLD && !test_is_visits(test);
 }
 

@@ -127,6 +127,8 @@ void worker_main(int channel)
 		self.board = map_board(orders->board_fd);
 	if (orders->trial.test == TEST_PLAIN)
 		plain_run(&self);
+	else if (orders->trial.test == TEST_CAPTURE)
+		capture_run(&self);
 	else if (side_is_floor(orders->trial.side))
 		(self.board ? floor_memory_run : floor_verbs_run)(&self);
 	else if (test_is_feed(orders->trial.test))

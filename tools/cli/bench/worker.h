@@ -10,11 +10,12 @@
 
 /* The value is the descriptor of its channel to the process that started it. */
 #define WORKER_VARIABLE "BENCH_WORKER_CHANNEL"
+#define RECORDING_VARIABLE "SHUNT_CAPTURE_DIRECTORY"
 
 struct orders {
 	struct trial trial;
 	bool is_server;
-	int cpu;
+	int cpu, other_cpu;
 	bool shares_cpu;
 	/* Of a feed. With no members it is unicast. */
 	size_t members;
@@ -107,6 +108,7 @@ static ALWAYS_INLINE void time_round_trips(struct histogram *histogram, uint64_t
 void client_run(struct worker *worker);
 void server_run(struct worker *worker);
 void feed_run(struct worker *worker);
+void capture_run(struct worker *worker);
 void plain_run(struct worker *worker);
 void floor_memory_run(struct worker *worker);
 /* What the board's rings take, for messages of that size. */

@@ -7,7 +7,7 @@ CAPTURE_READER_FILES = \
 	tools/cli/capture/pcapng.c tools/cli/capture/pcapng.h \
 	tools/cli/capture/recording.c tools/cli/capture/recording.h \
 	tools/cli/capture/savefile.c tools/cli/capture/savefile.h \
-	tools/cli/capture/source.c tools/cli/capture/source.h \
+	tools/cli/capture/reader.c tools/cli/capture/reader.h \
 	tools/cli/capture/streams.c
 shunt_SOURCES += $(CAPTURE_READER_FILES) \
 	tools/cli/capture/command.c \

@@ -55,7 +55,7 @@ struct process *convert_hold_process(struct converter *converter,
 		convert_insert(&converter->processes, process, compare_writers);
 		free(program);
 	}
-	process->sources++;
+	process->readers++;
 	return process;
 }
 
@@ -68,7 +68,7 @@ void convert_drop_process(struct converter *converter, struct process *process)
 {
 	const char *name = process->interfaces.description;
 
-	if (--process->sources)
+	if (--process->readers)
 		return;
 	if (process->missed.calls)
 		cli_warn("%s: missed %" PRIu64 " calls with %" PRIu64 " bytes, since %s", name,
@@ -125,8 +125,8 @@ void convert_emit(struct converter *converter, const struct event *event,
 		origin.comment = "missed: these bytes were spliced, or discarded unread";
 		event->process->hidden_bytes += packet->length;
 		converter->is_incomplete = true;
-	} else if (record->flags & CAPTURE_GUESSED) {
-		origin.comment = "an address of this packet is a guess";
+	} else if (endpoint_is_wildcard(&record->flow.local) || !record->flow.remote.port) {
+		origin.comment = "an address of this packet is not known";
 	}
 	pcapng_write(&converter->out, packet, &origin);
 }

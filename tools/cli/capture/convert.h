@@ -10,7 +10,7 @@
 struct process {
 	uint64_t writer;
 	uint64_t network;
-	unsigned int sources; /* its lanes that are being read */
+	unsigned int readers; /* its lanes that are being read */
 	struct interfaces interfaces;
 	struct capture_loss missed;
 	uint64_t hidden_bytes;

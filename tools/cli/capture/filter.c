@@ -6,7 +6,7 @@
 
 #include "../cli.h"
 
-#define DLT_RAW 12
+#define DLT_EN10MB 1
 #define PCAP_NETMASK_UNKNOWN UINT32_MAX
 #define ANY_SIZE 262144
 
@@ -54,7 +54,7 @@ struct filter *filter_compile(const char *expression)
 	*(void **)&last_error = find("pcap_geterr");
 	*(void **)&close_dead = find("pcap_close");
 	*(void **)&filter.run = find("pcap_offline_filter");
-	pcap = open_dead(DLT_RAW, ANY_SIZE);
+	pcap = open_dead(DLT_EN10MB, ANY_SIZE);
 	if (!pcap)
 		cli_fail(EXIT_PROBLEM, "out of memory");
 	if (compile(pcap, &filter.program, expression, true, PCAP_NETMASK_UNKNOWN))

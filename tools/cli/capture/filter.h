@@ -1,4 +1,4 @@
-/* A pcap filter for packets that start with their IP header. */
+/* A pcap filter for Ethernet frames. */
 #pragma once
 
 #include "base/compiler.h"

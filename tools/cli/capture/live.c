@@ -7,9 +7,10 @@
 
 #include "../cli.h"
 #include "base/clock.h"
+#include "base/kernel_compat.h"
 #include "base/sys.h"
 #include "base/unix.h"
-#include "source.h"
+#include "reader.h"
 #include "targets.h"
 
 #define LOOK_INTERVAL (200 * MILLISECOND)
@@ -19,12 +20,14 @@
 #define SETTLING_TIME (200 * MICROSECOND)
 /* Rings get their room back after so much of their records' time. */
 #define SLICE MILLISECOND
+#define MOST_AHEAD (2 * MIB)
 #define CALLER_PATIENCE (10 * SECOND)
 
 struct ring {
-	struct lane_reader source;
+	struct lane_reader reader;
 	struct capture_header *header;
 	int fd;
+	size_t populated;
 };
 
 struct live {
@@ -41,9 +44,9 @@ struct live {
 	size_t ring_count;
 };
 
-static struct ring *ring_of(struct lane_reader *source)
+static struct ring *ring_of(struct lane_reader *reader)
 {
-	return container_of(source, struct ring, source);
+	return container_of(reader, struct ring, reader);
 }
 
 /* Through a description of its own, so that the writer's lock goes with the writer. */
@@ -85,10 +88,10 @@ static void add_ring(struct live *live, int connection, int received)
 		free(ring);
 		return;
 	}
-	ring->source.process = convert_hold_process(live->converter, &copy, peer.pid);
-	ring->source.data = (const uint8_t *)(ring->header + 1);
-	ring->source.size = copy.size;
-	*APPEND(live->rings, live->ring_count) = &ring->source;
+	ring->reader.process = convert_hold_process(live->converter, &copy, peer.pid);
+	ring->reader.data = (const uint8_t *)(ring->header + 1);
+	ring->reader.size = copy.size;
+	*APPEND(live->rings, live->ring_count) = &ring->reader;
 }
 
 /* Returns whether the caller is done with. */
@@ -126,6 +129,19 @@ static void take_rings(struct live *live)
 	}
 }
 
+/* Spares the writer the making of pages, and a ring that is little used the memory. */
+static void populate_ahead(struct ring *ring)
+{
+	const size_t tail = min_u64(ring->reader.tail, ring->reader.size);
+	const size_t end =
+		min_size(tail + min_size(4 * tail, MOST_AHEAD), ring->reader.size) & -SMALLEST_PAGE;
+
+	if (end > ring->populated)
+		madvise((char *)ring->header + ring->populated, end - ring->populated,
+			MADV_POPULATE_WRITE);
+	ring->populated = max_u64(ring->populated, end);
+}
+
 /* Moves the rings that have a record to the front, and returns how many they are. */
 static size_t gather(struct live *live, uint64_t *earliest)
 {
@@ -134,17 +150,18 @@ static size_t gather(struct live *live, uint64_t *earliest)
 
 	*earliest = FOREVER;
 	for (size_t i = 0; i < live->ring_count; i++) {
-		struct lane_reader *source = live->rings[i];
+		struct lane_reader *reader = live->rings[i];
 
-		source->tail = load_acquire(&ring_of(source)->header->tail);
-		if (!source_peek(source))
+		reader->tail = load_acquire(&ring_of(reader)->header->tail);
+		if (!reader_peek(reader))
 			continue;
+		populate_ahead(ring_of(reader));
 		/* The clock has been set back, and the ring would fill before it caught up. */
-		if (source->time > future)
-			source->time = 0;
-		*earliest = min_u64(*earliest, source->time);
+		if (reader->time > future)
+			reader->time = 0;
+		*earliest = min_u64(*earliest, reader->time);
 		live->rings[i] = live->rings[count];
-		live->rings[count++] = source;
+		live->rings[count++] = reader;
 	}
 	return count;
 }
@@ -158,7 +175,7 @@ static bool drain(struct live *live, uint64_t until)
 	for (size_t count; (count = gather(live, &earliest)) && earliest <= until &&
 			   !live->converter->out.file.has_ended;
 	     has_worked = true) {
-		sources_merge(live->converter, live->rings, count,
+		readers_merge(live->converter, live->rings, count,
 			      min_u64(until, earliest + SLICE));
 		for (size_t i = 0; i < count; i++)
 			store_release(&ring_of(live->rings[i])->header->head, live->rings[i]->head);
@@ -170,18 +187,18 @@ static bool drain(struct live *live, uint64_t until)
 static void close_ring(struct live *live, struct ring *ring)
 {
 	struct capture_header *header = ring->header;
-	struct process *process = ring->source.process;
+	struct process *process = ring->reader.process;
 
 	header->is_closed = true;
-	if (ring->source.is_damaged)
+	if (ring->reader.is_damaged)
 		convert_warn(live->converter, "%s: its buffer is damaged, and the rest is left out",
 			     process->interfaces.description);
 	convert_note_loss(live->converter, process,
 			  (struct capture_loss){ header->missed_calls, header->missed_bytes });
 	convert_drop_process(live->converter, process);
 	fallocate(ring->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, sizeof(*header),
-		  (off_t)ring->source.size);
-	sys_unmap(header, sizeof(*header) + ring->source.size);
+		  (off_t)ring->reader.size);
+	sys_unmap(header, sizeof(*header) + ring->reader.size);
 	close(ring->fd);
 	free(ring);
 }
@@ -194,8 +211,8 @@ static void close_spent_rings(struct live *live)
 
 		if (fcntl(ring->fd, F_OFD_GETLK, &lock) || lock.l_type != F_UNLCK)
 			continue;
-		ring->source.tail = load_acquire(&ring->header->tail);
-		if (source_peek(&ring->source))
+		ring->reader.tail = load_acquire(&ring->header->tail);
+		if (reader_peek(&ring->reader))
 			continue;
 		close_ring(live, ring);
 		live->rings[i--] = live->rings[--live->ring_count];

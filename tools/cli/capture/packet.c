@@ -1,5 +1,6 @@
 #include "packet.h"
 
+#include <net/ethernet.h>
 #include <netinet/ip.h>
 #include <netinet/ip6.h>
 #include <netinet/tcp.h>
@@ -7,9 +8,11 @@
 
 #define HOP_LIMIT 64
 
-/* With the largest scale, so that Wireshark never takes the window for full. */
-static const uint8_t syn_options[] = { TCPOPT_NOP, TCPOPT_WINDOW, TCPOLEN_WINDOW,
-				       TCP_MAX_WINSHIFT };
+/* The largest segment and scale, so that Wireshark never takes the window for full. */
+static const uint8_t syn_options[] = {
+	TCPOPT_MAXSEG, TCPOLEN_MAXSEG, CAPTURE_MAX_SEGMENT >> 8, CAPTURE_MAX_SEGMENT & 0xff,
+	TCPOPT_NOP,    TCPOPT_WINDOW,  TCPOLEN_WINDOW,		 TCP_MAX_WINSHIFT
+};
 
 /* RFC 1071, whose sum does not depend on the byte order. */
 static uint64_t add_words(uint64_t sum, const void *bytes, size_t size)
@@ -46,6 +49,23 @@ static bool is_ipv4(const struct packet *packet)
 	if (endpoint_is_wildcard(source) != endpoint_is_wildcard(destination))
 		return endpoint_is_ipv4(endpoint_is_wildcard(source) ? destination : source);
 	return endpoint_is_ipv4(source) && endpoint_is_ipv4(destination);
+}
+
+/* As on loopback the addresses are zeroes, but for a group's, which filters look at. */
+static size_t put_ethernet(const struct packet *packet, uint8_t *to, bool ipv4)
+{
+	const uint8_t *group = packet->destination->address;
+	struct ether_header header = { .ether_type = htons(ipv4 ? ETHERTYPE_IP : ETHERTYPE_IPV6) };
+
+	if (endpoint_is_multicast(packet->destination))
+		memcpy(header.ether_dhost,
+		       ipv4 ? (const uint8_t[]){ 0x01, 0x00, 0x5e, group[13] & 0x7f, group[14],
+						 group[15] }
+			    : (const uint8_t[]){ 0x33, 0x33, group[12], group[13], group[14],
+						 group[15] },
+		       ETH_ALEN);
+	memcpy(to, &header, sizeof(header));
+	return sizeof(header);
 }
 
 /* Each returns its size, and adds the addresses to the pseudo-header's sum. */
@@ -118,8 +138,10 @@ size_t packet_build(const struct packet *packet, uint8_t bytes[PACKET_MAX_SIZE])
 				  (packet->tcp_flags & TH_SYN ? sizeof(syn_options) : 0);
 	uint64_t sum =
 		(uint64_t)htons((uint16_t)packet->protocol) + length_field(inner + packet->length);
-	const size_t outer = (is_ipv4(packet) ? put_ipv4 : put_ipv6)(packet, bytes,
-								     inner + packet->length, &sum);
+	const bool ipv4 = is_ipv4(packet);
+	const size_t link = put_ethernet(packet, bytes, ipv4);
+	const size_t outer = link + (ipv4 ? put_ipv4 : put_ipv6)(packet, bytes + link,
+								 inner + packet->length, &sum);
 	uint8_t *const start = bytes + outer;
 	const size_t field = is_tcp ? put_tcp(packet, start, inner) : put_udp(packet, start);
 	uint16_t checksum;

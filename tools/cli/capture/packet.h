@@ -1,9 +1,9 @@
-/* Puts IP and TCP or UDP headers before bytes that never had any. */
+/* Puts Ethernet, IP and TCP or UDP headers before bytes that never had any. */
 #pragma once
 
 #include "capture/format.h"
 
-#define PACKET_MAX_HEADERS 64
+#define PACKET_MAX_HEADERS 96
 #define PACKET_MAX_SIZE (PACKET_MAX_HEADERS + CAPTURE_MAX_PAYLOAD)
 
 struct packet {

@@ -7,7 +7,8 @@
 #include "build-config.h"
 
 #define BYTE_ORDER_MAGIC 0x1a2b3c4d
-#define LINKTYPE_RAW 101
+/* libpcap 1.10 refuses a second interface of type RAW. */
+#define LINKTYPE_ETHERNET 1
 #define NANOSECONDS 9
 #define MAX_OPTIONS_SIZE 2048
 #define MAX_TEXT 512
@@ -86,7 +87,7 @@ static void write_block(struct pcapng *out, enum block_type type, struct iovec f
 
 static uint32_t add_interface(struct pcapng *out, const char *name, const char *description)
 {
-	const uint32_t fields[] = { LINKTYPE_RAW, out->snap_length };
+	const uint32_t fields[] = { LINKTYPE_ETHERNET, out->snap_length };
 	struct options options = { 0 };
 
 	add_text(&options, IF_NAME, name);

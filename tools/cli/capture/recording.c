@@ -9,7 +9,7 @@
 
 #include "../cli.h"
 #include "base/clock.h"
-#include "source.h"
+#include "reader.h"
 
 struct segment {
 	char *path;
@@ -24,7 +24,7 @@ struct segment {
 
 /* A lane's files, of which one at a time is in memory. */
 struct series {
-	struct lane_reader source;
+	struct lane_reader reader;
 	struct segment *next, *end, *loaded;
 	struct capture_header header;
 	uint8_t *buffer;
@@ -160,12 +160,12 @@ static const char *read_segment(struct series *series, const struct segment *seg
 	size = problem ? 0 : read(fd, series->buffer, tail);
 	if (size < 0)
 		problem = strerror(errno);
-	series->source.data = series->buffer;
-	series->source.size = tail + 1;
-	series->source.head = 0;
-	series->source.tail = problem ? 0 : (uint64_t)size;
-	series->source.is_damaged = false;
-	series->is_cut_short = series->source.tail != header->tail;
+	series->reader.data = series->buffer;
+	series->reader.size = tail + 1;
+	series->reader.head = 0;
+	series->reader.tail = problem ? 0 : (uint64_t)size;
+	series->reader.is_damaged = false;
+	series->is_cut_short = series->reader.tail != header->tail;
 	if (fd >= 0)
 		close(fd);
 	return problem;
@@ -173,22 +173,22 @@ static const char *read_segment(struct series *series, const struct segment *seg
 
 static void finish_segment(struct converter *converter, struct series *series)
 {
-	const struct lane_reader *source = &series->source;
+	const struct lane_reader *reader = &series->reader;
 	struct segment *segment = series->loaded;
 
-	segment->is_converted = !series->is_cut_short && !source->is_damaged;
+	segment->is_converted = !series->is_cut_short && !reader->is_damaged;
 	if (!segment->is_converted)
 		convert_warn(converter, "%s: it is %s after %zu bytes, and the rest is left out",
 			     segment->path, series->is_cut_short ? "cut short" : "damaged",
-			     (size_t)source->head + sizeof(series->header));
+			     (size_t)reader->head + sizeof(series->header));
 	convert_note_loss(
-		converter, source->process,
+		converter, reader->process,
 		(struct capture_loss){ series->header.missed_calls, series->header.missed_bytes });
 }
 
-static bool load(struct converter *converter, struct lane_reader *source)
+static bool load(struct converter *converter, struct lane_reader *reader)
 {
-	struct series *series = container_of(source, struct series, source);
+	struct series *series = container_of(reader, struct series, reader);
 	const char *problem;
 
 	if (series->loaded)
@@ -197,9 +197,9 @@ static bool load(struct converter *converter, struct lane_reader *source)
 	series->buffer = NULL;
 	series->loaded = NULL;
 	if (series->next == series->end) {
-		if (source->process)
-			convert_drop_process(converter, source->process);
-		source->process = NULL;
+		if (reader->process)
+			convert_drop_process(converter, reader->process);
+		reader->process = NULL;
 		return false;
 	}
 	problem = read_segment(series, series->next);
@@ -207,8 +207,8 @@ static bool load(struct converter *converter, struct lane_reader *source)
 		convert_warn(converter, "%s: %s", series->next->path, problem);
 	} else {
 		series->loaded = series->next;
-		if (!source->process)
-			source->process = convert_hold_process(converter, &series->header,
+		if (!reader->process)
+			reader->process = convert_hold_process(converter, &series->header,
 							       series->header.pid);
 	}
 	series->next++;
@@ -257,30 +257,30 @@ void recording_convert(struct recording *recording, struct converter *converter)
 {
 	const size_t count = sort_out(recording, converter);
 	struct series *lanes = cli_allocate(count + 1, sizeof(*lanes));
-	struct lane_reader **sources = cli_allocate(count + 1, sizeof(struct lane_reader *));
+	struct lane_reader **readers = cli_allocate(count + 1, sizeof(struct lane_reader *));
 	size_t lane_count = 0;
 
 	for (struct segment *segment = recording->segments, *const end = segment + count;
 	     segment < end; segment++) {
 		if (!lane_count || compare_lanes(segment - 1, segment)) {
 			lanes[lane_count] =
-				(struct series){ .source = { .time = segment->first_time,
+				(struct series){ .reader = { .time = segment->first_time,
 							     .load = load },
 						 .next = segment };
-			sources[lane_count] = &lanes[lane_count].source;
+			readers[lane_count] = &lanes[lane_count].reader;
 			lane_count++;
 		}
 		lanes[lane_count - 1].end = segment + 1;
 	}
-	sources_merge(converter, sources, lane_count, FOREVER);
+	readers_merge(converter, readers, lane_count, FOREVER);
 	convert_finish(converter);
 	/* The output may have ended first. */
 	for (size_t i = 0; i < lane_count; i++) {
-		if (lanes[i].source.process)
-			convert_drop_process(converter, lanes[i].source.process);
+		if (lanes[i].reader.process)
+			convert_drop_process(converter, lanes[i].reader.process);
 		free(lanes[i].buffer);
 	}
-	free(sources);
+	free(readers);
 	free(lanes);
 }
 

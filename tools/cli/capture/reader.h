@@ -12,7 +12,7 @@ struct lane_reader {
 	uint64_t head, tail;
 	bool is_damaged;
 	/* When it has no record left: brings more, and returns whether it has. May be NULL. */
-	bool (*load)(struct converter *converter, struct lane_reader *source);
+	bool (*load)(struct converter *converter, struct lane_reader *reader);
 
 	bool has_next;
 	struct event next;
@@ -20,8 +20,8 @@ struct lane_reader {
 
 /* NULL, or what is wrong with it. `room` is what follows the header. */
 const char *header_check(const struct capture_header *header, uint64_t room);
-/* Converts the sources' records in the order of their times, for as long as those are no later. */
-void sources_merge(struct converter *converter, struct lane_reader **sources, size_t count,
+/* Converts the readers' records in the order of their times, for as long as those are no later. */
+void readers_merge(struct converter *converter, struct lane_reader **readers, size_t count,
 		   uint64_t until);
 /* Finds the next record and its time, if there is one. */
-bool source_peek(struct lane_reader *source);
+bool reader_peek(struct lane_reader *reader);

@@ -1,4 +1,4 @@
-#include "source.h"
+#include "reader.h"
 
 const char *header_check(const struct capture_header *header, uint64_t room)
 {
@@ -33,34 +33,34 @@ static bool is_valid(const struct capture_record *record)
 	}
 }
 
-bool source_peek(struct lane_reader *source)
+bool reader_peek(struct lane_reader *reader)
 {
-	struct capture_record *record = &source->next.record;
+	struct capture_record *record = &reader->next.record;
 
-	while (!source->has_next && source->head != source->tail && !source->is_damaged) {
-		const size_t offset = source->head % source->size, to_end = source->size - offset;
-		const uint64_t left = source->tail - source->head;
+	while (!reader->has_next && reader->head != reader->tail && !reader->is_damaged) {
+		const size_t offset = reader->head % reader->size, to_end = reader->size - offset;
+		const uint64_t left = reader->tail - reader->head;
 
-		if (left <= source->size && source->data[offset] == CAPTURE_WRAP &&
-		    to_end <= left && !source->load) {
-			source->head += to_end;
+		if (left <= reader->size && reader->data[offset] == CAPTURE_WRAP &&
+		    to_end <= left && !reader->load) {
+			reader->head += to_end;
 			continue;
 		}
-		source->is_damaged = left > source->size || min_u64(left, to_end) < sizeof(*record);
-		if (source->is_damaged)
+		reader->is_damaged = left > reader->size || min_u64(left, to_end) < sizeof(*record);
+		if (reader->is_damaged)
 			break;
-		memcpy(record, source->data + offset, sizeof(*record));
-		source->has_next = record->kind != CAPTURE_WRAP && is_valid(record) &&
+		memcpy(record, reader->data + offset, sizeof(*record));
+		reader->has_next = record->kind != CAPTURE_WRAP && is_valid(record) &&
 				   capture_record_room(record->size) <= min_u64(left, to_end);
-		source->is_damaged = !source->has_next;
-		source->next.process = source->process;
-		source->next.payload = source->data + offset + sizeof(*record);
-		source->time = record->time;
+		reader->is_damaged = !reader->has_next;
+		reader->next.process = reader->process;
+		reader->next.payload = reader->data + offset + sizeof(*record);
+		reader->time = record->time;
 	}
-	return source->has_next;
+	return reader->has_next;
 }
 
-/* The sources form a heap, with the earliest first. */
+/* The readers form a heap, with the earliest first. */
 static void sift_down(struct lane_reader **heap, size_t count, size_t at)
 {
 	for (size_t child; (child = 2 * at + 1) < count; at = child) {
@@ -74,25 +74,25 @@ static void sift_down(struct lane_reader **heap, size_t count, size_t at)
 	}
 }
 
-void sources_merge(struct converter *converter, struct lane_reader **sources, size_t count,
+void readers_merge(struct converter *converter, struct lane_reader **readers, size_t count,
 		   uint64_t until)
 {
 	for (size_t i = count / 2; i-- > 0;)
-		sift_down(sources, count, i);
-	while (count && sources[0]->time <= until && !converter->out.file.has_ended) {
-		struct lane_reader *const source = sources[0];
+		sift_down(readers, count, i);
+	while (count && readers[0]->time <= until && !converter->out.file.has_ended) {
+		struct lane_reader *const reader = readers[0];
 
-		if (source->has_next) {
-			convert_event(converter, &source->next);
-			source->head += capture_record_room(source->next.record.size);
-			source->has_next = false;
+		if (reader->has_next) {
+			convert_event(converter, &reader->next);
+			reader->head += capture_record_room(reader->next.record.size);
+			reader->has_next = false;
 		}
-		while (!source_peek(source) && source->load && source->load(converter, source))
+		while (!reader_peek(reader) && reader->load && reader->load(converter, reader))
 			continue;
-		if (!source->has_next) {
-			sources[0] = sources[--count];
-			sources[count] = source;
+		if (!reader->has_next) {
+			readers[0] = readers[--count];
+			readers[count] = reader;
 		}
-		sift_down(sources, count, 0);
+		sift_down(readers, count, 0);
 	}
 }

@@ -1,0 +1,260 @@
+/* Recordings: what they survive, and what is said of those that are not whole. */
+#include <sys/mount.h>
+#include <sys/resource.h>
+
+#include <filesystem>
+
+#include "capture/fixture.h"
+
+namespace
+{
+using ShmRecording = Capture;
+
+void await_other_threads_asleep()
+{
+	for (const auto &task : std::filesystem::directory_iterator("/proc/self/task"))
+		if (const pid_t id = std::stoi(task.path().filename()); id != gettid())
+			AWAIT(task_is_asleep(id));
+}
+
+size_t count_of(const std::string &text, const std::string &after)
+{
+	const size_t at = text.find(after);
+
+	CHECK(at != std::string::npos);
+	return std::stoul(text.substr(at + after.size()));
+}
+
+TEST_F(ShmRecording, HasEveryMessageOfAProgramThatIsKilled)
+{
+	restart_recording();
+
+	auto *ports = (uint16_t *)shared_alloc(2 * sizeof(uint16_t));
+	auto *size = (size_t *)shared_alloc(sizeof(size_t));
+	const pid_t child = in_child([&] {
+		Connection link;
+
+		link.make_fast();
+		for (int i = 0; i < 5000; i++)
+			link.exchange();
+		link.send(0, 77);
+		memcpy(ports, link.ports, sizeof(link.ports));
+		*size = link.sent[0].size();
+		KERNEL_CALL(SYS_kill, getpid(), SIGKILL);
+	});
+
+	EXPECT_EQ(child_wait(child), -SIGKILL);
+	ASSERT_EQ(convert(), 0) << contents("log");
+
+	const Stream stream = Pcapng("out").stream(ports[0], ports[1]);
+
+	ASSERT_EQ(stream.bytes.size(), *size);
+	pattern_check(stream.bytes.data(), *size, ports[0], 0);
+	EXPECT_EQ(output("stat -c %a out records/* | sort -u"), "600\n");
+}
+
+TEST_F(ShmRecording, TakesOnlyTheSocketsOfItsRule)
+{
+	restart_recording("rules = ({ address = \"::1\"; record = true; });");
+
+	Connection wanted(NET_IPV6), other(NET_IPV4);
+
+	wanted.make_fast();
+	other.make_fast();
+	ASSERT_EQ(convert(), 0);
+	wanted.expect_in(Pcapng("out"));
+	EXPECT_EQ(other.stream(Pcapng("out"), 0).bytes, "");
+}
+
+TEST_F(ShmRecording, GoesOnBesideALiveCapture)
+{
+	restart_recording();
+
+	Connection link;
+
+	link.make_fast();
+
+	const size_t size = link.sent[0].size();
+
+	start("-s 60 $self");
+	link.exchange(1000);
+	EXPECT_EQ(link.stream(finish(), 0).bytes.size(), link.sent[0].size() - size);
+	link.exchange();
+	ASSERT_EQ(convert(), 0);
+	link.expect_in(Pcapng("out"));
+}
+
+TEST_F(ShmRecording, CountsWhatAFullDiskCostsAndThenGoesOn)
+{
+	if (unshare(CLONE_NEWNS))
+		case_skip("a small file system needs a mount namespace");
+	restart_recording();
+	MUST(mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr));
+	MUST(mount("tmpfs", "records", "tmpfs", 0, "size=256k"));
+
+	Connection link;
+
+	link.make_fast();
+	for (int i = 0; i < 1000; i++)
+		link.exchange(1000);
+	link.check_fast();
+
+	const std::string convert = "shunt capture -r /proc/$self/cwd/records -w out 2>log";
+
+	EXPECT_EQ(shell(convert), 1);
+	EXPECT_TRUE(has(contents("log"), "since it could not write to capture.directory"));
+	EXPECT_GT(Pcapng("out").drops, 3000U);
+
+	MUST(mount(nullptr, "records", nullptr, MS_REMOUNT, "size=16m"));
+	usleep(150000);
+	link.exchange();
+	EXPECT_EQ(shell(convert), 1);
+
+	const Pcapng file("out");
+	size_t missing = 0;
+
+	for (int end = 0; end < 2; end++) {
+		const Stream stream = link.stream(file, end);
+
+		EXPECT_EQ(stream.bytes.size(), link.sent[end].size());
+		EXPECT_EQ(stream.bytes.substr(stream.bytes.size() - 100),
+			  link.sent[end].substr(stream.bytes.size() - 100));
+		missing += stream.missing;
+	}
+	/* Each byte was missed at both ends, but for a message that fitted at one. */
+	EXPECT_NEAR((double)count_of(contents("log"), " calls with "), 2.0 * (double)missing, 2000);
+	MUST(umount2("records", MNT_DETACH));
+}
+
+TEST_F(ShmRecording, KeepsToTheLimitOnAFilesSize)
+{
+	restart_recording();
+	process_limit(RLIMIT_FSIZE, 40000);
+
+	Connection link;
+
+	for (int i = 0; i < 300; i++)
+		link.exchange(1000);
+	ASSERT_EQ(convert(), 0) << contents("log");
+	link.expect_in(Pcapng("out"));
+}
+
+TEST_F(ShmRecording, OutlivesAFileThatIsCutShortUnderIt)
+{
+	restart_recording();
+
+	Connection link;
+
+	link.make_fast();
+	EXPECT_EQ(shell("for file in records/*; do truncate -s 4096 $file; done"), 0);
+	for (int i = 0; i < 100; i++)
+		link.exchange(1000);
+	link.check_fast();
+	EXPECT_EQ(convert(), 1);
+	EXPECT_TRUE(has(contents("log"), "it is cut short after"));
+	EXPECT_TRUE(has(link.stream(Pcapng("out"), 0).bytes,
+			link.sent[0].substr(link.sent[0].size() - 90000)));
+}
+
+TEST_F(ShmRecording, SaysAtOnceThatItsFolderIsMissingAndLaterHowMuchThatCost)
+{
+	restart_recording("record = true; log = { file = \"events\"; };");
+	MUST(rmdir("records"));
+
+	Connection link;
+
+	link.exchange(10);
+	link.exchange(10);
+	EXPECT_EQ(output("grep -c 'traffic goes unrecorded: capture.directory .*/records: No such "
+			 "file' events"),
+		  "1\n");
+	EXPECT_EQ(shell("mkdir records; sleep 0.15"), 0);
+	link.exchange(10);
+	EXPECT_EQ(convert(), 1);
+	EXPECT_TRUE(has(contents("log"), "missed 8 calls with 80 bytes"));
+}
+
+TEST_F(ShmRecording, NamesAFileThatIsMissingOrDamaged)
+{
+	restart_recording();
+
+	Connection link;
+
+	for (int i = 0; i < 300; i++)
+		link.exchange(300);
+	EXPECT_EQ(shell("set -- $(ls -v records/*); mv $2 kept; second=$2"), 0);
+	EXPECT_EQ(convert(), 1);
+	EXPECT_TRUE(has(contents("log"), "missed: 1 files before records/"));
+	EXPECT_GT(link.stream(Pcapng("out"), 0).missing, 0U);
+
+	EXPECT_EQ(shell("shunt capture -w out -r records kept records 2>log"), 0);
+	link.expect_in(Pcapng("out"));
+
+	EXPECT_EQ(shell("{ head -c 1000 kept; yes | head -c 40000; } >$second; echo text "
+			">records/a.shunt"),
+		  0);
+	EXPECT_EQ(convert(), 1);
+	EXPECT_TRUE(has(contents("log"), "it is damaged after"));
+	EXPECT_TRUE(has(contents("log"), "records/a.shunt: it is no recording of Shunt's"));
+}
+
+TEST_F(ShmRecording, CanBeArchivedWhileItGrows)
+{
+	restart_recording();
+
+	Connection link;
+	std::string archived;
+
+	for (int round = 0; round < 4; round++) {
+		for (int i = 0; i < 100 << round; i++)
+			link.exchange(300);
+		unlink("out");
+		ASSERT_EQ(convert(round < 3 ? "--delete" : ""), 0) << contents("log");
+		archived += link.stream(Pcapng("out"), 0).bytes;
+		EXPECT_TRUE(round == 3 || output("ls records | wc -l") == "1\n");
+	}
+	EXPECT_TRUE(archived == link.sent[0]);
+	EXPECT_EQ(convert("--delete"), 2);
+	EXPECT_TRUE(has(contents("log"), "out exists"));
+}
+
+TEST_F(ShmRecording, LeavesFilesAndPageFaultsToTheControlThread)
+{
+	restart_recording("record = true; control = { thread = true; };");
+
+	Connection link;
+	rusage before{}, after{};
+	const size_t pages = 4000;
+	char page[4096] = {};
+
+	link.make_fast();
+	for (int i = 0; i < 1000; i++)
+		link.exchange(2000);
+	getrusage(RUSAGE_THREAD, &before);
+	for (size_t i = 0; i < pages / 2; i++) {
+		CHECK_EQ(write(link.fds[0], page, sizeof(page)), sizeof(page));
+		CHECK_EQ(read(link.fds[1], page, sizeof(page)), sizeof(page));
+		if (i % 32 == 0)
+			await_other_threads_asleep();
+	}
+	getrusage(RUSAGE_THREAD, &after);
+	EXPECT_LT(after.ru_minflt - before.ru_minflt, (long)pages / 4);
+	link.sent[0] += std::string(pages / 2 * sizeof(page), '\0');
+	ASSERT_EQ(convert(), 0) << contents("log");
+	link.expect_in(Pcapng("out"));
+}
+
+TEST_F(ShmRecording, OfTheFirstFormatStillOpens)
+{
+	ASSERT_EQ(shell("shunt capture -w out -r " SOURCE_FOLDER
+			"/tests/capture/format-1.shunt 2>log"),
+		  0);
+
+	const Pcapng file("out");
+
+	EXPECT_EQ(file.stream(40000, 7000).bytes, "first order\nsecond order\n");
+	EXPECT_EQ(file.stream(40000, 7000).paths, both_paths());
+	EXPECT_EQ(file.stream(7000, 40000).bytes, "filled\n");
+	EXPECT_EQ(file.datagrams(7001).at(0).payload, "quote");
+}
+} // namespace
