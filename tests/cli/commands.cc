@@ -10,8 +10,8 @@ using Keygen = Shell;
 
 TEST_F(Commands, EachHasHelp)
 {
-	for (const std::string name :
-	     { "run", "stat", "doctor", "bench", "config", "keygen", "disable", "enable" }) {
+	for (const std::string name : { "run", "stat", "capture", "doctor", "bench", "config",
+					"keygen", "disable", "enable" }) {
 		EXPECT_TRUE(has(ok("shunt --help"), { "\n  " + name + " " }));
 		EXPECT_TRUE(has(ok("shunt " + name + " --help"), { "Usage: shunt " + name }));
 		EXPECT_EQ(ok("shunt help " + name), ok("shunt " + name + " -h"));

@@ -2,8 +2,10 @@
  * A FIX 4.2 session on QuickFIX, which itself checks each message's checksum and sequence number.
  *
  *	fix exchange SETTINGS		fills every order
- *	fix trader SETTINGS COUNT	sends orders, checks their reports, and prints the bytes
- *moved
+ *	fix trader SETTINGS COUNT	sends orders, checks their reports, and prints their size
+ *
+ * With a COUNT of 0 the trader goes on slowly until the file `enough` exists. It leaves the
+ * session's bytes in the files `sent` and `received`.
  */
 
 /* QuickFIX's headers have exception specifications, so this is built as C++14. */
@@ -22,6 +24,8 @@
 
 #include <unistd.h>
 
+#include <climits>
+#include <fstream>
 #include <future>
 #include <iostream>
 
@@ -75,14 +79,14 @@ class Exchange : public Strict
 class Trader : public Strict
 {
 public:
-	explicit Trader(int count) : count(count)
+	explicit Trader(int count) : count(count ? count : INT_MAX)
 	{
 	}
 
 	std::promise<size_t> finished;
 
 private:
-	const int count;
+	int count;
 	int sent = 0, filled = 0;
 	size_t bytes = 0;
 
@@ -117,10 +121,44 @@ private:
 				report.getField(FIX::FIELD::Text) == text_of(filled),
 			"wrong report: " + report.toString());
 		bytes += report.toString().size();
+		if (count == INT_MAX && (usleep(1000), !access("enough", F_OK)))
+			count = sent;
 		if (++filled == count)
 			finished.set_value(bytes);
 		else if (sent < count)
 			send_order(session);
+	}
+};
+
+class Transcript : public FIX::LogFactory
+{
+	struct Files : FIX::NullLog {
+		void onIncoming(const std::string &message) override
+		{
+			received << message << std::flush;
+		}
+
+		void onOutgoing(const std::string &message) override
+		{
+			sent << message << std::flush;
+		}
+
+		std::ofstream sent{ "sent" }, received{ "received" };
+	};
+
+	FIX::Log *create() override
+	{
+		return new FIX::NullLog;
+	}
+
+	FIX::Log *create(const FIX::SessionID &) override
+	{
+		return new Files;
+	}
+
+	void destroy(FIX::Log *log) override
+	{
+		delete log;
 	}
 };
 
@@ -136,7 +174,8 @@ void run_trader(const FIX::SessionSettings &settings, int count)
 {
 	FIX::MemoryStoreFactory store;
 	Trader trader(count);
-	FIX::SocketInitiator initiator(trader, store, settings);
+	Transcript transcript;
+	FIX::SocketInitiator initiator(trader, store, settings, transcript);
 
 	initiator.start();
 	std::cout << trader.finished.get_future().get() << std::endl;
