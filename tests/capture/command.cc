@@ -153,13 +153,13 @@ TEST_F(ShmCommand, RotatesByTimeWithNoFurtherTrafficAndSparesEarlierFiles)
 {
 	Connection link;
 
-	EXPECT_EQ(shell("echo earlier >out-00001"), 0);
+	EXPECT_EQ(shell("echo earlier >out-00007"), 0);
 	start("-G 50ms $self");
 	link.send(0, 10);
-	AWAIT(!access("out-00003", F_OK));
-	link.expect_in(Pcapng("out-00002"));
+	AWAIT(!access("out-00009", F_OK));
+	link.expect_in(Pcapng("out-00008"));
 	EXPECT_EQ(stop(), 0);
-	EXPECT_EQ(contents("out-00001"), "earlier\n");
+	EXPECT_EQ(contents("out-00007"), "earlier\n");
 }
 
 TEST_F(ShmCommand, FeedsTcpdumpAsTrafficComesAndEndsWithIt)
@@ -284,5 +284,90 @@ TEST_F(ShmCommand, RefusesWhatItCannotDoBeforeItTouchesTheFile)
 			"cannot write absent/out: No such file"));
 	EXPECT_TRUE(has(output("SHUNT_RECORD=true shunt config check"),
 			"record needs capture.directory"));
+}
+
+TEST_F(ShmReader, ReportsALossThatIsToldOfOnlyAsItEnds)
+{
+	for (int round = 0; round < 3; round++) {
+		Connection link;
+
+		start("--buffer 256K $self");
+		link.exchange();
+		EXPECT_EQ(shell("kill -STOP $capture; until [[ $(ps -o s= $capture) == T ]]; do :; "
+				"done"),
+			  0);
+		for (int i = 0; i < 200; i++)
+			link.exchange(1000);
+		EXPECT_EQ(shell("kill -INT $capture; kill -CONT $capture"), 0);
+		while (contents("log").find("packets") == std::string::npos)
+			link.exchange(1);
+		EXPECT_EQ(shell("wait $capture"), 1);
+	}
+}
+
+TEST_F(ShmReader, ThatHasStoppedLeavesTheProgramItsDescriptorsInFlight)
+{
+	int channel[2];
+
+	process_limit(RLIMIT_NOFILE, 200);
+	MUST(socketpair(AF_UNIX, SOCK_STREAM, 0, channel));
+
+	Connection link;
+
+	start();
+	EXPECT_EQ(shell("kill -STOP $capture; until [[ $(ps -o s= $capture) == T ]]; do :; done"),
+		  0);
+	process_drop_capabilities();
+	for (int i = 0; i < 250; i++)
+		EXPECT_EQ(child_wait(in_child([&] { link.send(0, 1); })), 0);
+	net_send_descriptor(channel[0], STDIN_FILENO);
+	EXPECT_EQ(shell("kill -CONT $capture"), 0);
+	EXPECT_EQ(stop(), 1);
+	EXPECT_TRUE(has(contents("log"), "may have been turned away"));
+}
+
+TEST_F(ShmReader, HearsOfAShortLivedProcessThatCanMakeOnlyASmallRingOrNone)
+{
+	for (const size_t limit : { 1000 * KiB, 100 * KiB }) {
+		Connection link;
+
+		start();
+		EXPECT_EQ(child_wait(in_child([&] {
+				  process_limit(RLIMIT_FSIZE, limit);
+				  link.send(0, 10);
+			  })),
+			  0);
+		EXPECT_EQ(stop(), limit < 256 * KiB);
+		EXPECT_EQ(link.stream(Pcapng("out"), 0).bytes.size(), limit < 256 * KiB ? 0U : 10U);
+	}
+}
+
+TEST_F(ShmReader, HearsOfAChildThatLeavesTheNetworkNamespace)
+{
+	start();
+	EXPECT_EQ(child_wait(in_child([] {
+			  net_enter_namespace();
+			  Connection().exchange();
+		  })),
+		  0);
+	EXPECT_EQ(stop(), 1);
+	EXPECT_TRUE(has(contents("log"), "unseen (another namespace)"));
+}
+
+TEST_F(ShmCommand, OutlastsAProgramWithoutShuntBetweenTwoWithIt)
+{
+	const int listener = net_listen(NET_IPV4);
+
+	EXPECT_EQ(shell("mkfifo go; shunt run sh -c 'read <go x; library=$LD_PRELOAD; unset "
+			"LD_PRELOAD\n"
+			"exec sh -c \"sleep 0.7; LD_PRELOAD=$library exec " +
+			std::string(test_file("peer")) + " connect " +
+			std::to_string(net_port(listener)) +
+			" send 9\"' & program=$!\n"
+			"exec 3>go"),
+		  0);
+	start("$program 3>&-");
+	EXPECT_EQ(shell("echo >&3; wait $program && wait $capture"), 0) << contents("log");
+	EXPECT_EQ(Pcapng("out").packets.at(3).length, 9U);
 }
 } // namespace

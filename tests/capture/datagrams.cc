@@ -406,4 +406,93 @@ TEST_F(Datagrams, AreRecordedBothWaysByARuleForTheServersPort)
 	EXPECT_TRUE(payloads_of(Pcapng("out").datagrams(port)) == sent);
 	EXPECT_EQ(payloads_of(Pcapng("out").datagrams(net_port(sender))), Payloads{ "reply" });
 }
+
+TEST_F(ShmGroups, OfTheSamePayloadAreNotTakenForCopiesByLaterSockets)
+{
+	start();
+	for (const char *destination : { NET_INTERFACE_IPV4, "239.1.1.1" }) {
+		aim(destination);
+		for (int i = 0; i < 10; i++) {
+			const int member = join({ "239.1.1.1" });
+
+			send_unseen("heartbeat");
+			receive(member);
+			close(member);
+		}
+	}
+	EXPECT_EQ(finish().datagrams(port).size(), 20U);
+}
+
+TEST_F(ShmGroups, OfTwoSourcesWithOnePortStayApart)
+{
+	const int members[] = { join({ "239.1.1.1" }), join({ "239.1.1.1" }) };
+	const char *const sources[] = { "127.0.0.2", "127.0.0.3" };
+
+	aim("127.0.0.1");
+	start();
+	for (int i = 0; i < 2; i++) {
+		const sockaddr_in source = { AF_INET, htons(7001), { inet_addr(sources[i]) }, {} };
+
+		sender = net_socket(NET_IPV4, SOCK_DGRAM);
+		MUST(bind(sender, (const sockaddr *)&source, sizeof(source)));
+		MUST(connect(members[i], (const sockaddr *)&source, sizeof(source)));
+		send_unseen("tick");
+		receive(members[i]);
+	}
+	EXPECT_EQ(finish().datagrams(port).size(), 2U);
+}
+
+TEST_F(Datagrams, ThatWereSplicedOrReadInPartAreMarked)
+{
+	int ends[2];
+
+	open();
+	MUST(connect(sender, &to.any, to.size));
+	MUST(pipe(ends));
+	start();
+	send_unseen(fresh(1000));
+	receive(receiver, 10);
+	CHECK_EQ(write(ends[1], "spliced", 7), 7);
+	CHECK_EQ(splice(ends[0], nullptr, sender, nullptr, 7, 0), 7);
+	EXPECT_EQ(stop(), 1);
+	EXPECT_TRUE(has(contents("log"), "missed 7 bytes that it spliced"));
+	EXPECT_TRUE(has(Pcapng("out").datagrams(port).at(0).comment, "read only a part"));
+}
+
+TEST_F(Datagrams, InABatchLeaveSignalsAndErrorsToTheKernel)
+{
+	struct sigaction action {
+	};
+	char room[3][16];
+	iovec parts[3];
+	mmsghdr messages[3] = {};
+
+	for (size_t i = 0; i < 3; i++) {
+		parts[i] = { room[i], sizeof(room[i]) };
+		messages[i].msg_hdr.msg_iov = &parts[i];
+		messages[i].msg_hdr.msg_iovlen = 1;
+	}
+	action.sa_handler = [](int) {};
+	action.sa_flags = SA_RESTART;
+	MUST(sigaction(SIGUSR1, &action, nullptr));
+	open();
+	start();
+	send_unseen("one");
+	{
+		Thread reader([&] { EXPECT_EQ(recvmmsg(receiver, messages, 3, 0, nullptr), 1); });
+
+		reader.await_blocked();
+		pthread_kill(reader.handle, SIGUSR1);
+	}
+	/* The kernel keeps what ended the batch. */
+	EXPECT_NE(net_option(receiver, SOL_SOCKET, SO_ERROR), 0);
+	send_unseen("two");
+	send_unseen("three");
+	EXPECT_EQ(recvmmsg(receiver, messages, 3, MSG_WAITFORONE, nullptr), 2);
+
+	const std::vector<Packet> packets = finish().datagrams(port);
+
+	EXPECT_EQ(payloads_of(packets), sent);
+	EXPECT_EQ(packets.at(2).comment, "");
+}
 } // namespace

@@ -132,29 +132,33 @@ Pcapng::Pcapng(const std::string &file)
 
 Stream Pcapng::stream(uint16_t from, uint16_t to) const
 {
+	std::multimap<int32_t, const Packet *> ordered;
 	Stream stream;
-	uint32_t next = 0;
-	bool is_first = true;
 
-	for (const Packet &packet : packets) {
-		if (packet.protocol != IPPROTO_TCP || packet.from != from || packet.to != to)
-			continue;
+	for (const Packet &packet : packets)
+		if (packet.protocol == IPPROTO_TCP && packet.from == from && packet.to == to)
+			ordered.emplace(ordered.empty()
+						? 0
+						: (int32_t)(packet.sequence -
+							    ordered.find(0)->second->sequence),
+					&packet);
 
-		const auto gap = is_first ? 0 : (int32_t)(packet.sequence - next);
+	int32_t next = ordered.empty() ? 0 : ordered.begin()->first;
+
+	for (const auto &[position, packet] : ordered) {
+		const int32_t gap = position - next;
 
 		CHECK(gap >= 0);
-		stream.bytes += std::string((size_t)gap, '\0') + packet.payload +
-				std::string(packet.length - packet.payload.size(), '\0');
-		stream.missing += (size_t)gap + packet.length - packet.payload.size();
-		stream.syns += !!(packet.flags & TH_SYN);
-		stream.fins += !!(packet.flags & TH_FIN);
-		stream.resets += !!(packet.flags & TH_RST);
-		next = packet.sequence + (uint32_t)packet.length +
-		       !!(packet.flags & (TH_SYN | TH_FIN));
-		is_first = false;
-		if (packet.length) {
-			stream.paths.insert(packet.path);
-			stream.processes.insert(packet.process);
+		stream.bytes += std::string((size_t)gap, '\0') + packet->payload +
+				std::string(packet->length - packet->payload.size(), '\0');
+		stream.missing += (size_t)gap + packet->length - packet->payload.size();
+		stream.syns += !!(packet->flags & TH_SYN);
+		stream.fins += !!(packet->flags & TH_FIN);
+		stream.resets += !!(packet->flags & TH_RST);
+		next = position + (int32_t)packet->length + !!(packet->flags & (TH_SYN | TH_FIN));
+		if (packet->length) {
+			stream.paths.insert(packet->path);
+			stream.processes.insert(packet->process);
 		}
 	}
 	return stream;

@@ -17,6 +17,23 @@ void await_other_threads_asleep()
 			AWAIT(task_is_asleep(id));
 }
 
+/* Adds that many seconds to the time of each record in a file. */
+void postpone(const std::string &path, uint64_t seconds)
+{
+	const int fd = MUST(open(path.c_str(), O_RDWR));
+	struct {
+		uint32_t kind, size;
+		uint64_t time;
+	} start{};
+
+	for (off_t at = 384; pread(fd, &start, sizeof(start), at) == sizeof(start) && start.kind;
+	     at += (72 + start.size + 7) / 8 * 8) {
+		start.time += seconds * 1000000000;
+		CHECK_EQ(pwrite(fd, &start, sizeof(start), at), sizeof(start));
+	}
+	close(fd);
+}
+
 size_t count_of(const std::string &text, const std::string &after)
 {
 	const size_t at = text.find(after);
@@ -256,5 +273,180 @@ TEST_F(ShmRecording, OfTheFirstFormatStillOpens)
 	EXPECT_EQ(file.stream(40000, 7000).paths, both_paths());
 	EXPECT_EQ(file.stream(7000, 40000).bytes, "filled\n");
 	EXPECT_EQ(file.datagrams(7001).at(0).payload, "quote");
+}
+
+TEST_F(ShmRecording, IsNotDeletedWhileItsFirstFileIsBeingMade)
+{
+	restart_recording();
+
+	Connection link;
+	Thread sender([&] {
+		call_stop_at(SYS_pwrite64);
+		link.send(0, 10);
+	});
+
+	call_await_stopped();
+	/* A header may appear at any moment, so the lock must come first. */
+	EXPECT_EQ(shell("grep -q \"OFDLCK.*:$(stat -c %i records/*) \" /proc/locks"), 0);
+	EXPECT_EQ(convert("--delete"), 0);
+	call_resume();
+	sender.join();
+	ASSERT_EQ(convert(), 0);
+	link.expect_in(Pcapng("out"));
+}
+
+TEST_F(ShmRecording, NeverComplainsIntoAConnection)
+{
+	restart_recording();
+	MUST(rmdir("records"));
+
+	Connection link;
+
+	EXPECT_EQ(child_wait(in_child([&] {
+			  MUST(dup2(link.fds[0], STDERR_FILENO));
+			  link.send(0, 10);
+		  })),
+		  0);
+	EXPECT_EQ(net_count(link.fds[1], FIONREAD), 10);
+}
+
+TEST_F(ShmRecording, ByARuleForARoleGoesOnInAnotherProgram)
+{
+	restart_recording("rules = ({ role = \"server\"; record = true; });");
+
+	Connection link;
+
+	EXPECT_EQ(child_wait(peer_start(PEER_SHUNT, "use %d out %u 0 send 500", link.fds[1],
+					link.ports[1])),
+		  0);
+	link.prepare(1, 500);
+	ASSERT_EQ(convert(), 0);
+	link.expect_in(Pcapng("out"));
+}
+
+TEST_F(ShmRecording, ByARuleForClientsTakesFastOpen)
+{
+	restart_recording("rules = ({ role = \"client\"; record = true; });");
+
+	const int listener = net_listen(NET_IPV4), fd = net_socket(NET_IPV4, SOCK_STREAM);
+	const net_address to = net_address_for(NET_IPV4, net_port(listener));
+
+	CHECK_EQ(sendto(fd, "early", 5, MSG_FASTOPEN, &to.any, to.size), 5);
+	ASSERT_EQ(convert(), 0);
+
+	const Stream stream = Pcapng("out").stream(net_port(fd), net_port(listener));
+
+	EXPECT_EQ(std::pair(stream.bytes, stream.syns), std::pair(std::string("early"), 1UL));
+}
+
+TEST_F(ShmRecording, OfBothEndsIsArchivedWithNoFalseAlarmAndOneNumbering)
+{
+	restart_recording();
+
+	Connection link;
+	std::map<uint32_t, char> bytes;
+
+	link.exchange();
+	{
+		/* Each has its own files, which end at other places. */
+		const Thread reader([&] {
+			std::string room(250000, '\0');
+
+			CHECK_EQ(recv(link.fds[1], room.data(), room.size(), MSG_WAITALL),
+				 room.size());
+		});
+
+		for (int i = 0; i < 2500; i++)
+			link.send(0, 100);
+	}
+	for (const char *flags : { "--delete", "" }) {
+		ASSERT_EQ(convert(flags), 0) << contents("log");
+		for (const Packet &packet : Pcapng("out").packets)
+			for (uint32_t i = 0; packet.from == link.ports[0] && i < packet.length; i++)
+				bytes[packet.sequence + i] = packet.payload[i];
+	}
+	EXPECT_EQ(bytes.size(), link.sent[0].size());
+}
+
+TEST_F(ShmRecording, KeepsItsNumberingThroughALongSilenceAfterAFork)
+{
+	restart_recording();
+
+	Connection link;
+	stage *const steps = stage_new();
+
+	link.send(0, 10);
+
+	const pid_t child = in_child([&] {
+		stage_await(steps, 1);
+		link.send(0, 20);
+	});
+
+	link.prepare(0, 20);
+	close(link.fds[0]);
+	stage_reach(steps, 1);
+	EXPECT_EQ(child_wait(child), 0);
+	for (const auto &entry : std::filesystem::directory_iterator("records"))
+		if (entry.path().string().find("-" + std::to_string(child) + "-") !=
+		    std::string::npos)
+			postpone(entry.path(), 3600);
+	ASSERT_EQ(convert(), 0) << contents("log");
+	link.expect_in(Pcapng("out"));
+}
+
+TEST_F(ShmRecording, TakesTheLongerOfTwoCopiesOfAFile)
+{
+	restart_recording();
+
+	Connection link;
+
+	link.exchange();
+	EXPECT_EQ(shell("cp -r records earlier"), 0);
+	link.exchange();
+	for (const char *folders : { "earlier records", "records earlier" }) {
+		ASSERT_EQ(shell(std::string("shunt capture -w out 2>log -r ") + folders), 0);
+		link.expect_in(Pcapng("out"));
+	}
+}
+
+TEST_F(ShmRecording, SaysInEveryFileThatCallsMayGoUnseen)
+{
+	restart_recording("record = true; log = { file = \"events\"; };");
+
+	Connection link;
+
+	syscall(SYS_io_uring_setup, 1, std::string(256, '\0').data());
+	for (int i = 0; i < 200; i++)
+		link.exchange();
+	EXPECT_EQ(convert("--delete"), 1);
+	EXPECT_EQ(convert(), 1);
+	EXPECT_TRUE(has(contents("log"), "unseen (io_uring)"));
+}
+
+TEST_F(ShmRecording, NeedsLittleMoreStackThanASendDoes)
+{
+	restart_recording();
+
+	static Connection link;
+	static char stack[65536];
+	const stack_t alternate = { stack, 0, sizeof(stack) };
+	struct sigaction action {
+	};
+	size_t depths[2];
+
+	action.sa_flags = SA_ONSTACK;
+	MUST(sigaltstack(&alternate, nullptr));
+	for (int sends = 0; sends < 2; sends++) {
+		action.sa_handler =
+			sends ? +[](int) { CHECK_EQ(write(link.fds[0], "x", 1), 1); } : +[](int) {};
+		MUST(sigaction(SIGUSR1, &action, nullptr));
+		raise(SIGUSR1);
+		depths[sends] = (size_t)(stack + sizeof(stack) -
+					 std::find_if(stack, stack + sizeof(stack),
+						      [](char byte) { return byte; }));
+	}
+	/* Binding a symbol saves as many registers as the signal did. */
+	EXPECT_TRUE(getenv("SHUNT_TEST_LIBRARY") || depths[1] < 2 * depths[0] + 1000)
+		<< depths[0] << " " << depths[1];
 }
 } // namespace

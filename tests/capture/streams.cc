@@ -430,4 +430,46 @@ TEST_F(Capture, TellsConnectionsOnTheSamePortsApart)
 			seen.push_back(packet.length ? packet.payload : "SYN");
 	EXPECT_EQ(seen, (std::vector<std::string>{ "SYN", "a", "SYN", "b", "SYN", "c" }));
 }
+
+TEST_F(Capture, HasWhatEitherEndMovesAroundABacklog)
+{
+	for (const bool is_fast : { false, true }) {
+		Connection unread, behind;
+		char part[4];
+
+		if (is_fast) {
+			unread.make_fast();
+			behind.make_fast();
+		}
+
+		const size_t starts[] = { unread.sent[0].size(), behind.sent[0].size() };
+
+		unread.send(0, 4);
+		behind.send(0, 800);
+		start();
+		CHECK_EQ(read(unread.fds[1], part, 4), 4);
+		for (int i = 0; i < 100; i++)
+			unread.send(0, 10);
+		behind.send(0, 4);
+		behind.receive(1);
+
+		const Pcapng file = finish();
+
+		unread.expect_in(file, starts[0], unread.sent[1].size());
+		behind.expect_in(file, starts[1], behind.sent[1].size());
+	}
+}
+
+TEST_F(Capture, SaysSoWhereTwoEndsCannotBeLinedUp)
+{
+	Connection link;
+	char part[4];
+
+	CHECK_EQ(KERNEL_CALL(SYS_write, link.fds[0], "1234", 4), 4);
+	start();
+	CHECK_EQ(read(link.fds[1], part, 4), 4);
+	link.send(0, 1000);
+	EXPECT_EQ(stop(), 1);
+	EXPECT_TRUE(has(contents("log"), "missed 996 bytes"));
+}
 } // namespace
