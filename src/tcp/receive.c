@@ -64,6 +64,13 @@ static bool take_reset(struct stream *stream)
 	return stream_take_reset(stream);
 }
 
+void stream_keep_reset(struct stream *stream)
+{
+	if (stream->link && socket_watch_suspects(&stream->watch, POLLRDHUP) &&
+	    stream_poll_kernel(stream, POLLRDHUP))
+		stream->reset_owed = take_reset(stream);
+}
+
 int stream_take_error(struct stream *stream, int error)
 {
 	bool owed = false;

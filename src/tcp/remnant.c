@@ -49,6 +49,7 @@ static void take_over(struct stream *stream, char *mapping, const struct iovec a
 	void *data = apart[RX].iov_len ? apart[RX].iov_base
 				       : mapping + ((const char *)link->rx.data - old);
 
+	stream->reset_owed |= link->abandoned && !link->reset_given;
 	stream->remnant = (struct link){
 		.ops = &remnant_ops,
 		.former_ops = link->ops,

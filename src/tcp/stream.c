@@ -110,6 +110,7 @@ void stream_share(struct stream *stream)
 	courier_cancel_close(stream);
 	if (stream->link || stream->offer)
 		stream_bar(stream, BLOCKER_SHARED);
+	stream_keep_reset(stream);
 	stream->spent_tail =
 		stream->link && stream_link_is_spent(stream) ? rx_look(stream->link).tail : 0;
 }
@@ -149,7 +150,7 @@ void stream_inherit(struct stream *stream)
 		stream_advance(stream, EVENT_LAPSE);
 		stream_advance(stream, EVENT_RECONSIDER);
 	}
-	store_relaxed(&stream->pollable.managed, stream->link != NULL);
+	store_relaxed(&stream->pollable.managed, stream->link || stream->reset_owed);
 }
 
 /* A new watch reports what is already there, which is no edge unless something came meanwhile. */

@@ -309,6 +309,8 @@ void stream_count_kernel(struct stream *stream, enum direction direction, size_t
 
 /* True once, if the peer died with bytes unread in its ring. Needs either lock. */
 bool stream_take_reset(struct stream *stream);
+/* Before a fork: only the link can tell of such a death, and the child has none. */
+void stream_keep_reset(struct stream *stream);
 
 /* A call on the kernel socket failed. A connection is reset only once. Needs either lock. */
 static inline void stream_note_error(const struct stream *stream, int error)

@@ -161,8 +161,8 @@ static enum reason make_offer(struct stream *stream)
 
 static void unmanage(struct stream *stream)
 {
-	/* Only Shunt's waits know of these. */
-	if (error_queue_has_entries(&stream->stamps.errors))
+	/* The kernel knows of neither. */
+	if (stream->reset_owed || error_queue_has_entries(&stream->stamps.errors))
 		return;
 	store_relaxed(&stream->pollable.managed, false);
 	socket_watch_stop(&stream->watch);

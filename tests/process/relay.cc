@@ -478,6 +478,21 @@ TEST_F(ShmLent, HolderThatIsKilledAfterTheLoanResets)
 	expect_reset();
 }
 
+TEST_F(ShmLent, HolderThatIsKilledResetsAReaderThatComesLate)
+{
+	const pid_t helper = start_helper(awaiting()), relay = find_relay();
+
+	end_child(helper);
+	if (relay) {
+		EXPECT_EQ(child_wait(relay), 0);
+	}
+	kill_holder();
+	/* Each look does the upkeep, which ends the link and finds no peer for a new one. */
+	for (int i = 0; i < 20; i++, usleep(5000))
+		net_await(client.fd, POLLIN);
+	expect_reset();
+}
+
 TEST_F(Lent, RelayThatIsStoppedHoldsUpNeitherForkNorClose)
 {
 	const pid_t helper = start_helper(awaiting()), relay = find_relay();

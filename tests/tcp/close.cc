@@ -422,6 +422,36 @@ TEST_F(QuietPeerKilled, WithUnreadBytesResetsAfterAHalfClose)
 	EXPECT_EQ(outcome(end_try_receive(&own, 1, 0)), 0);
 }
 
+/* Each look does the upkeep, which ends the link. A fork then bars the socket from a new one. */
+TEST_F(QuietPeerKilled, WithUnreadBytesResetsAChildThatComesLate)
+{
+	end_send_fast(&own, 150);
+	stage_await(steps, 2);
+	kill_peer();
+	for (int i = 0; i < 20; i++, usleep(5000))
+		net_await(own.fd, POLLIN);
+	EXPECT_EQ(child_wait(in_child(
+			  [&] { EXPECT_EQ(outcome(end_try_receive(&own, 1, 0)), -ECONNRESET); })),
+		  0);
+}
+
+TEST_F(QuietPeerKilled, WithUnreadBytesResetsAParentThatComesLate)
+{
+	end_send_fast(&own, 150);
+	stage_await(steps, 2);
+	kill_peer();
+	for (int i = 0; i < 20; i++, usleep(5000))
+		net_await(own.fd, POLLIN);
+
+	const pid_t child = in_child([] { pause(); });
+
+	for (int i = 0; i < 20; i++, usleep(5000))
+		net_await(own.fd, POLLIN);
+	EXPECT_EQ(outcome(end_try_receive(&own, 1, 0)), -ECONNRESET);
+	MUST(kill(child, SIGKILL));
+	EXPECT_EQ(child_wait(child), -SIGKILL);
+}
+
 TEST_F(QuietPeerKilled, WithUnreadBytesLeavesAnError)
 {
 	end_send_fast(&own, 150);
