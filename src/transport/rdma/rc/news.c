@@ -65,7 +65,7 @@ void rc_advance(struct rc *rc)
 {
 	while (rc->connected && !load_relaxed(&rc->broken)) {
 		/* Completions first: a note that a probe has passed is then sure to be seen. */
-		if (rc->sending.completed != rc->sending.posted)
+		if (rc->sending.proven != rc->sending.posted)
 			rc_take_completions(rc);
 		rc_read_note(rc);
 		rc->peer_changed = false;

@@ -336,20 +336,21 @@ static void probe_completed(struct rc *rc)
 static void completed(struct rc *rc, const struct ibv_wc *entry)
 {
 	struct rc_sending *sending = &rc->sending;
-	const uint32_t told = (uint32_t)(entry->wr_id >> 32);
+	const uint32_t number = (uint32_t)entry->wr_id, told = (uint32_t)(entry->wr_id >> 32);
 
 	if (unlikely(entry->status != IBV_WC_SUCCESS)) {
 		rc_completion_failed(rc, entry);
 		return;
 	}
-	sending->completed = (uint32_t)entry->wr_id;
+	/* Soft-iWARP completes a read after the writes and sends that were posted behind it. */
+	if (!is_reached(sending, sending->completed, number))
+		sending->completed = number;
 	if (rc->queues.iwarp && entry->opcode != IBV_WC_RDMA_READ)
 		return;
-	sending->proven = sending->completed;
+	sending->proven = number;
 	sending->silent_since = 0;
 	rc->tx.delivered = rc->tx.told - ((uint32_t)rc->tx.told - told);
-	if (sending->probes_posted > sending->probes_done &&
-	    sending->completed == sending->last_probe)
+	if (sending->probes_posted > sending->probes_done && number == sending->last_probe)
 		probe_completed(rc);
 }
 

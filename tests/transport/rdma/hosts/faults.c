@@ -251,6 +251,37 @@ TEST_IN_C(Device, QueuePairErrorWithBytesUnderWayLosesNothing)
 	check_fast_again(&end);
 }
 
+/* Soft-iWARP completes the sends that follow a probe before the probe, whose answer is late. */
+TEST_IN_C(Loss, OfAProbesAnswerUnderABurstLeavesTheLinkFast)
+{
+	const size_t sends = 100;
+	uint64_t upgrades;
+	struct end end;
+
+	case_restart_with("SHUNT_RDMA_SEND_DEPTH=32", "SHUNT_RDMA_TIMEOUT=8s", NULL);
+	hosts_begin();
+	end = hosts_connect_fast();
+	upgrades = status_of(end.fd).upgrades;
+	hosts_meet();
+	if (!is_server) {
+		packets_rule("drop");
+		/* A send that stays unproven draws a probe within two ticks. */
+		end_send(&end, 1);
+		usleep(400000);
+		for (size_t i = 1; i < sends; i++)
+			end_send(&end, 1);
+		packets_heal();
+	} else {
+		end_receive(&end, sends);
+	}
+	/* Until the answer has come. */
+	sleep(2);
+	hosts_ping(&end, 100);
+	CHECK(status_is_fast(end.fd));
+	CHECK_EQ(status_of(end.fd).upgrades, upgrades);
+	hosts_end();
+}
+
 static void transfer_with_loss(const char *rule)
 {
 	struct end end;
