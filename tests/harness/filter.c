@@ -8,7 +8,8 @@
 static int notifications = -1;
 static int (*judge)(const struct seccomp_data *call);
 static bool supervisor_has_started;
-static uint64_t calls_seen;
+static uint64_t calls_seen, own_calls_seen;
+static uint32_t supervised_thread;
 static bool has_stopped, may_resume;
 
 void call_filter_init(struct call_filter *filter, const long *calls, size_t count, uint32_t listed,
@@ -45,6 +46,8 @@ static void *supervise(void *unused)
 
 		if (KERNEL_CALL(SYS_ioctl, notifications, SECCOMP_IOCTL_NOTIF_RECV, &call))
 			continue;
+		__atomic_fetch_add(&own_calls_seen, call.pid == supervised_thread,
+				   __ATOMIC_RELAXED);
 		reply.id = call.id;
 		reply.error = -judge(&call.data);
 		if (!reply.error)
@@ -60,6 +63,7 @@ void call_supervise(const struct call_filter *filter, int (*verdict)(const struc
 	long fd;
 
 	judge = verdict;
+	supervised_thread = (uint32_t)KERNEL_CALL(SYS_gettid, 0);
 	CHECK_EQ(pthread_create(&supervisor, NULL, supervise, NULL), 0);
 	pthread_detach(supervisor);
 	AWAIT(__atomic_load_n(&supervisor_has_started, __ATOMIC_ACQUIRE));
@@ -119,4 +123,9 @@ void call_count_start(void)
 uint64_t call_count(void)
 {
 	return __atomic_load_n(&calls_seen, __ATOMIC_RELAXED);
+}
+
+uint64_t call_count_own(void)
+{
+	return __atomic_load_n(&own_calls_seen, __ATOMIC_RELAXED);
 }

@@ -38,3 +38,5 @@ void call_resume(void);
  */
 void call_count_start(void);
 uint64_t call_count(void);
+/* Leaves out the threads that it has started, such as the control thread. */
+uint64_t call_count_own(void);

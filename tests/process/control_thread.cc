@@ -1,9 +1,9 @@
 /* The latency profile's thread: what it spares the program's threads, and that it hinders none. */
+#include <glob.h>
 #include <sched.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 
-#include <filesystem>
 #include <fstream>
 #include <string>
 
@@ -13,15 +13,28 @@ namespace
 {
 constexpr int MESSAGES = 1000000;
 
+/* The folder of each thread, with a slash. GCC 8 has std::filesystem only in a library apart. */
+std::vector<std::string> task_folders()
+{
+	glob_t found;
+
+	CHECK_EQ(glob("/proc/self/task/*/", 0, nullptr, &found), 0);
+
+	std::vector<std::string> folders(found.gl_pathv, found.gl_pathv + found.gl_pathc);
+
+	globfree(&found);
+	return folders;
+}
+
 /* Its id, or 0. */
 pid_t find_control_thread()
 {
-	for (const auto &task : std::filesystem::directory_iterator("/proc/self/task")) {
+	for (const std::string &task : task_folders()) {
 		std::string name;
 
-		std::ifstream(task.path() / "comm") >> name;
+		std::ifstream(task + "comm") >> name;
 		if (name == "shunt-control")
-			return std::stoi(task.path().filename());
+			return std::stoi(task.substr(strlen("/proc/self/task/")));
 	}
 	return 0;
 }
@@ -246,8 +259,8 @@ TEST_F(ShmControl, DoesNotOutliveItWithoutProc)
 TEST_F(ShmControl, KeepsNothingThatTheProgramGivesUp)
 {
 	MUST(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
-	for (const auto &task : std::filesystem::directory_iterator("/proc/self/task")) {
-		std::ifstream status(task.path() / "status");
+	for (const std::string &task : task_folders()) {
+		std::ifstream status(task + "status");
 
 		for (std::string line; std::getline(status, line);)
 			EXPECT_NE(line, "NoNewPrivs:\t0");

@@ -80,7 +80,7 @@ protected:
 
 		AWAIT(is_counting);
 		if (polls) {
-			AWAIT(call_count() >= 3 * POLLING_CALLS || waiter.finished());
+			AWAIT(waiter_call_count() >= 3 * POLLING_CALLS || waiter.finished());
 		} else {
 			usleep(50000);
 			EXPECT_LT(call_count(), POLLING_CALLS);

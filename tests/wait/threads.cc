@@ -537,10 +537,11 @@ TEST_F(Threads, AMemberThatAWaitCannotBeToldOfIsRefused)
 	const long call = SYS_epoll_ctl;
 	const Epoll set;
 	call_filter filter;
-	end a, b;
+	int pipe_ends[2];
 
-	ends_connect(&a, &b);
-	set.add(b.fd, EPOLLIN);
+	/* With a socket that is polled, the wait would be Shunt's own from the start. */
+	MUST(pipe(pipe_ends));
+	set.add(pipe_ends[0], EPOLLIN);
 
 	const Thread waiter([&] { EXPECT_EQ(set.wait(-1).size(), 1U); });
 
@@ -551,7 +552,7 @@ TEST_F(Threads, AMemberThatAWaitCannotBeToldOfIsRefused)
 	for (int attempt = 0; attempt < 2; attempt++)
 		EXPECT_EQ(set.control(EPOLL_CTL_ADD, server.fd, EPOLLIN), -ENOSPC);
 	EXPECT_EQ(set.control(EPOLL_CTL_DEL, server.fd, 0), -ENOENT);
-	end_close(&a);
+	close(pipe_ends[1]);
 }
 
 TEST_F(Threads, ConnectionsComeAndGoInParallel)

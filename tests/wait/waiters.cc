@@ -2,10 +2,14 @@
 
 #include <sys/select.h>
 
+#include <atomic>
+
 #include "preload/fortified.h"
 
 namespace
 {
+std::atomic<uint64_t> calls_before_wait;
+
 constexpr int MOST_EVENTS = 64;
 constexpr size_t KERNEL_MASK_SIZE = 8;
 
@@ -70,12 +74,14 @@ struct Wait {
 
 	int epoll()
 	{
+		calls_before_wait = UINT32_MAX;
 		set = MUST(epoll_create(1));
 		for (size_t i = 0; i < count; i++) {
 			epoll_event event = { (uint16_t)fds[i].events, { &fds[i] } };
 
 			MUST(epoll_ctl(set, EPOLL_CTL_ADD, fds[i].fd, &event));
 		}
+		calls_before_wait = call_count_own();
 		return set;
 	}
 
@@ -133,6 +139,13 @@ enum {
 	EPOLL_WAIT
 };
 } // namespace
+
+uint64_t waiter_call_count()
+{
+	const uint64_t all = call_count_own();
+
+	return all - std::min(all, calls_before_wait.load());
+}
 
 std::vector<Waiter> waiters(bool with_mask)
 {

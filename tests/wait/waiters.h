@@ -15,6 +15,9 @@ struct Waiter {
 /* All of them, or only those that take a signal mask. */
 std::vector<Waiter> waiters(bool with_mask = false);
 
+/* As call_count_own(), less what a waiter has spent on filling its epoll set. */
+uint64_t waiter_call_count();
+
 /* An epoll set. Each member's data is its descriptor. */
 struct Epoll {
 	using Events = std::map<int, uint32_t>;

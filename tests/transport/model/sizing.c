@@ -179,7 +179,9 @@ static void check_burst(void)
 	if (!is_server) {
 		printf("%lu requests for %d sends\n", counts->requests - requests, BURST);
 		traffic_check_sent(end.fd, &before, (size_t)BURST * 32);
-		CHECK(counts->requests - requests <= BURST * 11 / 10);
+		/* iWARP has no immediate data, so a send follows each write. */
+		CHECK(counts->requests - requests <=
+		      (fabric_is_iwarp() ? 2U : 1U) * BURST * 11 / 10);
 	}
 	hosts_end();
 }
