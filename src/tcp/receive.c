@@ -66,8 +66,9 @@ static bool take_reset(struct stream *stream)
 
 void stream_keep_reset(struct stream *stream)
 {
+	/* With an error of its own, the kernel tells of the reset. */
 	if (stream->link && socket_watch_suspects(&stream->watch, POLLRDHUP) &&
-	    stream_poll_kernel(stream, POLLRDHUP))
+	    (stream_poll_kernel(stream, POLLRDHUP) & (POLLRDHUP | POLLERR)) == POLLRDHUP)
 		stream->reset_owed = take_reset(stream);
 }
 
