@@ -150,10 +150,19 @@ TEST_F(Fallback, OptionNeedsTheKernel)
 
 TEST_F(Fallback, DescriptorsHaveRunOut)
 {
-	ends_connect(&client, &server);
+	const int spare[] = { dup(STDERR_FILENO), dup(STDERR_FILENO), dup(STDERR_FILENO) };
+	const auto use_every_number = [] {
+		while (dup(STDERR_FILENO) >= 0)
+			continue;
+	};
+
+	/* Beforehand, since a control thread upgrades at once. A listener needs the third. */
 	process_limit(RLIMIT_NOFILE, 64);
-	while (dup(STDERR_FILENO) >= 0)
-		continue;
+	use_every_number();
+	for (const int fd : spare)
+		MUST(close(fd));
+	ends_connect(&client, &server);
+	use_every_number();
 	expect_reason("no_descriptors");
 }
 
