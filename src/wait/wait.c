@@ -44,8 +44,13 @@ static void refresh(uint64_t now, bool may_rely_on_control)
 	/* Readers have yet to hear of it. */
 	thread_kernel_epoch();
 	this_thread.touched_kernel = false;
-	if (likely(!relies))
-		reactor_poll();
+	if (unlikely(relies))
+		return;
+	reactor_poll();
+	/* Where that call is slow, as under a tracer, each would count as a pause and cause the
+	 * next. */
+	if (control_watches(now))
+		polling.last_look = clock_now();
 }
 
 static void yield_if_lock_is_wanted(void)
