@@ -46,6 +46,12 @@ static inline uint64_t max_u64(uint64_t a, uint64_t b)
 	return a > b ? a : b;
 }
 
+/* True of 0 too. */
+static inline bool is_power_of_two(uint64_t number)
+{
+	return !(number & (number - 1));
+}
+
 /* Asks for a cache line in the state that a store needs. */
 static inline void prefetch_for_write(const volatile void *address)
 {

@@ -14,9 +14,7 @@
 extern struct lock reactor_lock;
 
 /* Why the program's threads are running the reactor themselves. The control thread clears it. */
-#define REACTOR_HAS_INPUT                                                      \
-	1 /* for a socket, or for a sleeper: each event would wake two threads \
-	   */
+#define REACTOR_HAS_INPUT 1 /* for a socket or a sleeper: each event would wake two threads */
 #define REACTOR_IS_POLLED 2
 extern _Atomic uint8_t reactor_use;
 

@@ -61,7 +61,7 @@ int group_ring_map(struct group_ring *ring, int fd, uint32_t size)
 {
 	const size_t total = dgram_ring_memory_size(size);
 
-	if (size < GROUP_RING_MIN_SIZE || size > DGRAM_RING_MAX_SIZE || size & (size - 1))
+	if (size < GROUP_RING_MIN_SIZE || size > DGRAM_RING_MAX_SIZE || !is_power_of_two(size))
 		return -EPROTO;
 	return adopt(ring, total <= memory_allowance() ? memory_map_to_read(total, fd) : NULL,
 		     size);

@@ -97,7 +97,7 @@ static enum reason receive_parcel(const struct handshake *handshake, struct parc
 
 bool is_ring_size(uint32_t size, uint32_t most)
 {
-	return size >= SHM_MIN_RING && size <= most && !(size & (size - 1));
+	return size >= SHM_MIN_RING && size <= most && is_power_of_two(size);
 }
 
 bool is_safe_memory(int fd, size_t size, bool for_writing)

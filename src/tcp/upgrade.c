@@ -122,11 +122,6 @@ static enum reason ask_transport(struct stream *stream, const struct offer_reque
 	return reason ? reason : stream->transport->offer(request, &stream->offer);
 }
 
-static bool is_power_of_two(uint32_t number)
-{
-	return !(number & (number - 1));
-}
-
 static enum reason make_offer(struct stream *stream)
 {
 	const uint32_t failures = stream->failed_offers;

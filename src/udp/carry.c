@@ -271,7 +271,8 @@ static uint32_t dgram_ring_size_in(int fd)
 	    file.st_uid != (uid_t)sys_call(SYS_geteuid))
 		return 0;
 	size = (uint64_t)file.st_size - DGRAM_RING_HEADER_SIZE;
-	return size >= dgram_ring_size_for(0) && size <= DGRAM_RING_MAX_SIZE && !(size & (size - 1))
+	return size >= dgram_ring_size_for(0) && size <= DGRAM_RING_MAX_SIZE &&
+			       is_power_of_two(size)
 		       ? (uint32_t)size
 		       : 0;
 }

@@ -253,8 +253,8 @@ void rx_channels_review(struct dgram *dgram, uint64_t now)
 	follow_home(dgram);
 	/* A reader that waits where Shunt cannot see it would sleep through a fast datagram. */
 	if (receiver->candidate.port &&
-	    (receiver->refusal || pollable_wait_is_known(&dgram->pollable)) &&
-	    (receiver->refusal || !control_defers(&dgram->pollable.job, true))) {
+	    (receiver->refusal || (pollable_wait_is_known(&dgram->pollable) &&
+				   !control_defers(&dgram->pollable.job, true)))) {
 		if (dgram->side[RX].blockers || !local_groups_consider(dgram, &receiver->candidate))
 			rx_channels_consider(dgram, &receiver->candidate, now);
 		receiver->candidate.port = 0;

@@ -162,4 +162,5 @@ void item_date(struct epoll_item *item, uint32_t events);
 bool set_watch_kernel(struct epoll_set *set, bool only_once);
 
 /* epoll_wait.c */
+int epoll_wait_with(struct epoll_wait *wait, int (*look_at_set)(struct waiter *, enum look));
 uint32_t set_poll(struct pollable *pollable, struct poll_query *query);

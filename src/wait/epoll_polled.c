@@ -56,7 +56,7 @@ static NOINLINE void look_for_nic_queue(struct epoll_set *set)
 	const uint32_t waits = load_relaxed(&set->polled_waits) + 1;
 
 	store_relaxed(&set->polled_waits, waits);
-	if (waits > 1 && !(waits & (waits - 1)) && has_socket_on_nic(set))
+	if (waits > 1 && is_power_of_two(waits) && has_socket_on_nic(set))
 		store_relaxed(&set->has_nic_queue, ask_for_busy_polling(set->pollable.fd));
 }
 
@@ -106,21 +106,11 @@ static int look(struct waiter *waiter, enum look kind)
 	return count;
 }
 
-static void unwatch(struct waiter *waiter)
-{
-	struct epoll_wait *wait = container_of(waiter, struct epoll_wait, waiter);
-
-	wait_unwatch(&wait->watch, &wait->set->pollable.waiters);
-}
-
 int epoll_wait_polling(struct epoll_wait *wait)
 {
 	if (!load_relaxed(&wait->set->has_nic_queue))
 		look_for_nic_queue(wait->set);
-	wait->waiter.look = look;
-	wait->waiter.unwatch = unwatch;
-	wait->waiter.fds = wait->fds;
 	wait->waiter.fd_count = 1;
 	wait->waiter.is_plain = true;
-	return wait_run(&wait->waiter);
+	return epoll_wait_with(wait, look);
 }

@@ -260,13 +260,18 @@ static void unwatch(struct waiter *waiter)
 	wait_unwatch(&wait->watch, &wait->set->pollable.waiters);
 }
 
-int epoll_wait_run(struct epoll_wait *wait)
+int epoll_wait_with(struct epoll_wait *wait, int (*look_at_set)(struct waiter *, enum look))
 {
-	wait->waiter.look = look;
+	wait->waiter.look = look_at_set;
 	wait->waiter.unwatch = unwatch;
 	wait->waiter.fds = wait->fds;
-	wait->waiter.exclusive = true;
 	return wait_run(&wait->waiter);
+}
+
+int epoll_wait_run(struct epoll_wait *wait)
+{
+	wait->waiter.exclusive = true;
+	return epoll_wait_with(wait, look);
 }
 
 static ALWAYS_INLINE bool has_lone_item(const struct epoll_set *set)

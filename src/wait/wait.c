@@ -47,8 +47,7 @@ static void refresh(uint64_t now, bool may_rely_on_control)
 	if (unlikely(relies))
 		return;
 	reactor_poll();
-	/* Where that call is slow, as under a tracer, each would count as a pause and cause the
-	 * next. */
+	/* Or a slow call, as under a tracer, would count as a pause and cause the next. */
 	if (control_watches(now))
 		polling.last_look = clock_now();
 }

@@ -97,6 +97,17 @@ protected:
 		end_child(holder);
 	}
 
+	void kill_holder_after_loan()
+	{
+		const pid_t helper = start_helper(awaiting()), relay = find_relay();
+
+		end_child(helper);
+		if (relay) {
+			EXPECT_EQ(child_wait(relay), 0);
+		}
+		kill_holder();
+	}
+
 	/* Trades the server's end for what a program without Shunt would get. */
 	int pass_to_plain_program()
 	{
@@ -468,25 +479,13 @@ TEST_F(ShmRelayQueue, RelayDoesNotWaitForOneThatCameAfterIt)
 
 TEST_F(ShmLent, HolderThatIsKilledAfterTheLoanResets)
 {
-	const pid_t helper = start_helper(awaiting()), relay = find_relay();
-
-	end_child(helper);
-	if (relay) {
-		EXPECT_EQ(child_wait(relay), 0);
-	}
-	kill_holder();
+	kill_holder_after_loan();
 	expect_reset();
 }
 
 TEST_F(ShmLent, HolderThatIsKilledResetsAReaderThatComesLate)
 {
-	const pid_t helper = start_helper(awaiting()), relay = find_relay();
-
-	end_child(helper);
-	if (relay) {
-		EXPECT_EQ(child_wait(relay), 0);
-	}
-	kill_holder();
+	kill_holder_after_loan();
 	/* Each look does the upkeep, which ends the link and finds no peer for a new one. */
 	for (int i = 0; i < 20; i++, usleep(5000))
 		net_await(client.fd, POLLIN);

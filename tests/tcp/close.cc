@@ -410,6 +410,21 @@ protected:
 		});
 		end_receive(&own, 1);
 	}
+
+	/* For long enough that the upkeep which is due gets done. */
+	void keep_looking() const
+	{
+		for (int i = 0; i < 20; i++, usleep(5000))
+			net_await(own.fd, POLLIN);
+	}
+
+	void kill_peer_long_ago()
+	{
+		end_send_fast(&own, 150);
+		stage_await(steps, 2);
+		kill_peer();
+		keep_looking();
+	}
 };
 
 TEST_F(QuietPeerKilled, WithUnreadBytesResetsAfterAHalfClose)
@@ -422,14 +437,9 @@ TEST_F(QuietPeerKilled, WithUnreadBytesResetsAfterAHalfClose)
 	EXPECT_EQ(outcome(end_try_receive(&own, 1, 0)), 0);
 }
 
-/* Each look does the upkeep, which ends the link. A fork then bars the socket from a new one. */
 TEST_F(QuietPeerKilled, WithUnreadBytesResetsAChildThatComesLate)
 {
-	end_send_fast(&own, 150);
-	stage_await(steps, 2);
-	kill_peer();
-	for (int i = 0; i < 20; i++, usleep(5000))
-		net_await(own.fd, POLLIN);
+	kill_peer_long_ago();
 	EXPECT_EQ(child_wait(in_child(
 			  [&] { EXPECT_EQ(outcome(end_try_receive(&own, 1, 0)), -ECONNRESET); })),
 		  0);
@@ -437,16 +447,11 @@ TEST_F(QuietPeerKilled, WithUnreadBytesResetsAChildThatComesLate)
 
 TEST_F(QuietPeerKilled, WithUnreadBytesResetsAParentThatComesLate)
 {
-	end_send_fast(&own, 150);
-	stage_await(steps, 2);
-	kill_peer();
-	for (int i = 0; i < 20; i++, usleep(5000))
-		net_await(own.fd, POLLIN);
+	kill_peer_long_ago();
 
 	const pid_t child = in_child([] { pause(); });
 
-	for (int i = 0; i < 20; i++, usleep(5000))
-		net_await(own.fd, POLLIN);
+	keep_looking();
 	EXPECT_EQ(outcome(end_try_receive(&own, 1, 0)), -ECONNRESET);
 	MUST(kill(child, SIGKILL));
 	EXPECT_EQ(child_wait(child), -SIGKILL);

@@ -93,7 +93,7 @@ static bool take_readers_ring(struct rc *rc)
 	struct rc_sending *sending = &rc->sending;
 
 	if (ring->size && (!large->mr || rc->tx.is_shrinking || ring->size > large->size ||
-			   ring->size < rc->queues.ring_size || ring->size & (ring->size - 1)))
+			   ring->size < rc->queues.ring_size || !is_power_of_two(ring->size)))
 		return false;
 	rc_choose_ring(rc, TX, ring->size);
 	sending->remote_ring = ring->size ? ring->address : rc->queues.peer.address;

@@ -49,7 +49,7 @@ static bool add_memory(struct ud_port *ud_port)
 	uint32_t depth = (uint32_t)max_u64(min_u64(most, affordable), least);
 
 	/* Devices add one to the size of a CQ, and round that up to a power of two. */
-	for (depth -= !(depth & (depth - 1)); depth + 1 >= least; depth /= 2) {
+	for (depth -= is_power_of_two(depth); depth + 1 >= least; depth /= 2) {
 		const size_t size = (size_t)(UD_PORT_SEND_DEPTH + depth) * ud_port->slot_size;
 		uint8_t *memory = sys_map(size, -1);
 
