@@ -14,8 +14,11 @@ static void write_to_peer(struct rc *rc, const void *data, uint32_t size, uint64
 					     .opcode = IBV_WR_RDMA_WRITE,
 					     .wr.rdma = { address, key } };
 
+	/* The worker posts too, and a queue pair in a thread domain has no lock of its own. */
+	lock_take(&rc->lock);
 	memcpy(staging, data, size);
 	CHECK_EQ(ibv_post_send(rc->queues.qp.handle, &request, &bad), 0);
+	lock_drop(&rc->lock);
 }
 
 static void send_note(struct rc *rc)
