@@ -27,6 +27,8 @@
 #define RING_READER_HALF_CLOSED 1U
 /* The reader is closing with bytes unread, and sends the reset itself. */
 #define RING_READER_RESETS 2U
+/* Set by the writing end: one of the processes that hold it has reported a reset. */
+#define RING_RESET_GIVEN 4U
 
 #define RING_NO_CPU UINT32_MAX
 
@@ -77,6 +79,13 @@ struct ring {
 static inline uint64_t ring_position(uint64_t tail)
 {
 	return tail >> RING_POSITION_SHIFT;
+}
+
+/* Whether the reader's death would now be a reset that nobody else reports. */
+static inline bool ring_awaits_reader(const struct ring_control *control)
+{
+	return ring_position(atomic_load(&control->tail)) != atomic_load(&control->head) &&
+	       !atomic_load(&control->reader_state);
 }
 
 static inline uint64_t ring_advance(uint64_t tail, size_t bytes)

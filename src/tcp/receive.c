@@ -51,7 +51,7 @@ bool stream_take_reset(struct stream *stream)
 	struct link *link = stream->link;
 	const bool owed = atomic_exchange(&stream->reset_owed, false);
 
-	return (link && link->abandoned && !atomic_exchange(&link->reset_given, true)) || owed;
+	return (link && link->abandoned && link_give_reset(link)) || owed;
 }
 
 /* The kernel socket has ended. */

@@ -1,4 +1,4 @@
-/* A link's receive ring without its transport, kept until the bytes in it have been read. */
+/* A link's rings without their transport, kept until the bytes in them have been read. */
 #include "ring/memory.h"
 #include "session/ring_pool.h"
 #include "tcp/internal.h"
@@ -22,6 +22,14 @@ static ssize_t settle_rx(struct link *link, int fd)
 	return link->former_ops->settle_rx(link, fd);
 }
 
+static void tend(struct link *link, int fd)
+{
+	/* Not after a reset, which the kernel has yet to report itself. */
+	if (link_has_unread(link) && sys_has_fin(fd, false))
+		link_judge_fin(link, fd);
+	link->awaits_reader = link_has_unread(link);
+}
+
 static void unmap(struct link *link)
 {
 	if (link->block)
@@ -38,6 +46,8 @@ static const struct link_ops remnant_ops = {
 	.consumed = consumed,
 	.seal_rx = seal_rx,
 	.settle_rx = settle_rx,
+	.kernel_readable = link_judge_fin,
+	.tend = tend,
 	.close = unmap,
 };
 
@@ -48,14 +58,18 @@ static void take_over(struct stream *stream, char *mapping, const struct iovec a
 	const char *old = link->mapping;
 	void *data = apart[RX].iov_len ? apart[RX].iov_base
 				       : mapping + ((const char *)link->rx.data - old);
+	void *shared_tx = link->shared_tx ? mapping + ((const char *)link->shared_tx - old) : NULL;
 
-	stream->reset_owed |= link->abandoned && !link->reset_given;
+	stream->reset_owed |= !shared_tx && link->abandoned && !link->reset_given;
 	stream->remnant = (struct link){
 		.ops = &remnant_ops,
 		.former_ops = link->ops,
 		.rx = { (void *)(mapping + ((const char *)link->rx.control - old)), data,
 			link->rx.size },
 		.tx = { .control = &closed },
+		.shared_tx = shared_tx,
+		.abandoned = shared_tx && link->abandoned,
+		.reset_given = link->reset_given,
 		.path = link->path,
 		.ended = (uint8_t)reason,
 		.rx_unsettled = link->rx_unsettled,

@@ -105,6 +105,12 @@ bool stream_start(struct stream *stream, enum role role)
 	return is_news;
 }
 
+/* A peer that is killed with bytes unread owes a child the reset too. */
+static bool child_needs_link(struct stream *stream)
+{
+	return !stream_link_is_spent(stream) || link_has_unread(stream->link);
+}
+
 void stream_share(struct stream *stream)
 {
 	courier_cancel_close(stream);
@@ -112,7 +118,7 @@ void stream_share(struct stream *stream)
 		stream_bar(stream, BLOCKER_SHARED);
 	stream_keep_reset(stream);
 	stream->spent_tail =
-		stream->link && stream_link_is_spent(stream) ? rx_look(stream->link).tail : 0;
+		stream->link && !child_needs_link(stream) ? rx_look(stream->link).tail : 0;
 }
 
 /* A look at the ring would cost the child a page table, so the parent has looked. */
@@ -124,7 +130,7 @@ static void inherit_link(struct stream *stream)
 	remnant_inherit(stream);
 	if (stream->spent_tail && !process_is_sandboxed && !stream->link->rx_unsettled)
 		stream->link->rx.control = &copy;
-	if (stream->link->rx.control == &copy || stream_link_is_spent(stream))
+	if (stream->link->rx.control == &copy || !child_needs_link(stream))
 		stream_drop_link(stream);
 }
 

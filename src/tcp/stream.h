@@ -316,7 +316,7 @@ void stream_keep_reset(struct stream *stream);
 static inline void stream_note_error(const struct stream *stream, int error)
 {
 	if (error == -ECONNRESET && stream->link)
-		stream->link->reset_given = true;
+		link_give_reset(stream->link);
 }
 
 /* Whether stream_upkeep() has work, given a call about to send that much. Needs either lock. */

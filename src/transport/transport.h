@@ -8,6 +8,7 @@
 #include <sys/types.h>
 #include <sys/uio.h>
 
+#include "base/sys.h"
 #include "config/config.h"
 #include "reactor/wait_queue.h"
 #include "ring/ring.h"
@@ -105,6 +106,8 @@ struct link {
 	/* In a ring that has outlived its transport: what `ops` was. */
 	const struct link_ops *former_ops;
 	struct ring rx, tx;
+	/* tx's control words, if the peer uses the very same. They lie in `mapping`. */
+	struct ring_control *shared_tx;
 	enum path path;
 	/*
 	 * Signalled when rx moves or closes while RING_ARMED, when tx gains ring_wake_room() or
@@ -141,7 +144,7 @@ struct link {
 	const _Atomic uint32_t *peer_cpu;
 	/*
 	 * The MAP_SHARED memory that holds rx and its control words. A forked child reads what is
-	 * left there, calls none of the ops, and unmaps it.
+	 * left there, and unmaps it.
 	 */
 	void *mapping;
 	size_t mapping_size;
@@ -156,6 +159,29 @@ struct link {
 	/* The stream's: that memory may be in use after the link has closed. */
 	bool is_outlived;
 };
+
+static inline bool link_has_unread(const struct link *link)
+{
+	return link->shared_tx && ring_awaits_reader(link->shared_tx);
+}
+
+/* A peer that closes with bytes unread resets the connection itself, unless it is killed. */
+static inline void link_judge_fin(struct link *link, int fd)
+{
+	if (link_has_unread(link) &&
+	    sys_has_fin(fd, link->rx.control->reader_state & RING_READER_HALF_CLOSED) &&
+	    link_has_unread(link))
+		link->abandoned = true;
+}
+
+/* Returns whether this is the first report of a reset, among all who hold the link. */
+static inline bool link_give_reset(struct link *link)
+{
+	return !atomic_exchange(&link->reset_given, true) &&
+	       !(link->shared_tx &&
+		 atomic_fetch_or(&link->shared_tx->reader_state, RING_RESET_GIVEN) &
+			 RING_RESET_GIVEN);
+}
 
 struct offer_request {
 	int fd; /* the TCP socket; valid only during the call */

@@ -388,6 +388,39 @@ TEST_F(ShmPeerKilled, WithUnreadBytesResetsAWriterBeforeItBreaksThePipe)
 	EXPECT_EQ(outcome(end_try_receive(&own, 1, 0)), 0);
 }
 
+TEST_F(ShmPeerKilled, WithUnreadBytesResetsAChildThatCameFirst)
+{
+	end_send_fast(&own, 100);
+
+	const pid_t child = in_child([&] {
+		const pid_t grandchild = in_child([&] {
+			for (int i = 0; i < 20; i++, usleep(2000))
+				EXPECT_EQ(outcome(end_try_receive(&own, 1, MSG_DONTWAIT)), -EAGAIN);
+			stage_reach(steps, 2);
+			EXPECT_EQ(outcome(end_try_receive(&own, 1, 0)), -ECONNRESET);
+			EXPECT_EQ(outcome(end_try_receive(&own, 1, 0)), 0);
+		});
+
+		EXPECT_EQ(child_wait(grandchild), 0);
+	});
+
+	end_close(&own);
+	stage_await(steps, 2);
+	kill_peer();
+	EXPECT_EQ(child_wait(child), 0);
+}
+
+TEST_F(ShmPeerKilled, WithUnreadBytesResetsOnlyTheFirstHolderThatLooks)
+{
+	end_send_fast(&own, 100);
+	MUST(shutdown(own.fd, SHUT_WR));
+	kill_peer();
+	EXPECT_EQ(child_wait(in_child(
+			  [&] { EXPECT_EQ(outcome(end_try_receive(&own, 1, 0)), -ECONNRESET); })),
+		  0);
+	EXPECT_EQ(outcome(end_try_receive(&own, 1, 0)), 0);
+}
+
 /* A peer that has not written since its ring was sealed, as in an upload. */
 class QuietPeerKilled : public PeerKilled
 {
@@ -497,6 +530,23 @@ TEST_F(ShmForkedPeer, KilledWithItsParentsBytesUnreadResets)
 		EXPECT_EQ(outcome(end_try_receive(&own, 1, MSG_DONTWAIT)), -EAGAIN);
 	MUST(kill(*heir, SIGKILL));
 	EXPECT_EQ(outcome(end_try_receive(&own, 1, 0)), -ECONNRESET);
+}
+
+TEST_F(ShmForkedPeer, KilledAfterItCaughtUpEndsAChildsStreamCleanly)
+{
+	start_peer([&](end &other) {
+		stage_await(steps, 1);
+		end_receive(&other, 100);
+		raise(SIGKILL);
+	});
+	end_send_fast(&own, 100);
+	EXPECT_EQ(child_wait(in_child([&] {
+			  stage_reach(steps, 1);
+			  EXPECT_EQ(outcome(end_try_receive(&own, 1, 0)), 0);
+		  })),
+		  0);
+	EXPECT_EQ(child_wait(peer), -SIGKILL);
+	peer = -1;
 }
 
 TEST_F(PeerKilled, FailsAWriterThatNeverReads)

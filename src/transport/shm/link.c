@@ -158,33 +158,12 @@ static int commit(struct link *link, size_t size)
 	return -EPIPE;
 }
 
-static bool has_unread(const struct link *link)
-{
-	const struct ring_control *tx = link->tx.control;
-
-	return ring_position(atomic_load(&tx->tail)) != atomic_load(&tx->head) &&
-	       !atomic_load(&tx->reader_state);
-}
-
 static uint8_t state_of(int fd)
 {
 	uint8_t state = TCP_ESTABLISHED;
 
 	sys_getsockopt(fd, IPPROTO_TCP, TCP_INFO, &state, sizeof(state));
 	return state;
-}
-
-static bool has_fin(const struct link *link, int fd)
-{
-	return sys_has_fin(fd,
-			   atomic_load(&link->rx.control->reader_state) & RING_READER_HALF_CLOSED);
-}
-
-/* A peer that closes with bytes unread resets the connection itself, unless it is killed. */
-static void kernel_readable(struct link *link, int fd)
-{
-	if (has_unread(link) && has_fin(link, fd) && has_unread(link))
-		link->abandoned = true;
 }
 
 /*
@@ -197,7 +176,7 @@ static int settle_tx(struct link *link, int fd)
 	const uint64_t end = ring_position(load_acquire(&ring->control->tail));
 	uint64_t head = load_acquire(&ring->control->head);
 
-	kernel_readable(link, fd);
+	link_judge_fin(link, fd);
 	/* After a reset a send would only use up the error, which is the application's. */
 	while (end != head && end - head <= ring->size && state_of(fd) != TCP_CLOSE) {
 		const size_t offset = ring_offset(ring, head);
@@ -241,9 +220,9 @@ static void tend(struct link *link, int fd)
 		 atomic_compare_exchange_strong(presence, &seen, SHM_LEFT))
 		end_link(link, REASON_NO_ANSWER);
 	if (link->ended == REASON_PEER_LEFT)
-		kernel_readable(link, fd);
+		link_judge_fin(link, fd);
 	link->awaits_reader =
-		link->ended == REASON_PEER_LEFT && !link->abandoned && has_unread(link);
+		link->ended == REASON_PEER_LEFT && !link->abandoned && link_has_unread(link);
 }
 
 void shm_link_destroy(struct link *link)
@@ -269,7 +248,7 @@ static const struct link_ops shm_link_ops = {
 	.welcome = welcome,
 	.consumed = consumed,
 	.seal_rx = seal_rx,
-	.kernel_readable = kernel_readable,
+	.kernel_readable = link_judge_fin,
 	.settle_rx = settle_rx,
 	.open = open_tx,
 	.commit = commit,
@@ -323,6 +302,7 @@ struct link *shm_link_create(struct session *session, const struct ring_slot *sl
 		.link = { .ops = &shm_link_ops,
 			  .rx = ring_written_by(header, !side, ring_size),
 			  .tx = ring_written_by(header, side, ring_size),
+			  .shared_tx = &header->written_by[side],
 			  .path = PATH_SHM,
 			  .waiters = waiters,
 			  .is_pageable = true,
