@@ -23,9 +23,9 @@
 #define TURNS_PER_CLOCK_READ 16
 /* In so long a thread may have learnt of a peer's death in another way, as by waitpid. */
 #define PAUSE (20 * MICROSECOND)
-/* Interrupts and preemption make pauses too, but seldom several in a row. */
+/* Interrupts and preemption make pauses too: seldom, but under a hypervisor by the dozen. */
 #define PAUSE_COST 16
-#define MAX_CREDIT (4 * PAUSE_COST)
+#define MAX_CREDIT (256 * PAUSE_COST)
 
 THREAD_LOCAL uint64_t last_refresh;
 
