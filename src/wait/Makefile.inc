@@ -6,7 +6,9 @@ libshunt_so_SOURCES += \
 	src/wait/epoll_kick.c \
 	src/wait/epoll_order.c \
 	src/wait/epoll_polled.c \
+	src/wait/epoll_review.c \
 	src/wait/epoll_scan.h \
+	src/wait/epoll_set.c \
 	src/wait/epoll_share.c \
 	src/wait/epoll_wait.c \
 	src/wait/epoll_watch.c \

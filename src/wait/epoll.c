@@ -114,6 +114,16 @@ void item_destroy(struct epoll_item *item)
 	list_append(&set->spare_items, &item->set_node);
 }
 
+void set_free_items(struct epoll_set *set)
+{
+	list_for_each_safe(node, &set->items)
+		item_destroy(container_of(node, struct epoll_item, set_node));
+	list_for_each_safe(node, &set->spare_items)
+		pool_free(&item_pool, container_of(node, struct epoll_item, set_node));
+	/* A set that is closed under a call, or during a fork, is closed again after it. */
+	list_init(&set->spare_items);
+}
+
 static NOINLINE void start_ordering(struct epoll_set *set)
 {
 	set->ordered = true;
@@ -219,15 +229,14 @@ bool item_give_back(struct epoll_item *item)
 	return true;
 }
 
-/* For an item that the kernel keeps. */
-static void manage_published(struct epoll_item *item, struct epoll_event event)
+void item_manage_published(struct epoll_item *item, struct epoll_event event)
 {
 	item_manage(item, event);
 	item_set_published(item, true);
 	item_review_pin(item);
 }
 
-static bool is_stuck_in_kernel(const struct epoll_item *item)
+bool item_is_stuck_in_kernel(const struct epoll_item *item)
 {
 	struct epoll_set *set = item->set;
 
@@ -237,7 +246,7 @@ static bool is_stuck_in_kernel(const struct epoll_item *item)
 				   item->harvests != set->harvests));
 }
 
-static bool take_from_kernel(struct epoll_item *item)
+bool item_take_from_kernel(struct epoll_item *item)
 {
 	/* Another process that shares the set may have removed it. */
 	if (set_tell_kernel(item->set, EPOLL_CTL_DEL, item->fd, NULL) == -ENOENT) {
@@ -252,8 +261,8 @@ static bool take_from_kernel(struct epoll_item *item)
 
 bool item_withdraw(struct epoll_item *item)
 {
-	return item->set->handed_off || is_stuck_in_kernel(item) || item_must_publish(item) ||
-	       take_from_kernel(item);
+	return item->set->handed_off || item_is_stuck_in_kernel(item) || item_must_publish(item) ||
+	       item_take_from_kernel(item);
 }
 
 /* The kernel cannot see a loop that runs through managed items. */
@@ -280,7 +289,7 @@ static NOINLINE int register_published(struct epoll_item *item, int operation,
 
 	if (error)
 		return error;
-	manage_published(item, *event);
+	item_manage_published(item, *event);
 	if (item->set->contested && item_hides_input(item))
 		set_nudge(item->set);
 	return 0;
@@ -471,161 +480,5 @@ void target_for_each_item(struct pollable *target, void (*visit)(struct epoll_it
 		if (next)
 			visit(next, fd);
 		unlock_and_announce(set, was_managed);
-	}
-}
-
-/*
- * Whether all that an edge-triggered item has is room, of which the kernel has told already. The
- * edge is read first, so that whatever comes later makes another.
- */
-static bool has_only_old_room(const struct epoll_item *item, uint64_t *edge)
-{
-	struct poll_query query = { .events = item->event.events & ~EPOLL_MODES,
-				    .deadline = FOREVER };
-	uint32_t found;
-
-	if (!(item->event.events & EPOLLET) || !(item->event.events & POLL_OUTPUT) ||
-	    pollable_is_sending(item->target))
-		return false;
-	found = item->target->poll(item->target, &query);
-	*edge = query.edge;
-	return found && !(found & ~POLL_OUTPUT) && set_kernel_is_empty(item->set);
-}
-
-static void take_over(struct epoll_item *item)
-{
-	uint64_t edge = 0;
-	bool is_told;
-
-	if (item->set->handed_off || item_must_publish(item)) {
-		manage_published(item, item->event);
-		return;
-	}
-	is_told = has_only_old_room(item, &edge);
-	if (set_recall_waiters(item->set) && take_from_kernel(item) && is_told) {
-		item->edge = edge;
-		item->fresh = false;
-	}
-}
-
-static void review_item(struct epoll_item *item, int unused)
-{
-	(void)unused;
-	set_review_attendance(item->set, false);
-	item_review_polling(item);
-	if (item->managed)
-		item_give_back(item);
-	else if (item->target->managed && !is_stuck_in_kernel(item))
-		take_over(item);
-	set_review_managed(item->set);
-}
-
-static void strand_item(struct epoll_item *item, int fd)
-{
-	item->stranded |= item->fd == fd;
-	if (item->published)
-		item_review_pin(item);
-}
-
-static void forget_item(struct epoll_item *item, int unused)
-{
-	(void)unused;
-	if (item_is_in_kernel(item) && !item->stranded && item->fd == item->target->fd &&
-	    target_outlives_its_holders(item->target)) {
-		set_tell_kernel(item->set, EPOLL_CTL_DEL, item->fd, NULL);
-		set_note_change(item->set);
-	}
-	item_destroy(item);
-}
-
-void epoll_review(struct pollable *target)
-{
-	target_note_hand_back(target);
-	target_for_each_item(target, review_item, -1);
-}
-
-void epoll_strand(struct pollable *target, int fd)
-{
-	target_for_each_item(target, strand_item, fd);
-}
-
-void epoll_forget(struct pollable *target)
-{
-	target_for_each_item(target, forget_item, -1);
-}
-
-void epoll_set_init(struct epoll_set *set, int fd, target_finder *find_target, bool adopted)
-{
-	lock_take(&set->lock);
-	set->find_target = find_target;
-	set->reread_due = adopted;
-	set->hand_backs = epoll_hand_backs;
-	pollable_init(&set->pollable, fd, set_poll);
-	list_init(&set->items);
-	list_init(&set->spare_items);
-	list_init(&set->hot);
-	list_init(&set->ready);
-	list_init(&set->incoming);
-	lock_drop(&set->lock);
-}
-
-static void move(struct epoll_set *set, int fd)
-{
-	if (set->watched) {
-		lock_take(&reactor_lock);
-		reactor_remove(&set->watch);
-		lock_drop(&reactor_lock);
-	}
-	set->watched = false;
-	set->pollable.fd = fd;
-	wait_queue_wake(&set->pollable.waiters);
-}
-
-void epoll_set_move(struct epoll_set *set, int fd)
-{
-	lock_take(&set->lock);
-	move(set, fd);
-	lock_drop(&set->lock);
-}
-
-void epoll_set_close(struct epoll_set *set)
-{
-	lock_take(&set->lock);
-	list_for_each_safe(node, &set->items)
-		item_destroy(container_of(node, struct epoll_item, set_node));
-	list_for_each_safe(node, &set->spare_items)
-		pool_free(&item_pool, container_of(node, struct epoll_item, set_node));
-	/* A set that is closed under a call, or during a fork, is closed again after it. */
-	list_init(&set->spare_items);
-	set_forget_kick(set);
-	set_leave_family(set);
-	move(set, -1);
-	lock_drop(&set->lock);
-}
-
-void epoll_set_inherit(struct epoll_set *set)
-{
-	lock_reset(&set->lock);
-	lock_reset(&set->incoming_lock);
-	/* Another thread may have had items on a list of its own. */
-	list_init(&set->hot);
-	list_init(&set->ready);
-	list_init(&set->incoming);
-	set->kernel_node = (struct list){ 0 };
-	set->hot_count = 0;
-	set->watched = false;
-	set->kicked_until = set->kernel_looked = 0;
-	set_join_family(set);
-	list_for_each(node, &set->items) {
-		struct epoll_item *item = container_of(node, struct epoll_item, set_node);
-
-		item->hot_node = item->incoming_node = (struct list){ 0 };
-		wait_queue_add(&item->target->waiters, &item->watcher);
-		/* The parent goes on judging such an item by itself. */
-		item->stranded |= !item_is_in_kernel(item);
-		if (item->managed)
-			item_heat(item);
-		if (item_is_in_kernel(item))
-			item->pin = pollable_pin(item->target, item->event.events);
 	}
 }

@@ -48,8 +48,11 @@ struct epoll_item {
 struct epoll_item *item_find(const struct epoll_set *set, struct pollable *target, int fd);
 struct epoll_item *item_create(struct epoll_set *set, struct pollable *target, int fd);
 void item_destroy(struct epoll_item *item);
+void set_free_items(struct epoll_set *set);
 /* From here on the item is judged afresh, as after EPOLL_CTL_MOD. */
 void item_manage(struct epoll_item *item, struct epoll_event event);
+/* The same, for an item that the kernel keeps. */
+void item_manage_published(struct epoll_item *item, struct epoll_event event);
 void item_heat(struct epoll_item *item);
 void item_cool(struct epoll_item *item);
 /*
@@ -57,6 +60,9 @@ void item_cool(struct epoll_item *item);
  */
 bool item_give_back(struct epoll_item *item);
 
+bool item_is_stuck_in_kernel(const struct epoll_item *item);
+/* Has it managed instead. False if it turns out to be deleted. */
+bool item_take_from_kernel(struct epoll_item *item);
 /* Takes a published item out of the kernel's set if it may. False if it turns out to be deleted. */
 bool item_withdraw(struct epoll_item *item);
 /* With no lock held. Takes each set's for the visit. */
