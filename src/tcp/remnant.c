@@ -60,7 +60,6 @@ static void take_over(struct stream *stream, char *mapping, const struct iovec a
 				       : mapping + ((const char *)link->rx.data - old);
 	void *shared_tx = link->shared_tx ? mapping + ((const char *)link->shared_tx - old) : NULL;
 
-	stream->reset_owed |= !shared_tx && link->abandoned && !link->reset_given;
 	stream->remnant = (struct link){
 		.ops = &remnant_ops,
 		.former_ops = link->ops,
@@ -68,7 +67,7 @@ static void take_over(struct stream *stream, char *mapping, const struct iovec a
 			link->rx.size },
 		.tx = { .control = &closed },
 		.shared_tx = shared_tx,
-		.abandoned = shared_tx && link->abandoned,
+		.abandoned = link->abandoned,
 		.reset_given = link->reset_given,
 		.path = link->path,
 		.ended = (uint8_t)reason,
