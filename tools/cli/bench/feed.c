@@ -244,8 +244,7 @@ static void send_for(struct feed *feed, uint64_t duration)
 			continue;
 		/* What is reported is half of a sample. */
 		histogram_add(&worker->histogram, 2 * (feed->board->read_at - before));
-		for (const uint64_t end = clock_now() + PAUSE; clock_now() < end;)
-			continue;
+		worker_spin_for(PAUSE);
 	} while (before < deadline);
 }
 

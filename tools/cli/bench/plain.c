@@ -80,8 +80,7 @@ static void send_message(struct worker *worker, const struct talk *talk, enum ki
 	/* What is reported is half of a sample. */
 	if (kind == KIND_DATA)
 		histogram_add(&worker->histogram, 2 * (worker->board->read_at - before));
-	for (const uint64_t end = clock_now() + PAUSE; clock_now() < end;)
-		continue;
+	worker_spin_for(PAUSE);
 }
 
 static void send_for(struct worker *worker, const struct talk *talk, uint64_t duration)

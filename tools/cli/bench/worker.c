@@ -92,6 +92,12 @@ void worker_await_reader(const struct worker *worker, uint64_t number)
 			sched_yield();
 }
 
+void worker_spin_for(uint64_t duration)
+{
+	for (const uint64_t end = clock_now() + duration; clock_now() < end;)
+		continue;
+}
+
 static struct board *map_board(int fd)
 {
 	struct board *board = mmap(NULL, (size_t)lseek(fd, 0, SEEK_END), PROT_READ | PROT_WRITE,

@@ -66,6 +66,8 @@ void worker_note_path(struct worker *worker, int fd);
 void worker_measure_distance(struct worker *worker);
 /* Until a feed's reader has got to that number. */
 void worker_await_reader(const struct worker *worker, uint64_t number);
+/* A pause that keeps the CPU, and its caches warm. */
+void worker_spin_for(uint64_t duration);
 
 static inline bool orders_want_shunt(const struct orders *orders)
 {
