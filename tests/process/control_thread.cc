@@ -101,12 +101,16 @@ TEST_F(ShmControl, AnUpgradeWhileIdleRepeatsNoEdge)
 		const int near = net_connect(NET_IPV4, net_port(listener));
 
 		set.add(near, EPOLLIN | EPOLLOUT | EPOLLET);
-		ASSERT_EQ(set.wait(-1), (Epoll::Events{ { near, EPOLLOUT } }));
 
 		const int far = MUST(accept(listener, nullptr, nullptr));
+		Epoll::Events told;
 
+		/* Both before any wait: behind an unread event, Shunt cannot see what was told. */
 		set.add(far, EPOLLIN | EPOLLOUT | EPOLLET);
-		ASSERT_EQ(set.wait(-1), (Epoll::Events{ { far, EPOLLOUT } }));
+		while (told.size() < 2)
+			for (const auto &event : set.wait(-1))
+				ASSERT_TRUE(told.insert(event).second);
+		ASSERT_EQ(told, (Epoll::Events{ { near, EPOLLOUT }, { far, EPOLLOUT } }));
 		for (const int fd : { near, far })
 			while (test_has_shunt() && strcmp(status_of(fd).reason, "switching") != 0)
 				ASSERT_EQ(set.wait(1), Epoll::Events{});
