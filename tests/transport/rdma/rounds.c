@@ -69,7 +69,7 @@ TEST_IN_C(RcRounds, WithdrawnWelcomeCannotBeOpened)
 struct writer {
 	const struct side *side;
 	_Atomic bool stop;
-	uint64_t accepted;
+	_Atomic uint64_t accepted;
 };
 
 static void *write_and_seal(void *argument)
@@ -104,7 +104,8 @@ TEST_IN_C(RcRounds, CrossingSealsLoseAndRepeatNothing)
 
 	pair_link(&pair);
 	CHECK_EQ(pthread_create(&thread, NULL, write_and_seal, &writer), 0);
-	for (int round = 0; round < 150; round++) {
+	/* On a busy machine the writer can miss any number of rounds. */
+	for (int round = 0; round < 150 || !writer.accepted; round++) {
 		uint64_t final;
 
 		reader->link->ops->welcome(reader->link);
@@ -121,7 +122,6 @@ TEST_IN_C(RcRounds, CrossingSealsLoseAndRepeatNothing)
 	}
 	writer.stop = true;
 	pthread_join(thread, NULL);
-	CHECK(writer.accepted > 0);
 	CHECK_EQ(reader->link->rx.control->head, writer.accepted);
 	side_check_healthy(reader);
 	side_check_healthy(writer.side);
