@@ -51,7 +51,7 @@ bool stream_take_reset(struct stream *stream)
 	struct link *link = stream->link;
 	const bool owed = atomic_exchange(&stream->reset_owed, false);
 
-	return (link && link->abandoned && !atomic_exchange(&link->reset_given, true)) || owed;
+	return (link && link->abandoned && link_give_reset(link)) || owed;
 }
 
 /* The kernel socket has ended. */
@@ -62,6 +62,14 @@ static bool take_reset(struct stream *stream)
 	if (link && !link->reset_given && link->ops->kernel_readable)
 		link->ops->kernel_readable(link, stream_fd(stream));
 	return stream_take_reset(stream);
+}
+
+void stream_keep_reset(struct stream *stream)
+{
+	/* With an error of its own, the kernel tells of the reset. */
+	if (stream->link && socket_watch_suspects(&stream->watch, POLLRDHUP) &&
+	    (stream_poll_kernel(stream, POLLRDHUP) & (POLLRDHUP | POLLERR)) == POLLRDHUP)
+		stream->reset_owed = take_reset(stream);
 }
 
 int stream_take_error(struct stream *stream, int error)

@@ -330,12 +330,14 @@ void stream_reset_taps(struct stream *stream, bool is_stand_in);
 
 /* True once, if the peer died with bytes unread in its ring. Needs either lock. */
 bool stream_take_reset(struct stream *stream);
+/* Before a fork: only the link can tell of such a death, and the child has none. */
+void stream_keep_reset(struct stream *stream);
 
 /* A call on the kernel socket failed. A connection is reset only once. Needs either lock. */
 static inline void stream_note_error(const struct stream *stream, int error)
 {
 	if (error == -ECONNRESET && stream->link)
-		stream->link->reset_given = true;
+		link_give_reset(stream->link);
 }
 
 /* Whether stream_upkeep() has work, given a call about to send that much. Needs either lock. */

@@ -23,9 +23,9 @@
 #define TURNS_PER_CLOCK_READ 16
 /* In so long a thread may have learnt of a peer's death in another way, as by waitpid. */
 #define PAUSE (20 * MICROSECOND)
-/* Interrupts and preemption make pauses too, but seldom several in a row. */
+/* Interrupts and preemption make pauses too: seldom, but under a hypervisor by the dozen. */
 #define PAUSE_COST 16
-#define MAX_CREDIT (4 * PAUSE_COST)
+#define MAX_CREDIT (256 * PAUSE_COST)
 
 THREAD_LOCAL uint64_t last_refresh;
 
@@ -44,8 +44,12 @@ static void refresh(uint64_t now, bool may_rely_on_control)
 	/* Readers have yet to hear of it. */
 	thread_kernel_epoch();
 	this_thread.touched_kernel = false;
-	if (likely(!relies))
-		reactor_poll();
+	if (unlikely(relies))
+		return;
+	reactor_poll();
+	/* Or a slow call, as under a tracer, would count as a pause and cause the next. */
+	if (control_watches(now))
+		polling.last_look = clock_now();
 }
 
 static void yield_if_lock_is_wanted(void)

@@ -251,6 +251,39 @@ TEST_IN_C(Device, QueuePairErrorWithBytesUnderWayLosesNothing)
 	check_fast_again(&end);
 }
 
+/* Soft-iWARP completes the sends that follow a probe before the probe, whose answer is late. */
+TEST_IN_C(Loss, OfAProbesAnswerUnderABurstLeavesTheLinkFast)
+{
+	const size_t sends = 100;
+	uint64_t upgrades;
+	struct end end;
+
+	/* The device must not run out of retries while the guest removes the rule. */
+	case_restart_with("SHUNT_RDMA_SEND_DEPTH=32", "SHUNT_RDMA_TIMEOUT=8s",
+			  "SHUNT_RDMA_ACK_TIMEOUT=18", NULL);
+	hosts_begin();
+	end = hosts_connect_fast();
+	upgrades = status_of(end.fd).upgrades;
+	hosts_meet();
+	if (!is_server) {
+		packets_rule("drop");
+		/* A send that stays unproven draws a probe within two ticks. */
+		end_send(&end, 1);
+		usleep(400000);
+		for (size_t i = 1; i < sends; i++)
+			end_send(&end, 1);
+		packets_heal();
+	} else {
+		end_receive(&end, sends);
+	}
+	/* Until the answer has come. */
+	sleep(2);
+	end_make_fast(&end, !is_server);
+	/* The reader may have sealed its ring to fetch the burst. A new link would count twice. */
+	CHECK(status_of(end.fd).upgrades <= upgrades + 1);
+	hosts_end();
+}
+
 static void transfer_with_loss(const char *rule)
 {
 	struct end end;
