@@ -98,6 +98,31 @@ TEST_F(Stat, SaysWhyItCannotShowAProcess)
 			{ "runs Shunt, but" }));
 }
 
+TEST_F(Stat, ListsTheProcessesThatItCanRead)
+{
+	for (const std::string flag : { "", "--json", "--prometheus", "-i 1ms -n 2" }) {
+		const Output output =
+			run("serve; hold -- until shm; shunt stat " + flag + " $$ $client");
+
+		EXPECT_EQ(output.status, 1);
+		EXPECT_TRUE(has(output.out, { "talker" }));
+		EXPECT_TRUE(has(output.err, { "does not run Shunt" }));
+		EXPECT_EQ(output.err.find('\n'), output.err.size() - 1);
+	}
+}
+
+TEST_F(Stat, WatchesUntilTheLastProcessHasEnded)
+{
+	EXPECT_EQ(
+		ok("shunt run talker listen 1 touch a await end-a & a=$!\n"
+		   "shunt run talker listen 2 touch b await end-b & b=$!\n"
+		   "await test -e a -a -e b; shunt stat --json -i 10ms $a $b >samples 2>errors &\n"
+		   "await test -s samples; touch end-a; wait $a\n"
+		   "await grep -v \"pid.:$a,\" samples; touch end-b; wait $! || echo status $?\n"
+		   "wc -l <errors"),
+		"status 1\n2\n");
+}
+
 TEST_F(Stat, KeepsToWhatTheUserMaySee)
 {
 	const std::string as_nobody = "setpriv --reuid 65534 --regid 65534 --clear-groups ";

@@ -282,10 +282,8 @@ void snapshot_take(struct snapshot *snapshot, const int *pids, size_t pid_count)
 	for (size_t i = 0; i < pid_count; i++) {
 		const int error = add_process(snapshot, pids[i], true);
 
-		if (error) {
+		if (error)
 			published_explain(pids[i], error);
-			cli_exit(EXIT_PROBLEM);
-		}
 	}
 	for (size_t i = 0; i < all.count; i++) {
 		const int pid = (int)strtol(all.entries[i]->d_name, NULL, 10);

@@ -49,7 +49,10 @@ struct snapshot {
 	struct network *networks;
 };
 
-/* Of the given processes, which must run Shunt; or, with none given, of all that can be seen. */
+/*
+ * Of the given processes, or with none given of all that can be seen. A given one that cannot be
+ * read is explained on stderr and left out.
+ */
 void snapshot_take(struct snapshot *snapshot, const int *pids, size_t pid_count);
 void snapshot_free(struct snapshot *snapshot);
 

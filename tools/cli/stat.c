@@ -50,24 +50,46 @@ static void print_live_view(const struct snapshot *snapshot, const struct snapsh
 		putchar('\n');
 }
 
-static void sample_sockets(struct sampling *sampling, const int *pids, size_t pid_count)
+/* The processes that were named, less those that have turned out not to be readable. */
+struct selection {
+	int *pids;
+	size_t count;
+	bool has_lost;
+};
+
+/* Returns false if none of the named processes is left. */
+static bool take_snapshot(struct snapshot *snapshot, struct selection *selection)
+{
+	snapshot_take(snapshot, selection->pids, selection->count);
+	if (!selection->count)
+		return true;
+	selection->has_lost |= snapshot->process_count < selection->count;
+	selection->count = snapshot->process_count;
+	for (size_t i = 0; i < selection->count; i++)
+		selection->pids[i] = snapshot->processes[i].pid;
+	return selection->count;
+}
+
+static void sample_sockets(struct sampling *sampling, struct selection *selection)
 {
 	struct snapshot snapshot;
+	bool goes_on = take_snapshot(&snapshot, selection);
 
-	snapshot_take(&snapshot, pids, pid_count);
-	if (sampling->format == FORMAT_PROMETHEUS)
-		snapshot_print_prometheus(&snapshot);
-	else if (sampling->format == FORMAT_JSON && !sampling->repeats)
-		snapshot_print_json(&snapshot);
-	else if (!sampling->repeats)
-		snapshot_print_table(&snapshot, NULL, SIZE_MAX);
-	while (sampling_wait(sampling)) {
-		struct snapshot earlier = snapshot;
-
-		snapshot_take(&snapshot, pids, pid_count);
-		if (sampling->format == FORMAT_JSON)
+	if (goes_on && !sampling->repeats) {
+		if (sampling->format == FORMAT_PROMETHEUS)
+			snapshot_print_prometheus(&snapshot);
+		else if (sampling->format == FORMAT_JSON)
 			snapshot_print_json(&snapshot);
 		else
+			snapshot_print_table(&snapshot, NULL, SIZE_MAX);
+	}
+	while (goes_on && sampling_wait(sampling)) {
+		struct snapshot earlier = snapshot;
+
+		goes_on = take_snapshot(&snapshot, selection);
+		if (goes_on && sampling->format == FORMAT_JSON)
+			snapshot_print_json(&snapshot);
+		else if (goes_on)
 			print_live_view(&snapshot, &earlier);
 		snapshot_free(&earlier);
 	}
@@ -124,9 +146,9 @@ static int stat_main(int argc, char **argv)
 					       HELP_FLAG,
 					       { 0 } };
 	struct sampling sampling = { .interval = SECOND };
+	struct selection selection = { 0 };
 	bool fabric = false;
-	size_t pid_count = 0;
-	int flag, *pids = NULL;
+	int flag;
 
 	while ((flag = cli_next_flag(argc, argv, flags, false)) != -1) {
 		if (flag == 'r')
@@ -146,14 +168,14 @@ static int stat_main(int argc, char **argv)
 		const int pid = cli_pid(argv[optind]);
 		size_t i = 0;
 
-		while (i < pid_count && pids[i] != pid)
+		while (i < selection.count && selection.pids[i] != pid)
 			i++;
-		if (i == pid_count)
-			*APPEND(pids, pid_count) = pid;
+		if (i == selection.count)
+			*APPEND(selection.pids, selection.count) = pid;
 	}
-	sample_sockets(&sampling, pids, pid_count);
-	free(pids);
-	return EXIT_OK;
+	sample_sockets(&sampling, &selection);
+	free(selection.pids);
+	return selection.has_lost ? EXIT_PROBLEM : EXIT_OK;
 }
 
 const struct command stat_command = {
@@ -171,6 +193,7 @@ const struct command stat_command = {
 		"  -P, --prometheus      each process's totals, in Prometheus's text format\n"
 		"  -f, --fabric          the RDMA devices' counters, in place of sockets\n"
 		"  -r, --reasons         list every reason that Shunt can give\n\n"
-		"The exit status is 1 if a given process cannot be read or there is no device\n"
-		"for --fabric, and 2 for a mistake in the flags.\n",
+		"The exit status is 1 if there is no device for --fabric, or if a given process\n"
+		"cannot be read; the others are still listed. It is 2 for a mistake in the "
+		"flags.\n",
 };
