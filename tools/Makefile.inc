@@ -27,6 +27,7 @@ shunt_SOURCES = \
 	tools/cli/snapshot.c tools/cli/snapshot.h \
 	tools/cli/stat.c \
 	tools/cli/stat_export.c \
+	tools/cli/stat_history.c \
 	tools/cli/stat_table.c \
 	tools/cli/toggle.c
 include tools/cli/bench/Makefile.inc

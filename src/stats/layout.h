@@ -6,7 +6,7 @@
 #define STATS_MEMFD_NAME "shunt-stats"
 #define STATS_MAGIC UINT64_C(0x74617473746e6873) /* "shntstat" */
 /* Raise it with any change to these structs, or to the order of the reasons. */
-#define STATS_VERSION 4
+#define STATS_VERSION 5
 
 /* Both are multiples of the largest page size. */
 #define STATS_HEADER_SIZE ((size_t)64 * 1024)
@@ -31,7 +31,7 @@ struct stats_slot {
 	/* Odd while the slot changes hands. */
 	_Atomic uint32_t sequence;
 	uint32_t index, next_free;
-	_Atomic uint64_t retired_sockets, retired_upgrades;
+	_Atomic uint64_t retired_sockets, retired_upgrades, retired_longest_stall;
 	struct retired_stats retired[2];
 };
 
@@ -59,6 +59,25 @@ struct stats_header {
 _Static_assert(sizeof(struct stats_header) <= STATS_HEADER_SIZE, "the header fits");
 _Static_assert(STATS_CHUNK_SIZE % STATS_HEADER_SIZE == 0, "chunks can be mapped one by one");
 _Static_assert(REASON_COUNT <= STATS_MAX_REASONS, "a reason fits in a byte");
+
+struct path_change {
+	uint64_t time; /* microseconds of the wall clock */
+	enum direction direction;
+	enum path path;
+	enum reason cause;
+};
+
+/* One word, so that a reader never sees half of it. It is never 0. */
+static inline uint64_t path_change_pack(struct path_change change)
+{
+	return change.time << 11 | (uint64_t)change.direction << 10 | (uint64_t)change.path << 8 |
+	       (uint8_t)change.cause;
+}
+
+static inline struct path_change path_change_unpack(uint64_t word)
+{
+	return (struct path_change){ word >> 11, word >> 10 & 1, word >> 8 & 3, word & UINT8_MAX };
+}
 
 /* The path that the record's fast counters belong to. */
 static inline enum path stats_fast_path(const struct socket_stats *record)

@@ -47,6 +47,7 @@ bool reason_is_fallback(enum reason reason)
 	case REASON_YOUNG:
 	case REASON_OFFERED:
 	case REASON_SWITCHING:
+	case REASON_RESIZING:
 	case REASON_UNKNOWN_WAIT:
 	case REASON_NOT_ESTABLISHED:
 	case REASON_SHUTDOWN:

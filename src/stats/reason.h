@@ -96,7 +96,9 @@ enum path {
 	X(UNSEEN_CALLS, "unseen_calls", "the process makes system calls that pass no wrapper", "") \
 	X(SANITIZER, "sanitizer", "a sanitizer could not check the program on this path", "")      \
 	X(UNKNOWN_WAIT, "unknown_wait", "Shunt has not yet seen how the program waits for input",  \
-	  "")
+	  "")                                                                                      \
+	X(RESIZING, "resizing",                                                                    \
+	  "the ring was closed for a moment, to grow or to give back idle pages", "")
 
 enum reason {
 #define X(constant, name, cause, remedy) REASON_##constant,

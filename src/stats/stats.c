@@ -200,6 +200,13 @@ static void retire(struct retired_stats *total, struct direction_stats *live, en
 	store_relaxed(&live->path, PATH_KERNEL);
 }
 
+static void clear_history(struct socket_stats *record)
+{
+	for (size_t i = 0; i < min_size(load_relaxed(&record->change_count), STATS_HISTORY); i++)
+		store_relaxed(&record->changes[i], 0);
+	store_relaxed(&record->change_count, 0);
+}
+
 void stats_close(struct socket_stats *record)
 {
 	struct stats_slot *slot = container_of(record, struct stats_slot, live);
@@ -218,6 +225,11 @@ void stats_close(struct socket_stats *record)
 	stats_add(&slot->retired_sockets, 1);
 	stats_add(&slot->retired_upgrades, load_relaxed(&record->upgrades));
 	store_relaxed(&record->upgrades, 0);
+	store_relaxed(&slot->retired_longest_stall,
+		      max_u64(load_relaxed(&slot->retired_longest_stall),
+			      load_relaxed(&record->longest_stall)));
+	store_relaxed(&record->longest_stall, 0);
+	clear_history(record);
 	store_relaxed(&record->has_no_mirror, 0);
 	store_relaxed(&record->is_polled, 0);
 	store_relaxed(&record->fast_path, PATH_KERNEL);
@@ -228,6 +240,20 @@ void stats_close(struct socket_stats *record)
 	slot->next_free = table.first_free;
 	table.first_free = slot->index;
 	lock_drop(&table.lock);
+}
+
+void stats_set_path(struct socket_stats *record, enum direction direction, enum path path,
+		    enum reason cause)
+{
+	struct path_change change = { 0, direction, path, path ? REASON_NONE : cause };
+
+	if (load_relaxed(&record->direction[direction].path) == path)
+		return;
+	store_relaxed(&record->direction[direction].path, (uint8_t)path);
+	change.time = clock_wall() / MICROSECOND;
+	/* The other direction may be adding one too. */
+	store_relaxed(&record->changes[record->change_count++ % STATS_HISTORY],
+		      path_change_pack(change));
 }
 
 void stats_set_reason(struct socket_stats *record, enum reason reason)

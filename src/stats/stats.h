@@ -13,11 +13,13 @@ struct direction_stats {
 	_Atomic uint64_t kernel_calls;
 	_Atomic uint64_t fast_bytes;
 	_Atomic uint64_t fast_calls;
-	_Atomic uint64_t stalls; /* TX: found the ring full. RX: datagrams dropped. */
+	_Atomic uint64_t stalls; /* TX: times that it was held back. RX: datagrams dropped. */
 	_Atomic uint64_t spins;	 /* waits that ended while spinning */
 	_Atomic uint64_t sleeps; /* waits that slept */
 	_Atomic uint8_t path;	 /* enum path */
 };
+
+#define STATS_HISTORY 12
 
 struct socket_stats {
 	struct direction_stats direction[2];
@@ -25,15 +27,33 @@ struct socket_stats {
 	_Atomic uint8_t protocol;  /* IPPROTO_*; 0 in a free record */
 	_Atomic uint8_t reason;	   /* enum reason; NONE while either direction is fast */
 	_Atomic uint8_t fast_path; /* enum path that carried fast_bytes; see stats_set_reason() */
-	_Atomic uint8_t has_no_mirror; /* it is in a group that only RDMA brings */
-	_Atomic uint8_t is_polled;     /* a wait for the kernel's input spins */
-	_Atomic uint32_t upgrades;     /* times a direction turned fast */
+	_Atomic uint8_t has_no_mirror;	/* it is in a group that only RDMA brings */
+	_Atomic uint8_t is_polled;	/* a wait for the kernel's input spins */
+	_Atomic uint32_t upgrades;	/* times a direction turned fast */
+	_Atomic uint64_t longest_stall; /* in ns */
+	_Atomic uint32_t change_count;
+	/* The last changes of path, as by path_change_pack(). Entry n is at n % STATS_HISTORY. */
+	_Atomic uint64_t changes[STATS_HISTORY];
 };
 
 /* Each counter has one writer at a time, so it needs no atomic instruction. */
 static ALWAYS_INLINE void stats_add(_Atomic uint64_t *counter, uint64_t amount)
 {
 	store_relaxed(counter, load_relaxed(counter) + amount);
+}
+
+/* A stall has lasted that long so far. Needs the send lock. */
+static inline void stats_time_stall(struct socket_stats *record, uint64_t duration)
+{
+	if (duration > load_relaxed(&record->longest_stall))
+		store_relaxed(&record->longest_stall, duration);
+}
+
+/* For a stall that is over before anybody could look. */
+static inline void stats_count_stall(struct socket_stats *record, uint64_t duration)
+{
+	stats_add(&record->direction[TX].stalls, 1);
+	stats_time_stall(record, duration);
 }
 
 /* Lets `shunt disable` reach a process that has no record yet, such as one that only listens. */
@@ -47,6 +67,10 @@ struct socket_stats *stats_open(int fd, int protocol);
 struct socket_stats *stats_try_open(int fd, int protocol);
 /* Adds the record to the process's totals and frees it. */
 void stats_close(struct socket_stats *record);
+/* With that direction's lock. A change enters the history, with its cause if it is to the kernel.
+ */
+void stats_set_path(struct socket_stats *record, enum direction direction, enum path path,
+		    enum reason cause);
 /*
  * Sets the reason and, if it changed, counts it in the process's totals. Call it after a
  * direction's path is stored, since it also notes which fast path the socket has.

@@ -54,7 +54,7 @@ static bool owes_resend(const struct stream *stream)
 static void expect_close(struct stream *stream, bool certain)
 {
 	courier_cancel_close(stream);
-	stream_seal_tx(stream);
+	stream_seal_tx(stream, REASON_SHUTDOWN);
 	if (certain && stream->link && owes_resend(stream) && lingers_for_no_time(stream) &&
 	    is_last_holder(stream))
 		courier_give_up(stream);
@@ -109,7 +109,7 @@ void stream_close(struct stream *stream)
 void stream_disconnect(struct stream *stream)
 {
 	stream_lock(stream);
-	stream_seal_tx(stream);
+	stream_seal_tx(stream, REASON_SHUTDOWN);
 	/* A courier would go on with the socket's next connection. */
 	if (stream->link && owes_resend(stream))
 		courier_give_up(stream);

@@ -114,6 +114,8 @@ bool stream_review_polling(struct stream *stream);
 
 /* status.c */
 void stream_set_open(struct stream *stream, enum direction direction, bool open);
+/* As with `open` false, where this end may know why. If not, `cause` is REASON_NONE. */
+void stream_set_closed(struct stream *stream, enum direction direction, enum reason cause);
 void stream_set_reason(struct stream *stream, enum reason reason);
 /* With both locks: tries for a record again, after a fork or a shortage. */
 void stream_list_late(struct stream *stream);
@@ -123,8 +125,9 @@ bool stream_may_switch(struct stream *stream, enum direction direction);
 bool stream_saw_every_byte(struct stream *stream, enum direction direction, uint64_t position);
 
 /* seal.c, with that direction's lock. */
-void stream_seal_rx(struct stream *stream);
-void stream_seal_tx(struct stream *stream);
+/* `cause` is for the history, as in stream_set_closed(). */
+void stream_seal_rx(struct stream *stream, enum reason cause);
+void stream_seal_tx(struct stream *stream, enum reason cause);
 /* The kernel socket has something although the ring was to come first. */
 void stream_yield_rx(struct stream *stream);
 /* Returns -EAGAIN while earlier bytes must still reach the kernel socket. */
@@ -173,6 +176,8 @@ bool stall_is_saturated(const struct stream *stream);
 /* On a ring without room: returns when to look again, or 0 after sealing it. */
 uint64_t stall_check(struct stream *stream);
 void stall_hand_over(struct stream *stream);
+/* The writer may go on. `has_waited` if it is known to have done nothing else meanwhile. */
+void stall_end(struct stream *stream, bool has_waited);
 
 /* The kernel would take megabytes meanwhile, which would then stand before the new ring. */
 static inline bool tx_is_growing(const struct stream *stream)

@@ -271,6 +271,8 @@ bool stream_poll_room(struct stream *stream, struct poll_query *query, bool give
 		stall_hand_over(stream);
 	ready = (side->open && ring_is_writable(stream, query)) ||
 		(!side->open && growth_is_over(stream, query));
+	if (ready)
+		stall_end(stream, true);
 	lock_drop(&side->lock);
 	return ready;
 }
@@ -331,8 +333,10 @@ static uint32_t poll_tx(struct stream *stream, struct poll_query *query)
 		writable = true;
 	if (unlikely(!writable) && !side->open && !side->settling)
 		stall_note_full_kernel(stream);
-	if (writable && side->blocked)
+	if (writable && side->blocked) {
 		side->room_edges++;
+		stall_end(stream, query->is_transfer);
+	}
 	/* As after a send that found no room, which now would not tell the other waiters. */
 	if (unlikely(!writable && !side->blocked))
 		wait_queue_wake(&stream->pollable.waiters);

@@ -144,7 +144,7 @@ static void discard_ring(struct stream *stream)
 {
 	struct ring_control *control = stream->link->rx.control;
 
-	stream_seal_rx(stream);
+	stream_seal_rx(stream, REASON_NONE);
 	store_release(&control->head, ring_position(load_acquire(&control->tail)));
 }
 
@@ -361,7 +361,7 @@ int stream_prepare_kernel_read(struct stream *stream)
 static int refuse_corrupt_ring(struct stream *stream)
 {
 	stream->link->ended = REASON_PROTOCOL;
-	stream_seal_rx(stream);
+	stream_seal_rx(stream, REASON_PROTOCOL);
 	stream_set_reason(stream, REASON_PROTOCOL);
 	return -ECONNRESET;
 }

@@ -11,7 +11,7 @@
 #define BLOCKERS_BYPASSING \
 	(BLOCKER_KERNEL_CALL | BLOCKER_STDIO | BLOCKER_URGENT_DATA | BLOCKER_NO_MEMORY)
 
-void stream_seal_rx(struct stream *stream)
+void stream_seal_rx(struct stream *stream, enum reason cause)
 {
 	struct link *link = stream->link;
 
@@ -20,23 +20,23 @@ void stream_seal_rx(struct stream *stream)
 		link->ops->seal_rx(link);
 		wait_queue_wake(&stream->pollable.waiters);
 	}
-	stream_set_open(stream, RX, false);
+	stream_set_closed(stream, RX, cause);
 }
 
-static void leave_tx(struct stream *stream, bool is_brief)
+static void leave_tx(struct stream *stream, bool is_brief, enum reason cause)
 {
 	struct link *link = stream->link;
 
 	if (!stream->side[TX].open)
 		return;
 	(is_brief && link->ops->pause_tx ? link->ops->pause_tx : link->ops->seal_tx)(link);
-	stream_set_open(stream, TX, false);
+	stream_set_closed(stream, TX, cause);
 	wait_queue_wake(&stream->pollable.waiters);
 }
 
-void stream_seal_tx(struct stream *stream)
+void stream_seal_tx(struct stream *stream, enum reason cause)
 {
-	leave_tx(stream, false);
+	leave_tx(stream, false, cause);
 }
 
 void stream_yield_rx(struct stream *stream)
@@ -45,7 +45,7 @@ void stream_yield_rx(struct stream *stream)
 
 	if (link->ops->kernel_readable && load_acquire(&link->rx.control->tail) & RING_OPEN)
 		link->ops->kernel_readable(link, stream_fd(stream));
-	stream_seal_rx(stream);
+	stream_seal_rx(stream, REASON_NONE);
 	/* Whoever wrote behind the wrappers is likely to do it again. */
 	eligibility_hold(&stream->eligibility, POLLIN, BLOCKER_UNSEEN_CALLS, 100 * MILLISECOND);
 }
@@ -89,20 +89,22 @@ static void note_bypass(struct stream *stream)
 
 static void stream_seal(struct stream *stream, uint32_t directions, uint32_t blockers)
 {
+	const enum reason reason = blockers_reason(blockers);
+
 	if (directions & POLLOUT && blockers & BLOCKERS_BYPASSING)
 		note_bypass(stream);
 	for (enum direction direction = RX; direction <= TX; direction++)
 		stream->side[direction].recount |= (directions & direction_events(direction)) != 0;
 	if (stream->link && directions & POLLOUT) {
-		leave_tx(stream, !(blockers & ~BLOCKERS_HOLDERS));
+		leave_tx(stream, !(blockers & ~BLOCKERS_HOLDERS), reason);
 		settle_tx_now(stream);
 	}
 	if (stream->link && directions & POLLIN) {
-		stream_seal_rx(stream);
+		stream_seal_rx(stream, reason);
 		/* The writer may have closed the ring, and still has to hear of this. */
 		stream->link->ops->seal_rx(stream->link);
 	}
-	stream_set_reason(stream, blockers_reason(blockers));
+	stream_set_reason(stream, reason);
 }
 
 void stream_hold_locked(struct stream *stream, uint32_t directions, enum blocker blocker,
@@ -205,8 +207,8 @@ void stream_drop_link(struct stream *stream)
 {
 	struct link *link = stream->link;
 
-	stream_seal_tx(stream);
-	stream_seal_rx(stream);
+	stream_seal_tx(stream, REASON_NONE);
+	stream_seal_rx(stream, REASON_NONE);
 	stream->reset_owed |= link->abandoned && !link->reset_given;
 	stream->side[RX].earlier_bytes = stream_ring_arrivals(stream);
 	/* A link that fails resends through the kernel. */

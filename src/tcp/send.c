@@ -176,14 +176,14 @@ static ALWAYS_INLINE int write_ring(struct stream *stream, struct transfer *tran
 	if (unlikely(socket_watch_suspects(&stream->watch, POLL_ALWAYS)) &&
 	    socket_watch_events(&stream->watch, POLL_ALWAYS) & POLL_ALWAYS) {
 		stream->eligibility.kept[TX] |= BLOCKER_SHUTDOWN;
-		stream_seal_tx(stream);
+		stream_seal_tx(stream, REASON_SHUTDOWN);
 		return NEXT_STEP;
 	}
 	/* In the first case the next bytes of the ring are the application's to fill. */
 	if (unlikely(side->window.lent) ||
 	    (unlikely(side->backlog_limit) &&
 	     outgrows_backlog_limit(stream, transfer_left(transfer)))) {
-		stream_seal_tx(stream);
+		stream_seal_tx(stream, REASON_KERNEL_CALL);
 		stream_set_reason(stream, REASON_KERNEL_CALL);
 		return NEXT_STEP;
 	}
@@ -199,7 +199,7 @@ static ALWAYS_INLINE int write_ring(struct stream *stream, struct transfer *tran
 	/* The peer may have closed the ring, and the kernel's error for that comes first. */
 	if (unlikely(filled == -EFAULT) &&
 	    !(load_acquire(&stream->link->tx.control->tail) & RING_OPEN)) {
-		stream_seal_tx(stream);
+		stream_seal_tx(stream, REASON_NONE);
 		return NEXT_STEP;
 	}
 	if (unlikely(filled <= 0))

@@ -13,6 +13,8 @@
 #define SATURATED_PATIENCE (20 * MILLISECOND)
 /* A reader may have had another cause to close a ring that was about to grow. */
 #define LONGEST_GROWTH_PATIENCE SECOND
+/* A writer that is held back for longer brings its statistics up to date this often. */
+#define LOOK_INTERVAL (100 * MILLISECOND)
 /* No less than a receiver's buffer grows to by itself. */
 #define RECEIVE_BUFFER ((uint64_t)6 << 20)
 
@@ -58,6 +60,8 @@ void stall_note_full_kernel(struct stream *stream)
 	struct stream_side *side = &stream->side[TX];
 
 	side->stall.kernel_full_at = side->kernel_bytes + side->other_bytes;
+	/* From here on it is the kernel that holds it back. */
+	stall_end(stream, false);
 }
 
 void stall_watch_reader(struct stream *stream)
@@ -90,6 +94,35 @@ static void start_run(struct stream *stream)
 	side->stall.saturating_run = RECEIVE_BUFFER + (send_buffer > 0 ? (uint64_t)send_buffer : 0);
 }
 
+/* However often the writer looks, it is one stall until a byte has moved. Returns the next look. */
+static uint64_t hold_back(struct stream *stream, uint64_t now, uint64_t deadline)
+{
+	struct stream_side *side = &stream->side[TX];
+	struct stall *stall = &side->stall;
+
+	if (!stall->began || stall->held_position != side->position) {
+		stall->began = now;
+		stall->held_position = side->position;
+		stats_add(&stream->stats->direction[TX].stalls, 1);
+	}
+	stats_time_stall(stream->stats, now - stall->began);
+	stall->next_look = min_u64(max_u64(deadline, now), now + LOOK_INTERVAL);
+	return stall->next_look;
+}
+
+void stall_end(struct stream *stream, bool has_waited)
+{
+	struct stream_side *side = &stream->side[TX];
+	struct stall *stall = &side->stall;
+
+	/* A writer that comes later than it was told to has been busy elsewhere. */
+	if (stall->began && stall->held_position == side->position)
+		stats_time_stall(stream->stats,
+				 min_u64(clock_now(), has_waited ? FOREVER : stall->next_look) -
+					 stall->began);
+	stall->began = 0;
+}
+
 uint64_t stall_check(struct stream *stream)
 {
 	struct stream_side *side = &stream->side[TX];
@@ -112,6 +145,7 @@ uint64_t stall_check(struct stream *stream)
 				     (in_run && !saturated ? ring_wake_room(&stream->link->tx) : 1))
 		renew(stream, now);
 	deadline = clock_add(stall->since + (saturated ? SATURATED_PATIENCE : 0), patience(stream));
+	deadline = hold_back(stream, now, deadline);
 	if (now < deadline)
 		return deadline;
 	stall_hand_over(stream);
@@ -133,14 +167,15 @@ uint64_t stall_check_growth(struct stream *stream)
 		deadline = stall->since + min_u64(patience(stream), LONGEST_GROWTH_PATIENCE);
 	}
 	if (now < deadline)
-		return deadline;
+		return hold_back(stream, now, deadline);
 	link->tx_is_growing = false;
 	return 0;
 }
 
 void stall_hand_over(struct stream *stream)
 {
-	stream_seal_tx(stream);
+	stall_end(stream, true);
+	stream_seal_tx(stream, REASON_READER_AWAY);
 	stream->link->tx_is_growing = false;
 	stream_set_reason(stream, REASON_READER_AWAY);
 }
@@ -156,7 +191,6 @@ int stall_meet_full_ring(struct stream *stream)
 	}
 	if (stream_room(stream))
 		return 0;
-	stats_add(&stream->stats->direction[TX].stalls, 1);
 	if (!stall_check(stream))
 		return 0;
 	/* A kernel socket that is full of earlier bytes would not have taken these either. */

@@ -173,7 +173,7 @@ void stamps_begin_send(struct stream *stream)
 		return;
 	/* A thread that waits in the kernel would not hear of the stamp. */
 	eligibility_hold(&stream->eligibility, POLLOUT, BLOCKER_KERNEL_CALL, MILLISECOND);
-	stream_seal_tx(stream);
+	stream_seal_tx(stream, REASON_KERNEL_CALL);
 	stream_set_reason(stream, REASON_KERNEL_CALL);
 }
 

@@ -64,20 +64,16 @@ void stream_list_late(struct stream *stream)
 	stream->stats = stats_try_open(stream_fd(stream), IPPROTO_TCP);
 	for (enum direction direction = RX; direction <= TX; direction++)
 		if (stream->side[direction].open)
-			store_relaxed(&stream->stats->direction[direction].path,
-				      (uint8_t)stream->link->path);
+			stats_set_path(stream->stats, direction, stream->link->path, REASON_NONE);
 	publish_reason(stream);
 }
 
-void stream_set_open(struct stream *stream, enum direction direction, bool open)
+static void change_path(struct stream *stream, enum direction direction, bool open,
+			enum reason cause)
 {
-	const enum path path = open ? stream->link->path : PATH_KERNEL;
-
-	if (stream->side[direction].open == open)
-		return;
 	stream->side[direction].open = open;
 	stream->side[direction].direct = false;
-	store_relaxed(&stream->stats->direction[direction].path, (uint8_t)path);
+	stats_set_path(stream->stats, direction, open ? stream->link->path : PATH_KERNEL, cause);
 	if (direction == RX)
 		store_relaxed(&stream->pollable.input_line,
 			      open ? &stream->link->rx.control->tail : NULL);
@@ -92,6 +88,29 @@ void stream_set_open(struct stream *stream, enum direction direction, bool open)
 			log_upgrade(stream);
 	}
 	publish_reason(stream);
+}
+
+void stream_set_closed(struct stream *stream, enum direction direction, enum reason cause)
+{
+	struct link *link = stream->link;
+
+	if (!stream->side[direction].open)
+		return;
+	if (!cause && link)
+		cause = link->ops->why_closed && !link->ended
+				? link->ops->why_closed(link, direction)
+				: link->ended;
+	change_path(stream, direction, false, cause ? cause : REASON_PEER_SEALED);
+}
+
+void stream_set_open(struct stream *stream, enum direction direction, bool open)
+{
+	if (stream->side[direction].open == open)
+		return;
+	if (open)
+		change_path(stream, direction, true, REASON_NONE);
+	else
+		stream_set_closed(stream, direction, REASON_NONE);
 }
 
 bool stream_may_switch(struct stream *stream, enum direction direction)

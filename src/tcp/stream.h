@@ -34,6 +34,9 @@ struct stall {
 	uint64_t mark, since; /* how far the reader had got, and when; 0 with nothing to read */
 	uint64_t last_full, full_position, run_start;
 	uint64_t kernel_full_at; /* how much the kernel had taken when it last had no room */
+	/* When the ring began to hold the writer back, or 0; where; and when it is to look again.
+	 */
+	uint64_t began, held_position, next_look;
 	uint64_t saturating_run; /* after so many bytes the kernel's buffers would be full too */
 };
 

@@ -21,7 +21,7 @@ static void trim_rx(struct stream *stream)
 {
 	const struct ring *ring = &stream->link->rx;
 
-	stream_seal_rx(stream);
+	stream_seal_rx(stream, REASON_RESIZING);
 	if (!is_empty(ring))
 		return;
 	if (!atomic_load(&ring->control->writer_reserves))

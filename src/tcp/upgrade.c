@@ -355,8 +355,8 @@ static void tend_link(struct stream *stream, uint64_t now)
 		stall_watch_reader(stream);
 	if (!link->ended)
 		return;
-	stream_seal_tx(stream);
-	stream_seal_rx(stream);
+	stream_seal_tx(stream, link->ended);
+	stream_seal_rx(stream, link->ended);
 	/* A socket that only sends would otherwise never be rid of the link. */
 	if (link->rx_unsettled && !rx_look(link).before && !rx_look(link).unread)
 		stream_prepare_kernel_read(stream);

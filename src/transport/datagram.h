@@ -18,7 +18,7 @@
 #include "config/config.h"
 #include "reactor/wait_queue.h"
 #include "ring/datagram.h"
-#include "stats/reason.h"
+#include "stats/stats.h"
 
 #define DATAGRAM_MAX_BATCH 64
 /* No tx channel sends for longer than this to a socket that is gone or no longer admits it. */
@@ -237,11 +237,12 @@ struct tx_channel {
 struct tx_channel_request {
 	/* local is the source that the kernel gives these datagrams. remote may be a group. */
 	struct flow flow;
-	const int *fd;	       /* where the socket's number is kept */
-	uint64_t cookie;       /* SO_COOKIE */
-	int interface;	       /* to send by, or 0; for a group, never 0 */
-	uint8_t hop_limit;     /* the socket's; on a fabric, never 0 */
-	uint8_t traffic_class; /* IP_TOS or IPV6_TCLASS */
+	const int *fd;			   /* where the socket's number is kept */
+	struct socket_stats *const *stats; /* and its record, for stalls. May be NULL */
+	uint64_t cookie;		   /* SO_COOKIE */
+	int interface;			   /* to send by, or 0; for a group, never 0 */
+	uint8_t hop_limit;		   /* the socket's; on a fabric, never 0 */
+	uint8_t traffic_class;		   /* IP_TOS or IPV6_TCLASS */
 	/* With the send lock: whether the kernel would still send this way. May be NULL. */
 	bool (*is_current)(const struct tx_channel_request *request);
 	bool may_omit_copy; /* for a group on this host: mirror = false */

@@ -86,6 +86,11 @@ struct link_ops {
 	 */
 	int (*settle_tx)(struct link *link, int fd);
 
+	/*
+	 * For a ring that has closed while the link has not `ended`: why, or REASON_NONE if that is
+	 * the peer's affair. May be NULL.
+	 */
+	enum reason (*why_closed)(struct link *link, enum direction direction);
 	/* Has `device_marks` filled from now on. Only for a link that has them. */
 	void (*want_device_times)(struct link *link);
 	/*

@@ -115,8 +115,9 @@ struct dgram_receiver {
 	struct endpoint rx_channel_address[CHANNEL_KINDS];
 	/* A source that has sent enough to be worth an rx channel. */
 	struct endpoint candidate;
-	bool revoked; /* the rx channels have been told of the refusal */
-	bool fails;   /* on_fallback = "fail" took effect */
+	enum reason loss; /* see dgram_lose_input() */
+	bool revoked;	  /* the rx channels have been told of the refusal */
+	bool fails;	  /* on_fallback = "fail" took effect */
 	bool expects_groups;
 	bool shuns_mirrored; /* as of the last review: groups with a mirror stay off RDMA */
 	_Atomic bool groups_are_missing;

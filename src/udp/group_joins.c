@@ -58,6 +58,12 @@ static enum reason prepare_to_join(struct dgram *dgram, const struct group *grou
 						     : rx_channel_open(dgram, CHANNEL_GROUPS);
 }
 
+/* See review_mirrored(). */
+static enum reason why_shunned(const struct dgram *dgram)
+{
+	return dgram->options.value[DGRAM_GRO] ? REASON_SOCKET_OPTION : REASON_DISABLED;
+}
+
 /* Returns false if it is worth another try. */
 static bool join(struct dgram *dgram, struct group *group)
 {
@@ -75,10 +81,7 @@ static bool join(struct dgram *dgram, struct group *group)
 		return true;
 	group->has_mirror = policy.mirror;
 	if (policy.mirror && receiver->shuns_mirrored) {
-		dgram_refuse(dgram,
-			     dgram->options.value[DGRAM_GRO] ? REASON_SOCKET_OPTION
-							     : REASON_DISABLED,
-			     &flow, &policy);
+		dgram_refuse(dgram, why_shunned(dgram), &flow, &policy);
 		return true;
 	}
 	reason = prepare_to_join(dgram, group);
@@ -156,6 +159,7 @@ static void review_mirrored(struct dgram *dgram)
 		if (group->joined && group->has_mirror && shuns) {
 			rx->ops->leave(rx, &group->membership);
 			group->joined = false;
+			receiver->loss = why_shunned(dgram);
 		}
 		needs_rdma |= group->joined && !group->has_mirror;
 	}
@@ -171,7 +175,7 @@ void groups_review(struct dgram *dgram, uint64_t now)
 
 	review_mirrored(dgram);
 	if (ended)
-		dgram_set_reason(dgram, ended, NULL, NULL);
+		dgram_lose_input(dgram, ended, NULL);
 	if (ended || (is_barred(dgram) && !(dgram->side[RX].blockers & BLOCKERS_ENDING)))
 		groups_report_silence(dgram,
 				      ended ? ended : blockers_reason(dgram->side[RX].blockers));

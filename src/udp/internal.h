@@ -55,9 +55,12 @@ enum reason dgram_choose_transport(const struct policy *policy, const struct end
 				   bool is_local, const struct transport **transport);
 
 /* status.c: each with that direction's lock. `flow` and `policy` are for the log, or NULL. */
-void dgram_set_path(struct dgram *dgram, enum direction direction, enum path path);
+void dgram_set_path(struct dgram *dgram, enum direction direction, enum path path,
+		    enum reason cause);
 void dgram_set_reason(struct dgram *dgram, enum reason reason, const struct flow *flow,
 		      const struct policy *policy);
+/* The same for the end of a way in, which may be the socket's last. */
+void dgram_lose_input(struct dgram *dgram, enum reason reason, const struct flow *flow);
 /* The same for a cause that lies with the receiving socket itself, and so may fail its reads. */
 void dgram_refuse(struct dgram *dgram, enum reason reason, const struct flow *flow,
 		  const struct policy *policy);

@@ -168,6 +168,7 @@ enum reason route_look_up(struct dgram *dgram, struct route *route)
 	const bool is_group = endpoint_is_multicast(&route->flow.remote);
 	struct tx_channel_request request = {
 		.fd = pollable_fd_slot(&dgram->pollable),
+		.stats = &dgram->stats,
 		.cookie = options->cookie,
 		.is_current = is_current,
 		.hop_limit = (uint8_t)options->value[ipv4 ? DGRAM_HOPS : DGRAM_HOPS6],

@@ -75,7 +75,9 @@ struct route *route_find(struct dgram *dgram, const struct endpoint *destination
 	return weakest;
 }
 
-static void set_state(struct dgram *dgram, struct route *route, enum route_state state)
+/* `cause` is why it is not ready, for the history. */
+static void set_state(struct dgram *dgram, struct route *route, enum route_state state,
+		      enum reason cause)
 {
 	struct dgram_sender *sender = &dgram->sender;
 	const bool was_ready = route->state == ROUTE_READY, ready = state == ROUTE_READY;
@@ -88,14 +90,14 @@ static void set_state(struct dgram *dgram, struct route *route, enum route_state
 	if (ready && !was_ready)
 		dgram_want_upkeep(dgram);
 	if (ready != was_ready && (ready || !sender->ready_count))
-		dgram_set_path(dgram, TX, ready ? route->transport->path : PATH_KERNEL);
+		dgram_set_path(dgram, TX, ready ? route->transport->path : PATH_KERNEL, cause);
 }
 
-static void close_tx(struct dgram *dgram, struct route *route)
+static void close_tx(struct dgram *dgram, struct route *route, enum reason cause)
 {
 	if (!route->tx)
 		return;
-	set_state(dgram, route, ROUTE_KERNEL);
+	set_state(dgram, route, ROUTE_KERNEL, cause);
 	route->tx->ops->close(route->tx);
 	route->tx = NULL;
 	route->is_answered = false;
@@ -128,7 +130,7 @@ static void note_failure(struct dgram *dgram, struct route *route, enum reason r
 	const uint64_t pause = min_u64(FIRST_RETRY << min_u64(route->failures++, 20), LAST_RETRY);
 	const bool early = is_early(route, now);
 
-	close_tx(dgram, route);
+	close_tx(dgram, route, reason);
 	route->next_try = now + (is_lasting(reason) ? SLOW_RETRY : pause);
 	/* In proportion to how long it has been failing. */
 	if (over_fabric && !early)
@@ -162,9 +164,9 @@ static void check_tx(struct dgram *dgram, struct route *route, uint64_t now)
 		route->reason = REASON_NONE;
 		route->failed = false;
 		route->is_answered = true;
-		set_state(dgram, route, ROUTE_READY);
+		set_state(dgram, route, ROUTE_READY, REASON_NONE);
 	} else if (reason == REASON_OFFERED) {
-		set_state(dgram, route, ROUTE_PENDING);
+		set_state(dgram, route, ROUTE_PENDING, REASON_OFFERED);
 		route->next_try = now + POLL_INTERVAL;
 		if (endpoint_is_multicast(&route->flow.remote) && !route->transport->uses_device)
 			note_no_member(dgram, route, now);
@@ -190,8 +192,8 @@ void route_aim(struct dgram *dgram, struct route *route, const struct outgoing *
 		return;
 	if (route->tx) {
 		route_give_way(dgram, route);
-		route_bypass(dgram, route);
-		close_tx(dgram, route);
+		route_bypass(dgram, route, REASON_KERNEL_CALL);
+		close_tx(dgram, route, REASON_KERNEL_CALL);
 	}
 	route->model = *outgoing;
 }
@@ -223,7 +225,7 @@ bool route_advance(struct dgram *dgram, struct route *route)
 		note_failure(dgram, route, reason, now);
 		return false;
 	}
-	set_state(dgram, route, ROUTE_PENDING);
+	set_state(dgram, route, ROUTE_PENDING, REASON_OFFERED);
 	if (!route->failures)
 		set_reason(dgram, route, REASON_OFFERED);
 	return false;
@@ -246,13 +248,13 @@ void route_fell_short(struct dgram *dgram, struct route *route)
 	check_tx(dgram, route, clock_now());
 }
 
-void route_bypass(struct dgram *dgram, struct route *route)
+void route_bypass(struct dgram *dgram, struct route *route, enum reason reason)
 {
 	if (!route->tx)
 		return;
-	set_state(dgram, route, ROUTE_PENDING);
+	set_state(dgram, route, ROUTE_PENDING, reason);
 	route->next_try = clock_now() + KERNEL_CALL_HOLD;
-	set_reason(dgram, route, REASON_KERNEL_CALL);
+	set_reason(dgram, route, reason);
 }
 
 void routes_bypass(struct dgram *dgram)
@@ -260,7 +262,7 @@ void routes_bypass(struct dgram *dgram)
 	routes_for_each(route, &dgram->sender) {
 		if (!route->flow.remote.port)
 			continue;
-		route_bypass(dgram, route);
+		route_bypass(dgram, route, REASON_KERNEL_CALL);
 		route_give_way(dgram, route);
 		route->gap = GAP_UNKNOWN;
 	}
@@ -315,7 +317,7 @@ void dgram_expect_other_sender(struct dgram *dgram)
 			continue;
 		route_give_way(dgram, route);
 		route->gap = GAP_UNKNOWN;
-		set_state(dgram, route, ROUTE_PENDING);
+		set_state(dgram, route, ROUTE_PENDING, REASON_SHARED);
 	}
 }
 
@@ -355,7 +357,7 @@ void routes_review(struct dgram *dgram, uint64_t now)
 			route->last_used = now;
 		route->swept = route->sent;
 		if (now - route->last_used >= IDLE_LIMIT)
-			close_tx(dgram, route);
+			close_tx(dgram, route, REASON_YOUNG);
 		else if (route->state == ROUTE_READY)
 			check_tx(dgram, route, now);
 		else
@@ -379,7 +381,7 @@ void routes_close(struct dgram *dgram, bool only_devices)
 		if (!route->flow.remote.port ||
 		    (only_devices && (!route->tx || !route->transport->uses_device)))
 			continue;
-		close_tx(dgram, route);
+		close_tx(dgram, route, only_devices ? REASON_CREDENTIALS : REASON_OFFERED);
 		route->next_try = route->first_try = route->failures = 0;
 		route->reason = REASON_NONE;
 		route->failed = false;

@@ -51,7 +51,7 @@ void route_note_blockers(struct dgram *dgram, struct route *route);
 /* The tx channel did not take a datagram, or was not given it. */
 void route_fell_short(struct dgram *dgram, struct route *route);
 /* A datagram for this route needs the kernel. */
-void route_bypass(struct dgram *dgram, struct route *route);
+void route_bypass(struct dgram *dgram, struct route *route, enum reason reason);
 /* Before a datagram that only the kernel can send, and whose destination is not known. */
 void routes_bypass(struct dgram *dgram);
 

@@ -84,7 +84,7 @@ void rx_channels_revoke(struct dgram *dgram, enum reason reason)
 			continue;
 		receiver->rx_channels[kind]->ops->revoke(receiver->rx_channels[kind]);
 		if (refusal)
-			dgram_set_reason(dgram, refusal, NULL, NULL);
+			dgram_lose_input(dgram, refusal, NULL);
 	}
 	lock_take(&dgram->sink_lock);
 	receiver->fabric_until = 0;
@@ -147,7 +147,7 @@ static void check_rx(struct dgram *dgram, enum rx_channel_kind kind, uint64_t no
 	if (reason && reason != REASON_OFFERED) {
 		rx_channel_close(dgram, kind);
 		receiver->next_open[kind] = now + REOPEN_INTERVAL;
-		dgram_set_reason(dgram, reason, NULL, NULL);
+		dgram_lose_input(dgram, reason, NULL);
 	} else if (!endpoint_equal(&receiver->rx_channel_address[kind],
 				   &dgram->options.flow.local)) {
 		rx_channel_close(dgram, kind);
@@ -181,7 +181,7 @@ void rx_channels_free_rings(struct dgram *dgram, bool all)
 		if (receiver->choice == CHOICE_QUEUE && receiver->next.ring == ring)
 			receiver->choice = CHOICE_NONE;
 		if (ring->broken)
-			dgram_set_reason(dgram, REASON_PROTOCOL, &ring->prefix.arrival.flow, NULL);
+			dgram_lose_input(dgram, REASON_PROTOCOL, &ring->prefix.arrival.flow);
 		dgram_ring_free(ring);
 	}
 	stats_add(&dgram->stats->direction[RX].stalls, queue_take_drops(&dgram->queue));
@@ -231,7 +231,9 @@ static void review_managing(struct dgram *dgram, uint64_t now)
 	queue_advise(&dgram->queue, load_relaxed(&dgram->sink.capacity),
 		     dgram->options.wants_times || dgram->receiver.asks_times);
 	lock_drop(&dgram->sink_lock);
-	dgram_set_path(dgram, RX, path);
+	if (path && !dgram->side[RX].path)
+		dgram->receiver.loss = REASON_NONE;
+	dgram_set_path(dgram, RX, path, dgram->receiver.loss);
 	if (managed) {
 		/* Without a watch, each look asks the kernel. */
 		if (!dgram->watch.active && !process_blockers())

@@ -160,7 +160,7 @@ static ALWAYS_INLINE struct route *make_plan(struct dgram *dgram, const struct m
 			return NULL;
 	}
 	if (!is_plain) {
-		route_bypass(dgram, route);
+		route_bypass(dgram, route, REASON_KERNEL_CALL);
 		dgram_set_reason(dgram, REASON_KERNEL_CALL, &route->flow, &route->policy);
 	}
 	route->sent++;

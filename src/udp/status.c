@@ -10,7 +10,8 @@ static void publish_reason(const struct dgram *dgram)
 	stats_set_reason(dgram->stats, fast ? REASON_NONE : dgram->reason);
 }
 
-void dgram_set_path(struct dgram *dgram, enum direction direction, enum path path)
+void dgram_set_path(struct dgram *dgram, enum direction direction, enum path path,
+		    enum reason cause)
 {
 	struct dgram_side *side = &dgram->side[direction];
 
@@ -27,7 +28,9 @@ void dgram_set_path(struct dgram *dgram, enum direction direction, enum path pat
 	if (path)
 		dgram->logged = REASON_NONE;
 	side->path = path;
-	store_relaxed(&dgram->stats->direction[direction].path, (uint8_t)path);
+	if (side->blockers)
+		cause = blockers_reason(side->blockers);
+	stats_set_path(dgram->stats, direction, path, cause ? cause : REASON_PEER_LEFT);
 	publish_reason(dgram);
 }
 
@@ -68,6 +71,12 @@ void dgram_set_reason(struct dgram *dgram, enum reason reason, const struct flow
 	publish_reason(dgram);
 }
 
+void dgram_lose_input(struct dgram *dgram, enum reason reason, const struct flow *flow)
+{
+	dgram->receiver.loss = reason;
+	dgram_set_reason(dgram, reason, flow, NULL);
+}
+
 bool reason_fails(enum reason reason, const struct policy *policy)
 {
 	return policy->on_fallback == FALLBACK_FAIL && reason_is_missed_path(reason, policy) &&
@@ -106,7 +115,7 @@ void dgram_list(struct dgram *dgram)
 		const struct dgram_side *side = &dgram->side[direction];
 
 		dgram_count_kernel(dgram, direction, side->calls, side->bytes);
-		store_relaxed(&dgram->stats->direction[direction].path, (uint8_t)side->path);
+		stats_set_path(dgram->stats, direction, side->path, REASON_NONE);
 	}
 	publish_reason(dgram);
 }

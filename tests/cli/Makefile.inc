@@ -11,8 +11,13 @@ tests_commands_SOURCES = \
 	tests/cli/live.cc \
 	tests/cli/manual.cc \
 	tests/cli/shell.cc tests/cli/shell.h \
+	tests/cli/spikes.cc \
 	tests/preload/linking.cc
 
 check_PROGRAMS += tests/cli/talker
 tests_cli_talker_CPPFLAGS = $(TEST_CPPFLAGS)
 tests_cli_talker_LDADD = tests/libharness.a
+
+check_PROGRAMS += tests/cli/caster
+tests_cli_caster_CPPFLAGS = $(TEST_CPPFLAGS)
+tests_cli_caster_LDADD = tests/libharness.a

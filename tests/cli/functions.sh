@@ -30,6 +30,31 @@ connection() {
 	query "$1" ".sockets[] | select(.peer) | $2"
 }
 
+# sockets PID FILTER: the same, for each of its sockets but the listeners.
+sockets() {
+	query "$1" ".sockets[] | select(.reason != \"listening\") | $2"
+}
+
+# shows PID CONDITION: whether one of those meets a jq condition.
+shows() {
+	[[ $(sockets "$1" "select($2) | true") ]]
+}
+
+# await_reason PID NAME
+await_reason() {
+	await shows "$1" ".reason == \"$2\""
+}
+
+# await_fast PID: until data has come or gone by a fast path, and the socket says that it is on it.
+await_fast() {
+	await shows "$1" '.path != "kernel" and .rx_bytes[.path] + .tx_bytes[.path] > 0'
+}
+
+# stop PID...: ends jobs.
+stop() {
+	{ kill -KILL "$@" && wait "$@"; } 2>/dev/null || true
+}
+
 # on_terminal COMMAND_LINE
 on_terminal() {
 	TERM=xterm script --quiet --return --command "$1" /dev/null

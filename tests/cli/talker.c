@@ -8,6 +8,11 @@
  *   settle               ping until the offer has an outcome
  *   chatter FILE         ping until the file exists
  *   send SIZE            one way, unchecked
+ *   pour SIZE            the same, but only while poll says that there is room
+ *   drain                read until the stream ends
+ *   option LEVEL NAME VALUE   set an integer option, on the listener if there is no connection
+ *   async, shutdown      set O_ASYNC; end the sending side
+ *   fork FILE            start a child, which closes the connection once the file exists
  *   poll COUNT           print the system calls made by that many turns of a busy epoll loop
  *   idle COUNT           wait in poll for 1 ms, that many times
  *   crowd COUNT          open that many more connections to the same peer
@@ -25,6 +30,7 @@
 #include <linux/seccomp.h>
 #include <netinet/tcp.h>
 #include <poll.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -132,6 +138,14 @@ static bool run_socket_step(const char *step)
 		CHECK_EQ(inet_pton(AF_INET, word(), &membership.imr_multiaddr), 1);
 		MUST(setsockopt(member, IPPROTO_IP, IP_ADD_MEMBERSHIP, &membership,
 				sizeof(membership)));
+	} else if (!strcmp(step, "option")) {
+		const int level = (int)number(), name = (int)number();
+
+		net_set_option(fd < 0 ? listener : fd, level, name, (int)number());
+	} else if (!strcmp(step, "async")) {
+		MUST(fcntl(fd, F_SETFL, O_ASYNC));
+	} else if (!strcmp(step, "shutdown")) {
+		MUST(shutdown(fd, SHUT_WR));
 	} else if (!strcmp(step, "close")) {
 		MUST(close(fd));
 	} else {
@@ -181,6 +195,13 @@ static bool run_traffic_step(const char *step)
 	} else if (!strcmp(step, "send")) {
 		for (size = number(); size;)
 			size -= moved(send(fd, out, size < sizeof(out) ? size : sizeof(out), 0));
+	} else if (!strcmp(step, "pour")) {
+		for (size = number(); size;
+		     size -= moved(send(fd, out, size < SMALL ? size : SMALL, 0)))
+			net_await(fd, POLLOUT);
+	} else if (!strcmp(step, "drain")) {
+		while (moved(recv(fd, in, sizeof(in), 0)))
+			continue;
 	} else if (!strcmp(step, "idle")) {
 		for (size_t count = number(); count; count--)
 			CHECK_EQ(poll(&(struct pollfd){ fd, POLLIN, 0 }, 1, 1), 0);
@@ -210,6 +231,14 @@ static void run_other_step(const char *step)
 		MUST(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
 		MUST(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter.program));
 		MUST(execvp(next_word[0], next_word));
+	} else if (!strcmp(step, "fork")) {
+		const char *file = word();
+
+		if (!MUST(fork())) {
+			MUST(prctl(PR_SET_PDEATHSIG, SIGKILL));
+			AWAIT(!access(file, F_OK));
+			_exit(close(fd));
+		}
 	} else if (!strcmp(step, "touch")) {
 		close(MUST(creat(word(), 0644)));
 	} else if (!strcmp(step, "await")) {

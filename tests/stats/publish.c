@@ -66,7 +66,7 @@ TEST_IN_C(Stats, EachCounterArrivesInEachFormat)
 		stats_add(&record->direction[i].sleeps, 10 * i + 7);
 	}
 	check_output("\"$shunt\" stat $pid | awk '$3 == 900' | tr -s ' ' | cut -d- -f3-",
-		     "rdma - 3.0K 1 5.0M 11 18 14 15 5 22 24");
+		     "rdma - 3.0K 1 5.0M 11 18 14 15 5 22 24 0");
 	check_output(
 		QUERY(".sockets[0] | [.path, .reason, .rx_bytes, .tx_messages, .stalls, .drops]"),
 		"[\"rdma\",null,{\"kernel\":1,\"shm\":0,\"rdma\":3072},"
@@ -92,6 +92,22 @@ TEST_IN_C(Stats, EachCounterArrivesInEachFormat)
 	CHECK(stats_open(901, IPPROTO_UDP) == record);
 	check_output(QUERY(".sockets[] | [.protocol, .reason, .rx_bytes.rdma, .sleeps]"),
 		     "[\"udp\",\"young\",0,0]");
+}
+
+TEST_IN_C(Stats, KeepTheLastChangesOfPathUntilTheSocketCloses)
+{
+	struct socket_stats *record = stats_open(900, IPPROTO_TCP);
+
+	for (enum reason cause = REASON_YOUNG; cause <= REASON_DISABLED; cause++) {
+		stats_set_path(record, TX, PATH_RDMA, cause);
+		stats_set_path(record, TX, PATH_KERNEL, cause);
+		stats_set_path(record, TX, PATH_KERNEL, REASON_PROTOCOL);
+	}
+	check_output(QUERY(".sockets[0].history | [length, (.[0, 1, -1] | .path, .reason)]"),
+		     "[12,\"rdma\",null,\"kernel\",\"switching\",\"kernel\",\"disabled\"]");
+	stats_close(record);
+	CHECK(stats_open(900, IPPROTO_TCP) == record);
+	check_output(QUERY(".sockets[0].history"), "[]");
 }
 
 TEST_IN_C(Stats, GrowPastOneChunk)
@@ -217,8 +233,9 @@ TEST_IN_C(Stats, GarbageInThemHarmsNeitherSide)
 	for (size_t i = 0; i < STATS_CHUNK_SIZE; i++)
 		slots[i] = (uint8_t)rand_r(&seed);
 	store_relaxed(&header->slot_count, UINT32_MAX);
-	check_output("\"$shunt\" stat $pid >/dev/null && " QUERY(".sockets | length < 2000"),
-		     "true");
+	check_output(
+		"\"$shunt\" stat --history $pid >/dev/null && " QUERY(".sockets | length < 2000"),
+		"true");
 	check_output("\"$shunt\" stat --prometheus $pid | promtool check metrics 2>&1", "");
 	for (int i = 0; i < 100; i++)
 		CHECK(stats_open(i, IPPROTO_TCP) != &stats_unlisted);

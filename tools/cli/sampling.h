@@ -11,7 +11,7 @@ enum format {
 
 struct sampling {
 	enum format format;
-	bool repeats;
+	bool repeats, shows_history;
 	uint64_t interval, count; /* a count of 0 has no end */
 	uint64_t taken, due;
 };

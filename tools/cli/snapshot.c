@@ -43,6 +43,11 @@ const char *socket_state(const struct socket_view *socket)
 									   : 0];
 }
 
+const char *direction_name(enum direction direction)
+{
+	return direction == RX ? "rx" : "tx";
+}
+
 const char *protocol_name(int protocol)
 {
 	return protocol == IPPROTO_UDP ? "udp" : "tcp";
@@ -77,6 +82,19 @@ static void counters_add(struct counters *sum, const struct counters *part)
 	sum->spins += part->spins;
 	sum->sleeps += part->sleeps;
 	sum->upgrades += part->upgrades;
+	sum->longest_stall = max_u64(sum->longest_stall, part->longest_stall);
+}
+
+static void read_history(struct socket_view *socket, const struct socket_stats *record)
+{
+	const size_t oldest = load_relaxed(&record->change_count);
+
+	for (size_t i = 0; i < STATS_HISTORY; i++) {
+		const uint64_t word = load_relaxed(&record->changes[(oldest + i) % STATS_HISTORY]);
+
+		if (word)
+			socket->changes[socket->change_count++] = path_change_unpack(word);
+	}
 }
 
 static void read_live(struct socket_view *socket, const struct socket_stats *record)
@@ -90,6 +108,8 @@ static void read_live(struct socket_view *socket, const struct socket_stats *rec
 	socket->is_polled =
 		load_relaxed(&record->is_polled) && !load_relaxed(&record->direction[RX].path);
 	counters->upgrades = load_relaxed(&record->upgrades);
+	counters->longest_stall = load_relaxed(&record->longest_stall);
+	read_history(socket, record);
 	for (int direction = RX; direction <= TX; direction++) {
 		const struct direction_stats *stats = &record->direction[direction];
 		const uint8_t path = load_relaxed(&stats->path);
@@ -109,6 +129,7 @@ static void read_live(struct socket_view *socket, const struct socket_stats *rec
 static void read_retired(struct counters *counters, const struct stats_slot *slot)
 {
 	counters->upgrades = load_relaxed(&slot->retired_upgrades);
+	counters->longest_stall = load_relaxed(&slot->retired_longest_stall);
 	for (int direction = RX; direction <= TX; direction++) {
 		const struct retired_stats *stats = &slot->retired[direction];
 

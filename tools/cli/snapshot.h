@@ -19,6 +19,7 @@ struct reason_view reason_view(unsigned int reason);
 struct counters {
 	uint64_t bytes[2][PATH_COUNT], messages[2][PATH_COUNT]; /* by direction */
 	uint64_t stalls, drops, spins, sleeps, upgrades;
+	uint64_t longest_stall; /* in ns */
 };
 
 struct socket_view {
@@ -29,6 +30,8 @@ struct socket_view {
 	unsigned int reason;
 	bool is_polled;
 	struct counters counters;
+	struct path_change changes[STATS_HISTORY]; /* the oldest first */
+	size_t change_count;
 };
 
 struct process_view {
@@ -59,6 +62,7 @@ void snapshot_free(struct snapshot *snapshot);
 /* The fast path if either direction is on it. */
 enum path socket_path(const struct socket_view *socket);
 const char *socket_state(const struct socket_view *socket);
+const char *direction_name(enum direction direction);
 const char *protocol_name(int protocol);
 /* The address without a port. */
 const char *group_format(const struct net_group *group, char text[ENDPOINT_TEXT_SIZE]);
@@ -68,5 +72,7 @@ bool process_has_udp(const struct process_view *process);
 /* With an earlier snapshot it prints rates, the busiest sockets first. */
 void snapshot_print_table(const struct snapshot *snapshot, const struct snapshot *earlier,
 			  size_t max_rows);
+/* Each socket's last changes of path, in the order of time. */
+void snapshot_print_history(const struct snapshot *snapshot);
 void snapshot_print_json(const struct snapshot *snapshot);
 void snapshot_print_prometheus(const struct snapshot *snapshot);

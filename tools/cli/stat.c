@@ -82,6 +82,8 @@ static void sample_sockets(struct sampling *sampling, struct selection *selectio
 			snapshot_print_json(&snapshot);
 		else
 			snapshot_print_table(&snapshot, NULL, SIZE_MAX);
+		if (sampling->format == FORMAT_TABLE && sampling->shows_history)
+			snapshot_print_history(&snapshot);
 	}
 	while (goes_on && sampling_wait(sampling)) {
 		struct snapshot earlier = snapshot;
@@ -141,6 +143,7 @@ static int stat_main(int argc, char **argv)
 					       { "count", required_argument, NULL, 'n' },
 					       { "json", no_argument, NULL, 'j' },
 					       { "prometheus", no_argument, NULL, 'P' },
+					       { "history", no_argument, NULL, 'H' },
 					       { "fabric", no_argument, NULL, 'f' },
 					       { "reasons", no_argument, NULL, 'r' },
 					       HELP_FLAG,
@@ -155,11 +158,16 @@ static int stat_main(int argc, char **argv)
 			return print_every_reason();
 		if (flag == 'f')
 			fabric = true;
+		else if (flag == 'H')
+			sampling.shows_history = true;
 		else
 			take_flag(&sampling, flag);
 	}
 	if (sampling.repeats && sampling.format == FORMAT_PROMETHEUS)
 		cli_usage_error("--prometheus prints one sample, so it cannot repeat");
+	if (sampling.shows_history && sampling.format != FORMAT_JSON &&
+	    (sampling.repeats || sampling.format == FORMAT_PROMETHEUS || fabric))
+		cli_usage_error("--history belongs to one table of sockets; --json always has it");
 	if (fabric && optind < argc)
 		cli_usage_error("--fabric shows devices, so it takes no PID");
 	if (fabric)
@@ -189,6 +197,8 @@ const struct command stat_command = {
 		"  -w, --watch           repeat, and show rates\n"
 		"  -i, --interval TIME   between samples, from 1ms (default 1s); implies --watch\n"
 		"  -n, --count N         stop after N samples; implies --watch\n"
+		"  -H, --history         add each socket's last changes of path, with time and "
+		"reason\n"
 		"  -j, --json            one line of JSON for each sample\n"
 		"  -P, --prometheus      each process's totals, in Prometheus's text format\n"
 		"  -f, --fabric          the RDMA devices' counters, in place of sockets\n"

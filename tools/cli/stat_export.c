@@ -6,8 +6,6 @@
 #include "output.h"
 #include "snapshot.h"
 
-static const char *const direction_names[] = { "rx", "tx" };
-
 static void json_text(const char *name, const char *text)
 {
 	printf(",\"%s\":", name);
@@ -19,8 +17,8 @@ static void json_text(const char *name, const char *text)
 
 static void json_by_path(const char *name, const uint64_t counts[2][PATH_COUNT])
 {
-	for (int direction = RX; direction <= TX; direction++) {
-		printf("\"%s_%s\":", direction_names[direction], name);
+	for (enum direction direction = RX; direction <= TX; direction++) {
+		printf("\"%s_%s\":", direction_name(direction), name);
 		for (enum path path = 0; path < PATH_COUNT; path++)
 			printf("%c\"%s\":%" PRIu64, path ? ',' : '{', path_name(path),
 			       counts[direction][path]);
@@ -36,6 +34,23 @@ static void json_counters(const struct counters *counters)
 	       ",\"sleeps\":%" PRIu64 ",\"upgrades\":%" PRIu64,
 	       counters->stalls, counters->drops, counters->spins, counters->sleeps,
 	       counters->upgrades);
+	printf(",\"longest_stall_ns\":%" PRIu64, counters->longest_stall);
+}
+
+static void json_history(const struct socket_view *socket)
+{
+	fputs(",\"history\":[", stdout);
+	for (size_t i = 0; i < socket->change_count; i++) {
+		const struct path_change *change = &socket->changes[i];
+
+		printf("%s{\"time\":%.6f", i ? "," : "",
+		       (double)change->time * MICROSECOND / SECOND);
+		json_text("direction", direction_name(change->direction));
+		json_text("path", path_name(change->path));
+		json_text("reason", change->path ? NULL : reason_name(change->cause));
+		putchar('}');
+	}
+	putchar(']');
 }
 
 static void json_socket(const struct socket_view *socket)
@@ -60,6 +75,7 @@ static void json_socket(const struct socket_view *socket)
 	json_text("remedy", reason.remedy);
 	printf(",\"polled\":%s,", socket->is_polled ? "true" : "false");
 	json_counters(&socket->counters);
+	json_history(socket);
 	putchar('}');
 }
 
@@ -155,10 +171,10 @@ static void print_by_path(const struct series *series)
 {
 	const uint64_t *count = field_of(series);
 
-	for (int direction = RX; direction <= TX; direction++)
+	for (enum direction direction = RX; direction <= TX; direction++)
 		for (enum path path = 0; path < PATH_COUNT; path++)
 			sample(series, *count++, ",direction=\"%s\",path=\"%s\"",
-			       direction_names[direction], path_name(path));
+			       direction_name(direction), path_name(path));
 }
 
 static void print_sockets(const struct series *series)

@@ -5,6 +5,7 @@
 
 #include "base/clock.h"
 #include "cli.h"
+#include "figures.h"
 #include "output.h"
 #include "snapshot.h"
 
@@ -24,12 +25,13 @@ enum column {
 
 #define COUNTER_HEADINGS                                                                     \
 	">RX-FAST", ">RX-KERN", ">TX-FAST", ">TX-KERN", ">MSG-FAST", ">MSG-KERN", ">STALLS", \
-		">DROPS", ">SPINS", ">SLEEPS"
+		">DROPS", ">SPINS", ">SLEEPS", ">MAX-STALL"
 
 struct row {
 	const struct process_view *process;
 	const struct socket_view *socket;
 	double values[COLUMN_COUNT];
+	uint64_t longest_stall;
 };
 
 static uint64_t fast(const uint64_t by_path[PATH_COUNT])
@@ -65,12 +67,24 @@ static void fill_row(struct row *row, const struct counters *now, const struct c
 		/* Less than before means that an exec has started the counters afresh. */
 		row->values[column] = (double)(value < start ? value : value - start) / seconds;
 	}
+	row->longest_stall = now->longest_stall;
+}
+
+/* As one word, so that a row keeps its number of fields. */
+static void add_duration(struct table *table, uint64_t duration)
+{
+	struct message text = format_amount((double)duration, "ns");
+	char *unit = strchr(text.text, ' ');
+
+	*unit++ = '\0';
+	table_add(table, COLOUR_NONE, "%s%s", text.text, duration ? unit : "");
 }
 
 static void add_counters(struct table *table, const struct row *row)
 {
 	for (enum column column = 0; column < COLUMN_COUNT; column++)
 		table_add_amount(table, row->values[column], column <= TX_KERNEL ? 1024 : 1000);
+	add_duration(table, row->longest_stall);
 }
 
 static const struct process_view *find_process(const struct snapshot *snapshot, int pid)

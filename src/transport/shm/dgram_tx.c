@@ -43,6 +43,7 @@ struct shm_tx {
 	struct session *session;
 	struct session_client client;
 	struct throttle throttle;
+	struct socket_stats *const *stats;
 	uint64_t stalled; /* time spent waiting since the reader last took anything */
 	uint64_t next_yield, next_look;
 	uint64_t run_start; /* where the first datagram after the kernel's lies */
@@ -281,6 +282,12 @@ static bool lags_after_look(struct shm_tx *tx, size_t size)
 	return lags;
 }
 
+static void count_stall(const struct shm_tx *tx, uint64_t duration)
+{
+	if (tx->stats)
+		stats_count_stall(*tx->stats, duration);
+}
+
 static NOINLINE void hold_back(struct shm_tx *tx, size_t size, uint32_t cpu)
 {
 	uint64_t start, now;
@@ -292,8 +299,10 @@ static NOINLINE void hold_back(struct shm_tx *tx, size_t size, uint32_t cpu)
 	 */
 	if (load_relaxed(&tx->ring->control->reader_cpu) == cpu && start >= tx->next_yield) {
 		sys_call(SYS_sched_yield);
-		if (!reader_still_lags(tx, size))
+		if (!reader_still_lags(tx, size)) {
+			count_stall(tx, clock_now() - start);
 			return;
+		}
 		tx->next_yield = clock_now() + YIELD_PAUSE;
 	}
 	do {
@@ -302,6 +311,7 @@ static NOINLINE void hold_back(struct shm_tx *tx, size_t size, uint32_t cpu)
 		tx->stalled += LOOK_INTERVAL;
 	} while (reader_still_lags(tx, size) && throttle_holds(&tx->throttle, size, now - start));
 	throttle_charge(&tx->throttle, size, now - start);
+	count_stall(tx, now - start);
 }
 
 static size_t send_datagrams(struct tx_channel *base, const struct datagram *datagrams,
@@ -474,6 +484,7 @@ static enum reason add_tx(const struct tx_channel_request *request, const struct
 	*tx = (struct shm_tx){
 		.tx = { &shm_tx_ops },
 		.source_fd = *request->fd,
+		.stats = request->stats,
 		.flow = request->flow,
 		.interface = interface,
 		.hop_limit = request->hop_limit,

@@ -75,6 +75,12 @@ bool rc_awaits_growth(const struct rc *rc)
 	return rc->tx.large.mr && !rc->tx.is_shrinking && !is_in_use(rc, TX);
 }
 
+bool rc_is_resizing(const struct rc *rc, enum direction direction)
+{
+	return direction == TX ? rc->tx.is_shrinking || rc_awaits_growth(rc)
+			       : rc->rx.large.mr && !is_in_use(rc, RX);
+}
+
 /* The bandwidth-delay product, or as much as can be afforded, as a power of two. */
 static uint32_t choose_size(const struct rc *rc, enum direction direction, uint64_t most)
 {

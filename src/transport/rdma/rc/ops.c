@@ -372,6 +372,19 @@ static bool is_posted(const struct rc *rc)
 	return rc->tx.sent == rc->tx.committed || rc->tx.stage != TX_OPEN;
 }
 
+static enum reason why_closed(struct link *link, enum direction direction)
+{
+	struct rc *rc = rc_of(link);
+	enum reason reason;
+
+	lock_take(&rc->lock);
+	reason = load_relaxed(&rc->broken);
+	if (!reason && rc_is_resizing(rc, direction))
+		reason = REASON_RESIZING;
+	lock_drop(&rc->lock);
+	return reason;
+}
+
 static bool is_confirmed(const struct rc *rc)
 {
 	return rc_is_proven(rc, rc->tx.confirm_ticket) || load_relaxed(&rc->end_time);
@@ -466,6 +479,7 @@ const struct link_ops rc_ops = { .progress = progress,
 				 .open = open_tx,
 				 .commit = commit,
 				 .confirm = confirm,
+				 .why_closed = why_closed,
 				 .seal_tx = seal_tx,
 				 .shut_down = shut_down,
 				 .settle_tx = rc_settle_tx,

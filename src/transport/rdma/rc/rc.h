@@ -256,7 +256,7 @@ void rc_release(struct rc *rc);
 /* Any thread, once released. */
 void rc_free(struct rc *rc);
 
-/* growth.c: worker only, without the lock, apart from the last two. */
+/* growth.c: worker only, without the lock, apart from the last three. */
 
 /* At each tick: decides whether tx is to grow or shrink. */
 void rc_review_size(struct rc *rc);
@@ -270,6 +270,7 @@ void rc_release_large_rings(struct rc *rc);
 void rc_choose_ring(struct rc *rc, enum direction direction, uint32_t size);
 /* With the lock: whether a large ring is on offer that tx does not use yet. */
 bool rc_awaits_growth(const struct rc *rc);
+bool rc_is_resizing(const struct rc *rc, enum direction direction);
 
 /* post.c: these need the lock. */
 

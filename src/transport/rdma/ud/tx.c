@@ -136,6 +136,8 @@ static NOINLINE void hold_back(struct ud_tx *tx, size_t size)
 		waited = clock_now() - start;
 	} while (!credit_left(tx) && throttle_holds(&tx->throttle, size, waited));
 	throttle_charge(&tx->throttle, size, waited);
+	if (tx->request.stats)
+		stats_count_stall(*tx->request.stats, waited);
 }
 
 static size_t tx_channel_send(struct tx_channel *base, const struct datagram *datagrams,

@@ -1,0 +1,128 @@
+/* What shunt stat has to explain a spike: stalls, and the history of paths. */
+#include "cli/shell.h"
+
+namespace
+{
+
+using Stalls = Network;
+using History = Network;
+
+/* The client waits at `go`, with a small ring to a server that has been stopped. */
+std::string with_stopped_reader(const std::string &patience, const std::string &steps)
+{
+	return "export SHUNT_RING_SIZE=4K; serve; replace=yes talk -s stream.stall=" + patience +
+	       " -- until shm touch fast await go " + steps +
+	       " touch sent await never & client=$!\n"
+	       "await test -e fast; kill -STOP $server\n"
+	       "await grep stopped /proc/$server/status; touch go\n";
+}
+
+TEST_F(Stalls, CountAWriterThatPollHoldsBack)
+{
+	/* With an echo to read, poll does not promise a send that would wait. */
+	EXPECT_EQ(ok("export SHUNT_RING_SIZE=4K; serve\n"
+		     "replace=yes talk -s stream.stall=200ms -- until shm send 3000 await go send "
+		     "3500 "
+		     "pour 1 touch sent await never & client=$!\n"
+		     "await shows $server '.tx_bytes.shm >= 3000'; kill -STOP $server\n"
+		     "await grep stopped /proc/$server/status; touch go; await test -e sent\n"
+		     "connection $client '[.stalls, .tx_path]'"),
+		  "[1,\"kernel\"]\n");
+}
+
+TEST_F(Stalls, OneLastsUntilTheReaderIsBack)
+{
+	EXPECT_EQ(ok(with_stopped_reader("1min", "send 6000") +
+		     "await shows $client '.longest_stall_ns >= 2e8'; connection $client .stalls\n"
+		     "kill -CONT $server; await test -e sent\n"
+		     "longest=$(connection $client .longest_stall_ns); sleep 0.25\n"
+		     "connection $client \"[.tx_path, .longest_stall_ns == $longest]\"\n"
+		     "shunt stat $client | awk '$7 == \"shm\" {print $19}' | grep -cE "
+		     "'^[0-9.]+m?s$'"),
+		  "1\n[\"shm\",true]\n1\n");
+}
+
+TEST_F(Stalls, AreNoneWhileTheRingHasRoom)
+{
+	EXPECT_EQ(ok("serve; hold -- until shm ping 1000 1000 pour 1000\n"
+		     "connection $client '[.stalls, .longest_stall_ns]'"),
+		  "[0,0]\n");
+}
+
+TEST_F(Stalls, TheLongestOutlastsItsSocket)
+{
+	EXPECT_EQ(ok(with_stopped_reader("50ms", "ping 0 1 send 6000 close") +
+		     "await test -e sent; query $client '[.closed_sockets, .totals.stalls]'\n"
+		     "query $client '.totals.longest_stall_ns > 0'; stop $server"),
+		  "[1,1]\ntrue\n");
+}
+
+TEST_F(Stalls, CountASenderOfDatagramsThatWaitsForItsReceiver)
+{
+	EXPECT_EQ(ok("shunt run caster bind 127.0.0.1 5000 hear & receiver=$!\n"
+		     "shunt run caster to 127.0.0.1 5000 cast go burst 1000 touch sent await never "
+		     "&\n"
+		     "await_fast $!; kill -STOP $receiver; await grep stopped "
+		     "/proc/$receiver/status\n"
+		     "touch go; await test -e sent\n"
+		     "sockets $! '[.stalls > 100, .longest_stall_ns >= 2000]'"),
+		  "[true,true]\n");
+}
+
+const std::string changes = "'.history | map([.direction, .path, .reason // empty] | join(\" \"))'";
+
+TEST_F(History, HasEachChangeWithItsTimeAndReason)
+{
+	const std::string out = ok(
+		"start=$(date +%s.%N); serve\n"
+		"replace=yes talk -- until shm touch fast until kernel touch slow until shm touch "
+		"again await never & client=$!\n"
+		"await test -e fast; shunt disable $client; await test -e slow\n"
+		"shunt enable $client; await test -e again\n"
+		"connection $client \"[$start, .history[].time, $(date +%s.%N)] | . == sort\"\n"
+		"for direction in rx tx; do\n"
+		"  connection $client \"[.history[] | select(.direction == \\\"$direction\\\") | "
+		".path, .reason]\"\n"
+		"done\n"
+		"connection $server '[.history[].reason // empty] - [\"peer_sealed\", "
+		"\"peer_left\"]'\n"
+		"shunt stat --history $client | grep -cE \"^20[-0-9]+T[0-9:]{8}[.][0-9]{6}Z "
+		"+$client "
+		"+[0-9]+ +[rt]x +(shm +-|kernel +disabled)$\"");
+
+	EXPECT_EQ(out, "true\n"
+		       "[\"shm\",null,\"kernel\",\"disabled\",\"shm\",null]\n"
+		       "[\"shm\",null,\"kernel\",\"disabled\",\"shm\",null]\n"
+		       "[]\n6\n");
+}
+
+TEST_F(History, BlamesAFullRingOnlyForTheWriter)
+{
+	EXPECT_EQ(
+		ok(with_stopped_reader("1ms", "send 6000 await back drain") +
+		   "await shows $client '.tx_path == \"kernel\"'; kill -CONT $server\n"
+		   "await shows $server '.tx_bytes | add > 6000'; stop $server; touch back\n"
+		   "await shows $client '.path == \"kernel\"'; connection $client '.history[2:] | "
+		   "map([.direction, .reason == \"reader_away\"])'"),
+		"[[\"tx\",true],[\"rx\",false]]\n");
+}
+
+TEST_F(History, FollowsBothEndsOfAUdpFlow)
+{
+	EXPECT_EQ(ok("shunt run caster bind 127.0.0.1 5000 hear & receiver=$!\n"
+		     "shunt run caster to 127.0.0.1 5000 cast never & sender=$!\n"
+		     "await_fast $receiver; await_fast $sender; shunt disable $receiver\n"
+		     "for pid in $receiver $sender; do\n"
+		     "  await shows $pid '.path == \"kernel\"'; sockets $pid " +
+		     changes + "\ndone"),
+		  "[\"rx shm\",\"rx kernel disabled\"]\n[\"tx shm\",\"tx kernel peer_left\"]\n");
+}
+
+TEST_F(History, BelongsToOneTable)
+{
+	EXPECT_TRUE(has(fails(2, "shunt stat --history --watch"), { "--json always has it" }));
+	EXPECT_TRUE(has(ok("serve; hold -- ping 1 1; shunt stat --history $client"),
+			{ "No open socket has changed its path" }));
+}
+
+} /* namespace */
