@@ -170,8 +170,8 @@ EXPORT int getsockopt(int fd, int level, int name, void *value, socklen_t *size)
 /* SIGIO comes only from the kernel's queues. */
 static void use_signal_driven_io(int fd)
 {
-	KEEPING_ERRNO(tcp_hold(fd, BOTH_DIRECTIONS, BLOCKER_SOCKET_OPTION, FOREVER));
-	KEEPING_ERRNO(udp_hold(fd, POLLIN, BLOCKER_SOCKET_OPTION));
+	KEEPING_ERRNO(tcp_hold_for_option(fd, SOCKET_OPTION_ASYNC));
+	KEEPING_ERRNO(udp_hold_for_option(fd, POLLIN, SOCKET_OPTION_ASYNC));
 }
 
 static int real_fcntl(int fd, int command, int argument)

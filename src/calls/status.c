@@ -15,7 +15,7 @@ struct fast_wait {
 };
 
 static struct shunt_status describe(enum path receive_path, enum path send_path, enum reason reason,
-				    const struct socket_stats *stats)
+				    uint32_t option, const struct socket_stats *stats)
 {
 	struct shunt_status status = {
 		.receive_path = (enum shunt_path)receive_path,
@@ -23,6 +23,9 @@ static struct shunt_status describe(enum path receive_path, enum path send_path,
 		.reason = reason_name(receive_path || send_path ? REASON_NONE : reason),
 	};
 
+	_Static_assert(sizeof(status.option) >= SOCKET_OPTION_TEXT_SIZE, "a name fits");
+	if (!receive_path && !send_path && reason == REASON_SOCKET_OPTION)
+		socket_option_format(option, status.option);
 	if (stats != &stats_unlisted) {
 		status.fast_bytes_received = stats->direction[RX].fast_bytes;
 		status.fast_bytes_sent = stats->direction[TX].fast_bytes;
@@ -39,7 +42,7 @@ static struct shunt_status status_of(struct stream *stream)
 	stream_lock(stream);
 	status = describe(stream->side[RX].open ? stream->link->path : PATH_KERNEL,
 			  stream->side[TX].open ? stream->link->path : PATH_KERNEL, stream->reason,
-			  stream->stats);
+			  stream->eligibility.option, stream->stats);
 	stream_unlock(stream);
 	return status;
 }
@@ -52,7 +55,8 @@ static struct shunt_status status_of_udp(struct udp *udp)
 	dgram_refresh(dgram);
 	udp_upkeep(udp);
 	dgram_lock(dgram);
-	status = describe(dgram->side[RX].path, dgram->side[TX].path, dgram->reason, dgram->stats);
+	status = describe(dgram->side[RX].path, dgram->side[TX].path, dgram->reason,
+			  dgram_blamed_option(dgram), dgram->stats);
 	dgram_unlock(dgram);
 	return status;
 }

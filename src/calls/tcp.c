@@ -57,12 +57,12 @@ void tcp_accepted(int listener_fd, int fd)
 	tcp = tcp_create(fd);
 	/* A connection gets its listener's options. */
 	if (tcp && listener->stream.eligibility.kept[RX] & BLOCKER_SOCKET_OPTION)
-		stream_hold(&tcp->stream, BOTH_DIRECTIONS, BLOCKER_SOCKET_OPTION, FOREVER);
+		stream_hold_for_option(&tcp->stream, listener->stream.eligibility.option);
 	if (tcp && listener->stream.chose_send_buffer)
 		stream_limit_backlog(&tcp->stream, true);
 	if (tcp && blocking_had_negative(&listener->blocking, listener_fd)) {
 		blocking_note_unknown(fd);
-		stream_hold(&tcp->stream, BOTH_DIRECTIONS, BLOCKER_SOCKET_OPTION, FOREVER);
+		stream_hold_for_option(&tcp->stream, SOCKET_OPTION_TIMEOUT);
 	}
 	if (tcp)
 		start(tcp, ROLE_SERVER);
@@ -100,11 +100,21 @@ bool tcp_hold(int fd, uint32_t directions, enum blocker blocker, uint64_t durati
 	if (!tcp)
 		return false;
 	stream_hold(&tcp->stream, directions, blocker, duration);
-	/* Only the real calls give control messages, so they take over at once. */
-	if (blocker == BLOCKER_SOCKET_OPTION && tcp->stream.pollable.managed)
-		tcp_upkeep(tcp);
 	tcp_leave(tcp);
 	return true;
+}
+
+void tcp_hold_for_option(int fd, uint32_t option)
+{
+	struct tcp *tcp = tcp_enter(fd);
+
+	if (!tcp)
+		return;
+	stream_hold_for_option(&tcp->stream, option);
+	/* Only the real calls give control messages, so they take over at once. */
+	if (tcp->stream.pollable.managed)
+		tcp_upkeep(tcp);
+	tcp_leave(tcp);
 }
 
 void tcp_expect_reports(int fd)

@@ -16,6 +16,8 @@ bool tcp_shutting_down(int fd, int how);
 void tcp_settings_changed(int fd);
 /* Seals those directions and keeps them on the kernel for that long. Returns false if not TCP. */
 bool tcp_hold(int fd, uint32_t directions, enum blocker blocker, uint64_t duration);
+/* See stream_hold_for_option(). */
+void tcp_hold_for_option(int fd, uint32_t option);
 /* See stream_expect_reports(). */
 void tcp_expect_reports(int fd);
 /* FIONREAD's answer, or a negative number if the kernel's own is right. */

@@ -57,7 +57,9 @@ void tcp_option_set(int fd, int level, int name)
 	}
 	tcp_leave(tcp);
 	if (needs_kernel)
-		tcp_hold(fd, BOTH_DIRECTIONS, BLOCKER_SOCKET_OPTION, FOREVER);
+		tcp_hold_for_option(fd, stamping_is_option(level, name)
+						? SOCKET_OPTION_STAMPING
+						: SOCKET_OPTION_ID(level, name));
 }
 
 /* struct tcp_zerocopy_receive of Linux 5.12. Older headers have only its start. */

@@ -132,6 +132,16 @@ void udp_hold(int fd, uint32_t directions, enum blocker blocker)
 	leave(udp);
 }
 
+void udp_hold_for_option(int fd, uint32_t directions, uint32_t option)
+{
+	struct udp *udp = enter(fd);
+
+	if (!udp)
+		return;
+	dgram_hold_for_option(&udp->dgram, directions, option);
+	leave(udp);
+}
+
 bool udp_seal(int fd)
 {
 	struct udp *udp = enter(fd);

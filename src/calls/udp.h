@@ -31,6 +31,7 @@ void udp_option_complete(int fd, int level, int name, void *value, socklen_t siz
 void udp_settings_changed(int fd);
 /* Keeps those directions on the kernel for good. */
 void udp_hold(int fd, uint32_t directions, enum blocker blocker);
+void udp_hold_for_option(int fd, uint32_t directions, uint32_t option);
 /* Moves it to the kernel for now. Returns false if it is not UDP. */
 bool udp_seal(int fd);
 /* Whether datagrams are waiting that only Shunt can read. */

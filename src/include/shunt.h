@@ -28,6 +28,8 @@ struct shunt_status {
 	const char *reason;
 	uint64_t fast_bytes_received, fast_bytes_sent;
 	uint64_t upgrades; /* times a direction turned fast */
+	/* For the reason "socket_option", its name, such as "SO_MARK". Otherwise empty. */
+	char option[32];
 };
 
 /* The library's side of the functions below. Call those instead. */
@@ -75,7 +77,7 @@ static inline int shunt_query(int fd, struct shunt_status *status)
 {
 	const struct shunt_api *api = shunt_find_api();
 	const struct shunt_status plain = {
-		SHUNT_PATH_KERNEL, SHUNT_PATH_KERNEL, "not_loaded", 0, 0, 0
+		SHUNT_PATH_KERNEL, SHUNT_PATH_KERNEL, "not_loaded", 0, 0, 0, ""
 	};
 
 	*status = plain;

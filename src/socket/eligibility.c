@@ -19,6 +19,12 @@ void eligibility_hold(struct eligibility *eligibility, uint32_t directions, enum
 	}
 }
 
+void eligibility_blame(struct eligibility *eligibility, uint32_t option)
+{
+	if (!(eligibility->kept[RX] & BLOCKER_SOCKET_OPTION))
+		eligibility->option = option;
+}
+
 void eligibility_count_stdio(struct eligibility *eligibility, uint32_t directions, int change)
 {
 	for (enum direction direction = RX; direction <= TX; direction++)

@@ -18,6 +18,7 @@ typedef enum blocker (*vet_function)(struct pollable *socket);
 struct eligibility {
 	/* What the socket has last acted on. It holds for both directions. */
 	uint32_t barred;
+	uint32_t option; /* the id of the one to blame for BLOCKER_SOCKET_OPTION */
 	/* The rest is by direction. These stay until their cause removes them. */
 	uint32_t kept[2];
 	uint32_t stdio_users[2];
@@ -29,6 +30,9 @@ struct eligibility {
 /* Blocks directions (POLLIN, POLLOUT) for that long. After FOREVER, only a cause can lift it. */
 void eligibility_hold(struct eligibility *eligibility, uint32_t directions, enum blocker blocker,
 		      uint64_t duration);
+/* With both locks, before a hold for that option. One that already holds the socket keeps the
+ * blame. */
+void eligibility_blame(struct eligibility *eligibility, uint32_t option);
 /* Counts descriptors through which stdio may use those directions, out of the wrappers' sight. */
 void eligibility_count_stdio(struct eligibility *eligibility, uint32_t directions, int change);
 /* What now holds for both directions because of the process, an operator or another holder. */

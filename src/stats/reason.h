@@ -41,7 +41,8 @@ enum path {
 	X(HANDED_OFF, "handed_off", "the socket was passed to another program", "")                \
 	X(STDIO, "stdio", "the socket is used through stdio", "")                                  \
 	X(KERNEL_CALL, "kernel_call", "a recent call is one that only the kernel can serve", "")   \
-	X(SOCKET_OPTION, "socket_option", "a socket option needs the kernel's data path", "")      \
+	X(SOCKET_OPTION, "socket_option", "a socket option needs the kernel's data path",          \
+	  "have the program leave it unset, if it can do without")                                 \
 	X(URGENT_DATA, "urgent_data", "the connection carries urgent data", "")                    \
 	X(SHUTDOWN, "shutdown", "the connection is shut down", "")                                 \
 	X(REQUESTED, "requested", "the program called shunt_seal", "")                             \

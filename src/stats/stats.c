@@ -229,6 +229,7 @@ void stats_close(struct socket_stats *record)
 		      max_u64(load_relaxed(&slot->retired_longest_stall),
 			      load_relaxed(&record->longest_stall)));
 	store_relaxed(&record->longest_stall, 0);
+	store_relaxed(&record->option, 0);
 	clear_history(record);
 	store_relaxed(&record->has_no_mirror, 0);
 	store_relaxed(&record->is_polled, 0);

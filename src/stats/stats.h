@@ -5,7 +5,7 @@
 #pragma once
 
 #include "base/direction.h"
-#include "stats/reason.h"
+#include "stats/socket_option.h"
 
 /* One direction's counters, on their own cache line since two threads may serve one socket. */
 struct direction_stats {
@@ -31,6 +31,7 @@ struct socket_stats {
 	_Atomic uint8_t is_polled;	/* a wait for the kernel's input spins */
 	_Atomic uint32_t upgrades;	/* times a direction turned fast */
 	_Atomic uint64_t longest_stall; /* in ns */
+	_Atomic uint32_t option;	/* the id of the one that the reason SOCKET_OPTION means */
 	_Atomic uint32_t change_count;
 	/* The last changes of path, as by path_change_pack(). Entry n is at n % STATS_HISTORY. */
 	_Atomic uint64_t changes[STATS_HISTORY];

@@ -111,12 +111,14 @@ static bool has_filter(int fd)
 	       length;
 }
 
-bool options_any_need_kernel(int fd, bool only_vital)
+uint32_t options_find_obstacle(int fd, bool only_vital)
 {
 	for (size_t i = 0; i < ARRAY_SIZE(switchables); i++)
 		if ((!only_vital || switchables[i].is_vital) && is_on(fd, &switchables[i]))
-			return true;
-	return (!only_vital && has_filter(fd)) || sys_fcntl(fd, F_GETFL, 0) & O_ASYNC;
+			return SOCKET_OPTION_ID(switchables[i].level, switchables[i].name);
+	if (!only_vital && has_filter(fd))
+		return SOCKET_OPTION_ID(SOL_SOCKET, SO_ATTACH_FILTER);
+	return sys_fcntl(fd, F_GETFL, 0) & O_ASYNC ? SOCKET_OPTION_ASYNC : 0;
 }
 
 unsigned int options_backlog_limit(int fd, bool chose_send_buffer)

@@ -149,6 +149,15 @@ void stream_hold(struct stream *stream, uint32_t directions, enum blocker blocke
 	this_thread.touched_kernel = true;
 }
 
+void stream_hold_for_option(struct stream *stream, uint32_t option)
+{
+	stream_lock(stream);
+	eligibility_blame(&stream->eligibility, option);
+	stream_hold_locked(stream, BOTH_DIRECTIONS, BLOCKER_SOCKET_OPTION, FOREVER);
+	stream_unlock(stream);
+	this_thread.touched_kernel = true;
+}
+
 bool stream_admits_kernel_send(struct stream *stream)
 {
 	bool busy;

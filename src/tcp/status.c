@@ -26,11 +26,11 @@ static const char *name_of(const struct stream *stream, char name[NAME_SIZE])
 
 static NOINLINE void log_fallback(const struct stream *stream, enum reason reason)
 {
-	char name[NAME_SIZE];
+	char name[NAME_SIZE], cause[SOCKET_OPTION_CAUSE_SIZE];
 
 	log_write(stream->policy.on_fallback == FALLBACK_QUIET ? LOG_LEVEL_INFO : LOG_LEVEL_ERROR,
 		  "%s: on the kernel: %s (%s)", name_of(stream, name), reason_name(reason),
-		  reason_cause(reason));
+		  socket_option_cause(reason, stream->eligibility.option, cause));
 }
 
 static NOINLINE void log_upgrade(const struct stream *stream)
@@ -45,6 +45,7 @@ static void publish_reason(const struct stream *stream)
 	const struct direction_stats *sides = stream->stats->direction;
 	const bool fast = load_relaxed(&sides[RX].path) || load_relaxed(&sides[TX].path);
 
+	store_relaxed(&stream->stats->option, stream->eligibility.option);
 	stats_set_reason(stream->stats, fast ? REASON_NONE : stream->reason);
 }
 

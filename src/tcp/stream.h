@@ -216,6 +216,8 @@ void stream_move(struct stream *stream, int fd);
 /* Seals directions (POLLIN, POLLOUT) and keeps them on the kernel for that long. */
 void stream_hold(struct stream *stream, uint32_t directions, enum blocker blocker,
 		 uint64_t duration);
+/* The same in both directions and for good, for the option with that id. */
+void stream_hold_for_option(struct stream *stream, uint32_t option);
 /* For a send that may not wait: false if a hold would have to, since earlier bytes go first. */
 bool stream_admits_kernel_send(struct stream *stream);
 /* After a hold for shutdown: true if the FIN is seen to, as it must be when other bytes go first.

@@ -52,6 +52,18 @@ static uint32_t find_blockers(struct stream *stream, uint64_t now)
 	return blockers;
 }
 
+/* Returns the id of an option that needs the kernel, or 0. */
+static uint32_t find_option(const struct stream *stream, bool only_vital)
+{
+	const bool is_marked = stream->eligibility.holders.set_option;
+	uint32_t option;
+
+	if (stamps_need_kernel(stream, stream_uses_device(stream)))
+		return SOCKET_OPTION_STAMPING;
+	option = options_find_obstacle(stream_fd(stream), only_vital && !is_marked);
+	return !option && is_marked ? SOCKET_OPTION_ELSEWHERE : option;
+}
+
 /* Options may come from a listener, from another holder, or from before an exec. */
 static enum blocker read_options(struct stream *stream)
 {
@@ -59,6 +71,7 @@ static enum blocker read_options(struct stream *stream)
 			       (stream->upkeeps_to_options &&
 				(!stream->link || stream->asks_for_reports ||
 				 this_thread.is_control || !--stream->upkeeps_to_options));
+	uint32_t option;
 
 	if (!reads_all && !stream->options_doubted)
 		return BLOCKER_NONE;
@@ -66,9 +79,9 @@ static enum blocker read_options(struct stream *stream)
 		stamps_read(stream, 0);
 	else
 		stamps_check(stream);
-	if (stream->eligibility.holders.set_option ||
-	    stamps_need_kernel(stream, stream_uses_device(stream)) ||
-	    options_any_need_kernel(stream_fd(stream), !reads_all)) {
+	option = find_option(stream, !reads_all);
+	if (option) {
+		eligibility_blame(&stream->eligibility, option);
 		eligibility_hold(&stream->eligibility, BOTH_DIRECTIONS, BLOCKER_SOCKET_OPTION,
 				 FOREVER);
 		return BLOCKER_SOCKET_OPTION;
@@ -117,8 +130,10 @@ static enum reason ask_transport(struct stream *stream, const struct offer_reque
 	}
 	reason = eligibility_choose(&request->policy, &request->flow.remote,
 				    !stream->peer_is_remote, &stream->transport);
-	if (!reason && stamps_need_kernel(stream, stream->transport->uses_device))
+	if (!reason && stamps_need_kernel(stream, stream->transport->uses_device)) {
+		eligibility_blame(&stream->eligibility, SOCKET_OPTION_STAMPING);
 		return REASON_SOCKET_OPTION;
+	}
 	return reason ? reason : stream->transport->offer(request, &stream->offer);
 }
 

@@ -176,9 +176,10 @@ struct dgram {
 	_Atomic uint64_t next_upkeep; /* on the coarse clock */
 	enum dgram_state state;
 	bool listed;
-	_Atomic enum reason reason; /* why it last left or missed a fast path */
-	_Atomic enum reason logged; /* the last that on_fallback has had logged */
-	_Atomic int kept_error;	    /* see dgram_keep_error() */
+	_Atomic enum reason reason;   /* why it last left or missed a fast path */
+	_Atomic enum reason logged;   /* the last that on_fallback has had logged */
+	_Atomic uint32_t flow_option; /* the last that kept just one flow or group on the kernel */
+	_Atomic int kept_error;	      /* see dgram_keep_error() */
 	struct socket_watch watch;
 	struct timer idle_timer;
 	struct sink sink;
@@ -220,6 +221,7 @@ void dgram_expect_option(struct dgram *dgram);
 void dgram_option_set(struct dgram *dgram, int level, int name, const void *value, socklen_t size);
 /* Keeps directions (POLLIN, POLLOUT) on the kernel for good. */
 void dgram_hold(struct dgram *dgram, uint32_t directions, enum blocker blocker);
+void dgram_hold_for_option(struct dgram *dgram, uint32_t directions, uint32_t option);
 void dgram_count_stdio(struct dgram *dgram, uint32_t directions, int change);
 /* Sends unicast in both directions back to the kernel, until the next upkeep says otherwise. */
 void dgram_bar(struct dgram *dgram, uint32_t blockers);
@@ -236,6 +238,9 @@ void dgram_expect_other_sender(struct dgram *dgram);
 void dgram_retire(struct dgram *dgram, uint32_t blockers, bool only_devices);
 /* In a forked child: keeps only the right to read what is queued. */
 void dgram_inherit(struct dgram *dgram);
+
+/* With either lock: the id of the option that the reason SOCKET_OPTION would mean. */
+uint32_t dgram_blamed_option(const struct dgram *dgram);
 
 /* With the receive lock. */
 

@@ -10,7 +10,7 @@
 /* Nothing else would tell the member, so this is logged at any level. */
 void group_report_silence(const struct dgram *dgram, struct group *group, enum reason reason)
 {
-	char text[ENDPOINT_TEXT_SIZE];
+	char text[ENDPOINT_TEXT_SIZE], cause[SOCKET_OPTION_CAUSE_SIZE];
 	struct policy policy;
 	struct flow flow;
 
@@ -21,7 +21,7 @@ void group_report_silence(const struct dgram *dgram, struct group *group, enum r
 		log_write(LOG_LEVEL_ERROR,
 			  "fd %d cannot hear the group %s, whose rule has mirror = false: %s (%s)",
 			  dgram_fd(dgram), endpoint_format(&flow.local, text), reason_name(reason),
-			  reason_cause(reason));
+			  socket_option_cause(reason, dgram_blamed_option(dgram), cause));
 }
 
 void groups_report_silence(const struct dgram *dgram, enum reason reason)
@@ -59,9 +59,11 @@ static enum reason prepare_to_join(struct dgram *dgram, const struct group *grou
 }
 
 /* See review_mirrored(). */
-static enum reason why_shunned(const struct dgram *dgram)
+static enum reason why_shunned(struct dgram *dgram)
 {
-	return dgram->options.value[DGRAM_GRO] ? REASON_SOCKET_OPTION : REASON_DISABLED;
+	return dgram->options.value[DGRAM_GRO]
+		       ? dgram_blame(dgram, SOCKET_OPTION_ID(SOL_UDP, UDP_GRO))
+		       : REASON_DISABLED;
 }
 
 /* Returns false if it is worth another try. */

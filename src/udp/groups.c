@@ -149,14 +149,16 @@ static bool add_group(struct dgram *dgram, const struct group *group)
 }
 
 /* False if the socket is no member, or none that can be followed. */
-static bool refresh_filter(const struct dgram *dgram, struct group *group)
+static bool refresh_filter(struct dgram *dgram, struct group *group)
 {
 	const int error = read_filter(dgram_fd(dgram), group);
 
 	if (error && error != -EADDRNOTAVAIL && error != -EINVAL)
-		group_report_silence(dgram, group,
-				     error == -ENOBUFS ? REASON_SOCKET_OPTION
-						       : reason_of_shortage(error));
+		group_report_silence(
+			dgram, group,
+			error == -ENOBUFS
+				? dgram_blame(dgram, SOCKET_OPTION_ID(SOL_IP, MCAST_MSFILTER))
+				: reason_of_shortage(error));
 	return !error;
 }
 

@@ -64,6 +64,10 @@ void dgram_lose_input(struct dgram *dgram, enum reason reason, const struct flow
 /* The same for a cause that lies with the receiving socket itself, and so may fail its reads. */
 void dgram_refuse(struct dgram *dgram, enum reason reason, const struct flow *flow,
 		  const struct policy *policy);
+/* For an option that stands in the way of one flow or group. Returns REASON_SOCKET_OPTION. */
+enum reason dgram_blame(struct dgram *dgram, uint32_t option);
+/* Brings the record's reason up to date. */
+void dgram_publish(const struct dgram *dgram);
 bool reason_fails(enum reason reason, const struct policy *policy);
 bool reason_is_missed_path(enum reason reason, const struct policy *policy);
 void dgram_count_kernel(struct dgram *dgram, enum direction direction, unsigned int calls,

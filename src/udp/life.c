@@ -107,7 +107,7 @@ static void read_options(struct dgram *dgram)
 	stamps_note_options(dgram);
 	/* SIGIO comes only from the kernel's queue. */
 	if (sys_fcntl(dgram_fd(dgram), F_GETFL, 0) & O_ASYNC)
-		dgram_hold(dgram, POLLIN, BLOCKER_SOCKET_OPTION);
+		dgram_hold_for_option(dgram, POLLIN, SOCKET_OPTION_ASYNC);
 }
 
 /* Only now, so that a socket with a single exchange costs no more than its entry in the table. */
@@ -126,9 +126,9 @@ static bool apply_blockers(struct dgram *dgram, uint32_t barred)
 
 	dgram->eligibility.barred = barred;
 	for (enum direction direction = RX; direction <= TX; direction++) {
-		const uint32_t blockers = barred |
-					  eligibility_kept(&dgram->eligibility, direction) |
-					  dgram->options.keeps[direction];
+		const uint32_t blockers =
+			barred | eligibility_kept(&dgram->eligibility, direction) |
+			(dgram->options.keeps[direction] ? BLOCKER_SOCKET_OPTION : 0);
 
 		if (blockers == dgram->side[direction].blockers)
 			continue;
@@ -227,6 +227,7 @@ static void review(struct dgram *dgram)
 	groups_review(dgram, now);
 	rx_channels_review(dgram, now);
 	routes_review(dgram, now);
+	dgram_publish(dgram);
 	if (dgram->queue.count || dgram->sender.tx_channel_count)
 		timer_start(&dgram->idle_timer, trim);
 }
@@ -338,7 +339,7 @@ void dgram_option_set(struct dgram *dgram, int level, int name, const void *valu
 	if (option_is_membership(level, name))
 		groups_note_option(dgram, level, name, value, size);
 	else if (!option_matters(level, name))
-		dgram_hold(dgram, BOTH_DIRECTIONS, BLOCKER_SOCKET_OPTION);
+		dgram_hold_for_option(dgram, BOTH_DIRECTIONS, SOCKET_OPTION_ID(level, name));
 	if (sets_interface) {
 		if (size >= sizeof(request))
 			memcpy(&request, value, sizeof(request));
@@ -412,6 +413,12 @@ void dgram_hold(struct dgram *dgram, uint32_t directions, enum blocker blocker)
 {
 	eligibility_hold(&dgram->eligibility, directions, blocker, FOREVER);
 	apply_holds(dgram);
+}
+
+void dgram_hold_for_option(struct dgram *dgram, uint32_t directions, uint32_t option)
+{
+	eligibility_blame(&dgram->eligibility, option);
+	dgram_hold(dgram, directions, BLOCKER_SOCKET_OPTION);
 }
 
 void dgram_count_stdio(struct dgram *dgram, uint32_t directions, int change)

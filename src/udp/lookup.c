@@ -106,7 +106,7 @@ static enum reason find_hop(const struct dgram *dgram, const struct route *route
 	return interface && interface != hop->interface ? REASON_NO_ROUTE : REASON_NONE;
 }
 
-static enum reason plan_group(const struct dgram *dgram, struct route *route,
+static enum reason plan_group(struct dgram *dgram, struct route *route,
 			      struct tx_channel_request *request)
 {
 	const int *option = dgram->options.value;
@@ -124,7 +124,10 @@ static enum reason plan_group(const struct dgram *dgram, struct route *route,
 		return loops && route->policy.path != ALLOW_RDMA ? REASON_NONE : REASON_MULTICAST;
 	route->flags =
 		(route->policy.mirror ? DATAGRAM_MIRRORED : 0) | (loops ? 0 : DATAGRAM_NO_LOOP);
-	return request->hop_limit ? eligibility_of_devices() : REASON_MULTICAST;
+	if (!request->hop_limit)
+		return dgram_blame(dgram, ipv4 ? SOCKET_OPTION_ID(SOL_IP, IP_MULTICAST_TTL)
+					       : SOCKET_OPTION_ID(SOL_IPV6, IPV6_MULTICAST_HOPS));
+	return eligibility_of_devices();
 }
 
 static enum reason plan_unicast(struct route *route, const struct hop *hop)
@@ -187,6 +190,8 @@ enum reason route_look_up(struct dgram *dgram, struct route *route)
 	reason = endpoint_is_link_local(&route->flow.remote)
 			 ? REASON_LINK_LOCAL
 			 : find_hop(dgram, route, &route->model.origin, &hop);
+	if (reason == REASON_SOCKET_OPTION)
+		return dgram_blame(dgram, SOCKET_OPTION_ID(SOL_IP, IP_MULTICAST_IF));
 	if (reason)
 		return reason;
 	route->flow.local = hop.source;

@@ -48,15 +48,15 @@ static void conclude(struct dgram_options *options)
 {
 	const int *value = options->value;
 	const uint32_t stamps = options->stamping.flags;
-	unsigned int effects = stamping_needs_kernel(&options->stamping) ? KEEPS_TX : 0;
 
+	options->keeps[RX] = (uint32_t)value[DGRAM_RCVBUF] > DGRAM_RING_MAX_CAPACITY
+				     ? SOCKET_OPTION_ID(SOL_SOCKET, SO_RCVBUF)
+				     : 0;
+	options->keeps[TX] = stamping_needs_kernel(&options->stamping) ? SOCKET_OPTION_STAMPING : 0;
 	for (size_t i = 0; i < ARRAY_SIZE(rows); i++)
-		if (value[i] != rows[i].neutral)
-			effects |= rows[i].effects;
-	if ((uint32_t)value[DGRAM_RCVBUF] > DGRAM_RING_MAX_CAPACITY)
-		effects |= KEEPS_RX;
-	options->keeps[RX] = effects & KEEPS_RX ? BLOCKER_SOCKET_OPTION : BLOCKER_NONE;
-	options->keeps[TX] = effects & KEEPS_TX ? BLOCKER_SOCKET_OPTION : BLOCKER_NONE;
+		if (value[i] != rows[i].neutral && rows[i].effects & (KEEPS_RX | KEEPS_TX))
+			options->keeps[rows[i].effects & KEEPS_RX ? RX : TX] =
+				SOCKET_OPTION_ID(rows[i].level, rows[i].name);
 	options->wants_times = stamping_is_on(&options->stamping);
 	options->wants_control = options->wants_times || value[DGRAM_RXQ_OVFL] ||
 				 value[DGRAM_PKTINFO] || value[DGRAM_PKTINFO6] ||

@@ -7,8 +7,8 @@
 
 #include "base/direction.h"
 #include "base/endpoint.h"
-#include "socket/blocker.h"
 #include "socket/stamping.h"
+#include "stats/socket_option.h"
 
 /* Newer than some libc's headers. */
 #define OPTION_SO_RCVMARK 75
@@ -108,7 +108,7 @@ struct dgram_options {
 	struct stamping stamping;
 	/* The remote port is 0 unless it is connected, and the local one until it is bound. */
 	struct flow flow;
-	enum blocker keeps[2]; /* each direction on the kernel */
+	uint32_t keeps[2]; /* the id of an option that keeps that direction on the kernel, or 0 */
 	uint64_t cookie;
 	int value[DGRAM_OPTION_COUNT];
 };

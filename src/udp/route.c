@@ -121,7 +121,8 @@ static bool is_lasting(enum reason reason)
 {
 	return reason == REASON_RULE || reason == REASON_NOT_RDMA_PEER ||
 	       reason == REASON_MULTICAST || reason == REASON_LINK_LOCAL ||
-	       reason == REASON_NO_RDMA_LIBRARY || reason == REASON_IO_URING;
+	       reason == REASON_SOCKET_OPTION || reason == REASON_NO_RDMA_LIBRARY ||
+	       reason == REASON_IO_URING;
 }
 
 static void note_failure(struct dgram *dgram, struct route *route, enum reason reason, uint64_t now)

@@ -39,7 +39,7 @@ bool stamps_allow_fast_send(struct dgram *dgram, struct route *route,
 		return true;
 	if (request->flags & STAMPING_HARDWARE &&
 	    (route->transport->uses_device || endpoint_is_multicast(&route->flow.remote))) {
-		route_bypass(dgram, route, REASON_SOCKET_OPTION);
+		route_bypass(dgram, route, dgram_blame(dgram, SOCKET_OPTION_STAMPING));
 		return false;
 	}
 	if (!error_queue_is_used(&dgram->errors))

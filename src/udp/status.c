@@ -2,11 +2,29 @@
 #include "base/log.h"
 #include "udp/internal.h"
 
-static void publish_reason(const struct dgram *dgram)
+uint32_t dgram_blamed_option(const struct dgram *dgram)
+{
+	const uint32_t *keeps = dgram->options.keeps;
+
+	if (dgram->eligibility.option)
+		return dgram->eligibility.option;
+	if (keeps[RX] || keeps[TX])
+		return keeps[RX] ? keeps[RX] : keeps[TX];
+	return load_relaxed(&dgram->flow_option);
+}
+
+enum reason dgram_blame(struct dgram *dgram, uint32_t option)
+{
+	store_relaxed(&dgram->flow_option, option);
+	return REASON_SOCKET_OPTION;
+}
+
+void dgram_publish(const struct dgram *dgram)
 {
 	const struct direction_stats *sides = dgram->stats->direction;
 	const bool fast = load_relaxed(&sides[RX].path) || load_relaxed(&sides[TX].path);
 
+	store_relaxed(&dgram->stats->option, dgram_blamed_option(dgram));
 	stats_set_reason(dgram->stats, fast ? REASON_NONE : dgram->reason);
 }
 
@@ -31,7 +49,7 @@ void dgram_set_path(struct dgram *dgram, enum direction direction, enum path pat
 	if (side->blockers)
 		cause = blockers_reason(side->blockers);
 	stats_set_path(dgram->stats, direction, path, cause ? cause : REASON_PEER_LEFT);
-	publish_reason(dgram);
+	dgram_publish(dgram);
 }
 
 /* Whether an operator who asked for a fast path would call this a fallback. */
@@ -45,12 +63,13 @@ bool reason_is_missed_path(enum reason reason, const struct policy *policy)
 static NOINLINE void log_fallback(const struct dgram *dgram, enum reason reason,
 				  const struct flow *flow, const struct policy *policy)
 {
-	char local[ENDPOINT_TEXT_SIZE], remote[ENDPOINT_TEXT_SIZE];
+	char local[ENDPOINT_TEXT_SIZE], remote[ENDPOINT_TEXT_SIZE], cause[SOCKET_OPTION_CAUSE_SIZE];
 
 	log_write(policy->on_fallback == FALLBACK_QUIET ? LOG_LEVEL_INFO : LOG_LEVEL_ERROR,
 		  "fd %d UDP %s -> %s: on the kernel: %s (%s)", dgram_fd(dgram),
 		  endpoint_format(&flow->local, local), endpoint_format(&flow->remote, remote),
-		  reason_name(reason), reason_cause(reason));
+		  reason_name(reason),
+		  socket_option_cause(reason, dgram_blamed_option(dgram), cause));
 }
 
 void dgram_set_reason(struct dgram *dgram, enum reason reason, const struct flow *flow,
@@ -68,7 +87,7 @@ void dgram_set_reason(struct dgram *dgram, enum reason reason, const struct flow
 		if (is_news)
 			log_fallback(dgram, reason, flow ? flow : &dgram->options.flow, policy);
 	}
-	publish_reason(dgram);
+	dgram_publish(dgram);
 }
 
 void dgram_lose_input(struct dgram *dgram, enum reason reason, const struct flow *flow)
@@ -117,5 +136,5 @@ void dgram_list(struct dgram *dgram)
 		dgram_count_kernel(dgram, direction, side->calls, side->bytes);
 		stats_set_path(dgram->stats, direction, side->path, REASON_NONE);
 	}
-	publish_reason(dgram);
+	dgram_publish(dgram);
 }

@@ -7,6 +7,7 @@ tests_commands_SOURCES = \
 	tests/cli/bench.cc \
 	tests/cli/commands.cc \
 	tests/cli/compare.cc \
+	tests/cli/diagnoses.cc \
 	tests/cli/lab.cc \
 	tests/cli/live.cc \
 	tests/cli/manual.cc \

@@ -32,19 +32,26 @@ void attach_filter(int fd)
 constexpr int STATISTICS = SOF_TIMESTAMPING_OPT_STATS | SOF_TIMESTAMPING_OPT_TSONLY;
 
 struct Blocker {
-	const char *name;
+	const char *name, *option;
 	void (*set)(int fd);
 };
 
 const Blocker blockers[] = {
-	{ "pacing", [](int fd) { set_int(fd, SOL_SOCKET, SO_MAX_PACING_RATE, 1000000); } },
-	{ "delay", [](int fd) { set_int(fd, IPPROTO_TCP, TCP_TX_DELAY, 10); } },
-	{ "mark", [](int fd) { set_int(fd, SOL_SOCKET, SO_MARK, 7); } },
-	{ "inq", [](int fd) { set_int(fd, IPPROTO_TCP, TCP_INQ, 1); } },
-	{ "zerocopy", [](int fd) { set_int(fd, SOL_SOCKET, SO_ZEROCOPY, 1); } },
-	{ "statistics", [](int fd) { set_int(fd, SOL_SOCKET, SO_TIMESTAMPING, STATISTICS); } },
-	{ "filter", attach_filter },
+	{ "pacing", "SO_MAX_PACING_RATE",
+	  [](int fd) { set_int(fd, SOL_SOCKET, SO_MAX_PACING_RATE, 1000000); } },
+	{ "delay", "TCP_TX_DELAY", [](int fd) { set_int(fd, IPPROTO_TCP, TCP_TX_DELAY, 10); } },
+	{ "mark", "SO_MARK", [](int fd) { set_int(fd, SOL_SOCKET, SO_MARK, 7); } },
+	{ "inq", "TCP_INQ", [](int fd) { set_int(fd, IPPROTO_TCP, TCP_INQ, 1); } },
+	{ "zerocopy", "SO_ZEROCOPY", [](int fd) { set_int(fd, SOL_SOCKET, SO_ZEROCOPY, 1); } },
+	{ "statistics", "SO_TIMESTAMPING",
+	  [](int fd) { set_int(fd, SOL_SOCKET, SO_TIMESTAMPING, STATISTICS); } },
+	{ "filter", "SO_ATTACH_FILTER", attach_filter },
 };
+
+void expect_blamed(const end &own, const char *option)
+{
+	EXPECT_STREQ(status_of(own.fd).option, test_has_shunt() ? option : "");
+}
 
 class KernelOption : public Fast, public testing::WithParamInterface<Blocker>
 {
@@ -54,6 +61,7 @@ TEST_P(KernelOption, KeepsTheSocketOnTheKernel)
 {
 	GetParam().set(client.fd);
 	ends_settle_on_kernel(&client, &server, "socket_option");
+	expect_blamed(client, GetParam().option);
 }
 
 TEST_P(KernelOption, ThatAnotherHolderSetDoesToo)
@@ -64,6 +72,7 @@ TEST_P(KernelOption, ThatAnotherHolderSetDoesToo)
 		case_skip("the option needs a privilege");
 	ASSERT_EQ(status, 0);
 	ends_settle_on_kernel(&client, &server, "socket_option");
+	expect_blamed(client, GetParam().option);
 }
 
 INSTANTIATE_TEST_SUITE_P(Each, KernelOption, testing::ValuesIn(blockers), ByName());
@@ -79,6 +88,7 @@ TEST_F(KernelOptions, ThatIsNotKnownDoesSoFromAnotherHolderToo)
 	ASSERT_EQ(child_wait(in_child([&] { set_int(client.fd, SOL_SOCKET, SO_WIFI_STATUS, 1); })),
 		  0);
 	ends_settle_on_kernel(&client, &server, "socket_option");
+	expect_blamed(client, "set_by_another_process");
 }
 
 void set_unseen_in_child(int fd, int name, int value)

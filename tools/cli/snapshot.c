@@ -105,6 +105,7 @@ static void read_live(struct socket_view *socket, const struct socket_stats *rec
 	socket->protocol = load_acquire(&record->protocol);
 	socket->fd = load_relaxed(&record->fd);
 	socket->reason = load_relaxed(&record->reason);
+	socket->option = socket->reason == REASON_SOCKET_OPTION ? load_relaxed(&record->option) : 0;
 	socket->is_polled =
 		load_relaxed(&record->is_polled) && !load_relaxed(&record->direction[RX].path);
 	counters->upgrades = load_relaxed(&record->upgrades);

@@ -28,6 +28,7 @@ struct socket_view {
 	const struct net_socket *net; /* NULL if the kernel no longer lists it */
 	enum path paths[2];
 	unsigned int reason;
+	uint32_t option; /* 0 unless the reason is socket_option */
 	bool is_polled;
 	struct counters counters;
 	struct path_change changes[STATS_HISTORY]; /* the oldest first */

@@ -59,7 +59,7 @@ static void json_socket(const struct socket_view *socket)
 	const struct reason_view reason = socket_path(socket) == PATH_KERNEL
 						  ? reason_view(socket->reason)
 						  : (struct reason_view){ 0 };
-	char text[ENDPOINT_TEXT_SIZE];
+	char text[ENDPOINT_TEXT_SIZE], cause[SOCKET_OPTION_CAUSE_SIZE];
 
 	printf("{\"fd\":%d", socket->fd);
 	json_text("protocol", protocol_name(socket->protocol));
@@ -71,7 +71,10 @@ static void json_socket(const struct socket_view *socket)
 	json_text("rx_path", path_name(socket->paths[RX]));
 	json_text("tx_path", path_name(socket->paths[TX]));
 	json_text("reason", reason.name);
-	json_text("cause", reason.cause);
+	json_text("option", socket->option ? socket_option_format(socket->option, text) : NULL);
+	json_text("cause", socket->option
+				   ? socket_option_cause(socket->reason, socket->option, cause)
+				   : reason.cause);
 	json_text("remedy", reason.remedy);
 	printf(",\"polled\":%s,", socket->is_polled ? "true" : "false");
 	json_counters(&socket->counters);

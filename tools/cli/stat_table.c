@@ -130,7 +130,7 @@ static void add_socket(struct table *table, const struct row *row)
 	const struct socket_view *socket = row->socket;
 	const struct net_socket *net = socket->net;
 	const enum path path = socket_path(socket);
-	char text[ENDPOINT_TEXT_SIZE];
+	char text[ENDPOINT_TEXT_SIZE], option[SOCKET_OPTION_TEXT_SIZE];
 
 	table_add(table, COLOUR_NONE, "%d", row->process->pid);
 	table_add(table, COLOUR_NONE, "%s", row->process->name);
@@ -142,7 +142,9 @@ static void add_socket(struct table *table, const struct row *row)
 	if (path == PATH_KERNEL) {
 		table_add(table, reason_is_fallback(socket->reason) ? COLOUR_YELLOW : COLOUR_NONE,
 			  "%s", path_name(path));
-		table_add(table, COLOUR_NONE, "%s%s", reason_view(socket->reason).name,
+		table_add(table, COLOUR_NONE, "%s%s%s%s", reason_view(socket->reason).name,
+			  socket->option ? "," : "",
+			  socket->option ? socket_option_format(socket->option, option) : "",
 			  socket->is_polled ? ",polled" : "");
 	} else {
 		table_add(table, COLOUR_GREEN, "%s", path_name(path));
