@@ -37,4 +37,5 @@ libcommon_a_SOURCES += \
 	src/base/sys.c src/base/sys.h \
 	src/base/thread.c src/base/thread.h \
 	src/base/unix.c src/base/unix.h \
-	src/base/user_memory.c src/base/user_memory.h
+	src/base/user_memory.c src/base/user_memory.h \
+	src/base/veth.c src/base/veth.h

@@ -1,7 +1,9 @@
 #include "base/netlink.h"
 
 #include <errno.h>
+#include <linux/inet_diag.h>
 #include <linux/rtnetlink.h>
+#include <linux/sock_diag.h>
 #include <string.h>
 
 #include "base/fd_thread.h"
@@ -62,6 +64,38 @@ long netlink_ask(int protocol, const void *request, size_t size, void *reply, si
 	return question.result;
 }
 
+/* A dump that fails, as for want of a module, still ends with NLMSG_DONE, which has the error. */
+static int error_of(const struct nlmsghdr *reply)
+{
+	int error = 0;
+
+	if (NLMSG_PAYLOAD(reply, 0) >= sizeof(error))
+		memcpy(&error, NLMSG_DATA(reply), sizeof(error));
+	return error < 0 ? error : 0;
+}
+
+bool netlink_lacks_diag(uint8_t protocol)
+{
+	/* With no state to match, it lists no socket. */
+	const struct {
+		struct nlmsghdr header;
+		struct inet_diag_req_v2 query;
+	} request = { { .nlmsg_len = sizeof(request),
+			.nlmsg_type = SOCK_DIAG_BY_FAMILY,
+			.nlmsg_flags = NLM_F_REQUEST | NLM_F_DUMP },
+		      { .sdiag_family = AF_INET, .sdiag_protocol = protocol } };
+	struct {
+		struct nlmsghdr header;
+		int error;
+	} reply = { 0 };
+	const long size =
+		netlink_ask(NETLINK_SOCK_DIAG, &request, sizeof(request), &reply, sizeof(reply));
+
+	if (size < 0)
+		return size == -EPROTONOSUPPORT;
+	return reply.header.nlmsg_type < NLMSG_MIN_TYPE && reply.error == -ENOENT;
+}
+
 /* Returns 1 if there is more to come. */
 static int visit_replies(const struct nlmsghdr *reply, long left,
 			 void (*visit)(const void *, size_t, void *), void *context)
@@ -70,7 +104,7 @@ static int visit_replies(const struct nlmsghdr *reply, long left,
 		return (int)left;
 	for (; NLMSG_OK(reply, left); reply = NLMSG_NEXT(reply, left)) {
 		if (reply->nlmsg_type < NLMSG_MIN_TYPE)
-			return reply->nlmsg_type == NLMSG_DONE ? 0 : -ENOENT;
+			return reply->nlmsg_type == NLMSG_DONE ? error_of(reply) : -ENOENT;
 		visit(NLMSG_DATA(reply), NLMSG_PAYLOAD(reply, 0), context);
 	}
 	return 1;
@@ -95,15 +129,15 @@ int netlink_dump(int protocol, const void *request, size_t size,
 	return result;
 }
 
-static void add_attribute(struct route_message *message, uint16_t type, const void *value,
-			  size_t size)
+void netlink_add_attribute(void *message, uint16_t type, const void *value, size_t size)
 {
+	uint32_t *length = &((struct nlmsghdr *)message)->nlmsg_len;
 	const struct rtattr header = { (uint16_t)RTA_LENGTH(size), type };
-	uint8_t *end = (uint8_t *)message + message->header.nlmsg_len;
+	uint8_t *end = (uint8_t *)message + *length;
 
 	memcpy(end, &header, sizeof(header));
 	memcpy(end + sizeof(header), value, size);
-	message->header.nlmsg_len += (uint32_t)RTA_SPACE(size);
+	*length += (uint32_t)RTA_SPACE(size);
 }
 
 static void read_attributes(struct hop *hop, const struct route_message *reply, long left,
@@ -131,13 +165,13 @@ static int ask_route(struct hop *hop, const struct flow *flow, int interface, ui
 	};
 	long length;
 
-	add_attribute(&message, RTA_DST, flow->remote.address + 16 - size, size);
+	netlink_add_attribute(&message, RTA_DST, flow->remote.address + 16 - size, size);
 	if (!endpoint_is_wildcard(&flow->local)) {
 		message.route.rtm_src_len = message.route.rtm_dst_len;
-		add_attribute(&message, RTA_SRC, flow->local.address + 16 - size, size);
+		netlink_add_attribute(&message, RTA_SRC, flow->local.address + 16 - size, size);
 	}
 	if (interface)
-		add_attribute(&message, RTA_OIF, &interface, sizeof(interface));
+		netlink_add_attribute(&message, RTA_OIF, &interface, sizeof(interface));
 	length = netlink_ask(NETLINK_ROUTE, &message, message.header.nlmsg_len, &message,
 			     sizeof(message));
 	if (length < 0)

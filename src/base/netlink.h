@@ -11,6 +11,14 @@ long netlink_exchange(int fd, const void *request, size_t size, void *reply, siz
 /* Sends a request for a dump, and visits each reply. Only for a thread of the program's. */
 int netlink_dump(int protocol, const void *request, size_t size,
 		 void (*visit)(const void *payload, size_t size, void *context), void *context);
+/* The message starts with its nlmsghdr, and must have room for it. */
+void netlink_add_attribute(void *message, uint16_t type, const void *value, size_t size);
+
+/*
+ * Whether the kernel is known not to answer sock_diag for that protocol, even after trying to load
+ * its module. To a question about one socket it then says only that there is none.
+ */
+bool netlink_lacks_diag(uint8_t protocol);
 
 enum hop_kind {
 	HOP_LOCAL,

@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/clock.h"
 #include "base/netlink.h"
 #include "base/ownfd.h"
 #include "base/sys.h"
@@ -27,7 +28,26 @@ struct diag_reply {
 	};
 };
 
+/* Each question to a kernel that lacks the module makes it run modprobe. */
+#define DIAG_RETRY SECOND
+
 static int kept_fd = -1;
+
+bool owner_lacks_diag(uint8_t protocol)
+{
+	static struct {
+		_Atomic bool is_there;
+		_Atomic uint64_t next_try;
+	} modules[2];
+	__typeof__(*modules) *module = &modules[protocol == IPPROTO_UDP];
+	const uint64_t now = clock_coarse();
+
+	if (!module->is_there && now >= module->next_try) {
+		module->is_there = !netlink_lacks_diag(protocol);
+		module->next_try = now + DIAG_RETRY;
+	}
+	return !module->is_there;
+}
 
 /* For TCP `source` is the socket's own end, and for UDP where a datagram for it comes from. */
 static int ask(int fd, struct inet_diag_msg *found, uint8_t protocol, const struct endpoint *source,
@@ -178,6 +198,20 @@ int owner_visit_port(uint16_t port, void (*visit)(const struct port_user *user, 
 				     &(struct port_visit){ visit, context });
 	}
 	return error;
+}
+
+static void note_user(const struct port_user *user, void *is_used)
+{
+	(void)user;
+	*(bool *)is_used = true;
+}
+
+bool owner_has_closed(const struct endpoint *source)
+{
+	bool is_used = false;
+
+	return address_is_local(source, 0) &&
+	       !owner_visit_port(source->port, note_user, &is_used) && !is_used;
 }
 
 static void keep_if_wanted(const struct port_user *user, void *context)

@@ -8,6 +8,10 @@ struct owner {
 	uint64_t cookie;
 };
 
+/* Whether none of these look-ups can succeed for that protocol. The first call has the kernel go
+ * through its table. */
+bool owner_lacks_diag(uint8_t protocol);
+
 /* Finds the socket at the flow's remote end. -ENOENT when this network namespace has none. */
 int owner_find(struct owner *owner, const struct flow *flow);
 /* It keeps its netlink socket until this, as the thread may change namespace. Both need
@@ -41,6 +45,8 @@ bool port_user_admits(const struct port_user *user, const struct flow *flow, int
 /* Visits every UDP socket of both families that has the port. */
 int owner_visit_port(uint16_t port, void (*visit)(const struct port_user *user, void *context),
 		     void *context);
+/* Whether that source of datagrams is on this host, and no socket has its port any more. */
+bool owner_has_closed(const struct endpoint *source);
 /* Finds one of them by its cookie. */
 int owner_find_port_user(struct port_user *user, uint16_t port, uint64_t cookie);
 

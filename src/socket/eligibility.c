@@ -1,6 +1,7 @@
 #include "socket/eligibility.h"
 
 #include "base/ownfd.h"
+#include "base/veth.h"
 #include "stats/stats.h"
 #include "transport/table.h"
 
@@ -67,5 +68,25 @@ enum reason eligibility_choose(const struct policy *policy, const struct endpoin
 		return REASON_RULE;
 	if (!needs_device)
 		return REASON_NONE;
+	/* No device has such an address, so only another path would help. */
+	if (endpoint_is_loopback(remote))
+		return REASON_RULE;
 	return config_is_rdma_peer(remote) ? eligibility_of_devices() : REASON_NOT_RDMA_PEER;
+}
+
+static bool points_to_rdma(enum reason reason, const struct policy *policy)
+{
+	return reason == REASON_NOT_RDMA_PEER || reason == REASON_NO_RDMA_LIBRARY ||
+	       reason == REASON_NO_DEVICE || reason == REASON_MULTICAST ||
+	       (reason == REASON_RULE && policy->path == ALLOW_SHM);
+}
+
+enum reason eligibility_explain(enum reason reason, enum reason last, const struct policy *policy,
+				const struct endpoint *remote, int interface)
+{
+	if (reason == last || !points_to_rdma(reason, policy))
+		return reason;
+	return last == REASON_OTHER_NAMESPACE || veth_leads_to(remote, interface)
+		       ? REASON_OTHER_NAMESPACE
+		       : reason;
 }

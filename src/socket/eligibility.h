@@ -65,3 +65,9 @@ enum reason eligibility_of_devices(void);
 /* Picks the transport toward another end. Returns why there is none, or REASON_NONE. */
 enum reason eligibility_choose(const struct policy *policy, const struct endpoint *remote,
 			       bool is_local, const struct transport **transport);
+/*
+ * The reason to report for one that would send the operator to RDMA, which is no help toward
+ * another network namespace. `last` was reported before, and spares asking the kernel again.
+ */
+enum reason eligibility_explain(enum reason reason, enum reason last, const struct policy *policy,
+				const struct endpoint *remote, int interface);

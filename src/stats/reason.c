@@ -54,6 +54,7 @@ bool reason_is_fallback(enum reason reason)
 	case REASON_PEER_LEFT:
 	case REASON_PEER_SEALED:
 	case REASON_REQUESTED:
+	case REASON_MIRROR_FIRST:
 		return false;
 	default:
 		return reason < REASON_COUNT;

@@ -18,7 +18,7 @@ enum path {
 	X(OFFERED, "offered", "an upgrade is on offer to the peer", "")                            \
 	X(SWITCHING, "switching", "both ends agreed; each direction switches at its next use", "") \
 	X(NO_ANSWER, "no_answer", "the peer did not answer the offer",                             \
-	  "run the peer under Shunt too")                                                          \
+	  "see the peer's own reason, or if it has none, run the peer under Shunt too")            \
 	X(NOT_ESTABLISHED, "not_established", "the connection is not established", "")             \
 	X(BAD_CONFIG, "bad_config", "the settings have a mistake", "see the message on stderr")    \
 	X(RULE, "rule", "the settings keep this socket off the path that would serve it",          \
@@ -49,8 +49,9 @@ enum path {
 	X(SANDBOX, "sandbox", "a sandbox forbids system calls that the fast paths need",           \
 	  "allow them, or for an inherited filter set sandbox.trust_inherited")                    \
 	X(IO_URING, "io_uring", "the process uses io_uring, which Shunt cannot see into", "")      \
-	X(NOT_RDMA_PEER, "not_rdma_peer", "the peer is on another host, outside rdma.peers",       \
-	  "add its subnet to rdma.peers at both ends")                                             \
+	X(NOT_RDMA_PEER, "not_rdma_peer",                                                          \
+	  "only RDMA could reach the peer, which is outside rdma.peers",                           \
+	  "add its subnet to rdma.peers at both ends, if both have an RDMA device")                \
 	X(NO_RDMA_LIBRARY, "no_rdma_library", "rdma-core is not installed or was not built in",    \
 	  "install libibverbs, its providers and librdmacm")                                       \
 	X(NO_DEVICE, "no_device", "no usable RDMA device", "run shunt doctor")                     \
@@ -85,8 +86,9 @@ enum path {
 	  "the fabric refused the multicast group, or did not answer in time",                     \
 	  "use an IPv4 group, or raise rdma.timeout")                                              \
 	X(MULTICAST, "multicast",                                                                  \
-	  "a broadcast, or a group that reaches beyond this host with no rule for RDMA",           \
-	  "give the group a rule with path = \"rdma\"")                                            \
+	  "the group reaches beyond this host, and its first matching rule, if any, is not for "   \
+	  "RDMA",                                                                                  \
+	  "give the group a rule with its address and path = \"rdma\", ahead of any other")        \
 	X(PORT_SHARED, "port_shared", "Shunt cannot tell apart the sockets that share this port",  \
 	  "give each sender a port of its own, and a SO_REUSEPORT group no program")               \
 	X(TOO_MANY_PEERS, "too_many_peers",                                                        \
@@ -99,7 +101,34 @@ enum path {
 	X(UNKNOWN_WAIT, "unknown_wait", "Shunt has not yet seen how the program waits for input",  \
 	  "")                                                                                      \
 	X(RESIZING, "resizing",                                                                    \
-	  "the ring was closed for a moment, to grow or to give back idle pages", "")
+	  "the ring was closed for a moment, to grow or to give back idle pages", "")              \
+	X(OTHER_NAMESPACE, "other_namespace",                                                      \
+	  "the way to the peer leads through another network namespace of this host",              \
+	  "run both ends in one network namespace; for another host, in the RDMA device's")        \
+	X(NO_TCP_DIAG, "no_tcp_diag",                                                              \
+	  "the kernel lacks tcp_diag, which tells who owns the other end",                         \
+	  "run modprobe tcp_diag, or use a kernel with CONFIG_INET_DIAG")                          \
+	X(NO_UDP_DIAG, "no_udp_diag",                                                              \
+	  "the kernel lacks udp_diag, which tells which socket a flow reaches",                    \
+	  "run modprobe udp_diag, or use a kernel with CONFIG_INET_UDP_DIAG")                      \
+	X(NO_TCP_COUNTS, "no_tcp_counts",                                                          \
+	  "the kernel's TCP_INFO lacks the byte counts of Linux 4.19", "use Linux 5.3 or later")   \
+	X(NO_WRITE_SEAL, "no_write_seal",                                                          \
+	  "the kernel lacks F_SEAL_FUTURE_WRITE of Linux 5.1, which guards a group's ring",        \
+	  "use Linux 5.3 or later")                                                                \
+	X(NO_COPY_MARK, "no_copy_mark",                                                            \
+	  "the kernel's copies of the group's datagrams could not be marked for members to drop",  \
+	  "")                                                                                      \
+	X(BROADCAST, "broadcast", "the destination is a broadcast or anycast address", "")         \
+	X(NO_RECEIVER, "no_receiver", "no socket on this host is bound to the destination",        \
+	  "start the receiver")                                                                    \
+	X(NO_FAST_SENDER, "no_fast_sender",                                                        \
+	  "it is ready for fast datagrams, but its senders have been using the kernel",            \
+	  "see each sender's own reason, or if it has none, run it under Shunt with the same "     \
+	  "rules")                                                                                 \
+	X(MIRROR_FIRST, "mirror_first",                                                            \
+	  "RDMA brings the group's datagrams, but the kernel's copies have been arriving first",   \
+	  "")
 
 enum reason {
 #define X(constant, name, cause, remedy) REASON_##constant,

@@ -25,6 +25,7 @@ TCP_FILES = \
 	src/tcp/transplant.c \
 	src/tcp/trim.c \
 	src/tcp/upgrade.c \
+	src/tcp/verdict.c \
 	src/tcp/window.c src/tcp/window.h \
 	src/tcp/youth.c
 libshunt_so_SOURCES += $(TCP_FILES)

@@ -206,6 +206,11 @@ uint32_t stamps_last_key(const struct stream *stream);
 /* trim.c, with both locks and a link. */
 void stream_watch_idleness(struct stream *stream);
 
+/* verdict.c, with both locks. */
+void verdict_note_offer(struct stream *stream, uint64_t now);
+/* The reason to report for an offer that has failed for this one. */
+enum reason verdict_on_offer(struct stream *stream, enum reason reason, uint64_t now);
+
 /* youth.c */
 /* The calls after which a connection that begins now makes its first offer. */
 uint32_t youth_calls(void);

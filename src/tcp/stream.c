@@ -92,7 +92,8 @@ bool stream_start(struct stream *stream, enum role role)
 						? clock_coarse() + HURRY
 						: 0;
 		stream->peer_is_remote = false;
-		stream->next_upkeep = stream->next_offer = stream->failed_offers = 0;
+		stream->next_upkeep = stream->next_offer = stream->failed_offers =
+			stream->sends_at_fin = 0;
 		stream->stats = stats_open(stream_fd(stream), IPPROTO_TCP);
 		stream->reason = kept ? blockers_reason(kept) : REASON_YOUNG;
 		if (kept)

@@ -144,9 +144,11 @@ struct stream {
 
 	struct offer *offer;
 	const struct transport *transport; /* of the offer, and then of the link */
-	uint64_t next_offer;
+	uint64_t next_offer, offered_at;
 	uint32_t offer_looks, failed_offers;
-	bool peer_is_remote;
+	uint32_t calls_at_offer;
+	uint32_t sends_at_fin; /* one more than when the peer's FIN was first seen, or 0 */
+	bool peer_is_remote, only_looked; /* the second as in the last offer_request */
 	uint64_t last_upkeep, last_progress, last_kernel_look;
 	struct timer idle_timer;
 

@@ -1,4 +1,5 @@
 /* A stream's upkeep: when to offer, taking the link, and noticing that it has ended. */
+#include "base/netlink.h"
 #include "base/sys.h"
 #include "session/owner.h"
 #include "tcp/courier.h"
@@ -126,6 +127,9 @@ static enum reason ask_transport(struct stream *stream, const struct offer_reque
 
 		if (error && error != -ENOENT)
 			return reason_of_shortage(error);
+		if (error && owner_lacks_diag(IPPROTO_TCP) &&
+		    address_is_local(&request->flow.remote, 0))
+			return REASON_NO_TCP_DIAG;
 		stream->peer_is_remote = error;
 	}
 	reason = eligibility_choose(&request->policy, &request->flow.remote,
@@ -158,6 +162,9 @@ static enum reason make_offer(struct stream *stream)
 	const int state = tcp_state(request.fd);
 	enum reason reason;
 
+	stream->only_looked = request.only_look;
+	if (state == -EOPNOTSUPP)
+		return REASON_NO_TCP_COUNTS;
 	if (state == STATE_SYN_SENT || state == STATE_SYN_RECV)
 		return REASON_NOT_ESTABLISHED;
 	/* A half-closed connection may still have much to carry the other way. */
@@ -185,8 +192,6 @@ static void unmanage(struct stream *stream)
 
 static void note_failure(struct stream *stream, enum reason reason, uint64_t now)
 {
-	const uint32_t kept = stream->eligibility.kept[TX] & ~BLOCKERS_ENDING;
-
 	switch (reason) {
 	case REASON_NOT_ESTABLISHED:
 	case REASON_TOO_MANY_OFFERS:
@@ -202,6 +207,7 @@ static void note_failure(struct stream *stream, enum reason reason, uint64_t now
 	case REASON_RULE:
 	case REASON_NOT_RDMA_PEER:
 	case REASON_NO_RDMA_LIBRARY:
+	case REASON_NO_TCP_COUNTS:
 		stream_advance(stream, EVENT_DECLINE);
 		unmanage(stream);
 		break;
@@ -209,10 +215,7 @@ static void note_failure(struct stream *stream, enum reason reason, uint64_t now
 		stream->next_offer = now + (stream->failed_offers++ ? RETRY_INTERVAL : 1);
 		unmanage(stream);
 	}
-	/* The peer may have the same cause, and give up the link before this end sees why. */
-	if (reason == REASON_NO_ANSWER && kept)
-		reason = blockers_reason(kept);
-	stream_set_reason(stream, reason);
+	stream_set_reason(stream, verdict_on_offer(stream, reason, now));
 }
 
 void stream_update_low_water(struct stream *stream)
@@ -255,6 +258,7 @@ static void offer(struct stream *stream, uint64_t now)
 	const enum reason reason = make_offer(stream);
 
 	stream->offer_looks = 0;
+	verdict_note_offer(stream, now);
 	if (reason != REASON_OFFERED) {
 		note_failure(stream, reason, now);
 		return;

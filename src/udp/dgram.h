@@ -88,6 +88,13 @@ struct local_groups {
 	uint32_t known_copies, inherited_copies;
 };
 
+/* Reads from the kernel with no fast one between them, while a fast path is open. See status.c. */
+struct kernel_run {
+	uint64_t since;	     /* on the coarse clock, or 0 */
+	uint64_t fast_calls; /* as the record had them then */
+	enum reason verdict; /* once the socket counts as on the kernel for it */
+};
+
 struct dgram_receiver {
 	/* Where the next datagram is. A peek or a poll settles it for the read that follows. */
 	enum choice choice;
@@ -115,6 +122,10 @@ struct dgram_receiver {
 	struct endpoint rx_channel_address[CHANNEL_KINDS];
 	/* A source that has sent enough to be worth an rx channel. */
 	struct endpoint candidate;
+	struct endpoint awaited; /* the last for which one was opened */
+	/* The path that is open. The side's is the kernel if the datagrams do not take that. */
+	enum path open_path;
+	struct kernel_run kernel_run;
 	enum reason loss; /* see dgram_lose_input() */
 	bool revoked;	  /* the rx channels have been told of the refusal */
 	bool fails;	  /* on_fallback = "fail" took effect */
@@ -305,7 +316,7 @@ void dgram_sent(struct dgram *dgram, const struct mmsghdr *messages, unsigned in
 
 static inline bool dgram_receive_fails(const struct dgram *dgram)
 {
-	return unlikely(dgram->receiver.fails) && !dgram->side[RX].path;
+	return unlikely(dgram->receiver.fails) && !dgram->receiver.open_path;
 }
 
 /* The pending errno or 0, given the kernel's, which would have replaced it. Needs no lock. */

@@ -99,7 +99,10 @@ static bool join(struct dgram *dgram, struct group *group)
 	group_report_silence(dgram, group, reason);
 	receiver->spin = policy.spin;
 	if (reason)
-		dgram_refuse(dgram, reason, &flow, &policy);
+		dgram_refuse(dgram,
+			     eligibility_explain(reason, dgram->reason, &policy, &flow.local,
+						 group->membership.interface),
+			     &flow, &policy);
 	return !reason || reason == REASON_NOT_RDMA_PEER || reason == REASON_NO_RDMA_LIBRARY;
 }
 

@@ -54,9 +54,18 @@ void dgram_note_policy(struct dgram *dgram, const struct policy *policy);
 enum reason dgram_choose_transport(const struct policy *policy, const struct endpoint *remote,
 				   bool is_local, const struct transport **transport);
 
+/* Why a group that reaches beyond this host, and has no rule for RDMA, stays on the kernel. */
+static inline enum reason group_refusal(const struct policy *policy)
+{
+	return policy->path == ALLOW_KERNEL || policy->path == ALLOW_SHM ? REASON_RULE
+									 : REASON_MULTICAST;
+}
+
 /* status.c: each with that direction's lock. `flow` and `policy` are for the log, or NULL. */
 void dgram_set_path(struct dgram *dgram, enum direction direction, enum path path,
 		    enum reason cause);
+/* Fast datagrams can now come by that path. Whether they do is for the reads to show. */
+void dgram_set_open_path(struct dgram *dgram, enum path path);
 void dgram_set_reason(struct dgram *dgram, enum reason reason, const struct flow *flow,
 		      const struct policy *policy);
 /* The same for the end of a way in, which may be the socket's last. */
@@ -66,6 +75,8 @@ void dgram_refuse(struct dgram *dgram, enum reason reason, const struct flow *fl
 		  const struct policy *policy);
 /* For an option that stands in the way of one flow or group. Returns REASON_SOCKET_OPTION. */
 enum reason dgram_blame(struct dgram *dgram, uint32_t option);
+/* For a source that has not taken up a fast path: REASON_NO_ANSWER, unless it has gone. */
+enum reason dgram_explain_silence(const struct dgram *dgram, const struct endpoint *source);
 /* Brings the record's reason up to date. */
 void dgram_publish(const struct dgram *dgram);
 bool reason_fails(enum reason reason, const struct policy *policy);

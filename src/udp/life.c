@@ -123,6 +123,7 @@ static void come_of_age(struct dgram *dgram)
 static bool apply_blockers(struct dgram *dgram, uint32_t barred)
 {
 	const uint32_t before = dgram->side[RX].blockers;
+	const enum reason old_reason = blockers_reason(before | dgram->side[TX].blockers);
 
 	dgram->eligibility.barred = barred;
 	for (enum direction direction = RX; direction <= TX; direction++) {
@@ -142,6 +143,10 @@ static bool apply_blockers(struct dgram *dgram, uint32_t barred)
 		if (blockers)
 			dgram_set_reason(dgram, blockers_reason(blockers), NULL, NULL);
 	}
+	/* A cause that has passed is not to be blamed until the next one comes. */
+	if (old_reason && dgram->reason == old_reason && !dgram->side[RX].blockers &&
+	    !dgram->side[TX].blockers)
+		dgram_set_reason(dgram, REASON_YOUNG, NULL, NULL);
 	return dgram->side[RX].blockers != before;
 }
 
@@ -508,6 +513,7 @@ void dgram_inherit(struct dgram *dgram)
 	groups_forget(dgram);
 	receiver->port = (struct shared_port){ .is_exposed = true };
 	receiver->own_ring = NULL;
+	receiver->open_path = PATH_KERNEL;
 	receiver->managed_until = receiver->fabric_until = 0;
 	queue_for_each(ring, &dgram->queue) {
 		ring->inherited = true;

@@ -7,6 +7,7 @@
 
 #include "base/netlink.h"
 #include "base/sys.h"
+#include "session/owner.h"
 #include "udp/internal.h"
 
 #define SAMPLES 32
@@ -103,6 +104,8 @@ static enum reason subscribe(struct dgram *dgram, const struct arrival *sample)
 
 	if (reason)
 		return reason;
+	if (owner_lacks_diag(IPPROTO_UDP))
+		return REASON_NO_UDP_DIAG;
 	if (!local->subscriber) {
 		/* This has the kernel stamp its datagrams, for dgram_kernel_time(). */
 		sys_call(SYS_ioctl, dgram_fd(dgram), SIOCGSTAMPNS_OLD, &unused);
@@ -136,18 +139,27 @@ static void weigh_sample(struct dgram *dgram, uint64_t now)
 	/* That is RDMA's, even from this host. */
 	if (config_group_policy(ROLE_SERVER, flow, &policy))
 		return;
-	if (policy.path == ALLOW_KERNEL)
-		reason = REASON_RULE;
-	else if (policy.path == ALLOW_RDMA ||
-		 !address_is_local(&flow->remote, local->sample.interface))
-		reason = REASON_MULTICAST;
-	else
-		reason = subscribe(dgram, &local->sample);
-	if (reason == REASON_OFFERED)
+	if (policy.path == ALLOW_KERNEL) {
+		dgram_set_reason(dgram, REASON_RULE, flow, &policy);
+		return;
+	}
+	if (policy.path == ALLOW_RDMA ||
+	    !address_is_local(&flow->remote, local->sample.interface)) {
+		dgram_refuse(dgram,
+			     eligibility_explain(group_refusal(&policy), dgram->reason, &policy,
+						 &flow->remote, local->sample.interface),
+			     flow, &policy);
+		return;
+	}
+	reason = subscribe(dgram, &local->sample);
+	if (reason == REASON_NO_ANSWER)
+		reason = dgram_explain_silence(dgram, &flow->remote);
+	if (reason == REASON_OFFERED) {
 		dgram->receiver.spin = policy.spin;
+		dgram->receiver.awaited = flow->remote;
+	}
 	/* No plain sender can make its reads fail. */
-	(reason == REASON_MULTICAST ? dgram_refuse : dgram_set_reason)(dgram, reason, flow,
-								       &policy);
+	dgram_set_reason(dgram, reason, flow, &policy);
 }
 
 static void look_soon(struct local_groups *local)

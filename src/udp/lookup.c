@@ -121,7 +121,8 @@ static enum reason plan_group(struct dgram *dgram, struct route *route,
 	if (route->policy.path == ALLOW_KERNEL)
 		return REASON_RULE;
 	if (!over_fabric)
-		return loops && route->policy.path != ALLOW_RDMA ? REASON_NONE : REASON_MULTICAST;
+		return loops && route->policy.path != ALLOW_RDMA ? REASON_NONE
+								 : group_refusal(&route->policy);
 	route->flags =
 		(route->policy.mirror ? DATAGRAM_MIRRORED : 0) | (loops ? 0 : DATAGRAM_NO_LOOP);
 	if (!request->hop_limit)
@@ -133,7 +134,7 @@ static enum reason plan_group(struct dgram *dgram, struct route *route,
 static enum reason plan_unicast(struct route *route, const struct hop *hop)
 {
 	if (hop->kind == HOP_MANY)
-		return REASON_MULTICAST;
+		return REASON_BROADCAST;
 	route->policy = config_policy(IPPROTO_UDP, ROLE_CLIENT, &route->flow);
 	return dgram_choose_transport(&route->policy, &route->flow.remote, hop->kind == HOP_LOCAL,
 				      &route->transport);

@@ -2,6 +2,7 @@
 
 #include "base/hash.h"
 #include "base/sys.h"
+#include "session/owner.h"
 
 #define ROUTE_COUNT 1024
 #define ROUTE_WAYS 8
@@ -120,9 +121,16 @@ static bool is_early(const struct route *route, uint64_t now)
 static bool is_lasting(enum reason reason)
 {
 	return reason == REASON_RULE || reason == REASON_NOT_RDMA_PEER ||
-	       reason == REASON_MULTICAST || reason == REASON_LINK_LOCAL ||
-	       reason == REASON_SOCKET_OPTION || reason == REASON_NO_RDMA_LIBRARY ||
-	       reason == REASON_IO_URING;
+	       reason == REASON_MULTICAST || reason == REASON_BROADCAST ||
+	       reason == REASON_NO_WRITE_SEAL || reason == REASON_NO_COPY_MARK ||
+	       reason == REASON_LINK_LOCAL || reason == REASON_SOCKET_OPTION ||
+	       reason == REASON_NO_RDMA_LIBRARY || reason == REASON_IO_URING;
+}
+
+static enum reason explain(const struct route *route, enum reason reason)
+{
+	return eligibility_explain(reason, route->reason, &route->policy, &route->flow.remote,
+				   route->interface);
 }
 
 static void note_failure(struct dgram *dgram, struct route *route, enum reason reason, uint64_t now)
@@ -138,7 +146,9 @@ static void note_failure(struct dgram *dgram, struct route *route, enum reason r
 		route->next_try = now + min_u64((now - route->first_try) / 2, LAST_FABRIC_RETRY);
 	if (reason == REASON_NO_ANSWER || reason == REASON_YOUNG)
 		reason = early ? REASON_OFFERED : REASON_NO_ANSWER;
-	set_reason(dgram, route, reason);
+	else if (reason == REASON_NO_RECEIVER && early)
+		reason = REASON_OFFERED;
+	set_reason(dgram, route, explain(route, reason));
 	/* A receiver that leaves may bind again, and must then hear from the kernel. */
 	route->failed = reason_fails(reason, &route->policy) && (is_lasting(reason) || !early);
 }
@@ -146,11 +156,16 @@ static void note_failure(struct dgram *dgram, struct route *route, enum reason r
 /* A publisher goes on listening. With RDMA on, the members may be on other hosts. */
 static void note_no_member(struct dgram *dgram, struct route *route, uint64_t now)
 {
-	const enum reason reason = config_wants_rdma() ? REASON_MULTICAST : REASON_NO_ANSWER;
-	const bool early = is_early(route, now);
+	enum reason reason = REASON_NO_ANSWER;
 
-	set_reason(dgram, route, early ? REASON_OFFERED : reason);
-	route->failed = !early && reason_fails(reason, &route->policy);
+	if (is_early(route, now))
+		reason = REASON_OFFERED;
+	else if (owner_lacks_diag(IPPROTO_UDP))
+		reason = REASON_NO_UDP_DIAG;
+	else if (config_wants_rdma() && route->policy.path != ALLOW_SHM)
+		reason = explain(route, REASON_MULTICAST);
+	set_reason(dgram, route, reason);
+	route->failed = reason_fails(reason, &route->policy);
 }
 
 static void check_tx(struct dgram *dgram, struct route *route, uint64_t now)

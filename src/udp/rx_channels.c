@@ -1,5 +1,6 @@
 /* When a socket listens on a fast path, and for how long it needs to be managed. */
 #include "base/netlink.h"
+#include "session/owner.h"
 #include "udp/internal.h"
 
 #define REOPEN_INTERVAL SECOND
@@ -96,6 +97,29 @@ void rx_channels_revoke(struct dgram *dgram, enum reason reason)
 	lock_drop(&dgram->sink_lock);
 }
 
+/* A sender that is heard there is admitted only if the kernel can say which socket it reaches. */
+static enum reason open_for(struct dgram *dgram, enum rx_channel_kind kind, const struct flow *flow)
+{
+	struct owner owner;
+
+	if (owner_find_receiver(&owner, &flow->remote, &flow->local, 0) &&
+	    owner_lacks_diag(IPPROTO_UDP))
+		return REASON_NO_UDP_DIAG;
+	return rx_channel_open(dgram, kind);
+}
+
+/* For a socket that is bound to a group. Its join, or a sample, has the reason in other cases. */
+static void consider_group_source(struct dgram *dgram, const struct flow *flow)
+{
+	struct policy policy = config.policy;
+
+	if (!config_group_policy(ROLE_SERVER, flow, &policy) && !address_is_local(&flow->remote, 0))
+		dgram_set_reason(dgram,
+				 eligibility_explain(group_refusal(&policy), dgram->reason, &policy,
+						     &flow->remote, 0),
+				 flow, &policy);
+}
+
 void rx_channels_consider(struct dgram *dgram, const struct endpoint *source, uint64_t now)
 {
 	struct dgram_receiver *receiver = &dgram->receiver;
@@ -109,22 +133,28 @@ void rx_channels_consider(struct dgram *dgram, const struct endpoint *source, ui
 	if (dgram->side[RX].blockers)
 		groups_refuse(dgram, reason);
 	/* A socket that is bound to a group refuses unicast, but may yet be fast. */
-	if (reason && reason != REASON_MULTICAST) {
+	if (reason == REASON_MULTICAST) {
+		consider_group_source(dgram, &flow);
+		return;
+	}
+	if (reason) {
 		dgram_refuse(dgram, reason, &flow, &policy);
 		return;
 	}
-	if (!reason)
-		reason = dgram_choose_transport(&policy, source, interface_of_address(source),
-						&transport);
+	reason = dgram_choose_transport(&policy, source, interface_of_address(source), &transport);
 	kind = transport && !transport->uses_device ? CHANNEL_LOCAL : CHANNEL_FABRIC;
 	if (!reason && (receiver->rx_channels[kind] || receiver->next_open[kind]))
 		return;
+	receiver->awaited = *source;
 	if (!reason)
-		reason = rx_channel_open(dgram, kind);
-	dgram_set_reason(dgram, reason ? reason : REASON_OFFERED, &flow, &policy);
+		reason = open_for(dgram, kind, &flow);
+	dgram_set_reason(dgram,
+			 reason ? eligibility_explain(reason, dgram->reason, &policy, source, 0)
+				: REASON_OFFERED,
+			 &flow, &policy);
 	if (reason) {
 		if (transport && (reason_is_passing(reason) || reason == REASON_NO_DESCRIPTORS ||
-				  reason == REASON_NO_MEMORY))
+				  reason == REASON_NO_MEMORY || reason == REASON_NO_UDP_DIAG))
 			receiver->next_open[kind] = now + REOPEN_INTERVAL;
 		return;
 	}
@@ -147,7 +177,10 @@ static void check_rx(struct dgram *dgram, enum rx_channel_kind kind, uint64_t no
 	if (reason && reason != REASON_OFFERED) {
 		rx_channel_close(dgram, kind);
 		receiver->next_open[kind] = now + REOPEN_INTERVAL;
-		dgram_lose_input(dgram, reason, NULL);
+		dgram_lose_input(dgram,
+				 eligibility_explain(reason, dgram->reason, &config.policy,
+						     &receiver->awaited, 0),
+				 NULL);
 	} else if (!endpoint_equal(&receiver->rx_channel_address[kind],
 				   &dgram->options.flow.local)) {
 		rx_channel_close(dgram, kind);
@@ -231,9 +264,7 @@ static void review_managing(struct dgram *dgram, uint64_t now)
 	queue_advise(&dgram->queue, load_relaxed(&dgram->sink.capacity),
 		     dgram->options.wants_times || dgram->receiver.asks_times);
 	lock_drop(&dgram->sink_lock);
-	if (path && !dgram->side[RX].path)
-		dgram->receiver.loss = REASON_NONE;
-	dgram_set_path(dgram, RX, path, dgram->receiver.loss);
+	dgram_set_open_path(dgram, path);
 	if (managed) {
 		/* Without a watch, each look asks the kernel. */
 		if (!dgram->watch.active && !process_blockers())
@@ -243,7 +274,8 @@ static void review_managing(struct dgram *dgram, uint64_t now)
 	socket_watch_stop(&dgram->watch);
 	dgram->receiver.choice = CHOICE_NONE;
 	if (dgram->reason == REASON_OFFERED && !dgram->sender.routes)
-		dgram_set_reason(dgram, REASON_NO_ANSWER, NULL, NULL);
+		dgram_set_reason(dgram, dgram_explain_silence(dgram, &dgram->receiver.awaited),
+				 NULL, NULL);
 }
 
 void rx_channels_review(struct dgram *dgram, uint64_t now)

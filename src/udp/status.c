@@ -1,6 +1,10 @@
 /* Keeps a UDP socket's path and reason where `shunt stat`, the log and the API can see them. */
 #include "base/log.h"
+#include "session/owner.h"
 #include "udp/internal.h"
+
+/* Every fast sender begins with the kernel, and has a lease or a lookup to renew now and then. */
+#define KERNEL_RUN_PATIENCE SECOND
 
 uint32_t dgram_blamed_option(const struct dgram *dgram)
 {
@@ -109,6 +113,61 @@ void dgram_refuse(struct dgram *dgram, enum reason reason, const struct flow *fl
 	dgram->receiver.fails |= reason_fails(reason, policy);
 }
 
+enum reason dgram_explain_silence(const struct dgram *dgram, const struct endpoint *source)
+{
+	return dgram->reason != REASON_NO_ANSWER && source->port && owner_has_closed(source)
+		       ? REASON_PEER_LEFT
+		       : REASON_NO_ANSWER;
+}
+
+static uint64_t fast_reads(const struct dgram *dgram)
+{
+	return load_relaxed(&dgram->stats->direction[RX].fast_calls);
+}
+
+void dgram_set_open_path(struct dgram *dgram, enum path path)
+{
+	struct dgram_receiver *receiver = &dgram->receiver;
+
+	if (path && !receiver->open_path)
+		receiver->loss = REASON_NONE;
+	if (path != receiver->open_path || fast_reads(dgram) != receiver->kernel_run.fast_calls)
+		receiver->kernel_run = (struct kernel_run){ 0 };
+	receiver->open_path = path;
+	if (!receiver->kernel_run.verdict)
+		dgram_set_path(dgram, RX, path, receiver->loss);
+}
+
+static enum reason judge_kernel_run(const struct dgram *dgram, uint64_t now)
+{
+	const struct dgram_receiver *receiver = &dgram->receiver;
+
+	if (now - receiver->kernel_run.since >= KERNEL_RUN_PATIENCE)
+		return receiver->copies.last_fast &&
+				       now - receiver->copies.last_fast < KERNEL_RUN_PATIENCE
+			       ? REASON_MIRROR_FIRST
+			       : REASON_NO_FAST_SENDER;
+	/* A join, unlike the other ways in, does not show that there is a fast sender. */
+	return !fast_reads(dgram) && groups_are_joined(dgram) ? REASON_OFFERED : REASON_NONE;
+}
+
+/* All the work is the kernel's reads', so that the fast ones have none. */
+static void extend_kernel_run(struct dgram *dgram)
+{
+	struct kernel_run *run = &dgram->receiver.kernel_run;
+	const uint64_t now = clock_coarse();
+	enum reason verdict;
+
+	if (!run->since || run->fast_calls != fast_reads(dgram))
+		*run = (struct kernel_run){ now, fast_reads(dgram), REASON_NONE };
+	verdict = judge_kernel_run(dgram, now);
+	if (!verdict || (verdict == run->verdict && dgram->reason != REASON_OFFERED))
+		return;
+	run->verdict = verdict;
+	dgram_set_reason(dgram, verdict, NULL, NULL);
+	dgram_set_path(dgram, RX, PATH_KERNEL, verdict);
+}
+
 void dgram_count_kernel(struct dgram *dgram, enum direction direction, unsigned int calls,
 			size_t size)
 {
@@ -118,6 +177,8 @@ void dgram_count_kernel(struct dgram *dgram, enum direction direction, unsigned 
 	if (likely(dgram->listed)) {
 		stats_add(&stats->kernel_calls, calls);
 		stats_add(&stats->kernel_bytes, size);
+		if (direction == RX && dgram->receiver.open_path && dgram->stats != &stats_unlisted)
+			extend_kernel_run(dgram);
 		return;
 	}
 	side->calls += calls;

@@ -8,7 +8,7 @@ tests_commands_SOURCES = \
 	tests/cli/commands.cc \
 	tests/cli/compare.cc \
 	tests/cli/diagnoses.cc \
-	tests/cli/lab.cc \
+	tests/cli/lab.cc tests/cli/lab.h \
 	tests/cli/live.cc \
 	tests/cli/manual.cc \
 	tests/cli/shell.cc tests/cli/shell.h \
@@ -22,3 +22,7 @@ tests_cli_talker_LDADD = tests/libharness.a
 check_PROGRAMS += tests/cli/caster
 tests_cli_caster_CPPFLAGS = $(TEST_CPPFLAGS)
 tests_cli_caster_LDADD = tests/libharness.a
+
+check_PROGRAMS += tests/cli/lacking
+tests_cli_lacking_CPPFLAGS = $(TEST_CPPFLAGS)
+tests_cli_lacking_LDADD = tests/libharness.a

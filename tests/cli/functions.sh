@@ -55,6 +55,29 @@ stop() {
 	{ kill -KILL "$@" && wait "$@"; } 2>/dev/null || true
 }
 
+# namespace: starts a process that holds a new network namespace, and sets $namespace to its id.
+namespace() {
+	unshare --net sleep 600 &
+	namespace=$!
+	await grep -x sleep "/proc/$namespace/comm"
+}
+
+# neighbour: the same, with 198.51.100.2 on `far`. Here `near` has 198.51.100.1.
+# They are a veth pair, unless the case has made them itself in the function `wire`.
+neighbour() {
+	namespace
+	if declare -F wire >/dev/null; then
+		wire
+	else
+		ip link add near type veth peer name far netns "$namespace"
+	fi
+	ip address add 198.51.100.1/24 dev near
+	ip link set near up
+	nsenter -n -t "$namespace" sh -ec 'ip address add 198.51.100.2/24 dev far; ip link set far up'
+	# shellcheck disable=SC2034 # The scripts use it.
+	there="nsenter -n -t $namespace"
+}
+
 # on_terminal COMMAND_LINE
 on_terminal() {
 	TERM=xterm script --quiet --return --command "$1" /dev/null

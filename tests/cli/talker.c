@@ -9,8 +9,12 @@
  *   chatter FILE         ping until the file exists
  *   send SIZE            one way, unchecked
  *   pour SIZE            the same, but only while poll says that there is room
+ *   trickle FILE         send a byte each millisecond, until the file exists
+ *   finish               read a stream that has ended, until the offer has an outcome
  *   drain                read until the stream ends
  *   option LEVEL NAME VALUE   set an integer option, on the listener if there is no connection
+ *   swap                 set the connection aside, and go on with the one that was
+ *   answer COUNT         echo that many reads
  *   async, shutdown      set O_ASYNC; end the sending side
  *   fork FILE            start a child, which closes the connection once the file exists
  *   poll COUNT           print the system calls made by that many turns of a busy epoll loop
@@ -46,7 +50,7 @@
 
 static const char *const path_names[] = { "kernel", "shm", "rdma" };
 static char **next_word;
-static int listener = -1, fd = -1;
+static int listener = -1, fd = -1, set_aside = -1;
 static struct sockaddr_in address = { .sin_family = AF_INET };
 static char out[65536], in[sizeof(out)];
 
@@ -142,6 +146,11 @@ static bool run_socket_step(const char *step)
 		const int level = (int)number(), name = (int)number();
 
 		net_set_option(fd < 0 ? listener : fd, level, name, (int)number());
+	} else if (!strcmp(step, "swap")) {
+		const int other = set_aside;
+
+		set_aside = fd;
+		fd = other;
 	} else if (!strcmp(step, "async")) {
 		MUST(fcntl(fd, F_SETFL, O_ASYNC));
 	} else if (!strcmp(step, "shutdown")) {
@@ -199,6 +208,15 @@ static bool run_traffic_step(const char *step)
 		for (size = number(); size;
 		     size -= moved(send(fd, out, size < SMALL ? size : SMALL, 0)))
 			net_await(fd, POLLOUT);
+	} else if (!strcmp(step, "answer")) {
+		for (size_t count = number(); count; count--)
+			moved(send(fd, in, moved(recv(fd, in, sizeof(in), 0)), MSG_NOSIGNAL));
+	} else if (!strcmp(step, "trickle")) {
+		for (const char *file = word(); access(file, F_OK); usleep(1000))
+			moved(send(fd, out, 1, MSG_NOSIGNAL));
+	} else if (!strcmp(step, "finish")) {
+		while (!strcmp(status_of(fd).reason, "offered"))
+			CHECK(recv(fd, in, sizeof(in), 0) <= 0);
 	} else if (!strcmp(step, "drain")) {
 		while (moved(recv(fd, in, sizeof(in), 0)))
 			continue;

@@ -13,7 +13,7 @@ TEST_F(Effect, PathChoosesTheTransport)
 		ok("for path in auto shm kernel rdma; do\n"
 		   "  serve; talk -s path=$path -- settle report | cut -d' ' -f1,2; wait $server\n"
 		   "done"),
-		"shm none\nshm none\nkernel rule\nkernel not_rdma_peer\n");
+		"shm none\nshm none\nkernel rule\nkernel rule\n");
 }
 
 TEST_F(Effect, RulesPickTheSocketsTheyName)

@@ -227,7 +227,7 @@ TEST_F(Fallback, RouteAvoidsEveryRdmaDevice)
 	expect_reason("no_device");
 }
 
-TEST_F(Fallback, PeerIsOnAnotherHostThatIsNoRdmaPeer)
+TEST_F(Fallback, PeerIsInAnotherNetworkNamespace)
 {
 	stage *const steps = stage_new();
 
@@ -259,7 +259,7 @@ TEST_F(Fallback, PeerIsOnAnotherHostThatIsNoRdmaPeer)
 
 	end own = { net_accept(listener), &echoed, &echoed };
 
-	ends_settle_on_kernel(&own, nullptr, "not_rdma_peer");
+	ends_settle_on_kernel(&own, nullptr, "other_namespace");
 	end_close(&own);
 	EXPECT_EQ(child_wait(peer), 0);
 }

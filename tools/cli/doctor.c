@@ -9,6 +9,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "base/netlink.h"
 #include "build-config.h"
 #include "cli.h"
 #include "conformance/pass.h"
@@ -85,18 +86,37 @@ static void check_settings(void)
 		finding(VERDICT_OK, "key", "%s", values->rdma.key_file);
 }
 
-static void check_kernel(void)
+/* Returns whether the kernel has the feature. */
+static bool check_feature(bool is_there, enum reason reason, const char *effect)
 {
+	if (is_there)
+		return true;
+	finding(VERDICT_PROBLEM, "kernel", "%s; so %s", reason_cause(reason), effect);
+	fix("%s", reason_remedy(reason));
+	return false;
+}
+
+struct kernel_verdict {
+	bool serves_tcp, serves_udp, serves_groups; /* on this host */
+};
+
+static struct kernel_verdict check_kernel(void)
+{
+	struct kernel_verdict kernel;
 	struct utsname system;
 
 	uname(&system);
-	if (kernel_counts_tcp_bytes()) {
-		finding(VERDICT_OK, "kernel", "Linux %s", system.release);
-		return;
-	}
-	finding(VERDICT_PROBLEM, "kernel",
-		"Linux %s lacks the TCP byte counts that an upgrade needs", system.release);
-	fix("use Linux 4.19 or later");
+	finding(VERDICT_OK, "kernel", "Linux %s", system.release);
+	kernel.serves_tcp = check_feature(kernel_counts_tcp_bytes(), REASON_NO_TCP_COUNTS,
+					  "TCP takes no fast path");
+	kernel.serves_tcp &= check_feature(!netlink_lacks_diag(IPPROTO_TCP), REASON_NO_TCP_DIAG,
+					   "TCP takes no shared memory");
+	kernel.serves_udp =
+		check_feature(!netlink_lacks_diag(IPPROTO_UDP), REASON_NO_UDP_DIAG,
+			      "UDP takes no shared memory, and receives no unicast over RDMA");
+	kernel.serves_groups = check_feature(kernel_seals_writes(), REASON_NO_WRITE_SEAL,
+					     "multicast takes no shared memory");
+	return kernel;
 }
 
 /* Returns whether the library will act in this process's children. */
@@ -174,12 +194,22 @@ static bool passes_probe(const char *library, const struct probe *probe)
 	return child > 0 && !status;
 }
 
-static void print_summary(bool shm_works, bool rdma_is_ready)
+static const char *describe_host(bool serves_tcp, struct kernel_verdict kernel)
+{
+	if (!serves_tcp)
+		return kernel.serves_tcp || !kernel.serves_udp ? "the kernel"
+							       : "the kernel for TCP";
+	if (!kernel.serves_udp)
+		return "shared memory for TCP, and the kernel for UDP";
+	return kernel.serves_groups ? "shared memory, which needs no RDMA and no set-up"
+				    : "shared memory, but the kernel for multicast";
+}
+
+static void print_summary(const char *this_host, bool rdma_is_ready)
 {
 	const struct config *values = &cli_settings.values;
 
-	printf("\nOn this host:   %s\n",
-	       shm_works ? "shared memory, which needs no RDMA and no set-up" : "the kernel");
+	printf("\nOn this host:   %s\n", this_host);
 	if (rdma_is_ready && values->valid && config_enables_rdma(values))
 		puts("Between hosts:  RDMA; test it with shunt doctor --listen and shunt doctor "
 		     "HOST");
@@ -192,6 +222,7 @@ static int examine(const struct probe *probe)
 {
 	struct message why = { 0 };
 	char *library = library_find(&why);
+	struct kernel_verdict kernel;
 	bool can_test, shm_works, rdma_is_ready;
 
 	if (library) {
@@ -200,13 +231,13 @@ static int examine(const struct probe *probe)
 		finding(VERDICT_PROBLEM, "library", "%s", why.text);
 		fix("run make install, or run the shunt that is in the build folder");
 	}
-	check_kernel();
+	kernel = check_kernel();
 	check_settings();
 	can_test = check_sandbox() && library;
 	rdma_is_ready = doctor_check_rdma();
 	if (!probe->listens && !probe->host) {
-		shm_works = can_test && passes_probe(library, probe);
-		print_summary(shm_works, can_test && rdma_is_ready);
+		shm_works = can_test && kernel.serves_tcp && passes_probe(library, probe);
+		print_summary(describe_host(shm_works, kernel), can_test && rdma_is_ready);
 	} else if (can_test && cli_settings.values.valid) {
 		/* In place of this process, so that a signal meant for it ends the test. */
 		exec_probe(library, probe);
@@ -277,10 +308,10 @@ const struct command doctor_command = {
 		"       shunt doctor [FLAG...] --listen [ADDRESS]   then wait for one test\n"
 		"       shunt doctor [FLAG...] HOST                 then test with that "
 		"listener\n\n"
-		"Checks the library, the settings and key, RDMA devices, ports, addresses, MTU,\n"
-		"permissions and locked memory, and gives the fix for each problem. A test makes\n"
-		"a real connection, waits for its upgrade, and checks 1 MiB in each "
-		"direction.\n\n" SETTINGS_FLAGS_HELP
+		"Checks the library, the kernel, the settings and key, RDMA devices, ports,\n"
+		"addresses, MTU, permissions and locked memory, and gives the fix for each\n"
+		"problem. A test makes a real connection, waits for its upgrade, and checks 1 MiB\n"
+		"in each direction.\n\n" SETTINGS_FLAGS_HELP
 		"  -l, --listen           wait for shunt doctor HOST on another host\n"
 		"  -f, --full             at both ends: go on to a conformance pass over RDMA\n"
 		"  -r, --report FILE      its JSON report (default shunt-doctor-DATE-TIME.json)\n"

@@ -1,5 +1,6 @@
 #include "kernel.h"
 
+#include <errno.h>
 #include <linux/tcp.h>
 #include <netinet/in.h>
 
@@ -14,4 +15,14 @@ bool kernel_counts_tcp_bytes(void)
 
 	sys_close(fd);
 	return !error && size >= offsetof(struct tcp_info, tcpi_dsack_dups);
+}
+
+bool kernel_seals_writes(void)
+{
+	const int fd = sys_memfd_unsealed("shunt-doctor", 0);
+	const int error = fd < 0 ? 0 : sys_fcntl(fd, F_ADD_SEALS, F_SEAL_FUTURE_WRITE);
+
+	if (fd >= 0)
+		sys_close(fd);
+	return error != -EINVAL;
 }

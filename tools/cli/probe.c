@@ -11,6 +11,7 @@
 
 #include "base/clock.h"
 #include "base/endpoint.h"
+#include "base/netlink.h"
 #include "cli.h"
 #include "conformance/pass.h"
 #include "connection.h"
@@ -47,6 +48,7 @@ struct frame {
 struct test {
 	int fd;
 	bool is_server, is_full;
+	bool is_local; /* so that no firewall on the way is to blame */
 	const char *subject;
 	struct frame own, peer;
 	unsigned int blocks;
@@ -137,6 +139,13 @@ static bool both_are_fast(const struct test *test)
 	return test->own.path != PATH_KERNEL && test->own.path == test->peer.path;
 }
 
+static void locate_peer(struct test *test)
+{
+	const struct endpoint peer = connection_end(test->fd, getpeername);
+
+	test->is_local = address_is_local(&peer, 0);
+}
+
 static void lead(struct test *test)
 {
 	uint64_t deadline = clock_now() + UPGRADE_PATIENCE;
@@ -174,19 +183,26 @@ static void follow(struct test *test)
 		recv(test->fd, &end, sizeof(end), 0);
 }
 
-static void report_end(const char *subject, const char *who, const struct frame *frame)
+static void report_end(const struct test *test, const char *who, const struct frame *frame,
+		       const struct frame *other)
 {
 	const enum reason reason = reason_named(frame->reason);
 
 	if (frame->path != PATH_KERNEL)
 		return;
-	finding(VERDICT_PROBLEM, subject, "%s stayed on the kernel: %s (%s)", who, frame->reason,
-		reason_cause(reason));
-	if (reason == REASON_NO_ANSWER || reason == REASON_OFFERED)
-		fix("see the other end's reason; else allow RDMA through firewalls (RoCE v2 is UDP "
-		    "port 4791), and avoid NAT");
-	else if (*reason_remedy(reason))
-		fix("%s", reason_remedy(reason));
+	finding(VERDICT_PROBLEM, test->subject, "%s stayed on the kernel: %s (%s)", who,
+		frame->reason, reason_cause(reason));
+	if (reason != REASON_NO_ANSWER && reason != REASON_OFFERED) {
+		if (*reason_remedy(reason))
+			fix("%s", reason_remedy(reason));
+	} else if (is_refusal(other)) {
+		fix("see the other end's reason");
+	} else if (test->is_local) {
+		fix("let both ends use abstract Unix sockets, which a security module may forbid, "
+		    "and avoid NAT");
+	} else {
+		fix("allow RDMA through firewalls (RoCE v2 is UDP port 4791), and avoid NAT");
+	}
 }
 
 static int report(const struct test *test)
@@ -194,8 +210,8 @@ static int report(const struct test *test)
 	if (test->failure) {
 		finding(VERDICT_PROBLEM, test->subject, "%s", test->failure);
 	} else if (!both_are_fast(test)) {
-		report_end(test->subject, "this end", &test->own);
-		report_end(test->subject, "the peer", &test->peer);
+		report_end(test, "this end", &test->own, &test->peer);
+		report_end(test, "the peer", &test->peer, &test->own);
 	} else if (!blocks_went_fast(test)) {
 		finding(VERDICT_PROBLEM, test->subject,
 			"upgraded to %s, but part of the data went through the kernel",
@@ -249,6 +265,7 @@ static int run_client(const struct probe *probe, const char *subject, const char
 		    "firewalls");
 		return EXIT_PROBLEM;
 	}
+	locate_peer(&test);
 	lead(&test);
 	return conclude(probe, &test, -1);
 }
@@ -263,6 +280,7 @@ static void serve(struct test *test, int listener)
 	}
 	alarm(TEST_SECONDS);
 	connection_be_patient(test->fd);
+	locate_peer(test);
 	follow(test);
 }
 

@@ -517,8 +517,10 @@ static enum reason look_up_unicast(const struct tx_channel_request *request,
 	const int error = owner_find_receiver(&receiver, &flow->local, &flow->remote, interface);
 	enum reason reason;
 
+	if (error && owner_lacks_diag(IPPROTO_UDP))
+		return REASON_NO_UDP_DIAG;
 	if (error)
-		return error == -ENOENT ? REASON_NO_ANSWER : reason_of_shortage(error);
+		return error == -ENOENT ? REASON_NO_RECEIVER : reason_of_shortage(error);
 	lock_take(&reactor_lock);
 	reason = add_tx(request, &receiver, interface, result);
 	lock_drop(&reactor_lock);

@@ -112,9 +112,9 @@ static enum reason offer(struct publisher *publisher, uint32_t size, uint64_t no
 		ownfd_close(&next->copy.fd);
 		if (memory_fd == -EADDRINUSE)
 			return REASON_PORT_SHARED;
-		return memory_fd == -EOPNOTSUPP || memory_fd == -EINVAL
-			       ? REASON_MULTICAST
-			       : reason_of_shortage(memory_fd);
+		if (memory_fd == -EOPNOTSUPP || memory_fd == -EINVAL)
+			return error ? REASON_NO_COPY_MARK : REASON_NO_WRITE_SEAL;
+		return reason_of_shortage(memory_fd);
 	}
 	next->id = ++last_id;
 	next->flags_read_at = 0;

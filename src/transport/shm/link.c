@@ -239,7 +239,7 @@ static void tend(struct link *link, int fd)
 	else if (!link->ended && seen == SHM_ABSENT &&
 		 clock_coarse() - shm->created > GUEST_TIMEOUT &&
 		 atomic_compare_exchange_strong(presence, &seen, SHM_LEFT))
-		end_link(link, REASON_NO_ANSWER);
+		end_link(link, REASON_PEER_SEALED);
 	if (link->ended == REASON_PEER_LEFT)
 		kernel_readable(link, fd);
 	link->awaits_reader =
@@ -346,6 +346,6 @@ struct link *shm_link_create(struct session *session, const struct ring_slot *sl
 	store_relaxed(&header->end[side].cpu, RING_NO_CPU);
 	store_relaxed(&header->end[side].slot, shm->client.slot);
 	if (!atomic_compare_exchange_strong(&header->end[side].presence, &absent, SHM_PRESENT))
-		shm->link.ended = REASON_NO_ANSWER;
+		shm->link.ended = REASON_PEER_SEALED;
 	return &shm->link;
 }

@@ -76,6 +76,8 @@ static enum reason verify(struct shm_offer *offer)
 	/* The name was met in the thread's present namespace. */
 	owner_close();
 	error = owner_find(&handshake->owner, &offer->key.flow);
+	if (error && owner_lacks_diag(IPPROTO_TCP))
+		return REASON_NO_TCP_DIAG;
 	if (error && error != -ENOENT)
 		return reason_of_shortage(error);
 	return !error && owner_is_behind(&handshake->owner, handshake->connection)
