@@ -11,6 +11,7 @@ tests_commands_SOURCES = \
 	tests/cli/lab.cc tests/cli/lab.h \
 	tests/cli/live.cc \
 	tests/cli/manual.cc \
+	tests/cli/remedies.cc \
 	tests/cli/shell.cc tests/cli/shell.h \
 	tests/cli/spikes.cc \
 	tests/preload/linking.cc
