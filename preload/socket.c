@@ -95,7 +95,8 @@ EXPORT int connect(int fd, __CONST_SOCKADDR_ARG address, socklen_t size)
 		KEEPING_ERRNO(tcp_disconnecting(fd));
 	result = REAL(connect)(fd, address, size);
 	if (!disconnects && (!result || errno == EINPROGRESS || errno == EINTR))
-		KEEPING_ERRNO(tcp_connected(fd));
+		KEEPING_ERRNO(
+			tcp_connected(fd, size >= sizeof(struct sockaddr_in) ? target : NULL));
 	if (!result)
 		KEEPING_ERRNO(udp_addressed(fd, target, size));
 	return result;

@@ -26,8 +26,9 @@ shunt_SOURCES = \
 	tools/cli/sampling.h \
 	tools/cli/snapshot.c tools/cli/snapshot.h \
 	tools/cli/stat.c \
-	tools/cli/stat_export.c \
 	tools/cli/stat_history.c \
+	tools/cli/stat_json.c \
+	tools/cli/stat_prometheus.c \
 	tools/cli/stat_table.c \
 	tools/cli/toggle.c
 include tools/cli/bench/Makefile.inc

@@ -537,5 +537,5 @@ void io_finish(struct io_call *call, ssize_t result)
 	thread_leave();
 	if (unlikely(call->transfer.flags & MSG_FASTOPEN) && call->direction == TX &&
 	    (result >= 0 || errno == EINPROGRESS || errno == EINTR))
-		tcp_connected(call->fd);
+		tcp_connected(call->fd, NULL);
 }

@@ -1,5 +1,6 @@
 #include "calls/tcp.h"
 
+#include "base/sys.h"
 #include "process/control_thread.h"
 #include "process/process.h"
 #include "wait/epoll.h"
@@ -12,9 +13,9 @@ static void upkeep_in_place(struct tcp *tcp)
 	this_thread.does_control = false;
 }
 
-static void start(struct tcp *tcp, enum role role)
+static void start(struct tcp *tcp, enum role role, uint16_t port)
 {
-	if (stream_start(&tcp->stream, role))
+	if (stream_start(&tcp->stream, role, port))
 		epoll_review(&tcp->stream.pollable);
 	if (tcp->stream.young_calls)
 		return;
@@ -42,10 +43,21 @@ void tcp_listening(int fd)
 	if (!tcp)
 		return;
 	tcp->listening = true;
+	tcp->listening_port = 0;
 	if (!process_is_sandboxed)
 		stats_publish();
 	control_thread_ensure();
 	tcp_leave(tcp);
+}
+
+static uint16_t port_of(struct tcp *listener, int fd)
+{
+	struct endpoint local;
+
+	if (!load_relaxed(&listener->listening_port) &&
+	    !endpoint_of_socket(&local, fd, SYS_getsockname))
+		listener->listening_port = local.port;
+	return load_relaxed(&listener->listening_port);
 }
 
 void tcp_accepted(int listener_fd, int fd)
@@ -65,19 +77,24 @@ void tcp_accepted(int listener_fd, int fd)
 		stream_hold_for_option(&tcp->stream, SOCKET_OPTION_TIMEOUT);
 	}
 	if (tcp)
-		start(tcp, ROLE_SERVER);
+		start(tcp, ROLE_SERVER, port_of(listener, listener_fd));
 	file_put(&listener->file);
 	tcp_leave(tcp);
 }
 
-void tcp_connected(int fd)
+void tcp_connected(int fd, const struct sockaddr *address)
 {
 	struct tcp *tcp = tcp_enter(fd);
+	uint16_t port = 0;
 
 	if (!tcp)
 		return;
 	tcp->listening = false;
-	start(tcp, ROLE_CLIENT);
+	/* The kernel has read it, and both families have the port in one place. */
+	if (address)
+		memcpy(&port, (const char *)address + offsetof(struct sockaddr_in, sin_port),
+		       sizeof(port));
+	start(tcp, ROLE_CLIENT, port);
 	this_thread.touched_kernel = true;
 	tcp_leave(tcp);
 }

@@ -6,8 +6,8 @@
 void tcp_created(int fd);
 void tcp_listening(int fd);
 void tcp_accepted(int listener, int fd);
-/* connect, or a send with MSG_FASTOPEN, succeeded or is in progress. */
-void tcp_connected(int fd);
+/* connect, or a send with MSG_FASTOPEN, succeeded or is in progress. `address` may be NULL. */
+void tcp_connected(int fd, const struct sockaddr *address);
 /* Before connect with AF_UNSPEC, which resets the connection. */
 void tcp_disconnecting(int fd);
 /* Returns true if the sending side is seen to, and must be left out of the real call. */

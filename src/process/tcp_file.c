@@ -159,7 +159,7 @@ void tcp_adopt(int fd, bool inherited)
 	stream->eligibility.holders.foreign = inherited;
 	stream_unlock(stream);
 	if (state != STATE_LISTEN && state != STATE_CLOSE)
-		stream_start(stream, ROLE_UNKNOWN);
+		stream_start(stream, ROLE_UNKNOWN, 0);
 	reclaim_consider(tcp);
 	file_put(&tcp->file);
 }

@@ -10,6 +10,7 @@ struct tcp {
 	struct file file;
 	struct blocking_cache blocking;
 	bool listening;
+	_Atomic uint16_t listening_port; /* once it has accepted */
 	/* It came from another process, and both its ends have one address. */
 	_Atomic bool may_be_stand_in;
 	uint64_t next_reclaim;

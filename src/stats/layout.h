@@ -15,6 +15,7 @@
 #define STATS_MAX_CHUNKS 1024
 #define STATS_MAX_REASONS 256
 #define STATS_WAIT_LINES 128
+#define STATS_MAX_LABELS 128
 
 /* What the earlier sockets of a slot did in one direction. */
 struct retired_stats {
@@ -31,6 +32,9 @@ struct stats_slot {
 	/* Odd while the slot changes hands. */
 	_Atomic uint32_t sequence;
 	uint32_t index, next_free;
+	/* All of its counts, live and retired, are part of this label's. The first label is none.
+	 */
+	_Atomic uint32_t label;
 	_Atomic uint64_t retired_sockets, retired_upgrades, retired_longest_stall;
 	struct retired_stats retired[2];
 };
@@ -54,6 +58,13 @@ struct stats_header {
 		alignas(CACHE_LINE) _Atomic uint64_t spins;
 		_Atomic uint64_t sleeps;
 	} waits[STATS_WAIT_LINES];
+	/* Odd while a slot changes its label. */
+	alignas(CACHE_LINE) _Atomic uint32_t label_sequence;
+	_Atomic uint32_t last_label;
+	/* In the order of their first use. */
+	struct stats_label labels[STATS_MAX_LABELS];
+	/* What slots had when they left a label, less what they had when they came, modulo 2^64. */
+	struct retired_stats label_offsets[STATS_MAX_LABELS][2];
 };
 
 _Static_assert(sizeof(struct stats_header) <= STATS_HEADER_SIZE, "the header fits");

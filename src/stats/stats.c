@@ -1,6 +1,7 @@
 #include "stats/stats.h"
 
 #include <errno.h>
+#include <string.h>
 
 #include "base/at_fork.h"
 #include "base/clock.h"
@@ -8,7 +9,10 @@
 #include "base/sys.h"
 #include "stats/layout.h"
 
-#define NO_SLOT UINT32_MAX
+/* A free slot keeps its label, which spares readers a retry, until this many are free. */
+#define SPARE_SLOTS 64
+/* For TCP, UDP and groups that come when all others are taken. */
+#define OVERFLOW_LABELS 3
 
 struct socket_stats stats_unlisted;
 
@@ -21,10 +25,13 @@ static struct {
 	struct lock lock;
 	int fd;
 	struct stats_header *_Atomic header;
-	uint32_t slot_count, chunk_count, max_chunks, first_free;
+	uint32_t slot_count, chunk_count, max_chunks, free_count;
+	uint32_t last_label;
+	/* By label: one more than the index of a free slot, or 0. */
+	uint32_t first_free[STATS_MAX_LABELS];
 	/* After a shortage, sockets cost no system call until this time. */
 	uint64_t retry_time;
-} table = { .fd = -1, .first_free = NO_SLOT };
+} table = { .fd = -1 };
 static struct stats_slot *chunks[STATS_MAX_CHUNKS];
 
 /* The file is sparse, so its full size costs nothing; but RLIMIT_FSIZE may not allow it. */
@@ -139,31 +146,132 @@ uint64_t stats_rejected(void)
 	return table.header ? load_relaxed(&table.header->rejected) : 0;
 }
 
-/* Needs the lock. */
-static struct stats_slot *take_slot(void)
+/* Needs the lock and the header, as do the next few. Adds it if it is new. */
+static uint32_t find_label(struct stats_label label)
 {
-	const bool fresh = table.first_free >= table.slot_count;
-	const uint32_t index = fresh ? table.slot_count : table.first_free;
-	struct stats_slot *slot;
+	struct stats_label *labels = table.header->labels;
 
-	if (unlikely(table.fd < 0) && table.header)
-		publish_again();
-	if (index == table.chunk_count * STATS_CHUNK_SLOTS && !grow())
-		return NULL;
-	slot = &chunks[index / STATS_CHUNK_SLOTS][index % STATS_CHUNK_SLOTS];
+	for (;;) {
+		for (uint32_t i = 1; i <= table.last_label; i++)
+			if (!memcmp(&labels[i], &label, sizeof(label)))
+				return i;
+		if (table.last_label + 1 + OVERFLOW_LABELS < STATS_MAX_LABELS ||
+		    (!label.port && label.groups != LABEL_ONE_GROUP))
+			break;
+		label = (struct stats_label){ .protocol = label.protocol,
+					      .groups = label.groups ? LABEL_OTHER_GROUPS
+								     : LABEL_NO_GROUP };
+	}
+	if (table.last_label + 1 == STATS_MAX_LABELS)
+		return 0;
+	labels[++table.last_label] = label;
+	store_release(&table.header->last_label, table.last_label);
+	return table.last_label;
+}
+
+static void shift_count(_Atomic uint64_t *old, _Atomic uint64_t *new,
+			const _Atomic uint64_t *counter)
+{
+	const uint64_t count = load_relaxed(counter);
+
+	stats_add(old, count);
+	stats_add(new, -count);
+}
+
+static void shift_retired(struct retired_stats *old, struct retired_stats *new,
+			  const struct retired_stats *stats)
+{
+	for (enum path path = 0; path < PATH_COUNT; path++) {
+		shift_count(&old->bytes[path], &new->bytes[path], &stats->bytes[path]);
+		shift_count(&old->calls[path], &new->calls[path], &stats->calls[path]);
+	}
+	shift_count(&old->stalls, &new->stalls, &stats->stalls);
+}
+
+static void shift_live(struct retired_stats *old, struct retired_stats *new,
+		       const struct direction_stats *live, enum path fast)
+{
+	shift_count(&old->bytes[PATH_KERNEL], &new->bytes[PATH_KERNEL], &live->kernel_bytes);
+	shift_count(&old->calls[PATH_KERNEL], &new->calls[PATH_KERNEL], &live->kernel_calls);
+	shift_count(&old->bytes[fast], &new->bytes[fast], &live->fast_bytes);
+	shift_count(&old->calls[fast], &new->calls[fast], &live->fast_calls);
+	shift_count(&old->stalls, &new->stalls, &live->stalls);
+}
+
+static uint32_t label_of(const struct stats_slot *slot)
+{
+	return load_relaxed(&slot->label) % STATS_MAX_LABELS;
+}
+
+/* Neither label's sum changes, except that a socket brings its counts to its first. */
+static void move_slot(struct stats_slot *slot, uint32_t label)
+{
+	struct stats_header *header = table.header;
+	const uint32_t sequence = load_relaxed(&header->label_sequence), old = label_of(slot);
+
+	if (old == label)
+		return;
+	store_relaxed(&header->label_sequence, sequence + 1);
+	stats_fence(memory_order_release);
+	for (enum direction direction = RX; direction <= TX; direction++) {
+		struct retired_stats *from = &header->label_offsets[old][direction];
+		struct retired_stats *to = &header->label_offsets[label][direction];
+
+		shift_retired(from, to, &slot->retired[direction]);
+		if (old)
+			shift_live(from, to, &slot->live.direction[direction],
+				   stats_fast_path(&slot->live));
+	}
+	store_relaxed(&slot->label, label);
+	store_release(&header->label_sequence, sequence + 2);
+}
+
+static struct stats_slot *slot_at(uint32_t index)
+{
+	struct stats_slot *slot = &chunks[index / STATS_CHUNK_SLOTS][index % STATS_CHUNK_SLOTS];
+
 	slot->index = index;
-	table.first_free = fresh ? NO_SLOT : slot->next_free;
-	if (fresh)
-		store_release(&table.header->slot_count, ++table.slot_count);
 	return slot;
 }
 
-struct socket_stats *stats_try_open(int fd, int protocol)
+static struct stats_slot *take_free(uint32_t label)
 {
-	struct stats_slot *slot;
+	const uint32_t index = table.first_free[label] - 1;
+	struct stats_slot *slot = index < table.slot_count ? slot_at(index) : NULL;
+
+	table.first_free[label] = slot ? slot->next_free : 0;
+	table.free_count -= slot && table.free_count;
+	return slot;
+}
+
+static struct stats_slot *take_slot(uint32_t label)
+{
+	const bool is_full = table.slot_count == table.chunk_count * STATS_CHUNK_SLOTS;
+	struct stats_slot *slot = take_free(label);
+
+	for (uint32_t i = 0;
+	     !slot && (is_full || table.free_count > SPARE_SLOTS) && i <= table.last_label; i++)
+		slot = take_free(i);
+	if (slot) {
+		move_slot(slot, label);
+	} else if (!is_full || grow()) {
+		slot = slot_at(table.slot_count);
+		store_relaxed(&slot->label, label);
+		store_release(&table.header->slot_count, ++table.slot_count);
+	}
+	return slot;
+}
+
+struct socket_stats *stats_try_open(int fd, int protocol, uint16_t port)
+{
+	const struct stats_label label = { .port = port, .protocol = (uint8_t)protocol };
+	struct stats_slot *slot = NULL;
 
 	lock_take(&table.lock);
-	slot = take_slot();
+	if (unlikely(table.fd < 0) && table.header)
+		publish_again();
+	if (table.header || grow())
+		slot = take_slot(port ? find_label(label) : 0);
 	lock_drop(&table.lock);
 	if (!slot)
 		return &stats_unlisted;
@@ -173,13 +281,22 @@ struct socket_stats *stats_try_open(int fd, int protocol)
 	return &slot->live;
 }
 
-struct socket_stats *stats_open(int fd, int protocol)
+struct socket_stats *stats_open(int fd, int protocol, uint16_t port)
 {
-	struct socket_stats *record = stats_try_open(fd, protocol);
+	struct socket_stats *record = stats_try_open(fd, protocol, port);
 
 	if (unlikely(record == &stats_unlisted) && table.header)
 		table.header->unlisted++;
 	return record;
+}
+
+void stats_relabel(struct socket_stats *record, const struct stats_label *label)
+{
+	if (record == &stats_unlisted)
+		return;
+	lock_take(&table.lock);
+	move_slot(container_of(record, struct stats_slot, live), find_label(*label));
+	lock_drop(&table.lock);
 }
 
 static void move_count(_Atomic uint64_t *total, _Atomic uint64_t *counter)
@@ -238,8 +355,9 @@ void stats_close(struct socket_stats *record)
 	store_release(&slot->sequence, sequence + 2);
 
 	lock_take(&table.lock);
-	slot->next_free = table.first_free;
-	table.first_free = slot->index;
+	slot->next_free = table.first_free[label_of(slot)];
+	table.first_free[label_of(slot)] = slot->index + 1;
+	table.free_count++;
 	lock_drop(&table.lock);
 }
 
@@ -301,6 +419,6 @@ void stats_forget(void)
 		sys_unmap(chunks[--table.chunk_count], STATS_CHUNK_SIZE);
 	if (table.header)
 		sys_unmap(table.header, STATS_HEADER_SIZE);
-	table = (__typeof__(table)){ .fd = -1, .first_free = NO_SLOT };
+	table = (__typeof__(table)){ .fd = -1 };
 }
 AT_FORK(stats_forget);

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "base/direction.h"
+#include "stats/label.h"
 #include "stats/socket_option.h"
 
 /* One direction's counters, on their own cache line since two threads may serve one socket. */
@@ -62,10 +63,15 @@ void stats_publish(void);
 /* Gives up the descriptor by which others find the records, until a later socket gets one. */
 void stats_withdraw(void);
 
-/* A zeroed record with reason YOUNG. Never NULL: when memory is short it is &stats_unlisted. */
-struct socket_stats *stats_open(int fd, int protocol);
+/*
+ * A zeroed record with reason YOUNG. Never NULL: when memory is short it is &stats_unlisted. With a
+ * `port` it is labelled with that, and otherwise not yet.
+ */
+struct socket_stats *stats_open(int fd, int protocol, uint16_t port);
 /* The same for a socket that has gone without so far, and is not to be counted as such again. */
-struct socket_stats *stats_try_open(int fd, int protocol);
+struct socket_stats *stats_try_open(int fd, int protocol, uint16_t port);
+/* Its counts so far stay with the old label, if it had one. */
+void stats_relabel(struct socket_stats *record, const struct stats_label *label);
 /* Adds the record to the process's totals and frees it. */
 void stats_close(struct socket_stats *record);
 /* With that direction's lock. A change enters the history, with its cause if it is to the kernel.

@@ -119,6 +119,8 @@ void stream_set_closed(struct stream *stream, enum direction direction, enum rea
 void stream_set_reason(struct stream *stream, enum reason reason);
 /* With both locks: tries for a record again, after a fork or a shortage. */
 void stream_list_late(struct stream *stream);
+/* With both locks, for one that started with no port. */
+void stream_label_late(struct stream *stream, const struct flow *flow);
 /* Whether a direction may leave the kernel now. Needs its lock. */
 bool stream_may_switch(struct stream *stream, enum direction direction);
 /* Given the kernel's count: whether it has moved only what Shunt knows of. If not, it keeps it. */

@@ -62,11 +62,23 @@ void stream_set_reason(struct stream *stream, enum reason reason)
 
 void stream_list_late(struct stream *stream)
 {
-	stream->stats = stats_try_open(stream_fd(stream), IPPROTO_TCP);
+	stream->stats = stats_try_open(stream_fd(stream), IPPROTO_TCP, stream->port);
 	for (enum direction direction = RX; direction <= TX; direction++)
 		if (stream->side[direction].open)
 			stats_set_path(stream->stats, direction, stream->link->path, REASON_NONE);
 	publish_reason(stream);
+}
+
+void stream_label_late(struct stream *stream, const struct flow *flow)
+{
+	/* Of a socket from another program, the lower port is the likelier to be the server's. */
+	const bool is_server = stream->role == ROLE_UNKNOWN
+				       ? ntohs(flow->local.port) < ntohs(flow->remote.port)
+				       : stream->role == ROLE_SERVER;
+
+	stream->port = is_server ? flow->local.port : flow->remote.port;
+	stats_relabel(stream->stats,
+		      &(struct stats_label){ .port = stream->port, .protocol = IPPROTO_TCP });
 }
 
 static void change_path(struct stream *stream, enum direction direction, bool open,

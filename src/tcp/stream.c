@@ -78,7 +78,7 @@ static void find_kernel_spin(struct stream *stream)
 	stream->policy.kernel_spin = config_policy(IPPROTO_TCP, stream->role, &flow).kernel_spin;
 }
 
-bool stream_start(struct stream *stream, enum role role)
+bool stream_start(struct stream *stream, enum role role, uint16_t port)
 {
 	bool is_news = false;
 
@@ -87,6 +87,7 @@ bool stream_start(struct stream *stream, enum role role)
 		const uint32_t kept = stream->eligibility.kept[RX];
 
 		stream->role = role;
+		stream->port = port;
 		stream->young_calls = youth_calls();
 		stream->hurries_until = config.upgrade.after_calls && !stream->young_calls
 						? clock_coarse() + HURRY
@@ -94,7 +95,7 @@ bool stream_start(struct stream *stream, enum role role)
 		stream->peer_is_remote = false;
 		stream->next_upkeep = stream->next_offer = stream->failed_offers =
 			stream->sends_at_fin = 0;
-		stream->stats = stats_open(stream_fd(stream), IPPROTO_TCP);
+		stream->stats = stats_open(stream_fd(stream), IPPROTO_TCP, port);
 		stream->reason = kept ? blockers_reason(kept) : REASON_YOUNG;
 		if (kept)
 			stream_set_reason(stream, stream->reason);

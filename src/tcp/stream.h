@@ -141,6 +141,7 @@ struct stream {
 	struct eligibility eligibility;
 	_Atomic enum reason reason; /* why it last left or missed a fast path */
 	enum role role;
+	uint16_t port; /* that its record is labelled with, or 0 */
 
 	struct offer *offer;
 	const struct transport *transport; /* of the offer, and then of the link */
@@ -168,8 +169,11 @@ struct stream {
 
 /* Takes both locks, since a stale pointer may be holding one. */
 void stream_init(struct stream *stream, int fd, vet_function vet);
-/* The socket connected, or is about to. Returns whether its epoll sets need a review. */
-bool stream_start(struct stream *stream, enum role role);
+/*
+ * The socket connected, or is about to. `port` is the server's, or 0 if that is not at hand.
+ * Returns whether its epoll sets need a review.
+ */
+bool stream_start(struct stream *stream, enum role role, uint16_t port);
 /* Offers, collects and checks on what is due. Returns whether its epoll sets need a review. */
 bool stream_upkeep(struct stream *stream);
 /* Whether a further upkeep may bring it nearer to a fast path, with no traffic in between. */

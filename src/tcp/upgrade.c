@@ -172,6 +172,8 @@ static enum reason make_offer(struct stream *stream)
 	     state != STATE_CLOSE_WAIT) ||
 	    flow_of_socket(&request.flow, request.fd))
 		return REASON_SHUTDOWN;
+	if (!stream->port)
+		stream_label_late(stream, &request.flow);
 	stream->policy = request.policy = config_policy(IPPROTO_TCP, stream->role, &request.flow);
 	reason = stream->policy.path == ALLOW_KERNEL ? REASON_RULE
 						     : blockers_reason(read_options(stream));

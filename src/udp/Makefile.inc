@@ -10,6 +10,7 @@ libshunt_so_SOURCES += \
 	src/udp/group_joins.c \
 	src/udp/groups.c \
 	src/udp/internal.h \
+	src/udp/label.c \
 	src/udp/life.c \
 	src/udp/local_groups.c \
 	src/udp/lookup.c \

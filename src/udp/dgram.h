@@ -170,6 +170,18 @@ struct dgram_sender {
 	uint32_t kernel_keys, fast_keys; /* how many have been given out */
 };
 
+/* The addresses that a socket has had in one role. See label.c. */
+struct tally {
+	struct endpoint first;
+	bool is_used, has_group, has_other_address, has_other_port;
+};
+
+struct dgram_label {
+	struct tally joined, destinations;
+	_Atomic uint8_t first_use; /* one more than a direction, or 0 */
+	struct stats_label given;  /* to the record */
+};
+
 enum dgram_state {
 	DGRAM_YOUNG, /* too little traffic to have read its options */
 	DGRAM_MATURE,
@@ -200,6 +212,7 @@ struct dgram {
 	struct dgram_receiver receiver;
 	struct eligibility eligibility;
 	struct error_queue errors;
+	struct dgram_label label;
 };
 
 /* With no lock held. */

@@ -31,7 +31,16 @@ bool option_is_membership(int level, int name)
 	return level == SOL_IPV6 && (name == IPV6_JOIN_GROUP || name == IPV6_LEAVE_GROUP);
 }
 
-/* Finds which group and interface an option that succeeded was about. The interface may be 0. */
+static bool option_leaves(int level, int name)
+{
+	return name == MCAST_LEAVE_GROUP ||
+	       name == (level == SOL_IP ? IP_DROP_MEMBERSHIP : IPV6_LEAVE_GROUP);
+}
+
+/*
+ * Finds which group an option that succeeded was about, and the index or the local address of its
+ * interface. Either may be 0.
+ */
 static bool parse(struct membership *named, int level, int name, const void *value, socklen_t size)
 {
 	union {
@@ -39,7 +48,6 @@ static bool parse(struct membership *named, int level, int name, const void *val
 		struct ipv6_mreq ipv6;
 		struct group_req any;
 	} request = { 0 };
-	struct endpoint address = { 0 };
 
 	memcpy(&request, value, min_size(size, sizeof(request)));
 	if (name >= MCAST_JOIN_GROUP) {
@@ -55,11 +63,9 @@ static bool parse(struct membership *named, int level, int name, const void *val
 	}
 	/* Every IPv4 form starts with the group and an interface's address. */
 	endpoint_set_address(&named->group, &request.ipv4.imr_multiaddr, 4);
-	endpoint_set_address(&address, &request.ipv4.imr_address, 4);
+	endpoint_set_address(&named->local, &request.ipv4.imr_address, 4);
 	if (name <= IP_DROP_MEMBERSHIP && size >= sizeof(request.ipv4))
 		named->interface = request.ipv4.imr_ifindex;
-	if (!named->interface)
-		named->interface = interface_of_address(&address);
 	return true;
 }
 
@@ -143,6 +149,8 @@ static bool add_group(struct dgram *dgram, const struct group *group)
 	groups->items[groups->count++] = *group;
 	dgram->receiver.groups = groups;
 	lock_drop(&dgram->sink_lock);
+	/* Another program may have made the join. */
+	label_note_membership(dgram, &group->membership.group, false);
 	if (old && old != groups)
 		sys_unmap(old, groups_size(old->room));
 	return true;
@@ -224,14 +232,19 @@ static void look_into(struct dgram *dgram, struct group *named)
 void groups_note_option(struct dgram *dgram, int level, int name, const void *value, socklen_t size)
 {
 	struct group named = { 0 };
+	struct membership *membership = &named.membership;
 
 	dgram->receiver.local.has_joined = dgram->receiver.local.may_have_joined = true;
-	/* Without a rule a group is looked into only once a sender on this host is heard in it. */
-	if ((!config.rule_count && !dgram->receiver.groups) ||
-	    !parse(&named.membership, level, name, value, size) ||
-	    !endpoint_is_multicast(&named.membership.group))
+	if (!parse(membership, level, name, value, size) ||
+	    !endpoint_is_multicast(&membership->group))
 		return;
-	named.membership.group.port = 0;
+	membership->group.port = 0;
+	label_note_membership(dgram, &membership->group, option_leaves(level, name));
+	/* Without a rule a group is looked into only once a sender on this host is heard in it. */
+	if (!config.rule_count && !dgram->receiver.groups)
+		return;
+	if (!membership->interface)
+		membership->interface = interface_of_address(&membership->local);
 	look_into(dgram, &named);
 }
 

@@ -86,6 +86,11 @@ void dgram_count_kernel(struct dgram *dgram, enum direction direction, unsigned 
 /* With both locks: gets the socket its record, which a shortage may put off. */
 void dgram_list(struct dgram *dgram);
 
+/* label.c. The first needs the send lock, the second the receive lock, and the third both. */
+void label_note_destination(struct dgram *dgram, const struct endpoint *destination);
+void label_note_membership(struct dgram *dgram, const struct endpoint *group, bool has_left);
+void label_review(struct dgram *dgram);
+
 /* sink.c */
 void sink_init(struct dgram *dgram);
 /* With the sink lock: the ring that deliver fills, made if need be. NULL in a shortage. */

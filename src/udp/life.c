@@ -233,6 +233,7 @@ static void review(struct dgram *dgram)
 	rx_channels_review(dgram, now);
 	routes_review(dgram, now);
 	dgram_publish(dgram);
+	label_review(dgram);
 	if (dgram->queue.count || dgram->sender.tx_channel_count)
 		timer_start(&dgram->idle_timer, trim);
 }
@@ -481,6 +482,7 @@ void dgram_close(struct dgram *dgram)
 	dup_filter_free(dgram->receiver.dup_filter);
 	dgram->receiver.dup_filter = NULL;
 	socket_watch_stop(&dgram->watch);
+	label_review(dgram);
 	if (dgram->stats != &stats_unlisted)
 		stats_close(dgram->stats);
 	dgram->stats = &stats_unlisted;
@@ -503,6 +505,7 @@ void dgram_inherit(struct dgram *dgram)
 	}
 	dgram->stats = &stats_unlisted;
 	dgram->listed = false;
+	dgram->label.given = (struct stats_label){ 0 };
 	dgram->idle_timer = (struct timer){ 0 };
 	dgram->watch.active = false;
 	routes_forget(dgram);

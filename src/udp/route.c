@@ -66,6 +66,7 @@ struct route *route_find(struct dgram *dgram, const struct endpoint *destination
 		dgram_set_reason(dgram, REASON_TOO_MANY_PEERS, NULL, NULL);
 		return NULL;
 	}
+	label_note_destination(dgram, destination);
 	/* Only of a connected socket is it known where the datagrams so far went. */
 	*weakest =
 		(struct route){ .flow.remote = *destination,

@@ -174,6 +174,11 @@ void dgram_count_kernel(struct dgram *dgram, enum direction direction, unsigned 
 	struct direction_stats *stats = &dgram->stats->direction[direction];
 	struct dgram_side *side = &dgram->side[direction];
 
+	if (unlikely(!load_relaxed(&dgram->label.first_use)) && calls) {
+		store_relaxed(&dgram->label.first_use, (uint8_t)(1 + direction));
+		if (dgram->listed)
+			dgram_want_upkeep(dgram);
+	}
 	if (likely(dgram->listed)) {
 		stats_add(&stats->kernel_calls, calls);
 		stats_add(&stats->kernel_bytes, size);
@@ -189,7 +194,8 @@ void dgram_count_kernel(struct dgram *dgram, enum direction direction, unsigned 
 
 void dgram_list(struct dgram *dgram)
 {
-	dgram->stats = (dgram->listed ? stats_try_open : stats_open)(dgram_fd(dgram), IPPROTO_UDP);
+	dgram->stats =
+		(dgram->listed ? stats_try_open : stats_open)(dgram_fd(dgram), IPPROTO_UDP, 0);
 	dgram->listed = true;
 	for (enum direction direction = RX; direction <= TX; direction++) {
 		const struct dgram_side *side = &dgram->side[direction];

@@ -1,4 +1,5 @@
-/* What shunt stat has to explain a spike: stalls, and the history of paths. */
+/* What shunt stat has to explain a spike: stalls, the history of paths, and series by port and
+ * group. */
 #include "cli/shell.h"
 
 namespace
@@ -6,6 +7,7 @@ namespace
 
 using Stalls = Network;
 using History = Network;
+using Series = Network;
 
 /* The client waits at `go`, with a small ring to a server that has been stopped. */
 std::string with_stopped_reader(const std::string &patience, const std::string &steps)
@@ -123,6 +125,60 @@ TEST_F(History, BelongsToOneTable)
 	EXPECT_TRUE(has(fails(2, "shunt stat --history --watch"), { "--json always has it" }));
 	EXPECT_TRUE(has(ok("serve; hold -- ping 1 1; shunt stat --history $client"),
 			{ "No open socket has changed its path" }));
+}
+
+/* series PID NAME: that metric's values by port or group, summed over directions and paths. */
+const std::string series =
+	"series() { shunt stat --prometheus --by-port --by-group $1 | tee metrics |\n"
+	"  sed -n \"s/^shunt_$2{pid=[^,]*,program=[^,]*,//p\" | tr -d '\"' |\n"
+	"  sed -E 's/(,direction.*|,path.*)?}//' | awk '{sum[$1] += $2} END {for (name in sum) "
+	"print name, sum[name]}' | sort\n"
+	"  promtool check metrics <metrics; }\n";
+
+TEST_F(Series, CountEveryConnectionUnderItsServersPort)
+{
+	EXPECT_EQ(ok(series + "shunt run talker listen 7000 accept echo close accept echo close "
+			      "listen 7001 accept "
+			      "echo & server=$!\n"
+			      "hold -- ping 1 10 close connect 127.0.0.1 7000 ping 100 10 close "
+			      "connect 127.0.0.1 "
+			      "7001 ping 200 10\n"
+			      "await shows $server '.tx_bytes | add == 2000'; for pid in $client "
+			      "$server; do series $pid port_bytes_total; done\n"
+			      "series $client port_sockets; series $client group_sockets"),
+		  "protocol=tcp,port=7000 2020\nprotocol=tcp,port=7001 4000\n"
+		  "protocol=tcp,port=7000 2020\nprotocol=tcp,port=7001 4000\n"
+		  "protocol=tcp,port=7000 0\nprotocol=tcp,port=7001 1\n");
+}
+
+TEST_F(Series, CountDatagramsUnderTheirGroupAndPort)
+{
+	EXPECT_EQ(
+		ok(series +
+		   "shunt run caster bind 0.0.0.0 5000 join 239.1.1.1 lo touch one receive 30 \\\n"
+		   "  leave 239.1.1.1 lo join 239.1.1.2 lo touch two receive 40 \\\n"
+		   "  join 239.1.1.3 lo touch both receive 50 open bind 127.0.0.1 5001 touch "
+		   "unicast \\\n"
+		   "  receive 60 touch heard await never & member=$!\n"
+		   "shunt run caster await one to 239.1.1.1 5000 via lo send 30 close \\\n"
+		   "  await two to 239.1.1.2 5000 via lo send 40 await both to 239.1.1.3 5000 send "
+		   "50 \\\n"
+		   "  open await unicast to 127.0.0.1 5001 send 60 touch sent await never &\n"
+		   "await test -e heard -a -e sent; series $member group_messages_total\n"
+		   "series $member port_messages_total; series $! port_messages_total\n"
+		   "series $! group_messages_total | cut -d, -f1"),
+		"group=239.1.1.1,port=5000 30\ngroup=239.1.1.2,port=5000 40\ngroup=other,port=5000 "
+		"50\n"
+		"protocol=udp,port=5000 120\nprotocol=udp,port=5001 60\n"
+		"protocol=udp,port=5000 120\nprotocol=udp,port=5001 60\n"
+		"group=239.1.1.1\ngroup=239.1.1.2\ngroup=other\n");
+}
+
+TEST_F(Series, AreOnlyForPrometheusAndOnlyWhenAskedFor)
+{
+	EXPECT_TRUE(lacks(ok("serve; hold -- ping 1 1; shunt stat -P $client"), "shunt_port_"));
+	EXPECT_TRUE(has(fails(2, "shunt stat --by-port"), { "need --prometheus" }));
+	EXPECT_TRUE(has(fails(2, "shunt stat -P --limit 3"), { "--limit needs" }));
 }
 
 } /* namespace */

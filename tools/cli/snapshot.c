@@ -53,11 +53,11 @@ const char *protocol_name(int protocol)
 	return protocol == IPPROTO_UDP ? "udp" : "tcp";
 }
 
-const char *group_format(const struct net_group *group, char text[ENDPOINT_TEXT_SIZE])
+const char *group_format(const struct endpoint *group, char text[ENDPOINT_TEXT_SIZE])
 {
-	const bool ipv4 = endpoint_is_ipv4(&group->address);
+	const bool ipv4 = endpoint_is_ipv4(group);
 
-	return inet_ntop(ipv4 ? AF_INET : AF_INET6, group->address.address + (ipv4 ? 12 : 0), text,
+	return inet_ntop(ipv4 ? AF_INET : AF_INET6, group->address + (ipv4 ? 12 : 0), text,
 			 ENDPOINT_TEXT_SIZE);
 }
 
@@ -69,7 +69,7 @@ bool process_has_udp(const struct process_view *process)
 	return false;
 }
 
-static void counters_add(struct counters *sum, const struct counters *part)
+void counters_add(struct counters *sum, const struct counters *part)
 {
 	for (int direction = RX; direction <= TX; direction++) {
 		for (int path = 0; path < PATH_COUNT; path++) {
@@ -127,12 +127,10 @@ static void read_live(struct socket_view *socket, const struct socket_stats *rec
 	}
 }
 
-static void read_retired(struct counters *counters, const struct stats_slot *slot)
+static void read_retired(struct counters *counters, const struct retired_stats retired[2])
 {
-	counters->upgrades = load_relaxed(&slot->retired_upgrades);
-	counters->longest_stall = load_relaxed(&slot->retired_longest_stall);
 	for (int direction = RX; direction <= TX; direction++) {
-		const struct retired_stats *stats = &slot->retired[direction];
+		const struct retired_stats *stats = &retired[direction];
 
 		for (int path = 0; path < PATH_COUNT; path++) {
 			counters->bytes[direction][path] = load_relaxed(&stats->bytes[path]);
@@ -150,15 +148,20 @@ static void read_slot(struct process_view *process, const struct stats_slot *slo
 {
 	struct socket_view socket;
 	struct counters retired;
+	struct label_view *label;
 	uint64_t closed;
+	size_t number;
 
 	for (int tries = 0;; tries++) {
 		const uint32_t sequence = load_acquire(&slot->sequence);
 
 		socket = (struct socket_view){ .serial = (uint64_t)(index + 1) << 32 | sequence };
-		retired = (struct counters){ 0 };
+		retired = (struct counters){ .upgrades = load_relaxed(&slot->retired_upgrades),
+					     .longest_stall =
+						     load_relaxed(&slot->retired_longest_stall) };
+		number = load_relaxed(&slot->label);
 		read_live(&socket, &slot->live);
-		read_retired(&retired, slot);
+		read_retired(&retired, slot->retired);
 		closed = load_relaxed(&slot->retired_sockets);
 		stats_fence(memory_order_acquire);
 		if ((sequence % 2 == 0 && load_relaxed(&slot->sequence) == sequence) ||
@@ -169,17 +172,67 @@ static void read_slot(struct process_view *process, const struct stats_slot *slo
 	}
 	process->closed += closed;
 	counters_add(&process->totals, &retired);
+	label = number - 1 < process->label_count ? &process->labels[number - 1] : NULL;
+	retired.longest_stall = 0;
+	if (label)
+		counters_add(&label->counters, &retired);
 	/* A free slot's counters may already be those of a socket that opened during the read. */
 	if (!socket.protocol)
 		return;
 	counters_add(&process->totals, &socket.counters);
+	if (label) {
+		counters_add(&label->counters, &socket.counters);
+		label->sockets[socket_path(&socket)]++;
+	}
 	*APPEND(process->sockets, process->socket_count) = socket;
 }
 
-static void read_published(struct process_view *process, const struct published *published)
+static void read_labels(struct process_view *process, const struct stats_header *header)
+{
+	const size_t last = min_size(load_acquire(&header->last_label), STATS_MAX_LABELS - 1);
+
+	for (size_t i = 1; i <= last; i++) {
+		struct label_view *view = APPEND(process->labels, process->label_count);
+
+		view->label = header->labels[i];
+		read_retired(&view->counters, header->label_offsets[i]);
+	}
+}
+
+static void process_free(const struct process_view *process)
+{
+	free(process->sockets);
+	free(process->labels);
+}
+
+/* The labels' sums are right only if no slot has changed its label meanwhile. */
+static void read_slots(struct process_view *process, const struct published *published,
+		       bool with_labels)
 {
 	const struct stats_header *header = published->header;
 	const uint64_t deadline = clock_now() + PATIENCE_FOR_A_PROCESS;
+	const struct process_view start = *process;
+
+	for (;;) {
+		const uint32_t sequence = load_acquire(&header->label_sequence);
+
+		if (with_labels)
+			read_labels(process, header);
+		for (size_t i = 0; i < published->slot_count; i++)
+			read_slot(process, &published->slots[i], i, deadline);
+		stats_fence(memory_order_acquire);
+		if (!with_labels || clock_now() > deadline ||
+		    (sequence % 2 == 0 && load_relaxed(&header->label_sequence) == sequence))
+			return;
+		process_free(process);
+		*process = start;
+	}
+}
+
+static void read_published(struct process_view *process, const struct published *published,
+			   bool with_labels)
+{
+	const struct stats_header *header = published->header;
 
 	process->disabled = load_relaxed(&header->disabled);
 	process->rejected = load_relaxed(&header->rejected);
@@ -191,8 +244,7 @@ static void read_published(struct process_view *process, const struct published 
 		process->totals.spins += load_relaxed(&header->waits[i].spins);
 		process->totals.sleeps += load_relaxed(&header->waits[i].sleeps);
 	}
-	for (size_t i = 0; i < published->slot_count; i++)
-		read_slot(process, &published->slots[i], i, deadline);
+	read_slots(process, published, with_labels);
 }
 
 static int compare_fds(const void *a, const void *b)
@@ -279,7 +331,7 @@ static int add_process(struct snapshot *snapshot, int pid, bool even_if_idle)
 		process->pid = pid;
 		attribute_read(process->name, "/proc/%d/comm", pid);
 		if (published.header)
-			read_published(process, &published);
+			read_published(process, &published, snapshot->has_labels);
 		/* The kernel takes milliseconds to list a namespace's sockets. */
 		process->network = descriptors.socket_count ? network_of(&snapshot->networks, pid)
 							    : &no_network;
@@ -294,11 +346,11 @@ static int add_process(struct snapshot *snapshot, int pid, bool even_if_idle)
 	return error;
 }
 
-void snapshot_take(struct snapshot *snapshot, const int *pids, size_t pid_count)
+void snapshot_take(struct snapshot *snapshot, const int *pids, size_t pid_count, bool with_labels)
 {
 	struct listing all = pid_count ? (struct listing){ 0 } : listing_read("/proc");
 
-	*snapshot = (struct snapshot){ .time = clock_now() };
+	*snapshot = (struct snapshot){ .time = clock_now(), .has_labels = with_labels };
 	if (!pid_count && !all.count)
 		cli_fail(EXIT_PROBLEM, "cannot list processes; is /proc mounted?");
 	for (size_t i = 0; i < pid_count; i++) {
@@ -319,7 +371,7 @@ void snapshot_take(struct snapshot *snapshot, const int *pids, size_t pid_count)
 void snapshot_free(struct snapshot *snapshot)
 {
 	for (size_t i = 0; i < snapshot->process_count; i++)
-		free(snapshot->processes[i].sockets);
+		process_free(&snapshot->processes[i]);
 	free(snapshot->processes);
 	networks_free(&snapshot->networks);
 	*snapshot = (struct snapshot){ 0 };

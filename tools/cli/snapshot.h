@@ -35,6 +35,13 @@ struct socket_view {
 	size_t change_count;
 };
 
+/* All the sockets that have had one label. */
+struct label_view {
+	struct stats_label label;
+	struct counters counters;     /* the longest stall is that of the open ones */
+	uint64_t sockets[PATH_COUNT]; /* the open ones */
+};
+
 struct process_view {
 	int pid;
 	char name[ATTRIBUTE_SIZE];
@@ -44,10 +51,13 @@ struct process_view {
 	size_t socket_count;
 	struct counters totals; /* closed sockets included */
 	uint64_t closed, unlisted, rejected, fallbacks[REASON_COUNT];
+	struct label_view *labels; /* in the order of their first use, if they were asked for */
+	size_t label_count;
 };
 
 struct snapshot {
 	uint64_t time; /* monotonic */
+	bool has_labels;
 	struct process_view *processes;
 	size_t process_count;
 	struct network *networks;
@@ -57,16 +67,17 @@ struct snapshot {
  * Of the given processes, or with none given of all that can be seen. A given one that cannot be
  * read is explained on stderr and left out.
  */
-void snapshot_take(struct snapshot *snapshot, const int *pids, size_t pid_count);
+void snapshot_take(struct snapshot *snapshot, const int *pids, size_t pid_count, bool with_labels);
 void snapshot_free(struct snapshot *snapshot);
 
+void counters_add(struct counters *sum, const struct counters *part);
 /* The fast path if either direction is on it. */
 enum path socket_path(const struct socket_view *socket);
 const char *socket_state(const struct socket_view *socket);
 const char *direction_name(enum direction direction);
 const char *protocol_name(int protocol);
 /* The address without a port. */
-const char *group_format(const struct net_group *group, char text[ENDPOINT_TEXT_SIZE]);
+const char *group_format(const struct endpoint *group, char text[ENDPOINT_TEXT_SIZE]);
 /* Whether the groups of the process's namespace may be its own. */
 bool process_has_udp(const struct process_view *process);
 
@@ -76,4 +87,11 @@ void snapshot_print_table(const struct snapshot *snapshot, const struct snapshot
 /* Each socket's last changes of path, in the order of time. */
 void snapshot_print_history(const struct snapshot *snapshot);
 void snapshot_print_json(const struct snapshot *snapshot);
-void snapshot_print_prometheus(const struct snapshot *snapshot);
+
+/* The series that Prometheus gets beside each process's totals. */
+struct breakdown {
+	bool by_port, by_group;
+	size_t limit; /* of ports, and of groups, for a process. The rest are summed as one */
+};
+
+void snapshot_print_prometheus(const struct snapshot *snapshot, const struct breakdown *breakdown);

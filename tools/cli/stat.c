@@ -14,6 +14,7 @@
 /* Lines of a live view that are left for headings and reasons. */
 #define RESERVED_LINES 12
 #define FEWEST_ROWS 5
+#define DEFAULT_LIMIT 32
 
 bool sampling_wait(struct sampling *sampling)
 {
@@ -50,17 +51,19 @@ static void print_live_view(const struct snapshot *snapshot, const struct snapsh
 		putchar('\n');
 }
 
-/* The processes that were named, less those that have turned out not to be readable. */
+/* What is to be shown. A named process that turns out not to be readable is taken out. */
 struct selection {
 	int *pids;
 	size_t count;
 	bool has_lost;
+	struct breakdown breakdown;
 };
 
 /* Returns false if none of the named processes is left. */
 static bool take_snapshot(struct snapshot *snapshot, struct selection *selection)
 {
-	snapshot_take(snapshot, selection->pids, selection->count);
+	snapshot_take(snapshot, selection->pids, selection->count,
+		      selection->breakdown.by_port || selection->breakdown.by_group);
 	if (!selection->count)
 		return true;
 	selection->has_lost |= snapshot->process_count < selection->count;
@@ -77,7 +80,7 @@ static void sample_sockets(struct sampling *sampling, struct selection *selectio
 
 	if (goes_on && !sampling->repeats) {
 		if (sampling->format == FORMAT_PROMETHEUS)
-			snapshot_print_prometheus(&snapshot);
+			snapshot_print_prometheus(&snapshot, &selection->breakdown);
 		else if (sampling->format == FORMAT_JSON)
 			snapshot_print_json(&snapshot);
 		else
@@ -136,6 +139,29 @@ static void take_flag(struct sampling *sampling, int flag)
 		sampling->count = cli_value(&count, optarg);
 }
 
+static void take_breakdown_flag(struct breakdown *breakdown, int flag)
+{
+	static const struct option_spec limit = { "--limit", OPTION_NUMBER, .min = 1,
+						  .max = STATS_MAX_LABELS };
+
+	breakdown->by_port |= flag == 'p';
+	breakdown->by_group |= flag == 'g';
+	if (flag == 'l')
+		breakdown->limit = cli_value(&limit, optarg);
+}
+
+static void check_breakdown(struct breakdown *breakdown, bool is_possible)
+{
+	const bool is_wanted = breakdown->by_port || breakdown->by_group;
+
+	if (is_wanted && !is_possible)
+		cli_usage_error("--by-port and --by-group need --prometheus, without --fabric");
+	if (breakdown->limit && !is_wanted)
+		cli_usage_error("--limit needs --by-port or --by-group");
+	if (!breakdown->limit)
+		breakdown->limit = DEFAULT_LIMIT;
+}
+
 static int stat_main(int argc, char **argv)
 {
 	static const struct option flags[] = { { "watch", no_argument, NULL, 'w' },
@@ -143,6 +169,9 @@ static int stat_main(int argc, char **argv)
 					       { "count", required_argument, NULL, 'n' },
 					       { "json", no_argument, NULL, 'j' },
 					       { "prometheus", no_argument, NULL, 'P' },
+					       { "by-port", no_argument, NULL, 'p' },
+					       { "by-group", no_argument, NULL, 'g' },
+					       { "limit", required_argument, NULL, 'l' },
 					       { "history", no_argument, NULL, 'H' },
 					       { "fabric", no_argument, NULL, 'f' },
 					       { "reasons", no_argument, NULL, 'r' },
@@ -160,6 +189,8 @@ static int stat_main(int argc, char **argv)
 			fabric = true;
 		else if (flag == 'H')
 			sampling.shows_history = true;
+		else if (flag == 'p' || flag == 'g' || flag == 'l')
+			take_breakdown_flag(&selection.breakdown, flag);
 		else
 			take_flag(&sampling, flag);
 	}
@@ -168,6 +199,7 @@ static int stat_main(int argc, char **argv)
 	if (sampling.shows_history && sampling.format != FORMAT_JSON &&
 	    (sampling.repeats || sampling.format == FORMAT_PROMETHEUS || fabric))
 		cli_usage_error("--history belongs to one table of sockets; --json always has it");
+	check_breakdown(&selection.breakdown, sampling.format == FORMAT_PROMETHEUS && !fabric);
 	if (fabric && optind < argc)
 		cli_usage_error("--fabric shows devices, so it takes no PID");
 	if (fabric)
@@ -201,6 +233,9 @@ const struct command stat_command = {
 		"reason\n"
 		"  -j, --json            one line of JSON for each sample\n"
 		"  -P, --prometheus      each process's totals, in Prometheus's text format\n"
+		"  -p, --by-port         with --prometheus: add series for each server's port\n"
+		"  -g, --by-group        the same for each multicast group\n"
+		"  -l, --limit N         ports, and groups, that a process names (default 32)\n"
 		"  -f, --fabric          the RDMA devices' counters, in place of sockets\n"
 		"  -r, --reasons         list every reason that Shunt can give\n\n"
 		"The exit status is 1 if there is no device for --fabric, or if a given process\n"

@@ -233,7 +233,7 @@ static void print_groups(const struct snapshot *snapshot)
 				    process_has_udp(&snapshot->processes[i]);
 		for (size_t i = 0; relevant && i < network->group_count; i++) {
 			table_add(&table, COLOUR_NONE, "%s",
-				  group_format(&network->groups[i], text));
+				  group_format(&network->groups[i].address, text));
 			table_add(&table, COLOUR_NONE, "%s", network->groups[i].interface);
 			table_add(&table, COLOUR_NONE, "%u", network->groups[i].members);
 		}
