@@ -94,8 +94,8 @@ TEST_F(Silence, OfAPeerThatClosesInTheHandshakeIsNoFallback)
 TEST_F(Silence, OfAnIdleConnectionIsNoFallback)
 {
 	EXPECT_EQ(
-		ok("serve -s upgrade.after_calls=14\n"
-		   "replace=yes talk -- ping 5 1 await go chatter never & await_reason $! offered\n"
+		ok("serve -s upgrade.after_calls=24\n"
+		   "replace=yes talk -- ping 8 1 await go chatter never & await_reason $! offered\n"
 		   "sleep 1.1; touch go; await_fast $!; query $! .fallbacks; stop $!"),
 		"{}\n");
 }

@@ -1,7 +1,8 @@
 # shellcheck shell=bash
 # What every script of the command tests starts with. The case's watchdog bounds each wait.
 set -e -o pipefail
-trap '{ kill -KILL $(jobs -p) && wait; } 2>/dev/null || true' EXIT
+# The youngest first, so that no client fails its case for a server that has gone.
+trap '{ kill -KILL $(jobs -p | tac) && wait; } 2>/dev/null || true' EXIT
 
 # await COMMAND...: repeats it until it succeeds.
 await() {
