@@ -125,6 +125,7 @@ void stream_disconnect(struct stream *stream)
 		side->earlier_bytes = side->position = side->last_active = 0;
 		side->stall = (struct stall){ 0 };
 	}
+	stream->stall_timing.began = 0;
 	stream->reset_owed = stream->stamps.has_base = false;
 	stream->stamps.caught_up_at = 0;
 	stream->eligibility.barred = 0;

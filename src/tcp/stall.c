@@ -97,12 +97,12 @@ static void start_run(struct stream *stream)
 /* However often the writer looks, it is one stall until a byte has moved. Returns the next look. */
 static uint64_t hold_back(struct stream *stream, uint64_t now, uint64_t deadline)
 {
-	struct stream_side *side = &stream->side[TX];
-	struct stall *stall = &side->stall;
+	const struct stream_side *side = &stream->side[TX];
+	struct stall_timing *stall = &stream->stall_timing;
 
-	if (!stall->began || stall->held_position != side->position) {
+	if (!stall->began || stall->position != side->position) {
 		stall->began = now;
-		stall->held_position = side->position;
+		stall->position = side->position;
 		stats_add(&stream->stats->direction[TX].stalls, 1);
 	}
 	stats_time_stall(stream->stats, now - stall->began);
@@ -112,11 +112,11 @@ static uint64_t hold_back(struct stream *stream, uint64_t now, uint64_t deadline
 
 void stall_end(struct stream *stream, bool has_waited)
 {
-	struct stream_side *side = &stream->side[TX];
-	struct stall *stall = &side->stall;
+	const struct stream_side *side = &stream->side[TX];
+	struct stall_timing *stall = &stream->stall_timing;
 
 	/* A writer that comes later than it was told to has been busy elsewhere. */
-	if (stall->began && stall->held_position == side->position)
+	if (stall->began && stall->position == side->position)
 		stats_time_stall(stream->stats,
 				 min_u64(clock_now(), has_waited ? FOREVER : stall->next_look) -
 					 stall->began);

@@ -34,10 +34,13 @@ struct stall {
 	uint64_t mark, since; /* how far the reader had got, and when; 0 with nothing to read */
 	uint64_t last_full, full_position, run_start;
 	uint64_t kernel_full_at; /* how much the kernel had taken when it last had no room */
-	/* When the ring began to hold the writer back, or 0; where; and when it is to look again.
-	 */
-	uint64_t began, held_position, next_look;
 	uint64_t saturating_run; /* after so many bytes the kernel's buffers would be full too */
+};
+
+/* The stall that is being timed. It needs the send lock. */
+struct stall_timing {
+	uint64_t began; /* or 0 */
+	uint64_t position, next_look;
 };
 
 /* See stamps.c. */
@@ -152,6 +155,7 @@ struct stream {
 	bool peer_is_remote, only_looked; /* the second as in the last offer_request */
 	uint64_t last_upkeep, last_progress, last_kernel_look;
 	struct timer idle_timer;
+	struct stall_timing stall_timing;
 
 	/* Stands in for a link that is gone while bytes are left in its ring. */
 	struct link remnant;

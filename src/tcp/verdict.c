@@ -66,13 +66,15 @@ static enum reason judge_silence(struct stream *stream, enum reason reason, uint
 		return stream->reason;
 	if (peer_has_closed(stream))
 		return REASON_PEER_LEFT;
-	if (reason != REASON_NO_ANSWER || stream->failed_offers > 1)
+	if (reason != REASON_NO_ANSWER || stream->only_looked)
 		return reason;
-	/* The second offer, which follows at once, has the last word. */
 	if (now - stream->offered_at < SHORTEST_SILENCE)
 		return REASON_PEER_LEFT;
-	return calls_of(stream) - stream->calls_at_offer < CALLS_TO_ANSWER ? REASON_OFFERED
-									   : reason;
+	/* The second offer, which follows at once, has the last word. */
+	return stream->failed_offers == 1 &&
+			       calls_of(stream) - stream->calls_at_offer < CALLS_TO_ANSWER
+		       ? REASON_OFFERED
+		       : reason;
 }
 
 enum reason verdict_on_offer(struct stream *stream, enum reason reason, uint64_t now)
