@@ -163,7 +163,7 @@ std::string script_for(const Remedy &remedy)
 {
 	return std::string(". \"$SOURCE/tests/cli/remedies.sh\"\n") + remedy.provocation +
 	       "\nawait gives " + remedy.reason + "\necho provoked\n" + remedy.cure +
-	       "\nawait_fast ${pids[-1]}; echo cured; restart";
+	       "\nawait_fast ${pids[-1]}; echo cured";
 }
 
 class OnOneHost : public Network, public testing::WithParamInterface<Remedy>
@@ -211,8 +211,9 @@ private:
 const bool are_registered = []() noexcept {
 	for (const Remedy &remedy : on_rdma)
 		testing::RegisterTest("Lab", (std::string("Remedy_") + remedy.reason).c_str(),
-				      nullptr, nullptr, __FILE__, __LINE__,
-				      [&remedy]() -> Lab * { return new OnRdma(remedy); });
+				      nullptr, nullptr, __FILE__, __LINE__, [&remedy]() -> Lab * {
+					      return new (std::nothrow) OnRdma(remedy);
+				      });
 	return true;
 }();
 

@@ -8,7 +8,7 @@ pids=()
 tidy() {
 	true
 }
-trap 'set +e; restart keep; stop $(jobs -p); tidy' EXIT
+trap 'set +e; stop_watched; stop $(jobs -p); tidy' EXIT
 
 # start COMMAND...: runs it in the background, as one of those that are watched.
 start() {
@@ -16,13 +16,17 @@ start() {
 	pids+=($!)
 }
 
-# restart [keep]: ends those, the youngest first so that no client sees its server go, and their log.
-restart() {
+# Ends those, the youngest first, so that no client sees its server go.
+stop_watched() {
 	while ((${#pids[@]})); do
 		stop "${pids[-1]}"
 		unset 'pids[-1]'
 	done
-	[[ $1 ]] || : >log
+}
+
+restart() {
+	stop_watched
+	: >log
 }
 
 # pair PREFIX [CLIENT_PREFIX [STEP...]]: a busy connection on this host. A prefix is a command line.

@@ -199,21 +199,21 @@ static void read_labels(struct process_view *process, const struct stats_header 
 	}
 }
 
-static void process_free(const struct process_view *process)
+static void process_free(struct process_view *process)
 {
 	free(process->sockets);
 	free(process->labels);
+	*process = (struct process_view){ 0 };
 }
 
-/* The labels' sums are right only if no slot has changed its label meanwhile. */
+/* Into an empty view, which starts again if a slot changes its label meanwhile. */
 static void read_slots(struct process_view *process, const struct published *published,
 		       bool with_labels)
 {
 	const struct stats_header *header = published->header;
 	const uint64_t deadline = clock_now() + PATIENCE_FOR_A_PROCESS;
-	const struct process_view start = *process;
 
-	for (;;) {
+	for (;; process_free(process)) {
 		const uint32_t sequence = load_acquire(&header->label_sequence);
 
 		if (with_labels)
@@ -224,8 +224,6 @@ static void read_slots(struct process_view *process, const struct published *pub
 		if (!with_labels || clock_now() > deadline ||
 		    (sequence % 2 == 0 && load_relaxed(&header->label_sequence) == sequence))
 			return;
-		process_free(process);
-		*process = start;
 	}
 }
 
@@ -234,6 +232,7 @@ static void read_published(struct process_view *process, const struct published 
 {
 	const struct stats_header *header = published->header;
 
+	read_slots(process, published, with_labels);
 	process->disabled = load_relaxed(&header->disabled);
 	process->rejected = load_relaxed(&header->rejected);
 	process->unlisted = load_relaxed(&header->unlisted);
@@ -244,7 +243,6 @@ static void read_published(struct process_view *process, const struct published 
 		process->totals.spins += load_relaxed(&header->waits[i].spins);
 		process->totals.sleeps += load_relaxed(&header->waits[i].sleeps);
 	}
-	read_slots(process, published, with_labels);
 }
 
 static int compare_fds(const void *a, const void *b)
@@ -328,10 +326,10 @@ static int add_process(struct snapshot *snapshot, int pid, bool even_if_idle)
 	if (!error) {
 		struct process_view *process = APPEND(snapshot->processes, snapshot->process_count);
 
-		process->pid = pid;
-		attribute_read(process->name, "/proc/%d/comm", pid);
 		if (published.header)
 			read_published(process, &published, snapshot->has_labels);
+		process->pid = pid;
+		attribute_read(process->name, "/proc/%d/comm", pid);
 		/* The kernel takes milliseconds to list a namespace's sockets. */
 		process->network = descriptors.socket_count ? network_of(&snapshot->networks, pid)
 							    : &no_network;
