@@ -235,6 +235,13 @@ TEST_F(Members, NorAreSendersThatNoRuleWouldHelp)
 	   set(SOL_SOCKET, SO_BROADCAST, 1) + "cast never & await_reason $! broadcast");
 }
 
+TEST_F(Members, NorIsASenderThatCannotMarkItsCopies)
+{
+	net_add_interface();
+	ok("ip link set lo down; shunt run caster bind 0.0.0.0 5000 join 239.1.1.1 side0 hear &\n"
+	   "shunt run caster to 239.1.1.1 5000 cast never & await_reason $! no_copy_mark");
+}
+
 TEST_F(Members, AReceiverIsFastOnlyWhileItsDatagramsAre)
 {
 	EXPECT_EQ(ok("shunt run caster bind 0.0.0.0 5000 join 239.1.1.1 lo hear & member=$!\n"
@@ -268,6 +275,24 @@ TEST_F(Lab, AMemberThatHasJoinedIsOnTheKernelWhileItsDatagramsAre)
 				     "query $member .fallbacks.multicast") +
 		     "; wait $!"),
 		  "kernel\nnull\n");
+}
+
+TEST_F(Lab, AMemberSaysWhenTheKernelsCopiesComeFirst)
+{
+	const std::string run = "shunt run -c x.conf caster ";
+
+	write("x.conf", "rdma = { peers = \"192.0.2.0/24\"; timeout = \"5s\"; };\n"
+			"rules = ({ address = \"239.1.0.0/16\"; path = \"rdma\"; });");
+	ok(in("b", "trap 'tc qdisc delete dev eth0 root' EXIT\n"
+		   "tc qdisc add dev eth0 root handle 1: prio\n"
+		   "tc qdisc add dev eth0 parent 1:3 netem delay 150ms\n"
+		   "tc filter add dev eth0 parent 1: u32 match ip dport 4791 0xffff flowid 1:3\n" +
+			   run + "to 239.1.1.1 5000 via eth0 cast over") +
+	   " &\n" +
+	   in("a", "trap 'touch over; stop $member' EXIT\n" + run +
+			   "bind 239.1.1.1 5000 join 239.1.1.1 eth0 hear & member=$!\n"
+			   "await_reason $member mirror_first") +
+	   "; wait $!");
 }
 
 TEST_F(Features, DoctorNamesEachThatTheKernelLacks)

@@ -1,6 +1,6 @@
 /* What shunt stat has to explain a spike: stalls, the history of paths, and series by port and
  * group. */
-#include "cli/shell.h"
+#include "cli/lab.h"
 
 namespace
 {
@@ -125,6 +125,34 @@ TEST_F(History, BelongsToOneTable)
 	EXPECT_TRUE(has(fails(2, "shunt stat --history --watch"), { "--json always has it" }));
 	EXPECT_TRUE(has(ok("serve; hold -- ping 1 1; shunt stat --history $client"),
 			{ "No open socket has changed its path" }));
+}
+
+TEST_F(Lab, TheHistoryNamesALinkThatFailed)
+{
+	const std::string run = "shunt run -s rdma.peers=192.0.2.0/24 -s rdma.timeout=";
+
+	EXPECT_EQ(ok(in("b", run + "1min talker listen 7000 accept echo") + " &\n" +
+		     in("a", "trap 'nft delete table inet loss; stop $!' EXIT\n" + run +
+				     "2s talker connect 192.0.2.2 7000 until rdma touch fast "
+				     "chatter never &\n"
+				     "await test -e fast; nft 'table inet loss { chain in { type "
+				     "filter hook input "
+				     "priority 0; udp dport 4791 drop; }; }'\n"
+				     "await shows $! '.path == \"kernel\"'; connection $! "
+				     "'.history[-2:] | map(.reason)'") +
+		     "; wait $!"),
+		  "[\"link_failed\",\"link_failed\"]\n");
+}
+
+TEST_F(Lab, ASenderOfDatagramsStallsOnRdmaToo)
+{
+	const std::string run = "shunt run -s rdma.peers=192.0.2.0/24 caster ";
+
+	ok(in("b", run + "bind 0.0.0.0 5000 receive 3000 touch idle await over") + " &\n" +
+	   in("a", "trap 'touch over; stop $!' EXIT\n" + run +
+			   "to 192.0.2.2 5000 cast idle burst 500 cast over &\n"
+			   "await shows $! '.stalls > 0 and .longest_stall_ns > 0'") +
+	   "; wait $!");
 }
 
 /* series PID NAME: that metric's values by port or group, summed over directions and paths. */
