@@ -241,7 +241,7 @@ static void *change_labels(void *stop)
 {
 	struct socket_stats *record = send_to_port(1, 0);
 
-	for (uint16_t port = 1; !load_relaxed((_Atomic bool *)stop); port = 3 - port) {
+	for (uint16_t port = 1; !load_relaxed((_Atomic bool *)stop); port ^= 3) {
 		stats_relabel(record, &(struct stats_label){ .port = htons(port),
 							     .protocol = IPPROTO_TCP });
 		stats_add(&record->direction[TX].kernel_bytes, 1);
