@@ -196,7 +196,7 @@ public:
 				"rules = ({ address = [\"239.1.0.0/16\", \"ff15::/16\"]; path = "
 				"\"rdma\"; });");
 		const Output output =
-			run("shunt keygen one; shunt keygen two\n" +
+			run("{ shunt keygen one; shunt keygen two; } >/dev/null\n" +
 			    in("b", start + remedy.peer + "\nawait test -e over") + " &\n" +
 			    in("a", start + script_for(remedy)) + " || true; touch over; wait $!");
 
