@@ -95,10 +95,9 @@ const Remedy on_rdma[] = {
 	{ "other_device", "dial 7000 $run -s rdma.device=rxe9",
 	  "dial 7001 $run -s rdma.device=rxe0", two_servers },
 	{ "no_route",
-	  "ip link add spare0 up type veth peer name spare1; ip link set spare1 up\n"
-	  "tidy() { ip link delete spare0; }; ip route add 192.0.2.2/32 dev spare0\n"
-	  "start $run caster bind 192.0.2.1 0 to 192.0.2.2 5000 cast never",
-	  "ip route get 192.0.2.2 | grep -q spare0; ip route delete 192.0.2.2/32",
+	  "rule='to 192.0.2.2 oif eth0 unreachable'; tidy() { ip rule delete $rule; }\n"
+	  "ip rule add $rule; start $run caster to 192.0.2.2 5000 cast never",
+	  "if ip route get 192.0.2.2 oif eth0; then exit 1; fi; tidy",
 	  "$run caster bind 0.0.0.0 5000 hear &" },
 	{ "no_thread", "dial 7000 prlimit --nproc=1 $nobody $run",
 	  "dial 7001 prlimit --nproc=64 $nobody $run", two_servers },
@@ -114,7 +113,7 @@ const Remedy on_rdma[] = {
 	{ "peer_shortage",
 	  "export SHUNT_PATH=rdma SHUNT_RING_SIZE=1M; host=192.0.2.1\n"
 	  "pair \"prlimit --memlock=1000000 $nobody $run\" \"$run\"",
-	  "await_reason ${pids[0]} no_locked_memory; pair \"prlimit --memlock=8000000 $nobody "
+	  "await gives no_locked_memory; pair \"prlimit --memlock=8000000 $nobody "
 	  "$run\" \"$run\"" },
 	{ "key_mismatch", "dial 7000 $run -s rdma.key_file=two",
 	  "dial 7001 $run -s rdma.key_file=one",
