@@ -191,7 +191,9 @@ public:
 		const std::string start = "run='shunt run -c x.conf' nobody='setpriv --reuid 65534 "
 					  "--regid 65534 --clear-groups'\n";
 
-		write("x.conf", "rdma = { peers = \"192.0.2.0/24\"; timeout = \"5s\"; };\n"
+		/* A spin would starve the commands that watch it, on a guest's one CPU. */
+		write("x.conf", "spin = 0; "
+				"rdma = { peers = \"192.0.2.0/24\"; timeout = \"5s\"; };\n"
 				"rules = ({ address = [\"239.1.0.0/16\", \"ff15::/16\"]; path = "
 				"\"rdma\"; });");
 		const Output output =
