@@ -95,7 +95,8 @@ EXPORT int connect(int fd, __CONST_SOCKADDR_ARG address, socklen_t size)
 		KEEPING_ERRNO(tcp_disconnecting(fd));
 	result = REAL(connect)(fd, address, size);
 	if (!disconnects && (!result || errno == EINPROGRESS || errno == EINTR))
-		KEEPING_ERRNO(tcp_connected(fd));
+		KEEPING_ERRNO(
+			tcp_connected(fd, size >= sizeof(struct sockaddr_in) ? target : NULL));
 	if (!result)
 		KEEPING_ERRNO(udp_addressed(fd, target, size));
 	return result;
@@ -170,8 +171,8 @@ EXPORT int getsockopt(int fd, int level, int name, void *value, socklen_t *size)
 /* SIGIO comes only from the kernel's queues. */
 static void use_signal_driven_io(int fd)
 {
-	KEEPING_ERRNO(tcp_hold(fd, BOTH_DIRECTIONS, BLOCKER_SOCKET_OPTION, FOREVER));
-	KEEPING_ERRNO(udp_hold(fd, POLLIN, BLOCKER_SOCKET_OPTION));
+	KEEPING_ERRNO(tcp_hold_for_option(fd, SOCKET_OPTION_ASYNC));
+	KEEPING_ERRNO(udp_hold_for_option(fd, POLLIN, SOCKET_OPTION_ASYNC));
 }
 
 static int real_fcntl(int fd, int command, int argument)

@@ -1,5 +1,6 @@
 #include "calls/tcp.h"
 
+#include "base/sys.h"
 #include "process/control_thread.h"
 #include "process/process.h"
 #include "wait/epoll.h"
@@ -12,9 +13,9 @@ static void upkeep_in_place(struct tcp *tcp)
 	this_thread.does_control = false;
 }
 
-static void start(struct tcp *tcp, enum role role)
+static void start(struct tcp *tcp, enum role role, uint16_t port)
 {
-	if (stream_start(&tcp->stream, role))
+	if (stream_start(&tcp->stream, role, port))
 		epoll_review(&tcp->stream.pollable);
 	if (tcp->stream.young_calls)
 		return;
@@ -42,10 +43,21 @@ void tcp_listening(int fd)
 	if (!tcp)
 		return;
 	tcp->listening = true;
+	tcp->listening_port = 0;
 	if (!process_is_sandboxed)
 		stats_publish();
 	control_thread_ensure();
 	tcp_leave(tcp);
+}
+
+static uint16_t port_of(struct tcp *listener, int fd)
+{
+	struct endpoint local;
+
+	if (!load_relaxed(&listener->listening_port) &&
+	    !endpoint_of_socket(&local, fd, SYS_getsockname))
+		listener->listening_port = local.port;
+	return load_relaxed(&listener->listening_port);
 }
 
 void tcp_accepted(int listener_fd, int fd)
@@ -57,27 +69,32 @@ void tcp_accepted(int listener_fd, int fd)
 	tcp = tcp_create(fd);
 	/* A connection gets its listener's options. */
 	if (tcp && listener->stream.eligibility.kept[RX] & BLOCKER_SOCKET_OPTION)
-		stream_hold(&tcp->stream, BOTH_DIRECTIONS, BLOCKER_SOCKET_OPTION, FOREVER);
+		stream_hold_for_option(&tcp->stream, listener->stream.eligibility.option);
 	if (tcp && listener->stream.chose_send_buffer)
 		stream_limit_backlog(&tcp->stream, true);
 	if (tcp && blocking_had_negative(&listener->blocking, listener_fd)) {
 		blocking_note_unknown(fd);
-		stream_hold(&tcp->stream, BOTH_DIRECTIONS, BLOCKER_SOCKET_OPTION, FOREVER);
+		stream_hold_for_option(&tcp->stream, SOCKET_OPTION_TIMEOUT);
 	}
 	if (tcp)
-		start(tcp, ROLE_SERVER);
+		start(tcp, ROLE_SERVER, port_of(listener, listener_fd));
 	file_put(&listener->file);
 	tcp_leave(tcp);
 }
 
-void tcp_connected(int fd)
+void tcp_connected(int fd, const struct sockaddr *address)
 {
 	struct tcp *tcp = tcp_enter(fd);
+	uint16_t port = 0;
 
 	if (!tcp)
 		return;
 	tcp->listening = false;
-	start(tcp, ROLE_CLIENT);
+	/* The kernel has read it, and both families have the port in one place. */
+	if (address)
+		memcpy(&port, (const char *)address + offsetof(struct sockaddr_in, sin_port),
+		       sizeof(port));
+	start(tcp, ROLE_CLIENT, port);
 	this_thread.touched_kernel = true;
 	tcp_leave(tcp);
 }
@@ -100,11 +117,21 @@ bool tcp_hold(int fd, uint32_t directions, enum blocker blocker, uint64_t durati
 	if (!tcp)
 		return false;
 	stream_hold(&tcp->stream, directions, blocker, duration);
-	/* Only the real calls give control messages, so they take over at once. */
-	if (blocker == BLOCKER_SOCKET_OPTION && tcp->stream.pollable.managed)
-		tcp_upkeep(tcp);
 	tcp_leave(tcp);
 	return true;
+}
+
+void tcp_hold_for_option(int fd, uint32_t option)
+{
+	struct tcp *tcp = tcp_enter(fd);
+
+	if (!tcp)
+		return;
+	stream_hold_for_option(&tcp->stream, option);
+	/* Only the real calls give control messages, so they take over at once. */
+	if (tcp->stream.pollable.managed)
+		tcp_upkeep(tcp);
+	tcp_leave(tcp);
 }
 
 void tcp_expect_reports(int fd)

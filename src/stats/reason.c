@@ -47,12 +47,14 @@ bool reason_is_fallback(enum reason reason)
 	case REASON_YOUNG:
 	case REASON_OFFERED:
 	case REASON_SWITCHING:
+	case REASON_RESIZING:
 	case REASON_UNKNOWN_WAIT:
 	case REASON_NOT_ESTABLISHED:
 	case REASON_SHUTDOWN:
 	case REASON_PEER_LEFT:
 	case REASON_PEER_SEALED:
 	case REASON_REQUESTED:
+	case REASON_MIRROR_FIRST:
 		return false;
 	default:
 		return reason < REASON_COUNT;

@@ -114,17 +114,22 @@ bool stream_review_polling(struct stream *stream);
 
 /* status.c */
 void stream_set_open(struct stream *stream, enum direction direction, bool open);
+/* As with `open` false, where this end may know why. If not, `cause` is REASON_NONE. */
+void stream_set_closed(struct stream *stream, enum direction direction, enum reason cause);
 void stream_set_reason(struct stream *stream, enum reason reason);
 /* With both locks: tries for a record again, after a fork or a shortage. */
 void stream_list_late(struct stream *stream);
+/* With both locks, for one that started with no port. */
+void stream_label_late(struct stream *stream, const struct flow *flow);
 /* Whether a direction may leave the kernel now. Needs its lock. */
 bool stream_may_switch(struct stream *stream, enum direction direction);
 /* Given the kernel's count: whether it has moved only what Shunt knows of. If not, it keeps it. */
 bool stream_saw_every_byte(struct stream *stream, enum direction direction, uint64_t position);
 
 /* seal.c, with that direction's lock. */
-void stream_seal_rx(struct stream *stream);
-void stream_seal_tx(struct stream *stream);
+/* `cause` is for the history, as in stream_set_closed(). */
+void stream_seal_rx(struct stream *stream, enum reason cause);
+void stream_seal_tx(struct stream *stream, enum reason cause);
 /* The kernel socket has something although the ring was to come first. */
 void stream_yield_rx(struct stream *stream);
 /* Returns -EAGAIN while earlier bytes must still reach the kernel socket. */
@@ -173,6 +178,8 @@ bool stall_is_saturated(const struct stream *stream);
 /* On a ring without room: returns when to look again, or 0 after sealing it. */
 uint64_t stall_check(struct stream *stream);
 void stall_hand_over(struct stream *stream);
+/* The writer may go on. `has_waited` if it is known to have done nothing else meanwhile. */
+void stall_end(struct stream *stream, bool has_waited);
 
 /* The kernel would take megabytes meanwhile, which would then stand before the new ring. */
 static inline bool tx_is_growing(const struct stream *stream)
@@ -205,6 +212,11 @@ void stream_tap_close(struct stream *stream, bool is_last_holder);
 
 /* trim.c, with both locks and a link. */
 void stream_watch_idleness(struct stream *stream);
+
+/* verdict.c, with both locks. */
+void verdict_note_offer(struct stream *stream, uint64_t now);
+/* The reason to report for an offer that has failed for this one. */
+enum reason verdict_on_offer(struct stream *stream, enum reason reason, uint64_t now);
 
 /* youth.c */
 /* The calls after which a connection that begins now makes its first offer. */

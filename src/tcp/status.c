@@ -26,11 +26,11 @@ static const char *name_of(const struct stream *stream, char name[NAME_SIZE])
 
 static NOINLINE void log_fallback(const struct stream *stream, enum reason reason)
 {
-	char name[NAME_SIZE];
+	char name[NAME_SIZE], cause[SOCKET_OPTION_CAUSE_SIZE];
 
 	log_write(stream->policy.on_fallback == FALLBACK_QUIET ? LOG_LEVEL_INFO : LOG_LEVEL_ERROR,
 		  "%s: on the kernel: %s (%s)", name_of(stream, name), reason_name(reason),
-		  reason_cause(reason));
+		  socket_option_cause(reason, stream->eligibility.option, cause));
 }
 
 static NOINLINE void log_upgrade(const struct stream *stream)
@@ -45,6 +45,7 @@ static void publish_reason(const struct stream *stream)
 	const struct direction_stats *sides = stream->stats->direction;
 	const bool fast = load_relaxed(&sides[RX].path) || load_relaxed(&sides[TX].path);
 
+	store_relaxed(&stream->stats->option, stream->eligibility.option);
 	stats_set_reason(stream->stats, fast ? REASON_NONE : stream->reason);
 }
 
@@ -61,23 +62,31 @@ void stream_set_reason(struct stream *stream, enum reason reason)
 
 void stream_list_late(struct stream *stream)
 {
-	stream->stats = stats_try_open(stream_fd(stream), IPPROTO_TCP);
+	stream->stats = stats_try_open(stream_fd(stream), IPPROTO_TCP, stream->port);
 	for (enum direction direction = RX; direction <= TX; direction++)
 		if (stream->side[direction].open)
-			store_relaxed(&stream->stats->direction[direction].path,
-				      (uint8_t)stream->link->path);
+			stats_set_path(stream->stats, direction, stream->link->path, REASON_NONE);
 	publish_reason(stream);
 }
 
-void stream_set_open(struct stream *stream, enum direction direction, bool open)
+void stream_label_late(struct stream *stream, const struct flow *flow)
 {
-	const enum path path = open ? stream->link->path : PATH_KERNEL;
+	/* Of a socket from another program, the lower port is the likelier to be the server's. */
+	const bool is_server = stream->role == ROLE_UNKNOWN
+				       ? ntohs(flow->local.port) < ntohs(flow->remote.port)
+				       : stream->role == ROLE_SERVER;
 
-	if (stream->side[direction].open == open)
-		return;
+	stream->port = is_server ? flow->local.port : flow->remote.port;
+	stats_relabel(stream->stats,
+		      &(struct stats_label){ .port = stream->port, .protocol = IPPROTO_TCP });
+}
+
+static void change_path(struct stream *stream, enum direction direction, bool open,
+			enum reason cause)
+{
 	stream->side[direction].open = open;
 	stream->side[direction].direct = false;
-	store_relaxed(&stream->stats->direction[direction].path, (uint8_t)path);
+	stats_set_path(stream->stats, direction, open ? stream->link->path : PATH_KERNEL, cause);
 	if (direction == RX)
 		store_relaxed(&stream->pollable.input_line,
 			      open ? &stream->link->rx.control->tail : NULL);
@@ -92,6 +101,29 @@ void stream_set_open(struct stream *stream, enum direction direction, bool open)
 			log_upgrade(stream);
 	}
 	publish_reason(stream);
+}
+
+void stream_set_closed(struct stream *stream, enum direction direction, enum reason cause)
+{
+	struct link *link = stream->link;
+
+	if (!stream->side[direction].open)
+		return;
+	if (!cause && link)
+		cause = link->ops->why_closed && !link->ended
+				? link->ops->why_closed(link, direction)
+				: link->ended;
+	change_path(stream, direction, false, cause ? cause : REASON_PEER_SEALED);
+}
+
+void stream_set_open(struct stream *stream, enum direction direction, bool open)
+{
+	if (stream->side[direction].open == open)
+		return;
+	if (open)
+		change_path(stream, direction, true, REASON_NONE);
+	else
+		stream_set_closed(stream, direction, REASON_NONE);
 }
 
 bool stream_may_switch(struct stream *stream, enum direction direction)

@@ -38,6 +38,12 @@ struct stall {
 	uint64_t saturating_run; /* after so many bytes the kernel's buffers would be full too */
 };
 
+/* The stall that is being timed. It needs the send lock. */
+struct stall_timing {
+	uint64_t began; /* or 0 */
+	uint64_t position, next_look;
+};
+
 /* See stamps.c. */
 struct stream_stamps {
 	struct stamping stamping;
@@ -139,14 +145,18 @@ struct stream {
 	struct eligibility eligibility;
 	_Atomic enum reason reason; /* why it last left or missed a fast path */
 	enum role role;
+	uint16_t port; /* that its record is labelled with, or 0 */
 
 	struct offer *offer;
 	const struct transport *transport; /* of the offer, and then of the link */
-	uint64_t next_offer;
+	uint64_t next_offer, offered_at;
 	uint32_t offer_looks, failed_offers;
-	bool peer_is_remote;
+	uint32_t calls_at_offer;
+	uint32_t sends_at_fin; /* one more than when the peer's FIN was first seen, or 0 */
+	bool peer_is_remote, only_looked; /* the second as in the last offer_request */
 	uint64_t last_upkeep, last_progress, last_kernel_look;
 	struct timer idle_timer;
+	struct stall_timing stall_timing;
 
 	/* Stands in for a link that is gone while bytes are left in its ring. */
 	struct link remnant;
@@ -165,8 +175,11 @@ struct stream {
 
 /* Takes both locks, since a stale pointer may be holding one. */
 void stream_init(struct stream *stream, int fd, vet_function vet);
-/* The socket connected, or is about to. Returns whether its epoll sets need a review. */
-bool stream_start(struct stream *stream, enum role role);
+/*
+ * The socket connected, or is about to. `port` is the server's, or 0 if that is not at hand.
+ * Returns whether its epoll sets need a review.
+ */
+bool stream_start(struct stream *stream, enum role role, uint16_t port);
 /* Offers, collects and checks on what is due. Returns whether its epoll sets need a review. */
 bool stream_upkeep(struct stream *stream);
 /* Whether a further upkeep may bring it nearer to a fast path, with no traffic in between. */
@@ -215,6 +228,8 @@ void stream_move(struct stream *stream, int fd);
 /* Seals directions (POLLIN, POLLOUT) and keeps them on the kernel for that long. */
 void stream_hold(struct stream *stream, uint32_t directions, enum blocker blocker,
 		 uint64_t duration);
+/* The same in both directions and for good, for the option with that id. */
+void stream_hold_for_option(struct stream *stream, uint32_t option);
 /* For a send that may not wait: false if a hold would have to, since earlier bytes go first. */
 bool stream_admits_kernel_send(struct stream *stream);
 /* After a hold for shutdown: true if the FIN is seen to, as it must be when other bytes go first.

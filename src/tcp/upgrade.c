@@ -1,4 +1,5 @@
 /* A stream's upkeep: when to offer, taking the link, and noticing that it has ended. */
+#include "base/netlink.h"
 #include "base/sys.h"
 #include "session/owner.h"
 #include "tcp/courier.h"
@@ -52,6 +53,18 @@ static uint32_t find_blockers(struct stream *stream, uint64_t now)
 	return blockers;
 }
 
+/* Returns the id of an option that needs the kernel, or 0. */
+static uint32_t find_option(const struct stream *stream, bool only_vital)
+{
+	const bool is_marked = stream->eligibility.holders.set_option;
+	uint32_t option;
+
+	if (stamps_need_kernel(stream, stream_uses_device(stream)))
+		return SOCKET_OPTION_STAMPING;
+	option = options_find_obstacle(stream_fd(stream), only_vital && !is_marked);
+	return !option && is_marked ? SOCKET_OPTION_ELSEWHERE : option;
+}
+
 /* Options may come from a listener, from another holder, or from before an exec. */
 static enum blocker read_options(struct stream *stream)
 {
@@ -59,6 +72,7 @@ static enum blocker read_options(struct stream *stream)
 			       (stream->upkeeps_to_options &&
 				(!stream->link || stream->asks_for_reports ||
 				 this_thread.is_control || !--stream->upkeeps_to_options));
+	uint32_t option;
 
 	if (!reads_all && !stream->options_doubted)
 		return BLOCKER_NONE;
@@ -66,9 +80,9 @@ static enum blocker read_options(struct stream *stream)
 		stamps_read(stream, 0);
 	else
 		stamps_check(stream);
-	if (stream->eligibility.holders.set_option ||
-	    stamps_need_kernel(stream, stream_uses_device(stream)) ||
-	    options_any_need_kernel(stream_fd(stream), !reads_all)) {
+	option = find_option(stream, !reads_all);
+	if (option) {
+		eligibility_blame(&stream->eligibility, option);
 		eligibility_hold(&stream->eligibility, BOTH_DIRECTIONS, BLOCKER_SOCKET_OPTION,
 				 FOREVER);
 		return BLOCKER_SOCKET_OPTION;
@@ -113,12 +127,17 @@ static enum reason ask_transport(struct stream *stream, const struct offer_reque
 
 		if (error && error != -ENOENT)
 			return reason_of_shortage(error);
+		if (error && owner_lacks_diag(IPPROTO_TCP) &&
+		    address_is_local(&request->flow.remote, 0))
+			return REASON_NO_TCP_DIAG;
 		stream->peer_is_remote = error;
 	}
 	reason = eligibility_choose(&request->policy, &request->flow.remote,
 				    !stream->peer_is_remote, &stream->transport);
-	if (!reason && stamps_need_kernel(stream, stream->transport->uses_device))
+	if (!reason && stamps_need_kernel(stream, stream->transport->uses_device)) {
+		eligibility_blame(&stream->eligibility, SOCKET_OPTION_STAMPING);
 		return REASON_SOCKET_OPTION;
+	}
 	return reason ? reason : stream->transport->offer(request, &stream->offer);
 }
 
@@ -138,6 +157,9 @@ static enum reason make_offer(struct stream *stream)
 	const int state = tcp_state(request.fd);
 	enum reason reason;
 
+	stream->only_looked = request.only_look;
+	if (state == -EOPNOTSUPP)
+		return REASON_NO_TCP_COUNTS;
 	if (state == STATE_SYN_SENT || state == STATE_SYN_RECV)
 		return REASON_NOT_ESTABLISHED;
 	/* A half-closed connection may still have much to carry the other way. */
@@ -145,6 +167,8 @@ static enum reason make_offer(struct stream *stream)
 	     state != STATE_CLOSE_WAIT) ||
 	    flow_of_socket(&request.flow, request.fd))
 		return REASON_SHUTDOWN;
+	if (!stream->port)
+		stream_label_late(stream, &request.flow);
 	stream->policy = request.policy =
 		config_policy(IPPROTO_TCP, stream->role, &request.flow, true);
 	reason = stream->policy.path == ALLOW_KERNEL ? REASON_RULE
@@ -166,8 +190,6 @@ static void unmanage(struct stream *stream)
 
 static void note_failure(struct stream *stream, enum reason reason, uint64_t now)
 {
-	const uint32_t kept = stream->eligibility.kept[TX] & ~BLOCKERS_ENDING;
-
 	switch (reason) {
 	case REASON_NOT_ESTABLISHED:
 	case REASON_TOO_MANY_OFFERS:
@@ -183,6 +205,7 @@ static void note_failure(struct stream *stream, enum reason reason, uint64_t now
 	case REASON_RULE:
 	case REASON_NOT_RDMA_PEER:
 	case REASON_NO_RDMA_LIBRARY:
+	case REASON_NO_TCP_COUNTS:
 		stream_advance(stream, EVENT_DECLINE);
 		unmanage(stream);
 		break;
@@ -190,10 +213,7 @@ static void note_failure(struct stream *stream, enum reason reason, uint64_t now
 		stream->next_offer = now + (stream->failed_offers++ ? RETRY_INTERVAL : 1);
 		unmanage(stream);
 	}
-	/* The peer may have the same cause, and give up the link before this end sees why. */
-	if (reason == REASON_NO_ANSWER && kept)
-		reason = blockers_reason(kept);
-	stream_set_reason(stream, reason);
+	stream_set_reason(stream, verdict_on_offer(stream, reason, now));
 }
 
 void stream_update_low_water(struct stream *stream)
@@ -236,6 +256,7 @@ static void offer(struct stream *stream, uint64_t now)
 	const enum reason reason = make_offer(stream);
 
 	stream->offer_looks = 0;
+	verdict_note_offer(stream, now);
 	if (reason != REASON_OFFERED) {
 		note_failure(stream, reason, now);
 		return;
@@ -351,8 +372,8 @@ static void tend_link(struct stream *stream, uint64_t now)
 		stall_watch_reader(stream);
 	if (!link->ended)
 		return;
-	stream_seal_tx(stream);
-	stream_seal_rx(stream);
+	stream_seal_tx(stream, link->ended);
+	stream_seal_rx(stream, link->ended);
 	/* A socket that only sends would otherwise never be rid of the link. */
 	if (link->rx_unsettled && !rx_look(link).before && !rx_look(link).unread)
 		stream_prepare_kernel_read(stream);

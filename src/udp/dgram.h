@@ -89,6 +89,13 @@ struct local_groups {
 	uint32_t known_copies, inherited_copies;
 };
 
+/* Reads from the kernel with no fast one between them, while a fast path is open. See status.c. */
+struct kernel_run {
+	uint64_t since;	     /* on the coarse clock, or 0 */
+	uint64_t fast_calls; /* as the record had them then */
+	enum reason verdict; /* once the socket counts as on the kernel for it */
+};
+
 struct dgram_receiver {
 	/* Where the next datagram is. A peek or a poll settles it for the read that follows. */
 	enum choice choice;
@@ -116,8 +123,13 @@ struct dgram_receiver {
 	struct endpoint rx_channel_address[CHANNEL_KINDS];
 	/* A source that has sent enough to be worth an rx channel. */
 	struct endpoint candidate;
-	bool revoked; /* the rx channels have been told of the refusal */
-	bool fails;   /* on_fallback = "fail" took effect */
+	struct endpoint awaited; /* the last for which one was opened */
+	/* The path that is open. The side's is the kernel if the datagrams do not take that. */
+	enum path open_path;
+	struct kernel_run kernel_run;
+	enum reason loss; /* see dgram_lose_input() */
+	bool revoked;	  /* the rx channels have been told of the refusal */
+	bool fails;	  /* on_fallback = "fail" took effect */
 	bool expects_groups;
 	bool shuns_mirrored; /* as of the last review: groups with a mirror stay off RDMA */
 	_Atomic bool groups_are_missing;
@@ -162,6 +174,18 @@ struct dgram_sender {
 	uint32_t kernel_keys, fast_keys; /* how many have been given out */
 };
 
+/* The addresses that a socket has had in one role. See label.c. */
+struct tally {
+	struct endpoint first;
+	bool is_used, has_group, has_other_address, has_other_port;
+};
+
+struct dgram_label {
+	struct tally joined, destinations;
+	_Atomic uint8_t first_use; /* one more than a direction, or 0 */
+	struct stats_label given;  /* to the record */
+};
+
 enum dgram_state {
 	DGRAM_YOUNG, /* too little traffic to have read its options */
 	DGRAM_MATURE,
@@ -179,9 +203,10 @@ struct dgram {
 	_Atomic uint64_t next_upkeep; /* on the coarse clock */
 	enum dgram_state state;
 	bool listed;
-	_Atomic enum reason reason; /* why it last left or missed a fast path */
-	_Atomic enum reason logged; /* the last that on_fallback has had logged */
-	_Atomic int kept_error;	    /* see dgram_keep_error() */
+	_Atomic enum reason reason;   /* why it last left or missed a fast path */
+	_Atomic enum reason logged;   /* the last that on_fallback has had logged */
+	_Atomic uint32_t flow_option; /* the last that kept just one flow or group on the kernel */
+	_Atomic int kept_error;	      /* see dgram_keep_error() */
 	struct socket_watch watch;
 	struct timer idle_timer;
 	struct sink sink;
@@ -192,6 +217,7 @@ struct dgram {
 	struct eligibility eligibility;
 	struct error_queue errors;
 	struct tap taps[2];
+	struct dgram_label label;
 };
 
 /* With no lock held. */
@@ -224,6 +250,7 @@ void dgram_expect_option(struct dgram *dgram);
 void dgram_option_set(struct dgram *dgram, int level, int name, const void *value, socklen_t size);
 /* Keeps directions (POLLIN, POLLOUT) on the kernel for good. */
 void dgram_hold(struct dgram *dgram, uint32_t directions, enum blocker blocker);
+void dgram_hold_for_option(struct dgram *dgram, uint32_t directions, uint32_t option);
 void dgram_count_stdio(struct dgram *dgram, uint32_t directions, int change);
 /* Sends unicast in both directions back to the kernel, until the next upkeep says otherwise. */
 void dgram_bar(struct dgram *dgram, uint32_t blockers);
@@ -240,6 +267,9 @@ void dgram_expect_other_sender(struct dgram *dgram);
 void dgram_retire(struct dgram *dgram, uint32_t blockers, bool only_devices);
 /* In a forked child: keeps only the right to read what is queued. */
 void dgram_inherit(struct dgram *dgram);
+
+/* With either lock: the id of the option that the reason SOCKET_OPTION would mean. */
+uint32_t dgram_blamed_option(const struct dgram *dgram);
 
 /* With the receive lock. */
 
@@ -310,7 +340,7 @@ void dgram_sent(struct dgram *dgram, const struct mmsghdr *messages, unsigned in
 
 static inline bool dgram_receive_fails(const struct dgram *dgram)
 {
-	return unlikely(dgram->receiver.fails) && !dgram->side[RX].path;
+	return unlikely(dgram->receiver.fails) && !dgram->receiver.open_path;
 }
 
 /* The pending errno or 0, given the kernel's, which would have replaced it. Needs no lock. */

@@ -10,7 +10,7 @@
 /* Nothing else would tell the member, so this is logged at any level. */
 void group_report_silence(const struct dgram *dgram, struct group *group, enum reason reason)
 {
-	char text[ENDPOINT_TEXT_SIZE];
+	char text[ENDPOINT_TEXT_SIZE], cause[SOCKET_OPTION_CAUSE_SIZE];
 	struct policy policy;
 	struct flow flow;
 
@@ -21,7 +21,7 @@ void group_report_silence(const struct dgram *dgram, struct group *group, enum r
 		log_write(LOG_LEVEL_ERROR,
 			  "fd %d cannot hear the group %s, whose rule has mirror = false: %s (%s)",
 			  dgram_fd(dgram), endpoint_format(&flow.local, text), reason_name(reason),
-			  reason_cause(reason));
+			  socket_option_cause(reason, dgram_blamed_option(dgram), cause));
 }
 
 void groups_report_silence(const struct dgram *dgram, enum reason reason)
@@ -58,6 +58,14 @@ static enum reason prepare_to_join(struct dgram *dgram, const struct group *grou
 						     : rx_channel_open(dgram, CHANNEL_GROUPS);
 }
 
+/* See review_mirrored(). */
+static enum reason why_shunned(struct dgram *dgram)
+{
+	return dgram->options.value[DGRAM_GRO]
+		       ? dgram_blame(dgram, SOCKET_OPTION_ID(SOL_UDP, UDP_GRO))
+		       : REASON_DISABLED;
+}
+
 /* Returns false if it is worth another try. */
 static bool join(struct dgram *dgram, struct group *group)
 {
@@ -75,10 +83,7 @@ static bool join(struct dgram *dgram, struct group *group)
 		return true;
 	group->has_mirror = policy.mirror;
 	if (policy.mirror && receiver->shuns_mirrored) {
-		dgram_refuse(dgram,
-			     dgram->options.value[DGRAM_GRO] ? REASON_SOCKET_OPTION
-							     : REASON_DISABLED,
-			     &flow, &policy);
+		dgram_refuse(dgram, why_shunned(dgram), &flow, &policy);
 		return true;
 	}
 	reason = prepare_to_join(dgram, group);
@@ -94,7 +99,10 @@ static bool join(struct dgram *dgram, struct group *group)
 	group_report_silence(dgram, group, reason);
 	receiver->spin = policy.spin;
 	if (reason)
-		dgram_refuse(dgram, reason, &flow, &policy);
+		dgram_refuse(dgram,
+			     eligibility_explain(reason, dgram->reason, &policy, &flow.local,
+						 group->membership.interface),
+			     &flow, &policy);
 	return !reason || reason == REASON_NOT_RDMA_PEER || reason == REASON_NO_RDMA_LIBRARY;
 }
 
@@ -156,6 +164,7 @@ static void review_mirrored(struct dgram *dgram)
 		if (group->joined && group->has_mirror && shuns) {
 			rx->ops->leave(rx, &group->membership);
 			group->joined = false;
+			receiver->loss = why_shunned(dgram);
 		}
 		needs_rdma |= group->joined && !group->has_mirror;
 	}
@@ -171,7 +180,7 @@ void groups_review(struct dgram *dgram, uint64_t now)
 
 	review_mirrored(dgram);
 	if (ended)
-		dgram_set_reason(dgram, ended, NULL, NULL);
+		dgram_lose_input(dgram, ended, NULL);
 	if (ended || (is_barred(dgram) && !(dgram->side[RX].blockers & BLOCKERS_ENDING)))
 		groups_report_silence(dgram,
 				      ended ? ended : blockers_reason(dgram->side[RX].blockers));

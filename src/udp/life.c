@@ -108,7 +108,7 @@ static void read_options(struct dgram *dgram)
 	stamps_note_options(dgram);
 	/* SIGIO comes only from the kernel's queue. */
 	if (sys_fcntl(dgram_fd(dgram), F_GETFL, 0) & O_ASYNC)
-		dgram_hold(dgram, POLLIN, BLOCKER_SOCKET_OPTION);
+		dgram_hold_for_option(dgram, POLLIN, SOCKET_OPTION_ASYNC);
 }
 
 /* Only now, so that a socket with a single exchange costs no more than its entry in the table. */
@@ -124,12 +124,13 @@ static void come_of_age(struct dgram *dgram)
 static bool apply_blockers(struct dgram *dgram, uint32_t barred)
 {
 	const uint32_t before = dgram->side[RX].blockers;
+	const enum reason old_reason = blockers_reason(before | dgram->side[TX].blockers);
 
 	dgram->eligibility.barred = barred;
 	for (enum direction direction = RX; direction <= TX; direction++) {
-		const uint32_t blockers = barred |
-					  eligibility_kept(&dgram->eligibility, direction) |
-					  dgram->options.keeps[direction];
+		const uint32_t blockers =
+			barred | eligibility_kept(&dgram->eligibility, direction) |
+			(dgram->options.keeps[direction] ? BLOCKER_SOCKET_OPTION : 0);
 
 		if (blockers == dgram->side[direction].blockers)
 			continue;
@@ -143,6 +144,10 @@ static bool apply_blockers(struct dgram *dgram, uint32_t barred)
 		if (blockers)
 			dgram_set_reason(dgram, blockers_reason(blockers), NULL, NULL);
 	}
+	/* A cause that has passed is not to be blamed until the next one comes. */
+	if (old_reason && dgram->reason == old_reason && !dgram->side[RX].blockers &&
+	    !dgram->side[TX].blockers)
+		dgram_set_reason(dgram, REASON_YOUNG, NULL, NULL);
 	return dgram->side[RX].blockers != before;
 }
 
@@ -228,6 +233,8 @@ static void review(struct dgram *dgram)
 	groups_review(dgram, now);
 	rx_channels_review(dgram, now);
 	routes_review(dgram, now);
+	dgram_publish(dgram);
+	label_review(dgram);
 	if (dgram->queue.count || dgram->sender.tx_channel_count)
 		timer_start(&dgram->idle_timer, trim);
 }
@@ -339,7 +346,7 @@ void dgram_option_set(struct dgram *dgram, int level, int name, const void *valu
 	if (option_is_membership(level, name))
 		groups_note_option(dgram, level, name, value, size);
 	else if (!option_matters(level, name))
-		dgram_hold(dgram, BOTH_DIRECTIONS, BLOCKER_SOCKET_OPTION);
+		dgram_hold_for_option(dgram, BOTH_DIRECTIONS, SOCKET_OPTION_ID(level, name));
 	if (sets_interface) {
 		if (size >= sizeof(request))
 			memcpy(&request, value, sizeof(request));
@@ -417,6 +424,12 @@ void dgram_hold(struct dgram *dgram, uint32_t directions, enum blocker blocker)
 	apply_holds(dgram);
 }
 
+void dgram_hold_for_option(struct dgram *dgram, uint32_t directions, uint32_t option)
+{
+	eligibility_blame(&dgram->eligibility, option);
+	dgram_hold(dgram, directions, BLOCKER_SOCKET_OPTION);
+}
+
 void dgram_count_stdio(struct dgram *dgram, uint32_t directions, int change)
 {
 	eligibility_count_stdio(&dgram->eligibility, directions, change);
@@ -472,6 +485,7 @@ void dgram_close(struct dgram *dgram)
 	dup_filter_free(dgram->receiver.dup_filter);
 	dgram->receiver.dup_filter = NULL;
 	socket_watch_stop(&dgram->watch);
+	label_review(dgram);
 	if (dgram->stats != &stats_unlisted)
 		stats_close(dgram->stats);
 	dgram->stats = &stats_unlisted;
@@ -494,6 +508,7 @@ void dgram_inherit(struct dgram *dgram)
 	}
 	dgram->stats = &stats_unlisted;
 	dgram->listed = false;
+	dgram->label.given = (struct stats_label){ 0 };
 	dgram->idle_timer = (struct timer){ 0 };
 	dgram->watch.active = false;
 	routes_forget(dgram);
@@ -504,6 +519,7 @@ void dgram_inherit(struct dgram *dgram)
 	groups_forget(dgram);
 	receiver->port = (struct shared_port){ .is_exposed = true };
 	receiver->own_ring = NULL;
+	receiver->open_path = PATH_KERNEL;
 	receiver->managed_until = receiver->fabric_until = 0;
 	queue_for_each(ring, &dgram->queue) {
 		ring->inherited = true;

@@ -106,7 +106,7 @@ enum reason dgram_find_hop(const struct dgram *dgram, const struct endpoint *rem
 	return interface && interface != hop->interface ? REASON_NO_ROUTE : REASON_NONE;
 }
 
-static enum reason plan_group(const struct dgram *dgram, struct route *route,
+static enum reason plan_group(struct dgram *dgram, struct route *route,
 			      struct tx_channel_request *request)
 {
 	const int *option = dgram->options.value;
@@ -122,17 +122,21 @@ static enum reason plan_group(const struct dgram *dgram, struct route *route,
 	if (route->policy.path == ALLOW_KERNEL)
 		return REASON_RULE;
 	if (!over_fabric)
-		return loops && route->policy.path != ALLOW_RDMA ? REASON_NONE : REASON_MULTICAST;
+		return loops && route->policy.path != ALLOW_RDMA ? REASON_NONE
+								 : group_refusal(&route->policy);
 	route->flags =
 		(route->policy.mirror ? DATAGRAM_MIRRORED : 0) | (loops ? 0 : DATAGRAM_NO_LOOP);
-	return request->hop_limit ? eligibility_of_devices() : REASON_MULTICAST;
+	if (!request->hop_limit)
+		return dgram_blame(dgram, ipv4 ? SOCKET_OPTION_ID(SOL_IP, IP_MULTICAST_TTL)
+					       : SOCKET_OPTION_ID(SOL_IPV6, IPV6_MULTICAST_HOPS));
+	return eligibility_of_devices();
 }
 
 static enum reason plan_unicast(const struct dgram *dgram, struct route *route,
 				const struct hop *hop)
 {
 	if (hop->kind == HOP_MANY)
-		return REASON_MULTICAST;
+		return REASON_BROADCAST;
 	route->policy = dgram_policy(dgram, ROLE_CLIENT, &route->flow);
 	return dgram_choose_transport(&route->policy, &route->flow.remote, hop->kind == HOP_LOCAL,
 				      &route->transport);
@@ -171,6 +175,7 @@ enum reason route_look_up(struct dgram *dgram, struct route *route)
 	const bool is_group = endpoint_is_multicast(&route->flow.remote);
 	struct tx_channel_request request = {
 		.fd = pollable_fd_slot(&dgram->pollable),
+		.stats = &dgram->stats,
 		.cookie = options->cookie,
 		.is_current = is_current,
 		.hop_limit = (uint8_t)options->value[ipv4 ? DGRAM_HOPS : DGRAM_HOPS6],
@@ -189,6 +194,8 @@ enum reason route_look_up(struct dgram *dgram, struct route *route)
 	reason = endpoint_is_link_local(&route->flow.remote)
 			 ? REASON_LINK_LOCAL
 			 : dgram_find_hop(dgram, &route->flow.remote, &route->model.origin, &hop);
+	if (reason == REASON_SOCKET_OPTION)
+		return dgram_blame(dgram, SOCKET_OPTION_ID(SOL_IP, IP_MULTICAST_IF));
 	if (reason)
 		return reason;
 	route->flow.local = hop.source;

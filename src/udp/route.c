@@ -2,6 +2,7 @@
 
 #include "base/hash.h"
 #include "base/sys.h"
+#include "session/owner.h"
 
 #define ROUTE_COUNT 1024
 #define ROUTE_WAYS 8
@@ -65,6 +66,7 @@ struct route *route_find(struct dgram *dgram, const struct endpoint *destination
 		dgram_set_reason(dgram, REASON_TOO_MANY_PEERS, NULL, NULL);
 		return NULL;
 	}
+	label_note_destination(dgram, destination);
 	/* Only of a connected socket is it known where the datagrams so far went. */
 	*weakest =
 		(struct route){ .flow.remote = *destination,
@@ -75,7 +77,9 @@ struct route *route_find(struct dgram *dgram, const struct endpoint *destination
 	return weakest;
 }
 
-static void set_state(struct dgram *dgram, struct route *route, enum route_state state)
+/* `cause` is why it is not ready, for the history. */
+static void set_state(struct dgram *dgram, struct route *route, enum route_state state,
+		      enum reason cause)
 {
 	struct dgram_sender *sender = &dgram->sender;
 	const bool was_ready = route->state == ROUTE_READY, ready = state == ROUTE_READY;
@@ -88,14 +92,14 @@ static void set_state(struct dgram *dgram, struct route *route, enum route_state
 	if (ready && !was_ready)
 		dgram_want_upkeep(dgram);
 	if (ready != was_ready && (ready || !sender->ready_count))
-		dgram_set_path(dgram, TX, ready ? route->transport->path : PATH_KERNEL);
+		dgram_set_path(dgram, TX, ready ? route->transport->path : PATH_KERNEL, cause);
 }
 
-static void close_tx(struct dgram *dgram, struct route *route)
+static void close_tx(struct dgram *dgram, struct route *route, enum reason cause)
 {
 	if (!route->tx)
 		return;
-	set_state(dgram, route, ROUTE_KERNEL);
+	set_state(dgram, route, ROUTE_KERNEL, cause);
 	route->tx->ops->close(route->tx);
 	route->tx = NULL;
 	route->is_answered = false;
@@ -118,8 +122,16 @@ static bool is_early(const struct route *route, uint64_t now)
 static bool is_lasting(enum reason reason)
 {
 	return reason == REASON_RULE || reason == REASON_NOT_RDMA_PEER ||
-	       reason == REASON_MULTICAST || reason == REASON_LINK_LOCAL ||
+	       reason == REASON_MULTICAST || reason == REASON_BROADCAST ||
+	       reason == REASON_NO_WRITE_SEAL || reason == REASON_NO_COPY_MARK ||
+	       reason == REASON_LINK_LOCAL || reason == REASON_SOCKET_OPTION ||
 	       reason == REASON_NO_RDMA_LIBRARY || reason == REASON_IO_URING;
+}
+
+static enum reason explain(const struct route *route, enum reason reason)
+{
+	return eligibility_explain(reason, route->reason, &route->policy, &route->flow.remote,
+				   route->interface);
 }
 
 static void note_failure(struct dgram *dgram, struct route *route, enum reason reason, uint64_t now)
@@ -128,14 +140,16 @@ static void note_failure(struct dgram *dgram, struct route *route, enum reason r
 	const uint64_t pause = min_u64(FIRST_RETRY << min_u64(route->failures++, 20), LAST_RETRY);
 	const bool early = is_early(route, now);
 
-	close_tx(dgram, route);
+	close_tx(dgram, route, reason);
 	route->next_try = now + (is_lasting(reason) ? SLOW_RETRY : pause);
 	/* In proportion to how long it has been failing. */
 	if (over_fabric && !early)
 		route->next_try = now + min_u64((now - route->first_try) / 2, LAST_FABRIC_RETRY);
 	if (reason == REASON_NO_ANSWER || reason == REASON_YOUNG)
 		reason = early ? REASON_OFFERED : REASON_NO_ANSWER;
-	set_reason(dgram, route, reason);
+	else if (reason == REASON_NO_RECEIVER && early)
+		reason = REASON_OFFERED;
+	set_reason(dgram, route, explain(route, reason));
 	/* A receiver that leaves may bind again, and must then hear from the kernel. */
 	route->failed = reason_fails(reason, &route->policy) && (is_lasting(reason) || !early);
 }
@@ -143,11 +157,16 @@ static void note_failure(struct dgram *dgram, struct route *route, enum reason r
 /* A publisher goes on listening. With RDMA on, the members may be on other hosts. */
 static void note_no_member(struct dgram *dgram, struct route *route, uint64_t now)
 {
-	const enum reason reason = config_wants_rdma() ? REASON_MULTICAST : REASON_NO_ANSWER;
-	const bool early = is_early(route, now);
+	enum reason reason = REASON_NO_ANSWER;
 
-	set_reason(dgram, route, early ? REASON_OFFERED : reason);
-	route->failed = !early && reason_fails(reason, &route->policy);
+	if (is_early(route, now))
+		reason = REASON_OFFERED;
+	else if (owner_lacks_diag(IPPROTO_UDP))
+		reason = REASON_NO_UDP_DIAG;
+	else if (config_wants_rdma() && route->policy.path != ALLOW_SHM)
+		reason = explain(route, REASON_MULTICAST);
+	set_reason(dgram, route, reason);
+	route->failed = reason_fails(reason, &route->policy);
 }
 
 static void check_tx(struct dgram *dgram, struct route *route, uint64_t now)
@@ -162,9 +181,9 @@ static void check_tx(struct dgram *dgram, struct route *route, uint64_t now)
 		route->reason = REASON_NONE;
 		route->failed = false;
 		route->is_answered = true;
-		set_state(dgram, route, ROUTE_READY);
+		set_state(dgram, route, ROUTE_READY, REASON_NONE);
 	} else if (reason == REASON_OFFERED) {
-		set_state(dgram, route, ROUTE_PENDING);
+		set_state(dgram, route, ROUTE_PENDING, REASON_OFFERED);
 		route->next_try = now + POLL_INTERVAL;
 		if (endpoint_is_multicast(&route->flow.remote) && !route->transport->uses_device)
 			note_no_member(dgram, route, now);
@@ -190,8 +209,8 @@ void route_aim(struct dgram *dgram, struct route *route, const struct outgoing *
 		return;
 	if (route->tx) {
 		route_give_way(dgram, route);
-		route_bypass(dgram, route);
-		close_tx(dgram, route);
+		route_bypass(dgram, route, REASON_KERNEL_CALL);
+		close_tx(dgram, route, REASON_KERNEL_CALL);
 	}
 	route->model = *outgoing;
 }
@@ -223,7 +242,7 @@ bool route_advance(struct dgram *dgram, struct route *route)
 		note_failure(dgram, route, reason, now);
 		return false;
 	}
-	set_state(dgram, route, ROUTE_PENDING);
+	set_state(dgram, route, ROUTE_PENDING, REASON_OFFERED);
 	if (!route->failures)
 		set_reason(dgram, route, REASON_OFFERED);
 	return false;
@@ -246,13 +265,13 @@ void route_fell_short(struct dgram *dgram, struct route *route)
 	check_tx(dgram, route, clock_now());
 }
 
-void route_bypass(struct dgram *dgram, struct route *route)
+void route_bypass(struct dgram *dgram, struct route *route, enum reason reason)
 {
 	if (!route->tx)
 		return;
-	set_state(dgram, route, ROUTE_PENDING);
+	set_state(dgram, route, ROUTE_PENDING, reason);
 	route->next_try = clock_now() + KERNEL_CALL_HOLD;
-	set_reason(dgram, route, REASON_KERNEL_CALL);
+	set_reason(dgram, route, reason);
 }
 
 void routes_bypass(struct dgram *dgram)
@@ -260,7 +279,7 @@ void routes_bypass(struct dgram *dgram)
 	routes_for_each(route, &dgram->sender) {
 		if (!route->flow.remote.port)
 			continue;
-		route_bypass(dgram, route);
+		route_bypass(dgram, route, REASON_KERNEL_CALL);
 		route_give_way(dgram, route);
 		route->gap = GAP_UNKNOWN;
 	}
@@ -315,7 +334,7 @@ void dgram_expect_other_sender(struct dgram *dgram)
 			continue;
 		route_give_way(dgram, route);
 		route->gap = GAP_UNKNOWN;
-		set_state(dgram, route, ROUTE_PENDING);
+		set_state(dgram, route, ROUTE_PENDING, REASON_SHARED);
 	}
 }
 
@@ -355,7 +374,7 @@ void routes_review(struct dgram *dgram, uint64_t now)
 			route->last_used = now;
 		route->swept = route->sent;
 		if (now - route->last_used >= IDLE_LIMIT)
-			close_tx(dgram, route);
+			close_tx(dgram, route, REASON_YOUNG);
 		else if (route->state == ROUTE_READY)
 			check_tx(dgram, route, now);
 		else
@@ -379,7 +398,7 @@ void routes_close(struct dgram *dgram, bool only_devices)
 		if (!route->flow.remote.port ||
 		    (only_devices && (!route->tx || !route->transport->uses_device)))
 			continue;
-		close_tx(dgram, route);
+		close_tx(dgram, route, only_devices ? REASON_CREDENTIALS : REASON_OFFERED);
 		route->next_try = route->first_try = route->failures = 0;
 		route->reason = REASON_NONE;
 		route->failed = false;

@@ -7,13 +7,24 @@ tests_commands_SOURCES = \
 	tests/cli/bench.cc \
 	tests/cli/commands.cc \
 	tests/cli/compare.cc \
+	tests/cli/diagnoses.cc \
 	tests/cli/import.cc \
-	tests/cli/lab.cc \
+	tests/cli/lab.cc tests/cli/lab.h \
 	tests/cli/live.cc \
 	tests/cli/manual.cc \
+	tests/cli/remedies.cc \
 	tests/cli/shell.cc tests/cli/shell.h \
+	tests/cli/spikes.cc \
 	tests/preload/linking.cc
 
 check_PROGRAMS += tests/cli/talker
 tests_cli_talker_CPPFLAGS = $(TEST_CPPFLAGS)
 tests_cli_talker_LDADD = tests/libharness.a
+
+check_PROGRAMS += tests/cli/caster
+tests_cli_caster_CPPFLAGS = $(TEST_CPPFLAGS)
+tests_cli_caster_LDADD = tests/libharness.a
+
+check_PROGRAMS += tests/cli/lacking
+tests_cli_lacking_CPPFLAGS = $(TEST_CPPFLAGS)
+tests_cli_lacking_LDADD = tests/libharness.a

@@ -14,6 +14,7 @@
 /* Lines of a live view that are left for headings and reasons. */
 #define RESERVED_LINES 12
 #define FEWEST_ROWS 5
+#define DEFAULT_LIMIT 32
 
 bool sampling_wait(struct sampling *sampling)
 {
@@ -50,24 +51,50 @@ static void print_live_view(const struct snapshot *snapshot, const struct snapsh
 		putchar('\n');
 }
 
-static void sample_sockets(struct sampling *sampling, const int *pids, size_t pid_count)
+/* What is to be shown. A named process that turns out not to be readable is taken out. */
+struct selection {
+	int *pids;
+	size_t count;
+	bool has_lost;
+	struct breakdown breakdown;
+};
+
+/* Returns false if none of the named processes is left. */
+static bool take_snapshot(struct snapshot *snapshot, struct selection *selection)
+{
+	snapshot_take(snapshot, selection->pids, selection->count,
+		      selection->breakdown.by_port || selection->breakdown.by_group);
+	if (!selection->count)
+		return true;
+	selection->has_lost |= snapshot->process_count < selection->count;
+	selection->count = snapshot->process_count;
+	for (size_t i = 0; i < selection->count; i++)
+		selection->pids[i] = snapshot->processes[i].pid;
+	return selection->count;
+}
+
+static void sample_sockets(struct sampling *sampling, struct selection *selection)
 {
 	struct snapshot snapshot;
+	bool goes_on = take_snapshot(&snapshot, selection);
 
-	snapshot_take(&snapshot, pids, pid_count);
-	if (sampling->format == FORMAT_PROMETHEUS)
-		snapshot_print_prometheus(&snapshot);
-	else if (sampling->format == FORMAT_JSON && !sampling->repeats)
-		snapshot_print_json(&snapshot);
-	else if (!sampling->repeats)
-		snapshot_print_table(&snapshot, NULL, SIZE_MAX);
-	while (sampling_wait(sampling)) {
-		struct snapshot earlier = snapshot;
-
-		snapshot_take(&snapshot, pids, pid_count);
-		if (sampling->format == FORMAT_JSON)
+	if (goes_on && !sampling->repeats) {
+		if (sampling->format == FORMAT_PROMETHEUS)
+			snapshot_print_prometheus(&snapshot, &selection->breakdown);
+		else if (sampling->format == FORMAT_JSON)
 			snapshot_print_json(&snapshot);
 		else
+			snapshot_print_table(&snapshot, NULL, SIZE_MAX);
+		if (sampling->format == FORMAT_TABLE && sampling->shows_history)
+			snapshot_print_history(&snapshot);
+	}
+	while (goes_on && sampling_wait(sampling)) {
+		struct snapshot earlier = snapshot;
+
+		goes_on = take_snapshot(&snapshot, selection);
+		if (goes_on && sampling->format == FORMAT_JSON)
+			snapshot_print_json(&snapshot);
+		else if (goes_on)
 			print_live_view(&snapshot, &earlier);
 		snapshot_free(&earlier);
 	}
@@ -112,6 +139,29 @@ static void take_flag(struct sampling *sampling, int flag)
 		sampling->count = cli_value(&count, optarg);
 }
 
+static void take_breakdown_flag(struct breakdown *breakdown, int flag)
+{
+	static const struct option_spec limit = { "--limit", OPTION_NUMBER, .min = 1,
+						  .max = STATS_MAX_LABELS };
+
+	breakdown->by_port |= flag == 'p';
+	breakdown->by_group |= flag == 'g';
+	if (flag == 'l')
+		breakdown->limit = cli_value(&limit, optarg);
+}
+
+static void check_breakdown(struct breakdown *breakdown, bool is_possible)
+{
+	const bool is_wanted = breakdown->by_port || breakdown->by_group;
+
+	if (is_wanted && !is_possible)
+		cli_usage_error("--by-port and --by-group need --prometheus, without --fabric");
+	if (breakdown->limit && !is_wanted)
+		cli_usage_error("--limit needs --by-port or --by-group");
+	if (!breakdown->limit)
+		breakdown->limit = DEFAULT_LIMIT;
+}
+
 static int stat_main(int argc, char **argv)
 {
 	static const struct option flags[] = { { "watch", no_argument, NULL, 'w' },
@@ -119,25 +169,37 @@ static int stat_main(int argc, char **argv)
 					       { "count", required_argument, NULL, 'n' },
 					       { "json", no_argument, NULL, 'j' },
 					       { "prometheus", no_argument, NULL, 'P' },
+					       { "by-port", no_argument, NULL, 'p' },
+					       { "by-group", no_argument, NULL, 'g' },
+					       { "limit", required_argument, NULL, 'l' },
+					       { "history", no_argument, NULL, 'H' },
 					       { "fabric", no_argument, NULL, 'f' },
 					       { "reasons", no_argument, NULL, 'r' },
 					       HELP_FLAG,
 					       { 0 } };
 	struct sampling sampling = { .interval = SECOND };
+	struct selection selection = { 0 };
 	bool fabric = false;
-	size_t pid_count = 0;
-	int flag, *pids = NULL;
+	int flag;
 
 	while ((flag = cli_next_flag(argc, argv, flags, false)) != -1) {
 		if (flag == 'r')
 			return print_every_reason();
 		if (flag == 'f')
 			fabric = true;
+		else if (flag == 'H')
+			sampling.shows_history = true;
+		else if (flag == 'p' || flag == 'g' || flag == 'l')
+			take_breakdown_flag(&selection.breakdown, flag);
 		else
 			take_flag(&sampling, flag);
 	}
 	if (sampling.repeats && sampling.format == FORMAT_PROMETHEUS)
 		cli_usage_error("--prometheus prints one sample, so it cannot repeat");
+	if (sampling.shows_history && sampling.format != FORMAT_JSON &&
+	    (sampling.repeats || sampling.format == FORMAT_PROMETHEUS || fabric))
+		cli_usage_error("--history belongs to one table of sockets; --json always has it");
+	check_breakdown(&selection.breakdown, sampling.format == FORMAT_PROMETHEUS && !fabric);
 	if (fabric && optind < argc)
 		cli_usage_error("--fabric shows devices, so it takes no PID");
 	if (fabric)
@@ -146,14 +208,14 @@ static int stat_main(int argc, char **argv)
 		const int pid = cli_pid(argv[optind]);
 		size_t i = 0;
 
-		while (i < pid_count && pids[i] != pid)
+		while (i < selection.count && selection.pids[i] != pid)
 			i++;
-		if (i == pid_count)
-			*APPEND(pids, pid_count) = pid;
+		if (i == selection.count)
+			*APPEND(selection.pids, selection.count) = pid;
 	}
-	sample_sockets(&sampling, pids, pid_count);
-	free(pids);
-	return EXIT_OK;
+	sample_sockets(&sampling, &selection);
+	free(selection.pids);
+	return selection.has_lost ? EXIT_PROBLEM : EXIT_OK;
 }
 
 const struct command stat_command = {
@@ -167,10 +229,16 @@ const struct command stat_command = {
 		"  -w, --watch           repeat, and show rates\n"
 		"  -i, --interval TIME   between samples, from 1ms (default 1s); implies --watch\n"
 		"  -n, --count N         stop after N samples; implies --watch\n"
+		"  -H, --history         add each socket's last changes of path, with time and "
+		"reason\n"
 		"  -j, --json            one line of JSON for each sample\n"
 		"  -P, --prometheus      each process's totals, in Prometheus's text format\n"
+		"  -p, --by-port         with --prometheus: add series for each server's port\n"
+		"  -g, --by-group        the same for each multicast group\n"
+		"  -l, --limit N         ports, and groups, that a process names (default 32)\n"
 		"  -f, --fabric          the RDMA devices' counters, in place of sockets\n"
 		"  -r, --reasons         list every reason that Shunt can give\n\n"
-		"The exit status is 1 if a given process cannot be read or there is no device\n"
-		"for --fabric, and 2 for a mistake in the flags.\n",
+		"The exit status is 1 if there is no device for --fabric, or if a given process\n"
+		"cannot be read; the others are still listed. It is 2 for a mistake in the "
+		"flags.\n",
 };
