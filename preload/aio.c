@@ -19,6 +19,7 @@ static bool hold(int fd, uint32_t directions)
 {
 	tcp_hold(fd, directions, BLOCKER_KERNEL_CALL, FOREVER);
 	udp_hold(fd, directions, BLOCKER_KERNEL_CALL);
+	udp_escape_tap(fd);
 	return directions & POLLIN && (tcp_has_ring_bytes(fd) || udp_has_queued(fd));
 }
 

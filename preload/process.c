@@ -86,18 +86,19 @@ EXPORT int clone(int (*function)(void *), void *stack, int flags, void *argument
 /* libc has it, but in none of its headers. */
 int capset(void *header, const void *data);
 
-#define WITHOUT_RDMA(name, parameters, arguments, afterwards)                           \
+#define WITHOUT_RDMA(name, parameters, arguments, first, afterwards)                    \
 	EXPORT int name parameters                                                      \
 	{                                                                               \
 		int result;                                                             \
-		KEEPING_ERRNO(process_suspend_devices(BLOCKER_CREDENTIALS));            \
+		KEEPING_ERRNO(first; process_suspend_devices(BLOCKER_CREDENTIALS));     \
 		result = REAL(name) arguments;                                          \
 		KEEPING_ERRNO(process_resume_devices(BLOCKER_CREDENTIALS); afterwards); \
 		return result;                                                          \
 	}
-#define CHANGING_CREDENTIALS(...) WITHOUT_RDMA(__VA_ARGS__, (void)0)
+#define CHANGING_CREDENTIALS(...) WITHOUT_RDMA(__VA_ARGS__, (void)0, (void)0)
 /* Entering a user namespace also needs the process to have one thread. */
-#define CHANGING_NAMESPACE(...) WITHOUT_RDMA(__VA_ARGS__, process_review_surroundings())
+#define CHANGING_NAMESPACE(kinds, ...) \
+	WITHOUT_RDMA(__VA_ARGS__, process_expect_namespaces(kinds), process_review_surroundings())
 
 CHANGING_CREDENTIALS(setuid, (uid_t uid), (uid))
 CHANGING_CREDENTIALS(seteuid, (uid_t uid), (uid))
@@ -114,8 +115,8 @@ CHANGING_CREDENTIALS(setresgid, (gid_t real, gid_t effective, gid_t saved),
 CHANGING_CREDENTIALS(setgroups, (size_t count, const gid_t *groups), (count, groups))
 CHANGING_CREDENTIALS(initgroups, (const char *user, gid_t group), (user, group))
 CHANGING_CREDENTIALS(capset, (void *header, const void *data), (header, data))
-CHANGING_NAMESPACE(unshare, (int flags), (flags))
-CHANGING_NAMESPACE(setns, (int fd, int type), (fd, type))
+CHANGING_NAMESPACE(flags, unshare, (int flags), (flags))
+CHANGING_NAMESPACE(type ? type : ~0, setns, (int fd, int type), (fd, type))
 
 EXPORT int chroot(const char *path)
 {

@@ -263,6 +263,14 @@ static void keep_udp_on_kernel(int from, int to)
 	KEEPING_ERRNO(udp_hold(to, POLLOUT, BLOCKER_KERNEL_CALL));
 }
 
+static ssize_t note_udp_splice(int from, int to, ssize_t size)
+{
+	if (size > 0)
+		KEEPING_ERRNO(udp_spliced(from, RX, (size_t)size);
+			      udp_spliced(to, TX, (size_t)size));
+	return size;
+}
+
 EXPORT ssize_t sendfile(int to, int from, off_t *offset, size_t size)
 {
 	struct tcp *sink = size ? tcp_peek(to) : NULL,
@@ -271,7 +279,7 @@ EXPORT ssize_t sendfile(int to, int from, off_t *offset, size_t size)
 
 	keep_udp_on_kernel(from, to);
 	if (!sink && !source)
-		return REAL(sendfile)(to, from, offset, size);
+		return note_udp_splice(from, to, REAL(sendfile)(to, from, offset, size));
 	return IO_RESULT(&call,
 			 sink ? io_start_sendfile(sink, &call, from, offset, size)
 			      : io_start_splice_out(source, &call, to, size, false),
@@ -289,7 +297,8 @@ EXPORT ssize_t splice(int from, loff_t *from_offset, int to, loff_t *to_offset, 
 
 	keep_udp_on_kernel(from, to);
 	if ((!sink && !source) || from_offset || to_offset)
-		return REAL(splice)(from, from_offset, to, to_offset, size, flags);
+		return note_udp_splice(from, to,
+				       REAL(splice)(from, from_offset, to, to_offset, size, flags));
 	return IO_RESULT(
 		&call,
 		sink ? io_start(sink, &call)

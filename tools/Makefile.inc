@@ -25,6 +25,7 @@ shunt_SOURCES = \
 	tools/cli/sampling.h \
 	tools/cli/snapshot.c tools/cli/snapshot.h \
 	tools/cli/stat.c \
+	tools/cli/stat_delays.c \
 	tools/cli/stat_history.c \
 	tools/cli/stat_json.c \
 	tools/cli/stat_prometheus.c \

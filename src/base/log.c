@@ -44,6 +44,15 @@ static void write_without_signals(int fd, const char *line, size_t length)
 	sys_call(SYS_rt_sigprocmask, SIG_UNBLOCK, &signals, NULL, SYS_SIGSET_SIZE);
 }
 
+/* Under inetd and its like, that is the client's connection. */
+static void write_to_stderr(const char *line, size_t length)
+{
+	const int family = sys_socket_option(STDERR_FILENO, SOL_SOCKET, SO_DOMAIN);
+
+	if (family != AF_INET && family != AF_INET6)
+		write_without_signals(STDERR_FILENO, line, length);
+}
+
 /* Appends the text and a newline. Names from outside cannot forge a line or steer a terminal. */
 static __attribute__((format(printf, 3, 0))) size_t
 finish_line(char line[LINE_SIZE], size_t length, const char *format, va_list arguments)
@@ -67,7 +76,7 @@ void log_to_stderr(const char *format, ...)
 	va_start(arguments, format);
 	length = finish_line(line, 0, format, arguments);
 	va_end(arguments);
-	write_without_signals(STDERR_FILENO, line, length);
+	write_to_stderr(line, length);
 }
 
 static NOINLINE int open_file(void)
@@ -158,6 +167,11 @@ void log_write(enum log_level level, const char *format, ...)
 	if (file_pattern)
 		write_to_file(line, length);
 	else
-		write_without_signals(STDERR_FILENO, line, length);
+		write_to_stderr(line, length);
 	errno = saved_errno;
+}
+
+bool log_has_room(void)
+{
+	return file_pattern || sys_poll_one(STDERR_FILENO, POLLOUT) & POLLOUT;
 }

@@ -21,6 +21,12 @@ void log_to_stderr(const char *format, ...) __attribute__((format(printf, 1, 2))
 /* Writes one line whatever the threshold. Keeps errno, does not allocate, and raises no signal. */
 void log_write(enum log_level level, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
+/* Whether a line would be taken without a wait. */
+bool log_has_room(void);
+
+/* For a line that the operator has not asked for, and so must not hold the program up. */
+#define log_alert(...) (log_has_room() ? log_write(LOG_LEVEL_ERROR, __VA_ARGS__) : (void)0)
+
 #define log_at(level, ...)                              \
 	do {                                            \
 		if (unlikely(log_threshold >= (level))) \

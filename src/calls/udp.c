@@ -142,6 +142,26 @@ void udp_hold_for_option(int fd, uint32_t directions, uint32_t option)
 	leave(udp);
 }
 
+void udp_spliced(int fd, enum direction direction, size_t size)
+{
+	struct udp *udp = dgram_tap_is_on() ? enter(fd) : NULL;
+
+	if (!udp)
+		return;
+	dgram_tap_splice(&udp->dgram, direction, size);
+	leave(udp);
+}
+
+void udp_escape_tap(int fd)
+{
+	struct udp *udp = enter(fd);
+
+	if (!udp)
+		return;
+	tap_note_blindness(REASON_KERNEL_CALL);
+	leave(udp);
+}
+
 bool udp_seal(int fd)
 {
 	struct udp *udp = enter(fd);

@@ -32,6 +32,10 @@ void udp_settings_changed(int fd);
 /* Keeps those directions on the kernel for good. */
 void udp_hold(int fd, uint32_t directions, enum blocker blocker);
 void udp_hold_for_option(int fd, uint32_t directions, uint32_t option);
+/* Tells a capture that sendfile or splice has moved that much, */
+void udp_spliced(int fd, enum direction direction, size_t size);
+/* and that calls will be made of which it cannot hear. */
+void udp_escape_tap(int fd);
 /* Moves it to the kernel for now. Returns false if it is not UDP. */
 bool udp_seal(int fd);
 /* Whether datagrams are waiting that only Shunt can read. */

@@ -53,7 +53,8 @@ static ALWAYS_INLINE bool may_ask_kernel(const struct udp *udp, int flags)
 	return !load_relaxed(&pollable->managed) && pollable_wait_is_known(pollable) &&
 	       (!blocking_may_wait(&udp->blocking, flags) ||
 		load_relaxed(&pollable->kernel_spin)) &&
-	       !dgram_receive_fails(&udp->dgram) && !dgram_is_due(&udp->dgram) && !tap_is_on();
+	       !dgram_receive_fails(&udp->dgram) && !dgram_is_due(&udp->dgram) &&
+	       !dgram_tap_is_on();
 }
 
 /* The lock takes the place of a pin, and recvfrom is quicker than recvmsg. */

@@ -14,7 +14,7 @@
 #define UDP_RESTART (UDP_KERNEL - 1)
 /* A loop of non-blocking reads asks the kernel this often. No send through it is as quick. */
 #define EMPTY_INTERVAL MICROSECOND
-/* A batch that has no room for addresses shows no source, so one in this many is split. */
+/* A batch that has no room for addresses shows no source, so one in this many peeks first. */
 #define BATCHES_PER_SAMPLE 8
 /* A program that finds nothing this often in a row polls by reading. */
 #define POLLING_READS 4
@@ -30,11 +30,12 @@ struct receive_call {
 	struct mmsghdr *messages;
 	unsigned int count;
 	struct timespec *timeout;
-	bool trusted;	  /* the message's header and vector are in good memory */
-	bool continues;	  /* the application's call has got a datagram already */
-	bool drained;	  /* a further look would find nothing */
-	bool holds_lock;  /* until note_kernel_call() */
-	bool peeks_first; /* for the tap */
+	bool trusted;	    /* the message's header and vector are in good memory */
+	bool continues;	    /* the application's call has got a datagram already */
+	bool drained;	    /* a further look would find nothing */
+	bool holds_lock;    /* until note_kernel_call() */
+	bool peeks_first;   /* for the tap */
+	unsigned int named; /* so many of a real batch have room for their source */
 	struct pin pin;
 	struct polled_rest rest;
 };
@@ -181,8 +182,8 @@ static int pass_to_kernel(struct udp *udp, struct receive_call *call)
 {
 	call->pin = pollable_pin(&udp->dgram.pollable, POLLIN | PIN_TRANSFER);
 	pins_entrust(&call->pin, 1);
-	call->peeks_first = tap_is_on() && !(call->flags & MSG_PEEK) &&
-			    dgram_tap_needs_destination(&udp->dgram);
+	call->peeks_first = tap_is_on() && dgram_tap_needs_destination(&udp->dgram) &&
+			    !(call->flags & MSG_PEEK);
 	return UDP_KERNEL;
 }
 
@@ -291,8 +292,9 @@ static void note_kernel_call(struct udp *udp, struct receive_call *call, int cou
 		for (int i = 0; i < count; i++) {
 			struct msghdr later = call->messages[i].msg_hdr;
 
-			/* The first one's source will do, as only its room is known. */
-			later.msg_name = NULL;
+			/* Whatever room it had for its source has been overwritten. */
+			if ((unsigned int)i >= call->named)
+				later.msg_name = NULL;
 			dgram_received(dgram, i ? &later : message, i ? later.msg_controllen : room,
 				       call->messages[i].msg_len, call->flags);
 		}
@@ -310,13 +312,15 @@ static void note_kernel_call(struct udp *udp, struct receive_call *call, int cou
 }
 
 /* The wait is a real call's, so signals, timeouts and errors are the kernel's own. */
-static NOINLINE long peek_for_tap(struct udp *udp, const struct receive_call *call)
+static NOINLINE long peek(struct udp *udp, const struct receive_call *call, void *source,
+			  socklen_t *source_size)
 {
 	struct dgram *dgram = &udp->dgram;
-	long result = KERNEL_READ(recvfrom, call->fd, NULL, 0, call->flags | MSG_PEEK,
-				  (struct sockaddr *)NULL, NULL);
+	long result =
+		KERNEL_READ(recvfrom, call->fd, NULL, 0, (call->flags & ~MSG_TRUNC) | MSG_PEEK,
+			    (struct sockaddr *)source, source_size);
 
-	if (result < 0)
+	if (result < 0 || !call->peeks_first)
 		return result;
 	thread_enter();
 	if (!call->holds_lock)
@@ -335,7 +339,7 @@ static int receive_one_plainly(struct udp *udp, struct receive_call *call)
 	ssize_t size;
 
 	kernel_read_init(&read, message);
-	size = unlikely(call->peeks_first) ? peek_for_tap(udp, call) : 0;
+	size = unlikely(call->peeks_first) ? peek(udp, call, NULL, NULL) : 0;
 	if (likely(!size))
 		size = KERNEL_READ(recvmsg, call->fd, &read.message, call->flags);
 	if (size >= 0)
@@ -347,28 +351,75 @@ static int receive_one_plainly(struct udp *udp, struct receive_call *call)
 	return kernel_read_finish(&read, message) ? 1 : -EFAULT;
 }
 
-static NOINLINE int receive_plainly(struct udp *udp, struct receive_call *call)
+/* How many messages have room for the whole address. Only the tap needs any after the first. */
+static unsigned int count_named(const struct udp *udp, const struct receive_call *call)
+{
+	const unsigned int most = dgram_tap_is_on() ? call->count : 1;
+	const socklen_t size =
+		udp->dgram.options.ipv6 ? sizeof(struct sockaddr_in6) : sizeof(struct sockaddr_in);
+	unsigned int count = 0;
+
+	while (count < most && is_valid(call, &call->messages[count]) &&
+	       call->messages[count].msg_hdr.msg_name &&
+	       call->messages[count].msg_hdr.msg_namelen >= size)
+		count++;
+	return count;
+}
+
+/*
+ * The tap learns more from one datagram at a time. A batch stays whole if a signal or an error may
+ * end it, since only the kernel can keep that for the next call.
+ */
+static bool splits_for_tap(struct udp *udp, const struct receive_call *call)
+{
+	const struct dgram_options *options = &udp->dgram.options;
+	bool is_nonblocking;
+
+	if (!dgram_tap_is_on() || (!call->peeks_first && call->named == call->count) ||
+	    options->flow.remote.port || options->queues_errors)
+		return false;
+	if (call->flags & MSG_DONTWAIT || call->batch_flags)
+		return true;
+	thread_enter();
+	is_nonblocking = udp_blocking(udp).nonblocking;
+	thread_leave();
+	return is_nonblocking;
+}
+
+static int receive_whole_batch(struct udp *udp, struct receive_call *call)
 {
 	struct msghdr first = call->messages->msg_hdr;
 	const size_t room = first.msg_controllen;
-	const socklen_t name_room = first.msg_name ? first.msg_namelen : 0;
-	int count;
+	struct sockaddr_in6 source;
+	socklen_t source_size = sizeof(source);
+	const bool samples =
+		!call->named && !call->continues &&
+		(dgram_tap_is_on() || udp->nameless_batches++ % BATCHES_PER_SAMPLE == 0);
+	long count = samples || call->peeks_first ? peek(udp, call, &source, &source_size) : 0;
 
-	if (call->count == 1 || tap_is_on() ||
-	    (name_room < sizeof(struct sockaddr_in) && !call->continues &&
-	     udp->nameless_batches++ % BATCHES_PER_SAMPLE == 0))
-		return receive_one_plainly(udp, call);
-	count = (int)KERNEL_READ(recvmmsg, call->fd, call->messages, call->count,
-				 call->flags | call->batch_flags, call->timeout);
+	if (!count)
+		count = KERNEL_READ(recvmmsg, call->fd, call->messages, call->count,
+				    call->flags | call->batch_flags, call->timeout);
 	first = call->messages->msg_hdr;
-	if (first.msg_namelen > name_room)
-		first.msg_name = NULL;
-	note_kernel_call(udp, call, count, &first, room);
+	if (!call->named) {
+		first.msg_name = samples ? &source : NULL;
+		first.msg_namelen = source_size;
+	}
+	note_kernel_call(udp, call, (int)count, &first, room);
 	call->messages->msg_hdr.msg_controllen = first.msg_controllen;
 	call->timeout = NULL;
 	call->drained = true;
 	call->flags |= MSG_DONTWAIT;
-	return count;
+	return (int)count;
+}
+
+static NOINLINE int receive_plainly(struct udp *udp, struct receive_call *call)
+{
+	if (call->count == 1)
+		return receive_one_plainly(udp, call);
+	call->named = count_named(udp, call);
+	return splits_for_tap(udp, call) ? receive_one_plainly(udp, call)
+					 : receive_whole_batch(udp, call);
 }
 
 struct udp_read {
@@ -527,7 +578,7 @@ static ALWAYS_INLINE int receive_some(struct receive_call *call)
 		}
 		if (result == UDP_KERNEL)
 			return receive_plainly(udp, call);
-		if (likely(result != UDP_RESTART))
+		if (likely(result != UDP_RESTART) || call->continues)
 			return result;
 	}
 }

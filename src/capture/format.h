@@ -17,6 +17,7 @@
 #define CAPTURE_MIN_RING ((uint32_t)256 << 10)
 #define CAPTURE_MAX_RING ((uint32_t)1 << 30)
 #define CAPTURE_MAX_FILE ((uint32_t)16 << 20)
+#define CAPTURE_REASON_SIZE 24
 
 struct capture_loss {
 	uint64_t calls, bytes;
@@ -31,8 +32,12 @@ struct capture_header {
 	uint64_t network; /* the inode of the network namespace, or 0 */
 	int32_t pid;
 	uint32_t lane;
-	uint32_t number; /* of a file among its lane's, from 1; 0 until it is used */
 	char program[32];
+	/* Written when a file comes into use. */
+	struct capture_use {
+		uint32_t number; /* among its lane's files, from 1 */
+		char blind_reason[CAPTURE_REASON_SIZE];
+	} use;
 
 	alignas(128) _Atomic uint64_t tail;
 	/* Since the last record. The next one tells of it. */
@@ -61,11 +66,13 @@ enum capture_kind {
 enum capture_flag {
 	/* TCP: this process has moved no earlier byte that way, and it connected or accepted. */
 	CAPTURE_FROM_START = 1 << 0,
-	CAPTURE_SERVER = 1 << 1,
-	CAPTURE_HIDDEN = 1 << 2, /* the bytes never passed through the program's memory */
-	CAPTURE_LAST = 1 << 3,	 /* a close: no other process holds the socket */
-	CAPTURE_MORE = 1 << 4,	 /* UDP: the socket's next send continues the datagram */
-	CAPTURE_CUT = 1 << 5,	 /* UDP: the program's buffer may have been too small */
+	CAPTURE_OPENING = 1 << 1, /* nor the other way */
+	CAPTURE_SERVER = 1 << 2,
+	CAPTURE_EXACT = 1 << 3,	 /* TCP: `offset` counts every byte of the connection */
+	CAPTURE_HIDDEN = 1 << 4, /* the bytes never passed through the program's memory */
+	CAPTURE_LAST = 1 << 5,	 /* a close: no other process holds the socket */
+	CAPTURE_MORE = 1 << 6,	 /* UDP: the socket's next send continues the datagram */
+	CAPTURE_CUT = 1 << 7,	 /* UDP: the program's buffer was too small */
 };
 
 struct capture_record {
@@ -75,11 +82,14 @@ struct capture_record {
 	uint32_t size;	   /* of the payload, which follows */
 	uint64_t time;	   /* CLOCK_REALTIME in ns */
 	uint64_t socket;   /* SO_COOKIE */
-	/*
-	 * TCP: the bytes that this process has told of or missed before, that way. UDP: the size of
-	 * each datagram, if the call moved several.
-	 */
-	uint64_t offset;
+	union {
+		/* TCP: the bytes that this process knows to have come before, that way. */
+		uint64_t offset;
+		struct {
+			uint32_t segment; /* UDP: the size of each datagram, if there are several */
+			uint32_t age; /* of the socket in µs, or UINT32_MAX if it may be older */
+		};
+	};
 	uint32_t length;  /* the bytes that the call moved */
 	struct flow flow; /* an address that the kernel did not tell is the wildcard */
 };
@@ -123,10 +133,11 @@ struct capture_switch {
 		struct {
 			_Atomic bool is_live; /* set from outside, after the request */
 			_Atomic bool records;
+			_Atomic bool times_reads; /* see tap_follow_stats() */
 		};
 	};
 	volatile struct capture_request request;
 	/* Calls that were missed while there was no ring to say so in. */
 	_Atomic uint64_t untold_calls;
-	char blind_reason[24];
+	char blind_reason[CAPTURE_REASON_SIZE];
 };

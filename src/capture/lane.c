@@ -26,13 +26,11 @@ void lane_forget_writer(void)
 	writer = 0;
 }
 
-struct capture_header *lane_map(int fd, size_t size)
+void lane_claim(int fd)
 {
 	const struct flock in_use = { .l_type = F_RDLCK };
 
-	/* The mapping keeps the lock when the descriptor has closed. */
 	sys_fcntl(fd, F_OFD_SETLK, (long)&in_use);
-	return sys_map(sizeof(struct capture_header) + size, fd);
 }
 
 void lane_describe(struct capture_header *header, size_t size, size_t lane)
@@ -76,8 +74,8 @@ static NOINLINE bool try_store(const struct lane *lane, const struct capture_rec
 
 static void store_loss(struct capture_header *header, struct capture_loss loss)
 {
-	store_relaxed(&header->missed_calls, loss.calls);
-	store_relaxed(&header->missed_bytes, loss.bytes);
+	store_release(&header->missed_calls, loss.calls);
+	store_release(&header->missed_bytes, loss.bytes);
 }
 
 static NOINLINE bool show_loss(struct capture_header *header, struct capture_loss loss)
@@ -130,7 +128,7 @@ static bool put_loss(struct lane *lane, uint64_t time)
 	return true;
 }
 
-static NOINLINE void append_slowly(struct lane *lane, room_maker *make_room,
+static NOINLINE bool append_slowly(struct lane *lane, room_maker *make_room,
 				   const struct capture_record *record,
 				   const struct datagram *payload)
 {
@@ -139,19 +137,20 @@ static NOINLINE void append_slowly(struct lane *lane, room_maker *make_room,
 
 	if (make_room(lane, room) && (!lane->missed.calls || put_loss(lane, record->time)) &&
 	    put(lane, record, payload))
-		return;
+		return true;
 	/* So that the loss is told before anything else. */
 	lane->room = 0;
 	if (record->kind != CAPTURE_STREAM && record->kind != CAPTURE_DATAGRAM)
-		return;
+		return true;
 	lane->missed.calls++;
 	lane->missed.bytes += record->length;
 	count_loss(lane, lane->missed, 1);
+	return false;
 }
 
-void lane_append(struct lane *lane, room_maker *make_room, const struct capture_record *record,
+bool lane_append(struct lane *lane, room_maker *make_room, const struct capture_record *record,
 		 const struct datagram *payload)
 {
-	if (unlikely(!put(lane, record, payload)))
-		append_slowly(lane, make_room, record, payload);
+	return likely(put(lane, record, payload)) ||
+	       append_slowly(lane, make_room, record, payload);
 }

@@ -26,16 +26,17 @@ struct lane {
 /* Returns whether the lane now has that much room. */
 typedef bool room_maker(struct lane *lane, size_t room);
 
-/* These need the lane's lock. `payload` has at least record->size bytes. */
-void lane_append(struct lane *lane, room_maker *make_room, const struct capture_record *record,
+/* These need the lane's lock. `payload` has at least record->size bytes. False: a call is missed.
+ */
+bool lane_append(struct lane *lane, room_maker *make_room, const struct capture_record *record,
 		 const struct datagram *payload);
 /* Starts on a header that lane_describe() has filled, or on none. */
 void lane_move(struct lane *lane, struct capture_header *header);
 
 /* Fills a new header in. */
 void lane_describe(struct capture_header *header, size_t size, size_t lane);
-/* Maps a file for a header and that much room, and shows readers that it is in use. */
-struct capture_header *lane_map(int fd, size_t size);
+/* Shows readers that a file is in use, for as long as it stays open or mapped. */
+void lane_claim(int fd);
 uint64_t lane_writer(void);
 void lane_forget_writer(void);
 

@@ -21,6 +21,8 @@
 static struct live_lane {
 	struct lane lane;
 	struct capture_request request;
+	size_t size; /* of its ring */
+	bool has_called;
 } lanes[LANE_COUNT];
 
 static void drop_ring(struct live_lane *live)
@@ -29,7 +31,7 @@ static void drop_ring(struct live_lane *live)
 
 	lane_move(&live->lane, NULL);
 	if (header)
-		sys_unmap(header, sizeof(*header) + live->request.ring_size);
+		sys_unmap(header, sizeof(*header) + live->size);
 }
 
 /* What the lane has missed was the earlier capture's. */
@@ -39,13 +41,14 @@ static void start_afresh(struct live_lane *live, struct capture_request request)
 
 	/* Not by lane_move(), since the ring's reader has yet to see the count. */
 	if (lane->header)
-		sys_unmap(lane->header, sizeof(*lane->header) + live->request.ring_size);
+		sys_unmap(lane->header, sizeof(*lane->header) + live->size);
 	else
 		capture_switch.untold_calls -= lane->missed.calls;
 	lane->header = NULL;
 	lane->missed = (struct capture_loss){ 0 };
 	lane->room = lane->retry_time = 0;
 	live->request = request;
+	live->has_called = false;
 }
 
 /* A new command may be writing its request just now, and sets the flag after that. */
@@ -88,25 +91,44 @@ static int call_command(const struct capture_request *request, int *connection)
 	return error;
 }
 
-static void send_ring(struct live_lane *live, const int *connection)
+/* RLIMIT_FSIZE holds for memory files too. */
+static int make_file(struct live_lane *live)
 {
-	const size_t size = live->request.ring_size;
-	struct capture_header *header = NULL;
+	size_t size = live->request.ring_size;
 	int fd;
 
-	if (!ownfd_open(&fd, sys_memfd("shunt-capture", sizeof(*header) + size)))
-		header = lane_map(ownfd_number(&fd), size);
-	if (header) {
-		const struct unix_message message = { .bytes = &live->request.secret,
-						      .size = sizeof(live->request.secret),
-						      .fds = &fd,
-						      .fd_count = 1 };
+	do {
+		live->size = size;
+		fd = sys_memfd("shunt-capture", sizeof(struct capture_header) + size);
+		size = size / 2 & -CAPTURE_ALIGNMENT;
+	} while (fd == -EFBIG && size >= CAPTURE_MIN_RING);
+	return fd;
+}
 
-		lane_describe(header, size, (size_t)(live - lanes));
-		lane_move(&live->lane, header);
-		if (unix_send(ownfd_number(connection), &message) < 0)
-			drop_ring(live);
+/* A message without a ring says that there is none, as the process may end before the next try. */
+static void send_ring(struct live_lane *live, const int *connection)
+{
+	struct capture_header *header = NULL;
+	int fd;
+	struct unix_message message = { .bytes = &live->request.secret,
+					.size = sizeof(live->request.secret),
+					.fds = &fd };
+
+	if (!ownfd_open(&fd, make_file(live))) {
+		lane_claim(ownfd_number(&fd));
+		header = sys_map(sizeof(*header) + live->size, ownfd_number(&fd));
 	}
+	if (header) {
+		lane_describe(header, live->size, (size_t)(live - lanes));
+		lane_move(&live->lane, header);
+		message.fd_count = 1;
+	}
+	if (header && unix_send(ownfd_number(connection), &message) < 0)
+		drop_ring(live);
+	message.fd_count = 0;
+	if (!live->lane.header && !live->has_called)
+		unix_send(ownfd_number(connection), &message);
+	live->has_called = true;
 	ownfd_close(&fd);
 }
 
@@ -142,7 +164,7 @@ static void map_ahead(struct lane *lane, size_t room)
 static bool find_room(struct live_lane *live, size_t room)
 {
 	struct lane *lane = &live->lane;
-	const size_t size = live->request.ring_size;
+	const size_t size = live->size;
 	const size_t used = min_size(lane->tail - load_acquire(&lane->header->head), size);
 	size_t to_end = size - lane->tail % size, spare = size - used;
 
@@ -178,7 +200,7 @@ void live_append(size_t lane, struct capture_record *record, const struct datagr
 		start_afresh(live, capture_switch.request);
 	if (unlikely(record->size > live->request.snap_length) &&
 	    (record->kind == CAPTURE_STREAM ||
-	     (record->kind == CAPTURE_DATAGRAM && !record->offset)))
+	     (record->kind == CAPTURE_DATAGRAM && !record->segment)))
 		record->size = live->request.snap_length;
 	if (unlikely(live->lane.header && load_relaxed(&live->lane.header->is_closed)))
 		switch_off(live);
@@ -191,8 +213,7 @@ void live_forget(bool unmaps)
 {
 	for (struct live_lane *live = lanes; live < lanes + LANE_COUNT; live++) {
 		if (unmaps && live->lane.header)
-			sys_unmap(live->lane.header,
-				  sizeof(struct capture_header) + live->request.ring_size);
+			sys_unmap(live->lane.header, sizeof(struct capture_header) + live->size);
 		if (live->request.id || lock_is_held(&live->lane.lock))
 			*live = (struct live_lane){ 0 };
 	}

@@ -3,7 +3,6 @@
  * moment that it is made, whatever becomes of the process.
  */
 #include <inttypes.h>
-#include <limits.h>
 #include <stdio.h>
 #include <sys/resource.h>
 
@@ -16,6 +15,7 @@
 #include "capture/lane.h"
 #include "config/config.h"
 #include "reactor/control.h"
+#include "stats/stats.h"
 
 /* Each file has twice the size of the last, so that a short-lived process takes little room. */
 #define FIRST_FILE ((size_t)16 * KIB)
@@ -60,33 +60,31 @@ static int allocate(int fd, size_t least, size_t *size)
 static int fill(struct segment *segment, int fd, size_t lane, size_t least)
 {
 	struct capture_header header;
-	long result = allocate(fd, least, &segment->size);
+	long result;
 
+	/* First, since a file with a header and no lock is finished, and may be deleted. */
+	lane_claim(fd);
+	result = allocate(fd, least, &segment->size);
 	if (result)
 		return (int)result;
 	lane_describe(&header, segment->size - sizeof(header), lane);
 	result = sys_call(SYS_pwrite64, fd, &header, sizeof(header), 0);
 	if (result < 0)
 		return (int)result;
-	segment->header = lane_map(fd, header.size);
+	segment->header = sys_map(segment->size, fd);
 	return segment->header ? 0 : -ENOMEM;
 }
 
-/* With any lock or none. The names of a folder sort by age. */
-static int create(struct segment *segment, size_t lane, size_t least, size_t size)
+static int create_in(int folder, struct segment *segment, size_t lane, size_t least)
 {
 	static _Atomic uint32_t file_count;
-	char path[PATH_MAX];
+	char name[64];
 	int fd, error;
 
-	*segment = (struct segment){ .size = max_u64(size, least) };
-	if (snprintf(path, sizeof(path), "%s/%" PRIu64 "-%d-%08x-%u" CAPTURE_SUFFIX,
-		     config.capture.directory, clock_wall() / SECOND, sys_getpid(),
-		     (uint32_t)lane_writer(), ++file_count) >= (int)sizeof(path))
-		return -ENAMETOOLONG;
-	if (ownfd_is_short())
-		return -EMFILE;
-	error = (int)sys_call(SYS_openat, AT_FDCWD, path, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC,
+	/* The names of a folder sort by age. */
+	snprintf(name, sizeof(name), "%" PRIu64 "-%d-%08x-%u" CAPTURE_SUFFIX, clock_wall() / SECOND,
+		 sys_getpid(), (uint32_t)lane_writer(), ++file_count);
+	error = (int)sys_call(SYS_openat, folder, name, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC,
 			      0600);
 	if (error < 0)
 		return error;
@@ -95,7 +93,23 @@ static int create(struct segment *segment, size_t lane, size_t least, size_t siz
 		error = fill(segment, ownfd_number(&fd), lane, least);
 	ownfd_close(&fd);
 	if (error)
-		sys_call(SYS_unlinkat, AT_FDCWD, path, 0);
+		sys_call(SYS_unlinkat, folder, name, 0);
+	return error;
+}
+
+/* With any lock or none. A whole path would not fit on a signal handler's stack. */
+static int create(struct segment *segment, size_t lane, size_t least, size_t size)
+{
+	int folder, error;
+
+	*segment = (struct segment){ .size = max_u64(size, least) };
+	if (ownfd_is_short())
+		return -EMFILE;
+	error = ownfd_open(&folder, (int)sys_call(SYS_openat, AT_FDCWD, config.capture.directory,
+						  O_PATH | O_DIRECTORY | O_CLOEXEC));
+	if (!error)
+		error = create_in(ownfd_number(&folder), segment, lane, least);
+	ownfd_close(&folder);
 	return error;
 }
 
@@ -155,7 +169,7 @@ static void report(int error)
 	static _Atomic int reported;
 
 	if (atomic_exchange(&reported, error) != error && error)
-		log_write(LOG_LEVEL_ERROR, "traffic goes unrecorded: capture.directory %s: %s",
+		log_alert("traffic goes unrecorded: capture.directory %s: %s",
 			  config.capture.directory, strerrordesc_np(-error));
 }
 
@@ -180,14 +194,15 @@ static bool begin_next_file(struct recording_lane *recording, size_t room)
 {
 	const size_t least =
 		(sizeof(struct capture_header) + room + SMALLEST_PAGE - 1) & -SMALLEST_PAGE;
-	const uint32_t number = recording->used_count + 1;
+	struct capture_use use = { .number = recording->used_count + 1 };
 	struct segment next = recording->spare;
 
+	memcpy(use.blind_reason, capture_switch.blind_reason, sizeof(use.blind_reason));
 	if (next.header && next.size >= least)
 		recording->spare = (struct segment){ 0 };
 	else if (create_now(recording, &next, least))
 		return false;
-	if (!user_copy(&next.header->number, &number, sizeof(number))) {
+	if (!user_copy(&next.header->use, &use, sizeof(use))) {
 		unmap(next);
 		recording->lane.retry_time = clock_coarse() + LANE_PAUSE;
 		report(-EIO);
@@ -221,9 +236,13 @@ static bool make_room(struct lane *lane, size_t room)
 void recording_append(size_t lane, const struct capture_record *record,
 		      const struct datagram *payload)
 {
+	bool is_missed;
+
 	lock_take(&lanes[lane].lane.lock);
-	lane_append(&lanes[lane].lane, make_room, record, payload);
+	is_missed = !lane_append(&lanes[lane].lane, make_room, record, payload);
 	lock_drop(&lanes[lane].lane.lock);
+	if (unlikely(is_missed))
+		stats_count_unrecorded();
 }
 
 void recording_forget(bool unmaps)

@@ -28,19 +28,25 @@ static uint8_t lane_of_thread(void)
 	return (number - 1) % LANE_COUNT;
 }
 
-static void tell_of_blindness(size_t lane)
+static void tell_of_blindness(const char *reason, bool tells_recording)
 {
-	const struct iovec part = { capture_switch.blind_reason,
-				    strlen(capture_switch.blind_reason) };
+	const struct iovec part = { (void *)reason, strlen(reason) };
 	const struct datagram payload = { .parts = &part, .size = part.iov_len };
 	struct capture_record record = { .kind = CAPTURE_BLIND,
 					 .size = (uint32_t)part.iov_len,
 					 .time = clock_wall() };
 
-	if (load_relaxed(&capture_switch.records))
-		recording_append(lane, &record, &payload);
+	if (process_is_sandboxed)
+		return;
+	if (tells_recording)
+		recording_append(0, &record, &payload);
 	if (load_relaxed(&capture_switch.is_live))
-		live_append(lane, &record, &payload);
+		live_append(0, &record, &payload);
+}
+
+void tap_note_departure(void)
+{
+	tell_of_blindness("another namespace", false);
 }
 
 void tap_note_blindness(enum reason reason)
@@ -52,10 +58,8 @@ void tap_note_blindness(enum reason reason)
 	memcpy(capture_switch.blind_reason, name,
 	       strnlen(name, sizeof(capture_switch.blind_reason) - 1));
 	if (config.records)
-		log_write(LOG_LEVEL_ERROR, "traffic may go unrecorded: %s (%s)", name,
-			  reason_cause(reason));
-	if (!process_is_sandboxed)
-		tell_of_blindness(0);
+		log_alert("traffic may go unrecorded: %s (%s)", name, reason_cause(reason));
+	tell_of_blindness(capture_switch.blind_reason, config.records);
 }
 
 void tap_aim(struct tap *tap, int fd, const struct flow *flow, bool is_recorded)

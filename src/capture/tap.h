@@ -7,7 +7,7 @@
 #include "base/direction.h"
 #include "capture/format.h"
 #include "ring/datagram.h"
-#include "stats/reason.h"
+#include "stats/stats.h"
 
 /* For one direction of a socket, under that direction's lock. It starts as zeroes. */
 struct tap {
@@ -16,7 +16,8 @@ struct tap {
 	uint64_t next_look; /* at the kernel: for its byte count, or for a route */
 	struct flow flow;
 	uint8_t lane;
-	uint8_t flags; /* for its next record */
+	uint8_t flags;	      /* for its next record */
+	bool is_contradicted; /* the kernel has counted other bytes than the process */
 	bool is_recorded;
 	bool is_ignored;
 };
@@ -26,6 +27,27 @@ extern struct capture_switch capture_switch __attribute__((visibility("hidden"))
 static ALWAYS_INLINE bool tap_is_on(void)
 {
 	return unlikely(load_relaxed(&capture_switch.is_on));
+}
+
+/* It may be on only to time reads. */
+static ALWAYS_INLINE bool tap_takes_bytes(void)
+{
+	return load_relaxed(&capture_switch.is_live) || load_relaxed(&capture_switch.records);
+}
+
+static ALWAYS_INLINE bool tap_times_reads(void)
+{
+	return unlikely(load_relaxed(&capture_switch.times_reads));
+}
+
+/* At each upkeep, so that a read need not look at the statistics. Returns tap_times_reads(). */
+static inline bool tap_follow_stats(void)
+{
+	const bool is_wanted = stats_is_switched(STATS_TIMES_READS);
+
+	if (is_wanted != tap_times_reads())
+		store_relaxed(&capture_switch.times_reads, is_wanted);
+	return is_wanted;
 }
 
 static ALWAYS_INLINE bool tap_is_wanted(const struct tap *tap)
@@ -43,5 +65,7 @@ void tap_write(struct tap *tap, struct capture_record *record, const struct data
 void tap_note(struct tap *tap, enum capture_kind kind, enum direction direction, uint8_t flags);
 /* From now on the process may move bytes that no tap sees. */
 void tap_note_blindness(enum reason reason);
+/* Before it enters a namespace from which it may not reach the command. */
+void tap_note_departure(void);
 /* In a copy of the process that was made without fork's locks. */
 void tap_disown(void);

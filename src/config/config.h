@@ -63,6 +63,7 @@ struct config {
 	size_t rule_count;
 	bool rules_set_polling; /* one of them has a kernel_spin of its own */
 	bool records;		/* some socket of this program may be recorded */
+	bool records_datagrams; /* some UDP socket may */
 	bool rules_name_local_address;
 };
 

@@ -113,13 +113,15 @@ static void read_key(struct settings *settings)
 static void check_recording(struct settings *settings)
 {
 	struct config *values = &settings->values;
-	bool is_asked = values->records = values->policy.record;
+	bool is_asked = values->records = values->records_datagrams = values->policy.record;
 
 	for (size_t i = 0; i < values->rule_count; i++) {
 		const struct rule *rule = &values->rules[i];
 
 		is_asked |= rule->policy.record;
 		values->records |= rule->policy.record && rule->is_for_this_program;
+		values->records_datagrams |= rule->policy.record && rule->is_for_this_program &&
+					     rule->when.protocol != RULE_TCP;
 	}
 	if (is_asked && !values->capture.directory)
 		settings_complain(settings, "record needs capture.directory");

@@ -270,6 +270,16 @@ void process_yield_descriptors(int fd)
 	process_resume_devices(BLOCKER_NO_DESCRIPTORS);
 }
 
+void process_expect_namespaces(int kinds)
+{
+	if (!(kinds & (CLONE_NEWNET | CLONE_NEWUSER)) || thread_is_inside() ||
+	    process_is_vfork_child())
+		return;
+	thread_enter();
+	tap_note_departure();
+	thread_leave();
+}
+
 void process_review_surroundings(void)
 {
 	if (process_is_tracking() && !process_is_vfork_child())

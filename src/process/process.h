@@ -30,6 +30,8 @@ void process_resume_devices(enum blocker blocker);
 /* The program was given a number near its limit: closes what Shunt can of its own. */
 void process_yield_descriptors(int fd);
 
+/* Before unshare or setns, with the CLONE_NEW* that may change. */
+void process_expect_namespaces(int kinds);
 /* Before a chroot, which may hide /proc, and after a change of namespace. */
 void process_review_surroundings(void);
 /* Bracket a call that takes something from the calling thread, which Shunt's must lose too. */

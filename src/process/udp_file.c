@@ -119,7 +119,11 @@ static void install(struct udp *udp, int fd)
 
 void udp_create(int fd)
 {
-	install(allocate(fd), fd);
+	struct udp *udp = allocate(fd);
+
+	if (udp && tap_is_on())
+		udp->dgram.birth = clock_wall();
+	install(udp, fd);
 }
 
 void udp_adopt(int fd, bool inherited)

@@ -36,7 +36,7 @@ void eligibility_count_stdio(struct eligibility *eligibility, uint32_t direction
 uint32_t eligibility_review(struct eligibility *eligibility, struct pollable *socket, uint64_t now)
 {
 	const uint32_t blockers = process_blockers() | (config.valid ? 0 : BLOCKER_BAD_CONFIG) |
-				  (stats_is_disabled() ? BLOCKER_DISABLED : 0) |
+				  (stats_is_switched(STATS_DISABLED) ? BLOCKER_DISABLED : 0) |
 				  (ownfd_is_short() ? BLOCKER_NO_DESCRIPTORS : 0);
 	struct holders *holders = &eligibility->holders;
 

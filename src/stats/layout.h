@@ -44,8 +44,8 @@ struct stats_header {
 	uint32_t version, slot_size;
 	/* As the process itself sees it. */
 	int32_t pid;
-	/* The only word that is written from outside. */
-	_Atomic uint32_t disabled;
+	/* The only word that is written from outside: enum stats_switch. */
+	_Atomic uint32_t switches;
 	alignas(CACHE_LINE) _Atomic uint32_t slot_count;
 	/* Sockets that got no slot. */
 	_Atomic uint64_t unlisted;
@@ -53,6 +53,8 @@ struct stats_header {
 	_Atomic uint64_t reasons[STATS_MAX_REASONS];
 	/* Malformed or forged RDMA datagrams and lookups. */
 	_Atomic uint64_t rejected;
+	/* Calls that a recording has missed. */
+	_Atomic uint64_t unrecorded;
 	/* Threads take these in turn, so that few ever share a line. */
 	struct wait_stats {
 		alignas(CACHE_LINE) _Atomic uint64_t spins;

@@ -17,8 +17,8 @@
 struct socket_stats stats_unlisted;
 
 /* Stands in for the header's word while there is no header. */
-static _Atomic uint32_t inherited_disabled;
-const _Atomic uint32_t *_Atomic stats_disabled_word = &inherited_disabled;
+static _Atomic uint32_t inherited_switches;
+const _Atomic uint32_t *_Atomic stats_switches = &inherited_switches;
 
 /* Others can write to the memfd, so whatever decides an address is kept here or checked. */
 static struct {
@@ -60,9 +60,9 @@ static bool create_header(void)
 	header->version = STATS_VERSION;
 	header->slot_size = sizeof(struct stats_slot);
 	header->pid = sys_getpid();
-	store_relaxed(&header->disabled, load_relaxed(&inherited_disabled));
+	store_relaxed(&header->switches, load_relaxed(&inherited_switches));
 	store_release(&header->magic, STATS_MAGIC);
-	store_release(&stats_disabled_word, &header->disabled);
+	store_release(&stats_switches, &header->switches);
 	table.header = header;
 	return true;
 }
@@ -139,6 +139,12 @@ void stats_count_rejected(void)
 		stats_publish();
 	if (table.header)
 		table.header->rejected++;
+}
+
+void stats_count_unrecorded(void)
+{
+	if (table.header)
+		table.header->unrecorded++;
 }
 
 uint64_t stats_rejected(void)
@@ -324,6 +330,16 @@ static void clear_history(struct socket_stats *record)
 	store_relaxed(&record->change_count, 0);
 }
 
+static void clear_delays(struct delay_stats *delays)
+{
+	if (!load_relaxed(&delays->longest) && !load_relaxed(&delays->untimed))
+		return;
+	for (size_t i = 0; i < DELAY_BUCKETS; i++)
+		store_relaxed(&delays->reads[i], 0);
+	store_relaxed(&delays->untimed, 0);
+	store_relaxed(&delays->longest, 0);
+}
+
 void stats_close(struct socket_stats *record)
 {
 	struct stats_slot *slot = container_of(record, struct stats_slot, live);
@@ -348,6 +364,7 @@ void stats_close(struct socket_stats *record)
 	store_relaxed(&record->longest_stall, 0);
 	store_relaxed(&record->option, 0);
 	clear_history(record);
+	clear_delays(&record->delays);
 	store_relaxed(&record->has_no_mirror, 0);
 	store_relaxed(&record->is_polled, 0);
 	store_relaxed(&record->fast_path, PATH_KERNEL);
@@ -391,6 +408,23 @@ void stats_set_reason(struct socket_stats *record, enum reason reason)
 					  memory_order_relaxed);
 }
 
+void stats_count_delay(struct socket_stats *record, uint64_t arrival)
+{
+	struct delay_stats *delays = &record->delays;
+	const uint64_t now = clock_wall(), delay = now > arrival ? now - arrival : 1;
+	size_t bucket = 0;
+
+	if (!arrival) {
+		stats_add(&delays->untimed, 1);
+		return;
+	}
+	while (bucket < DELAY_BUCKETS - 1 && delay >= delay_bound(bucket))
+		bucket++;
+	stats_add(&delays->reads[bucket], 1);
+	if (delay > load_relaxed(&delays->longest))
+		store_relaxed(&delays->longest, delay);
+}
+
 void stats_count_wait(bool slept)
 {
 	static _Atomic uint32_t thread_count;
@@ -413,8 +447,8 @@ void stats_count_wait(bool slept)
 
 void stats_forget(void)
 {
-	store_relaxed(&inherited_disabled, stats_is_disabled());
-	store_relaxed(&stats_disabled_word, &inherited_disabled);
+	store_relaxed(&inherited_switches, load_relaxed(stats_switches));
+	store_relaxed(&stats_switches, &inherited_switches);
 	while (table.chunk_count)
 		sys_unmap(chunks[--table.chunk_count], STATS_CHUNK_SIZE);
 	if (table.header)

@@ -21,6 +21,24 @@ struct direction_stats {
 };
 
 #define STATS_HISTORY 12
+#define DELAY_BUCKETS 16
+
+/* How long data waited before it was read. */
+struct delay_stats {
+	_Atomic uint64_t reads[DELAY_BUCKETS];
+	_Atomic uint64_t untimed; /* reads of data whose arrival is not known */
+	_Atomic uint64_t longest; /* in ns */
+};
+
+/* What a bucket's delays are shorter than, in ns: 1us, 3us, 10us and so on. The last has no end. */
+static inline uint64_t delay_bound(size_t bucket)
+{
+	uint64_t bound = bucket % 2 ? 3000 : 1000;
+
+	for (size_t i = 0; i < bucket / 2; i++)
+		bound *= 10;
+	return bound;
+}
 
 struct socket_stats {
 	struct direction_stats direction[2];
@@ -36,6 +54,7 @@ struct socket_stats {
 	_Atomic uint32_t change_count;
 	/* The last changes of path, as by path_change_pack(). Entry n is at n % STATS_HISTORY. */
 	_Atomic uint64_t changes[STATS_HISTORY];
+	struct delay_stats delays;
 };
 
 /* Each counter has one writer at a time, so it needs no atomic instruction. */
@@ -57,6 +76,10 @@ static inline void stats_count_stall(struct socket_stats *record, uint64_t durat
 	stats_add(&record->direction[TX].stalls, 1);
 	stats_time_stall(record, duration);
 }
+
+/* With the receive lock, for a read of data that arrived then by the wall clock, or 0 if unknown.
+ */
+void stats_count_delay(struct socket_stats *record, uint64_t arrival);
 
 /* Lets `shunt disable` reach a process that has no record yet, such as one that only listens. */
 void stats_publish(void);
@@ -90,18 +113,25 @@ void stats_count_wait(bool slept);
 /* Counts a malformed or forged message, which belongs to no socket. */
 void stats_count_rejected(void);
 uint64_t stats_rejected(void);
+/* Counts a call that a recording has missed. */
+void stats_count_unrecorded(void);
 
 /* A record that nobody reads, for sockets that have none of their own. */
 extern struct socket_stats stats_unlisted;
 
-extern const _Atomic uint32_t *_Atomic stats_disabled_word;
+/* What the command can turn on. A forked child starts with its parent's. */
+enum stats_switch {
+	STATS_DISABLED = 1 << 0,
+	STATS_TIMES_READS = 1 << 1,
+};
 
-/* Whether `shunt disable` is in force. A forked child starts with its parent's state. */
-static inline bool stats_is_disabled(void)
+extern const _Atomic uint32_t *_Atomic stats_switches;
+
+static inline bool stats_is_switched(enum stats_switch which)
 {
-	const _Atomic uint32_t *word = load_acquire(&stats_disabled_word);
+	const _Atomic uint32_t *word = load_acquire(&stats_switches);
 
-	return load_relaxed(word) != 0;
+	return load_relaxed(word) & which;
 }
 
 /*

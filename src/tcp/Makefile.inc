@@ -2,6 +2,7 @@ TCP_FILES = \
 	src/tcp/bulk.c src/tcp/bulk.h \
 	src/tcp/close.c \
 	src/tcp/courier.c src/tcp/courier.h \
+	src/tcp/delay.c \
 	src/tcp/info.c \
 	src/tcp/internal.h \
 	src/tcp/keeper.c src/tcp/keeper.h \

@@ -210,6 +210,9 @@ int stream_find_flow(const struct stream *stream, struct flow *flow);
 /* With both locks. */
 void stream_tap_close(struct stream *stream, bool is_last_holder);
 
+/* delay.c, with the receive lock: for the first bytes of a read, while a ring still has them. */
+void stream_time_read(struct stream *stream, bool by_ring, size_t size);
+
 /* trim.c, with both locks and a link. */
 void stream_watch_idleness(struct stream *stream);
 

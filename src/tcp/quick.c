@@ -46,10 +46,10 @@ static ALWAYS_INLINE size_t take(struct stream *stream, void *buffer, const uint
 {
 	if (unlikely(!user_copy(buffer, bytes, size)))
 		return 0;
-	rx_consume(stream, size, true);
-	rx_keep_pace(stream);
 	if (tap_is_on())
 		stream_tap_buffer(stream, RX, true, buffer, size);
+	rx_consume(stream, size, true);
+	rx_keep_pace(stream);
 	return size;
 }
 

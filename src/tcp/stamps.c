@@ -36,10 +36,12 @@ static struct key_shift shift_at(const struct stream *stream, uint64_t kernel_po
 void stamps_ask_writer(const struct stream *stream)
 {
 	struct link *link = stream->link;
+	const bool wants_marks = stamping_is_on(&stream->stamps.stamping) || tap_times_reads();
 
-	if (!link || !stamping_is_on(&stream->stamps.stamping))
+	if (!link)
 		return;
-	store_relaxed(&link->rx.control->wants_marks, true);
+	if (load_relaxed(&link->rx.control->wants_marks) != wants_marks)
+		store_relaxed(&link->rx.control->wants_marks, wants_marks);
 	if (link->device_marks && stream->stamps.stamping.flags & SOF_TIMESTAMPING_RAW_HARDWARE)
 		link->ops->want_device_times(link);
 }

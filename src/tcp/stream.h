@@ -330,7 +330,8 @@ void stream_count_kernel(struct stream *stream, enum direction direction,
 
 /*
  * tap.c, while tap_is_on() and with that direction's lock. The first two show bytes that have just
- * been moved and counted; those of a transfer start at its cursor.
+ * been moved and counted, but a ring's before they leave it. Those of a transfer start at its
+ * cursor. A relay counts nothing.
  */
 void stream_tap_buffer(struct stream *stream, enum direction direction, bool by_ring,
 		       const void *bytes, size_t size);

@@ -25,39 +25,73 @@ int stream_find_flow(const struct stream *stream, struct flow *flow)
 		       : -ENOTCONN;
 }
 
-/* `size` is that of the bytes which have just been counted, and are yet to be shown. */
-static NOINLINE void aim(struct stream *stream, enum direction direction, size_t size)
+/* A socket from another program may have either role. */
+static bool is_recorded(enum role role, const struct flow *flow)
 {
-	const struct stream_side *side = &stream->side[direction];
-	struct tap *tap = &stream->taps[direction];
-	struct flow flow = { 0 };
-	const uint64_t moved = load_relaxed(&side->kernel_bytes) + side->earlier_bytes +
-			       (stream->link ? side->position : 0);
-
-	stream_find_flow(stream, &flow);
-	tap_aim(tap, stream_fd(stream), &flow,
-		config.records && config_policy(IPPROTO_TCP, stream->role, &flow, true).record);
-	/* A reader's position is the ring's tail, and so may be ahead of it. */
-	if (stream->role != ROLE_UNKNOWN &&
-	    (moved <= size || (!side->kernel_bytes && !side->earlier_bytes && direction == RX &&
-			       load_relaxed(&stream->link->rx.control->head) <= size)))
-		tap->flags =
-			CAPTURE_FROM_START | (stream->role == ROLE_SERVER ? CAPTURE_SERVER : 0);
+	if (!config.records)
+		return false;
+	if (role != ROLE_UNKNOWN)
+		return config_policy(IPPROTO_TCP, role, flow, true).record;
+	return config_policy(IPPROTO_TCP, ROLE_CLIENT, flow, true).record ||
+	       config_policy(IPPROTO_TCP, ROLE_SERVER, flow, true).record;
 }
 
+/* Only a client sends before it is connected. */
+static enum role role_of(const struct stream *stream)
+{
+	return stream->state == STREAM_UNCONNECTED ? ROLE_CLIENT : stream->role;
+}
+
+/* What this process and its ancestors have moved. A read from the ring is yet to be counted. */
+static ALWAYS_INLINE uint64_t bytes_moved(const struct stream *stream, enum direction direction)
+{
+	const struct stream_side *side = &stream->side[direction];
+	const uint64_t moved = load_relaxed(&side->kernel_bytes) + side->earlier_bytes;
+
+	if (direction == TX)
+		return moved + side->position;
+	return moved + (stream->link ? load_relaxed(&stream->link->rx.control->head) : 0);
+}
+
+static NOINLINE void aim(struct stream *stream, enum direction direction, uint64_t offset)
+{
+	const enum role role = role_of(stream);
+	const struct stream_side *other = &stream->side[!direction];
+	struct tap *tap = &stream->taps[direction];
+	struct flow flow = { 0 };
+
+	stream_find_flow(stream, &flow);
+	tap_aim(tap, stream_fd(stream), &flow, is_recorded(role, &flow));
+	tap->offset = offset;
+	if (role == ROLE_UNKNOWN || offset)
+		return;
+	tap->flags = CAPTURE_FROM_START | (role == ROLE_SERVER ? CAPTURE_SERVER : 0);
+	/* Of the other direction, only the counters can be read without its lock. */
+	if (!load_relaxed(&other->kernel_bytes) &&
+	    !load_relaxed(&stream->stats->direction[!direction].fast_bytes))
+		tap->flags |= CAPTURE_OPENING;
+}
+
+/* `counted` bytes are in the stream's counts already, and yet to be shown. */
 static ALWAYS_INLINE struct tap *find_tap(struct stream *stream, enum direction direction,
-					  size_t size)
+					  size_t counted)
 {
 	struct tap *tap = &stream->taps[direction];
+	const uint64_t moved = bytes_moved(stream, direction);
+	const uint64_t offset = moved - min_u64(moved, counted);
 
-	if (unlikely(tap->is_ignored))
+	if (unlikely(tap->is_ignored || !tap_takes_bytes()))
 		return NULL;
 	if (unlikely(!tap->socket))
-		aim(stream, direction, size);
-	if (likely(tap_is_wanted(tap)))
-		return tap;
-	tap->flags = 0;
-	return NULL;
+		aim(stream, direction, offset);
+	if (unlikely(!tap_is_wanted(tap))) {
+		tap->flags = 0;
+		return NULL;
+	}
+	/* Other holders move the ring's head too, and tell of that themselves. */
+	if (likely(!stream->eligibility.holders.shared))
+		tap->offset = max_u64(tap->offset, offset);
+	return tap;
 }
 
 /* A link that fails sends bytes of its own through the kernel. */
@@ -67,36 +101,69 @@ static bool kernel_has_only_program_bytes(const struct stream *stream)
 	       !(stream->link && (stream->link->rx_unsettled || stream->link->tx_unsettled));
 }
 
-static NOINLINE void show_count(struct stream *stream, struct tap *tap, enum direction direction)
+/* The kernel's count, or UINT64_MAX. It says whether the process has seen every byte. */
+static NOINLINE uint64_t ask_kernel(struct stream *stream, enum direction direction, uint64_t now)
 {
+	struct tap *tap = &stream->taps[direction];
 	uint64_t count;
+
+	tap->next_look = now + COUNT_INTERVAL;
+	if (!position_at_least(stream_fd(stream), direction, stream->role, &count))
+		return UINT64_MAX;
+	tap->is_contradicted = count != load_relaxed(&stream->side[direction].kernel_bytes);
+	return count;
+}
+
+static NOINLINE void show_count(struct stream *stream, enum direction direction, uint64_t count,
+				uint8_t flags)
+{
+	struct tap *tap = &stream->taps[direction];
 	const struct iovec part = { &count, sizeof(count) };
 	struct capture_record record = { .kind = CAPTURE_COUNT,
+					 .flags = flags,
 					 .direction = (uint8_t)direction,
 					 .size = sizeof(count),
 					 .time = clock_wall(),
 					 .offset = tap->offset };
 
-	tap->next_look = record.time + COUNT_INTERVAL;
-	if (kernel_has_only_program_bytes(stream) &&
-	    position_at_least(stream_fd(stream), direction, stream->role, &count))
+	if (count != UINT64_MAX && kernel_has_only_program_bytes(stream))
 		tap_write(tap, &record, &(struct datagram){ .parts = &part, .size = part.iov_len });
 }
 
-static ALWAYS_INLINE void show(struct stream *stream, enum direction direction, enum path path,
+/*
+ * CAPTURE_EXACT or 0. A ring opens only after a comparison with the kernel's count. While others
+ * hold the socket, a comparison is good for the moment alone.
+ */
+static ALWAYS_INLINE uint8_t exactness(const struct stream *stream, enum direction direction,
+				       bool has_compared)
+{
+	const struct tap *tap = &stream->taps[direction];
+
+	return role_of(stream) != ROLE_UNKNOWN && !tap->is_contradicted &&
+			       !stream->side[direction].other_bytes &&
+			       (has_compared || !stream->eligibility.holders.shared)
+		       ? CAPTURE_EXACT
+		       : 0;
+}
+
+static ALWAYS_INLINE void show(struct stream *stream, enum direction direction, bool by_ring,
 			       struct datagram *bytes, uint8_t flags)
 {
-	struct tap *tap = find_tap(stream, direction, bytes->size);
-	const uint64_t time = tap ? clock_wall() : 0;
+	struct tap *tap = &stream->taps[direction];
+	const uint64_t time = clock_wall();
+	const uint64_t count = unlikely(!by_ring) && time >= tap->next_look
+				       ? ask_kernel(stream, direction, time)
+				       : UINT64_MAX;
+	const uint8_t exact = exactness(stream, direction, count != UINT64_MAX);
 
-	while (tap) {
+	for (;;) {
 		const uint32_t length = (uint32_t)min_size(bytes->size, CAPTURE_MAX_SEGMENT);
 		struct capture_record record;
 
 		record.kind = CAPTURE_STREAM;
-		record.flags = flags;
+		record.flags = flags | exact;
 		record.direction = (uint8_t)direction;
-		record.path = (uint8_t)path;
+		record.path = (uint8_t)(by_ring ? stream->link->path : PATH_KERNEL);
 		record.size = flags & CAPTURE_HIDDEN ? 0 : length;
 		record.time = time;
 		record.offset = tap->offset;
@@ -110,8 +177,8 @@ static ALWAYS_INLINE void show(struct stream *stream, enum direction direction, 
 		else
 			datagram_take(bytes, NULL, length);
 	}
-	if (tap && path == PATH_KERNEL && time >= tap->next_look)
-		show_count(stream, tap, direction);
+	if (unlikely(count != UINT64_MAX))
+		show_count(stream, direction, count, exact);
 }
 
 /* The relay has shown the bytes that came back with the socket. */
@@ -120,14 +187,28 @@ static bool is_transplanted(const struct stream *stream)
 	return stream->link == &stream->remnant && !stream->remnant.former_ops;
 }
 
+static ALWAYS_INLINE bool wants(struct stream *stream, enum direction direction, bool by_ring,
+				size_t counted)
+{
+	return !(by_ring && is_transplanted(stream)) && find_tap(stream, direction, counted);
+}
+
 void stream_tap_buffer(struct stream *stream, enum direction direction, bool by_ring,
 		       const void *bytes, size_t size)
 {
 	const struct iovec part = { (void *)bytes, size };
 
-	if (size && !(by_ring && is_transplanted(stream)))
-		show(stream, direction, by_ring ? stream->link->path : PATH_KERNEL,
-		     &(struct datagram){ .parts = &part, .size = size }, 0);
+	if (direction == RX && tap_times_reads())
+		stream_time_read(stream, by_ring, size);
+	if (size && wants(stream, direction, by_ring, by_ring && direction == TX ? size : 0))
+		show(stream, direction, by_ring, &(struct datagram){ .parts = &part, .size = size },
+		     0);
+}
+
+static NOINLINE void show_piece(struct stream *stream, enum direction direction, bool by_ring,
+				struct datagram bytes, uint8_t flags)
+{
+	show(stream, direction, by_ring, &bytes, flags);
 }
 
 /* Returns how much of it is left. */
@@ -142,7 +223,10 @@ static size_t show_file(struct stream *stream, bool by_ring, const struct transf
 		got = sys_call(SYS_pread64, transfer->file, buffer,
 			       min_size(size, CAPTURE_MAX_SEGMENT), offset);
 		if (got > 0) {
-			stream_tap_buffer(stream, TX, by_ring, buffer, (size_t)got);
+			const struct iovec part = { buffer, (size_t)got };
+
+			show_piece(stream, TX, by_ring,
+				   (struct datagram){ .parts = &part, .size = part.iov_len }, 0);
 			size -= (size_t)got;
 			offset += got;
 		}
@@ -156,16 +240,18 @@ void stream_tap_transfer(struct stream *stream, enum direction direction, bool b
 {
 	const bool is_hidden = !transfer->parts || (direction == RX && transfer->flags & MSG_TRUNC);
 
-	if ((by_ring && is_transplanted(stream)) || !find_tap(stream, direction, size))
+	if (direction == RX && tap_times_reads() && !transfer->done)
+		stream_time_read(stream, by_ring, size);
+	if (!wants(stream, direction, by_ring, by_ring && direction == RX ? 0 : size))
 		return;
 	if (!transfer->parts && direction == TX && transfer->size && transfer->file >= 0)
 		size = show_file(stream, by_ring, transfer, size);
 	if (size)
-		show(stream, direction, by_ring ? stream->link->path : PATH_KERNEL,
-		     &(struct datagram){ .parts = transfer->next.part,
-					 .offset = transfer->next.skip,
-					 .size = size },
-		     is_hidden ? CAPTURE_HIDDEN : 0);
+		show_piece(stream, direction, by_ring,
+			   (struct datagram){ .parts = transfer->next.part,
+					      .offset = transfer->next.skip,
+					      .size = size },
+			   is_hidden ? CAPTURE_HIDDEN : 0);
 }
 
 void stream_tap_end(struct stream *stream, enum direction direction, int error)
@@ -175,7 +261,8 @@ void stream_tap_end(struct stream *stream, enum direction direction, int error)
 
 	/* A read also ends after this end's SHUT_RD. */
 	if (tap && (is_reset || direction == TX || sys_has_fin(stream_fd(stream), true)))
-		tap_note(tap, is_reset ? CAPTURE_RESET : CAPTURE_FIN, direction, 0);
+		tap_note(tap, is_reset ? CAPTURE_RESET : CAPTURE_FIN, direction,
+			 exactness(stream, direction, false));
 }
 
 void stream_tap_counts(struct stream *stream)
@@ -185,9 +272,10 @@ void stream_tap_counts(struct stream *stream)
 		struct tap *tap = stream->state == STREAM_UNCONNECTED || (is_new && !config.records)
 					  ? NULL
 					  : find_tap(stream, direction, 0);
+		const uint64_t count =
+			tap ? ask_kernel(stream, direction, clock_wall()) : UINT64_MAX;
 
-		if (tap)
-			show_count(stream, tap, direction);
+		show_count(stream, direction, count, exactness(stream, direction, true));
 	}
 }
 
@@ -214,7 +302,8 @@ void stream_tap_close(struct stream *stream, bool is_last_holder)
 	if (!tap)
 		return;
 	if (is_last_holder && stream_fd(stream) >= 0)
-		tap_note(tap, close_resets(stream) ? CAPTURE_RESET : CAPTURE_FIN, TX, 0);
+		tap_note(tap, close_resets(stream) ? CAPTURE_RESET : CAPTURE_FIN, TX,
+			 exactness(stream, TX, false));
 	tap_note(tap, CAPTURE_CLOSE, TX, is_last_holder ? CAPTURE_LAST : 0);
 }
 

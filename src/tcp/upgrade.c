@@ -361,6 +361,7 @@ static void tend_link(struct stream *stream, uint64_t now)
 	if (!this_thread.is_control)
 		link_publish_cpu(link);
 	stream_watch_idleness(stream);
+	stamps_ask_writer(stream);
 	if (!link->ended)
 		look_at_kernel(stream, now);
 	link->home = pollable_home(&stream->pollable);
@@ -448,6 +449,7 @@ static void review(struct stream *stream, uint64_t now)
 	uint32_t blockers;
 
 	stream_advance(stream, EVENT_MATURE);
+	tap_follow_stats();
 	if (stream->stats == &stats_unlisted && !process_blockers())
 		stream_list_late(stream);
 	stream_restore_linger(stream);

@@ -108,6 +108,7 @@ struct dgram_receiver {
 	bool asks_times;       /* by ioctl, or for epoll's order */
 	/* Of the datagram last read, if it came by a fast path. FOREVER if none was taken. */
 	uint64_t last_time;
+	uint64_t timed_since; /* while reads are timed: before then senders used the coarse clock */
 	uint64_t last_empty;
 	uint64_t spin, kernel_spin;
 	uint64_t polled_until; /* on the coarse clock: see POLLING_MEMORY */
@@ -217,6 +218,7 @@ struct dgram {
 	struct eligibility eligibility;
 	struct error_queue errors;
 	struct tap taps[2];
+	uint64_t birth; /* on the wall clock, or 0 if it was made before any capture */
 	struct dgram_label label;
 };
 
@@ -319,8 +321,8 @@ bool kernel_read_finish(const struct kernel_read *read, struct msghdr *message);
 void dgram_received(struct dgram *dgram, struct msghdr *message, size_t room, size_t size,
 		    int flags);
 /*
- * While tap_is_on(): a read does not say where a datagram was sent to, so the second function has
- * to peek first. `own_reads` is how many pins the caller has. Returns the socket's error, if any.
+ * For the tap: a read does not say where a datagram was sent to, so the second function has to
+ * peek first. `own_reads` is how many pins the caller has. Returns the socket's error, if any.
  */
 bool dgram_tap_needs_destination(const struct dgram *dgram);
 int dgram_tap_find_destination(struct dgram *dgram, unsigned int own_reads);
@@ -356,10 +358,19 @@ static inline bool dgram_is_due(const struct dgram *dgram)
 	return clock_coarse() >= load_relaxed(&dgram->next_upkeep);
 }
 
+/* A rule that records TCP alone costs UDP no system call. */
+static ALWAYS_INLINE bool dgram_tap_is_on(void)
+{
+	return tap_is_on() && (config.records_datagrams || load_relaxed(&capture_switch.is_live));
+}
+
+/* With both locks, after sendfile or splice has moved that much. */
+void dgram_tap_splice(struct dgram *dgram, enum direction direction, size_t size);
+
 /* The tap needs the options that a young socket has yet to read. If true, an upkeep is due. */
 static inline bool dgram_must_mature(struct dgram *dgram)
 {
-	if (!tap_is_on() || dgram->state != DGRAM_YOUNG)
+	if (!dgram_tap_is_on() || dgram->state != DGRAM_YOUNG)
 		return false;
 	store_relaxed(&dgram->next_upkeep, 0);
 	return true;

@@ -44,9 +44,7 @@ static ALWAYS_INLINE bool direct_read_take(struct direct_read *read, const struc
 	read->size = (ssize_t)size;
 	direct_read = NULL;
 	if (tap_is_on())
-		dgram_tap_fast_read(read->dgram, arrival, PATH_RDMA,
-				    &(struct datagram){ .parts = &read->part, .size = size }, size,
-				    0);
+		dgram_tap_direct_read(read->dgram, arrival, &read->part, size);
 	if (is_mirrored) {
 		deferred->source = arrival->flow.remote;
 		deferred->size = size;

@@ -223,6 +223,9 @@ void dgram_tap_uncork(struct dgram *dgram);
 /* `copy` is what the program got of `size` bytes. `segment` is 0 unless they are a batch. */
 void dgram_tap_fast_read(struct dgram *dgram, const struct arrival *arrival, enum path path,
 			 const struct datagram *copy, size_t size, size_t segment);
+/* For a datagram that has only now been taken from the device. */
+void dgram_tap_direct_read(struct dgram *dgram, const struct arrival *arrival,
+			   const struct iovec *part, size_t size);
 void dgram_tap_kernel_read(struct dgram *dgram, const struct msghdr *message, size_t size);
 
 /* poll.c */

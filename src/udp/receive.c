@@ -113,10 +113,14 @@ static NOINLINE void show_taken(struct dgram *dgram, const struct queued *queued
 				const struct arrival *arrival, const struct datagram *copy,
 				size_t size)
 {
+	const uint64_t since = dgram->receiver.timed_since;
 	const uint8_t flags = queued->record.flags;
 	const bool is_local =
 		!queued->ring->prefix_size || flags & DATAGRAM_TIMED || !config_wants_rdma();
 
+	if (tap_times_reads())
+		stats_count_delay(dgram->stats,
+				  since && queued->record.time > since ? queued->record.time : 0);
 	dgram_tap_fast_read(dgram, arrival,
 			    flags & DATAGRAM_FROM_KERNEL ? PATH_KERNEL
 			    : is_local			 ? PATH_SHM
@@ -176,6 +180,19 @@ bool kernel_read_finish(const struct kernel_read *read, struct msghdr *message)
 	return message_set_name(message, &read->source, read->message.msg_namelen);
 }
 
+/* The kernel keeps the last datagram's time for the asking, unless the program gets it anyway. */
+static NOINLINE void time_kernel_read(struct dgram *dgram, struct msghdr *message)
+{
+	struct arrival_time time = { 0 };
+	struct timespec stamp;
+
+	if (dgram->options.wants_times)
+		arrival_time_read(&time, message);
+	else if (!sys_call(SYS_ioctl, dgram_fd(dgram), SIOCGSTAMPNS_OLD, &stamp))
+		time.software = clock_from_timespec(&stamp);
+	stats_count_delay(dgram->stats, time.software);
+}
+
 void dgram_received(struct dgram *dgram, struct msghdr *message, size_t room, size_t size,
 		    int flags)
 {
@@ -187,8 +204,10 @@ void dgram_received(struct dgram *dgram, struct msghdr *message, size_t room, si
 	if (flags & MSG_PEEK)
 		return;
 	dgram_count_kernel(dgram, RX, 1, size);
+	if (tap_times_reads())
+		time_kernel_read(dgram, message);
 	/* After SHUT_RD a read of nothing has no source. */
-	if (tap_is_on() && (size || !message->msg_name || message->msg_namelen))
+	if (dgram_tap_is_on() && (size || !message->msg_name || message->msg_namelen))
 		dgram_tap_kernel_read(dgram, message, size);
 	if (message->msg_name)
 		endpoint_from_sockaddr(&source, message->msg_name, message->msg_namelen);

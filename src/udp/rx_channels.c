@@ -277,6 +277,7 @@ static enum path find_path(const struct dgram *dgram, uint64_t now)
 
 static void review_managing(struct dgram *dgram, uint64_t now)
 {
+	const bool times_reads = tap_follow_stats();
 	enum path path;
 	bool managed;
 
@@ -286,8 +287,10 @@ static void review_managing(struct dgram *dgram, uint64_t now)
 		atomic_store(&dgram->pollable.managed, managed);
 	path = find_path(dgram, now);
 	queue_advise(&dgram->queue, load_relaxed(&dgram->sink.capacity),
-		     dgram->options.wants_times || dgram->receiver.asks_times);
+		     dgram->options.wants_times || dgram->receiver.asks_times || times_reads);
 	lock_drop(&dgram->sink_lock);
+	if (!times_reads || !dgram->receiver.timed_since)
+		dgram->receiver.timed_since = times_reads ? clock_wall() : 0;
 	dgram_set_open_path(dgram, path);
 	if (managed) {
 		/* Without a watch, each look asks the kernel. */

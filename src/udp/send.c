@@ -448,7 +448,7 @@ void dgram_sent(struct dgram *dgram, const struct mmsghdr *messages, unsigned in
 	for (unsigned int i = 0; i < count; i++)
 		size += messages[i].msg_len;
 	routes_end_watch(dgram);
-	for (unsigned int i = 0; tap_is_on() && i < count; i++)
+	for (unsigned int i = 0; dgram_tap_is_on() && i < count; i++)
 		dgram_tap_kernel_send(dgram, &messages[i], flags);
 	stamps_note_kernel_sends(dgram, messages, count, flags);
 	if (count && !(flags & MSG_MORE))

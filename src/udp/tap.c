@@ -21,13 +21,15 @@ static bool is_recorded(const struct dgram *dgram, enum direction direction,
 		       : dgram_policy(dgram, other, flow).record;
 }
 
-/* `record` has its flags, path, offset and length. */
+/* `record` has its flags, path, segment and length. */
 static ALWAYS_INLINE void show(struct dgram *dgram, enum direction direction,
 			       const struct flow *flow, struct capture_record *record,
 			       const struct datagram *bytes)
 {
 	struct tap *tap = &dgram->taps[direction];
 
+	if (unlikely(!tap_takes_bytes()))
+		return;
 	if (unlikely(!tap->socket || memcmp(&tap->flow, flow, sizeof(*flow)) != 0))
 		tap_aim(tap, dgram_fd(dgram), flow, is_recorded(dgram, direction, flow));
 	if (!tap_is_wanted(tap))
@@ -36,6 +38,8 @@ static ALWAYS_INLINE void show(struct dgram *dgram, enum direction direction,
 	record->direction = (uint8_t)direction;
 	record->size = (uint32_t)min_size(bytes->size, CAPTURE_MAX_PAYLOAD);
 	record->time = clock_wall();
+	record->age =
+		(uint32_t)min_u64((record->time - dgram->birth) / MICROSECOND + 1, UINT32_MAX);
 	tap_write(tap, record, bytes);
 }
 
@@ -46,7 +50,7 @@ void dgram_tap_fast_send(struct dgram *dgram, const struct route *route,
 
 	record.flags = 0;
 	record.path = (uint8_t)route->transport->path;
-	record.offset = 0;
+	record.segment = 0;
 	record.length = (uint32_t)datagram->size;
 	show(dgram, TX, &route->flow, &record, datagram);
 }
@@ -55,7 +59,7 @@ void dgram_tap_segments(struct dgram *dgram, const struct route *route, const st
 			size_t segment)
 {
 	struct capture_record record = { .path = PATH_KERNEL,
-					 .offset = segment,
+					 .segment = (uint32_t)segment,
 					 .length = (uint32_t)rest->size };
 
 	show(dgram, TX, &route->flow, &record, rest);
@@ -122,9 +126,22 @@ void dgram_tap_kernel_send(struct dgram *dgram, const struct mmsghdr *entry, int
 		tap->next_look = now + SECOND;
 	if (flags & MSG_MORE || dgram->options.value[DGRAM_CORK])
 		record.flags |= CAPTURE_MORE;
-	record.offset = outgoing.segment;
+	record.segment = outgoing.segment;
 	show(dgram, TX, &flow, &record,
 	     &(struct datagram){ .parts = message->msg_iov, .size = entry->msg_len });
+}
+
+void dgram_tap_splice(struct dgram *dgram, enum direction direction, size_t size)
+{
+	const struct flow flow = { bound_address(dgram), peer_of(dgram, &(struct msghdr){ 0 }) };
+
+	for (size_t left = size; left; left -= min_size(left, CAPTURE_MAX_PAYLOAD))
+		show(dgram, direction, &flow,
+		     &(struct capture_record){
+			     .flags = CAPTURE_HIDDEN,
+			     .path = PATH_KERNEL,
+			     .length = (uint32_t)min_size(left, CAPTURE_MAX_PAYLOAD) },
+		     &(struct datagram){ 0 });
 }
 
 void dgram_tap_uncork(struct dgram *dgram)
@@ -142,15 +159,25 @@ void dgram_tap_fast_read(struct dgram *dgram, const struct arrival *arrival, enu
 
 	record.flags = copy->size < size ? CAPTURE_CUT : 0;
 	record.path = (uint8_t)path;
-	record.offset = segment;
+	record.segment = (uint32_t)segment;
 	record.length = (uint32_t)size;
 	show(dgram, RX, &arrival->flow, &record, copy);
+}
+
+void dgram_tap_direct_read(struct dgram *dgram, const struct arrival *arrival,
+			   const struct iovec *part, size_t size)
+{
+	if (tap_times_reads())
+		stats_count_delay(dgram->stats, FOREVER);
+	dgram_tap_fast_read(dgram, arrival, PATH_RDMA,
+			    &(struct datagram){ .parts = part, .size = size }, size, 0);
 }
 
 bool dgram_tap_needs_destination(const struct dgram *dgram)
 {
 	/* Another holder that is reading would get a control message that it did not ask for. */
-	return dgram->state == DGRAM_MATURE && endpoint_is_wildcard(&dgram->options.flow.local) &&
+	return dgram_tap_is_on() && dgram->state == DGRAM_MATURE &&
+	       endpoint_is_wildcard(&dgram->options.flow.local) &&
 	       dgram->options.value[DGRAM_PEEK_OFF] < 0 && !dgram->eligibility.holders.shared &&
 	       !process_is_sandboxed;
 }
@@ -168,14 +195,14 @@ int dgram_tap_find_destination(struct dgram *dgram, unsigned int own_reads)
 	return error == -EAGAIN ? 0 : error;
 }
 
-static size_t gro_segment(const struct msghdr *message)
+static uint32_t gro_segment(const struct msghdr *message)
 {
 	struct control_item item;
 	size_t offset = 0;
 
 	while (control_next(message, &offset, &item) > 0)
 		if (item.level == SOL_UDP && item.type == UDP_GRO && item.number > 0)
-			return (size_t)item.number;
+			return (uint32_t)item.number;
 	return 0;
 }
 
@@ -189,10 +216,10 @@ void dgram_tap_kernel_read(struct dgram *dgram, const struct msghdr *message, si
 	dgram->receiver.next_flow = (struct flow){ 0 };
 	for (size_t i = 0; i < message->msg_iovlen; i++)
 		copy.size += min_size(message->msg_iov[i].iov_len, CAPTURE_MAX_PAYLOAD);
-	record.flags = size >= copy.size ? CAPTURE_CUT : 0;
+	record.flags = (uint8_t)(message->msg_flags & MSG_TRUNC ? CAPTURE_CUT : 0);
 	copy.size = min_size(copy.size, size);
 	if (endpoint_is_wildcard(&flow.local) && endpoint_equal(&peeked.remote, &flow.remote))
 		memcpy(flow.local.address, peeked.local.address, sizeof(flow.local.address));
-	record.offset = dgram->options.value[DGRAM_GRO] ? gro_segment(message) : 0;
+	record.segment = dgram->options.value[DGRAM_GRO] ? gro_segment(message) : 0;
 	show(dgram, RX, &flow, &record, &copy);
 }

@@ -44,7 +44,7 @@ static struct converter *begin(bool is_recording)
 
 static void end(struct converter *converter)
 {
-	const off_t size = (pcapng_close(&converter->out, false), lseek(OUTPUT_FD, 0, SEEK_END));
+	const off_t size = (pcapng_close(&converter->out), lseek(OUTPUT_FD, 0, SEEK_END));
 	off_t at = 0;
 
 	for (uint32_t length, again; at < size; at += length)

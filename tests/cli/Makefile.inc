@@ -7,6 +7,7 @@ tests_commands_SOURCES = \
 	tests/cli/bench.cc \
 	tests/cli/commands.cc \
 	tests/cli/compare.cc \
+	tests/cli/delays.cc \
 	tests/cli/diagnoses.cc \
 	tests/cli/import.cc \
 	tests/cli/lab.cc tests/cli/lab.h \

@@ -11,6 +11,7 @@
  *   cast FILE                  the same until the file exists
  *   burst COUNT                large ones, with no pause
  *   receive COUNT, hear        that many, or until it is killed
+ *   listen FILE                the same until the file exists
  *   open                       go on with a new socket
  *   touch FILE, await FILE, close
  */
@@ -131,6 +132,9 @@ static void run_other_step(const char *step)
 			send_one(sizeof(bytes), 0);
 	} else if (!strcmp(step, "receive") || !strcmp(step, "hear")) {
 		for (int count = *step == 'r' ? number() : INT32_MAX; count; count--)
+			MUST(recv(fd, bytes, sizeof(bytes), 0));
+	} else if (!strcmp(step, "listen")) {
+		for (const char *file = word(); access(file, F_OK);)
 			MUST(recv(fd, bytes, sizeof(bytes), 0));
 	} else if (!strcmp(step, "touch")) {
 		close(MUST(creat(word(), 0644)));

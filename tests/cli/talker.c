@@ -15,6 +15,7 @@
  *   option LEVEL NAME VALUE   set an integer option, on the listener if there is no connection
  *   swap                 set the connection aside, and go on with the one that was
  *   answer COUNT         echo that many reads
+ *   take SIZE            read that much in one call, unchecked
  *   async, shutdown      set O_ASYNC; end the sending side
  *   fork FILE            start a child, which closes the connection once the file exists
  *   poll COUNT           print the system calls made by that many turns of a busy epoll loop
@@ -211,6 +212,8 @@ static bool run_traffic_step(const char *step)
 	} else if (!strcmp(step, "answer")) {
 		for (size_t count = number(); count; count--)
 			moved(send(fd, in, moved(recv(fd, in, sizeof(in), 0)), MSG_NOSIGNAL));
+	} else if (!strcmp(step, "take")) {
+		moved(recv(fd, in, number(), MSG_WAITALL));
 	} else if (!strcmp(step, "trickle")) {
 		for (const char *file = word(); access(file, F_OK); usleep(1000))
 			moved(send(fd, out, 1, MSG_NOSIGNAL));

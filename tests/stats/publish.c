@@ -128,7 +128,7 @@ TEST_IN_C(Stats, MakeNoSystemCallOnceStarted)
 			case_skip("already under a seccomp filter");
 		for (int i = 0; i < 5000; i++)
 			stats_close(open_fast(3, PATH_SHM));
-		sys_call(SYS_exit, stats_is_disabled());
+		sys_call(SYS_exit, stats_is_switched(STATS_DISABLED));
 	}
 	const int status = child_wait(child);
 
@@ -271,19 +271,19 @@ TEST_IN_C(Stats, AChildHasItsOwnAndInheritsDisable)
 	pid_t child;
 
 	stats_open(900, IPPROTO_TCP, 0);
-	CHECK(!stats_is_disabled());
+	CHECK(!stats_is_switched(STATS_DISABLED));
 	check_output("\"$shunt\" disable $pid; " QUERY(".disabled"), "true");
-	CHECK(stats_is_disabled());
+	CHECK(stats_is_switched(STATS_DISABLED));
 	child = MUST(fork());
 	if (!child) {
 		check_output("! \"$shunt\" enable $pid 2>/dev/null", "");
 		ownfd_close_all();
 		stats_forget();
-		CHECK(stats_is_disabled());
+		CHECK(stats_is_switched(STATS_DISABLED));
 		stats_open(901, IPPROTO_TCP, 0);
 		check_output(QUERY("[.disabled, .sockets[].fd]"), "[true,901]");
 		check_output("\"$shunt\" enable $pid", "");
-		_exit(stats_is_disabled());
+		_exit(stats_is_switched(STATS_DISABLED));
 	}
 	CHECK_EQ(child_wait(child), 0);
 	check_output(QUERY("[.disabled, .sockets[].fd]"), "[true,900]");

@@ -3,6 +3,7 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <sys/epoll.h>
+#include <sys/ioctl.h>
 #include <sys/select.h>
 
 #include "udp/pair.h"
@@ -195,6 +196,36 @@ TEST_IN_C(DatagramThreads, ASignalInterruptsOrRestartsABlockedReceive)
 	AWAIT(signals_seen == 2);
 	pair_send(&pair, SMALL);
 	CHECK_EQ(finish_reader(&reader), SMALL);
+}
+
+static void *read_batch(void *argument)
+{
+	struct reader *reader = argument;
+	struct mmsghdr messages[3] = { 0 };
+
+	reader->result = recvmmsg(reader->pair->receiver, messages, 3, 0, NULL);
+	return NULL;
+}
+
+TEST_IN_C(DatagramThreads, ASignalEndsABatchThatHasBegunEvenIfCallsRestart)
+{
+	sigaction(SIGUSR1,
+		  &(struct sigaction){ .sa_handler = count_signal, .sa_flags = SA_RESTART }, NULL);
+	for (int is_fast = 0; is_fast < 2; is_fast++) {
+		struct pair pair = is_fast ? pair_fast(NET_IPV4) : pair_open(NET_IPV4);
+		struct reader reader = { .pair = &pair };
+
+		pair_send(&pair, SMALL);
+		AWAIT(net_count(pair.receiver, FIONREAD));
+		CHECK_EQ(pthread_create(&reader.thread, NULL, read_batch, &reader), 0);
+		AWAIT(!net_count(pair.receiver, FIONREAD));
+		/* A signal that comes before the wait does not end it. */
+		while (pthread_tryjoin_np(reader.thread, NULL)) {
+			pthread_kill(reader.thread, SIGUSR1);
+			usleep(1000);
+		}
+		CHECK_EQ(reader.result, 1);
+	}
 }
 
 struct tally {

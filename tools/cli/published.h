@@ -17,3 +17,6 @@ void published_close(struct published *published);
 
 /* Explains an error from descriptors_read() or published_open() on stderr. */
 void published_explain(int pid, int error);
+
+/* toggle.c: sets a switch in the processes that the words name, and returns the exit status. */
+int toggle_processes(char **words, int count, enum stats_switch which, bool is_on);

@@ -43,6 +43,11 @@ const char *socket_state(const struct socket_view *socket)
 									   : 0];
 }
 
+bool socket_has_delays(const struct socket_view *socket)
+{
+	return socket->delays.longest || socket->delays.untimed;
+}
+
 const char *direction_name(enum direction direction)
 {
 	return direction == RX ? "rx" : "tx";
@@ -111,6 +116,10 @@ static void read_live(struct socket_view *socket, const struct socket_stats *rec
 	counters->upgrades = load_relaxed(&record->upgrades);
 	counters->longest_stall = load_relaxed(&record->longest_stall);
 	read_history(socket, record);
+	for (size_t i = 0; i < DELAY_BUCKETS; i++)
+		socket->delays.reads[i] = load_relaxed(&record->delays.reads[i]);
+	socket->delays.untimed = load_relaxed(&record->delays.untimed);
+	socket->delays.longest = load_relaxed(&record->delays.longest);
 	for (int direction = RX; direction <= TX; direction++) {
 		const struct direction_stats *stats = &record->direction[direction];
 		const uint8_t path = load_relaxed(&stats->path);
@@ -233,8 +242,10 @@ static void read_published(struct process_view *process, const struct published 
 	const struct stats_header *header = published->header;
 
 	read_slots(process, published, with_labels);
-	process->disabled = load_relaxed(&header->disabled);
+	process->disabled = load_relaxed(&header->switches) & STATS_DISABLED;
+	process->times_reads = load_relaxed(&header->switches) & STATS_TIMES_READS;
 	process->rejected = load_relaxed(&header->rejected);
+	process->unrecorded = load_relaxed(&header->unrecorded);
 	process->unlisted = load_relaxed(&header->unlisted);
 	for (unsigned int reason = 0; reason < REASON_COUNT; reason++)
 		if (reason_is_fallback(reason))

@@ -1,6 +1,7 @@
 /* The sockets of Shunt's processes at one moment, and the forms that shunt stat prints them in. */
 #pragma once
 
+#include "output.h"
 #include "published.h"
 
 /* Reasons for sockets that have no record. They follow the library's own. */
@@ -22,6 +23,10 @@ struct counters {
 	uint64_t longest_stall; /* in ns */
 };
 
+struct delays {
+	uint64_t reads[DELAY_BUCKETS], untimed, longest;
+};
+
 struct socket_view {
 	int fd, protocol;
 	uint64_t serial;	      /* with the pid, names it from one snapshot to the next */
@@ -33,6 +38,7 @@ struct socket_view {
 	struct counters counters;
 	struct path_change changes[STATS_HISTORY]; /* the oldest first */
 	size_t change_count;
+	struct delays delays;
 };
 
 /* All the sockets that have had one label. */
@@ -45,12 +51,12 @@ struct label_view {
 struct process_view {
 	int pid;
 	char name[ATTRIBUTE_SIZE];
-	bool disabled;
+	bool disabled, times_reads;
 	const struct network *network;
 	struct socket_view *sockets; /* by ascending fd */
 	size_t socket_count;
 	struct counters totals; /* closed sockets included */
-	uint64_t closed, unlisted, rejected, fallbacks[REASON_COUNT];
+	uint64_t closed, unlisted, rejected, unrecorded, fallbacks[REASON_COUNT];
 	struct label_view *labels; /* in the order of their first use, if they were asked for */
 	size_t label_count;
 };
@@ -74,6 +80,7 @@ void counters_add(struct counters *sum, const struct counters *part);
 /* The fast path if either direction is on it. */
 enum path socket_path(const struct socket_view *socket);
 const char *socket_state(const struct socket_view *socket);
+bool socket_has_delays(const struct socket_view *socket);
 const char *direction_name(enum direction direction);
 const char *protocol_name(int protocol);
 /* The address without a port. */
@@ -81,11 +88,16 @@ const char *group_format(const struct endpoint *group, char text[ENDPOINT_TEXT_S
 /* Whether the groups of the process's namespace may be its own. */
 bool process_has_udp(const struct process_view *process);
 
+/* Adds nanoseconds as one word, such as 1.5ms, so that a row keeps its number of fields. */
+void table_add_duration(struct table *table, uint64_t duration);
+
 /* With an earlier snapshot it prints rates, the busiest sockets first. */
 void snapshot_print_table(const struct snapshot *snapshot, const struct snapshot *earlier,
 			  size_t max_rows);
 /* Each socket's last changes of path, in the order of time. */
 void snapshot_print_history(const struct snapshot *snapshot);
+/* The histograms of the sockets whose reads have been timed, if there are any. */
+void snapshot_print_delays(const struct snapshot *snapshot);
 void snapshot_print_json(const struct snapshot *snapshot);
 
 /* The series that Prometheus gets beside each process's totals. */

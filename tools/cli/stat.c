@@ -85,6 +85,8 @@ static void sample_sockets(struct sampling *sampling, struct selection *selectio
 			snapshot_print_json(&snapshot);
 		else
 			snapshot_print_table(&snapshot, NULL, SIZE_MAX);
+		if (sampling->format == FORMAT_TABLE)
+			snapshot_print_delays(&snapshot);
 		if (sampling->format == FORMAT_TABLE && sampling->shows_history)
 			snapshot_print_history(&snapshot);
 	}
@@ -162,6 +164,15 @@ static void check_breakdown(struct breakdown *breakdown, bool is_possible)
 		breakdown->limit = DEFAULT_LIMIT;
 }
 
+static int switch_delays(const char *value, int flag_count, char **words, int count)
+{
+	if (strcmp(value, "on") != 0 && strcmp(value, "off") != 0)
+		cli_usage_error("--delays takes on or off");
+	if (flag_count > 1)
+		cli_usage_error("--delays prints nothing, so it takes no other flag");
+	return toggle_processes(words, count, STATS_TIMES_READS, !strcmp(value, "on"));
+}
+
 static int stat_main(int argc, char **argv)
 {
 	static const struct option flags[] = { { "watch", no_argument, NULL, 'w' },
@@ -173,6 +184,7 @@ static int stat_main(int argc, char **argv)
 					       { "by-group", no_argument, NULL, 'g' },
 					       { "limit", required_argument, NULL, 'l' },
 					       { "history", no_argument, NULL, 'H' },
+					       { "delays", required_argument, NULL, 'd' },
 					       { "fabric", no_argument, NULL, 'f' },
 					       { "reasons", no_argument, NULL, 'r' },
 					       HELP_FLAG,
@@ -180,12 +192,15 @@ static int stat_main(int argc, char **argv)
 	struct sampling sampling = { .interval = SECOND };
 	struct selection selection = { 0 };
 	bool fabric = false;
-	int flag;
+	const char *delays = NULL;
+	int flag, flag_count = 0;
 
-	while ((flag = cli_next_flag(argc, argv, flags, false)) != -1) {
+	for (; (flag = cli_next_flag(argc, argv, flags, false)) != -1; flag_count++) {
 		if (flag == 'r')
 			return print_every_reason();
-		if (flag == 'f')
+		if (flag == 'd')
+			delays = optarg;
+		else if (flag == 'f')
 			fabric = true;
 		else if (flag == 'H')
 			sampling.shows_history = true;
@@ -194,6 +209,8 @@ static int stat_main(int argc, char **argv)
 		else
 			take_flag(&sampling, flag);
 	}
+	if (delays)
+		return switch_delays(delays, flag_count, argv + optind, argc - optind);
 	if (sampling.repeats && sampling.format == FORMAT_PROMETHEUS)
 		cli_usage_error("--prometheus prints one sample, so it cannot repeat");
 	if (sampling.shows_history && sampling.format != FORMAT_JSON &&
@@ -231,6 +248,7 @@ const struct command stat_command = {
 		"  -n, --count N         stop after N samples; implies --watch\n"
 		"  -H, --history         add each socket's last changes of path, with time and "
 		"reason\n"
+		"  -d, --delays on|off   have the processes time how long data waits to be read\n"
 		"  -j, --json            one line of JSON for each sample\n"
 		"  -P, --prometheus      each process's totals, in Prometheus's text format\n"
 		"  -p, --by-port         with --prometheus: add series for each server's port\n"

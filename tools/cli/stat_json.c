@@ -52,6 +52,22 @@ static void json_history(const struct socket_view *socket)
 	putchar(']');
 }
 
+static void json_delays(const struct socket_view *socket)
+{
+	const struct delays *delays = &socket->delays;
+
+	if (!socket_has_delays(socket)) {
+		fputs(",\"delays\":null", stdout);
+		return;
+	}
+	printf(",\"delays\":{\"longest_ns\":%" PRIu64 ",\"untimed\":%" PRIu64 ",\"buckets\":[",
+	       delays->longest, delays->untimed);
+	for (size_t i = 0; i + 1 < DELAY_BUCKETS; i++)
+		printf("{\"below_ns\":%" PRIu64 ",\"reads\":%" PRIu64 "},", delay_bound(i),
+		       delays->reads[i]);
+	printf("{\"below_ns\":null,\"reads\":%" PRIu64 "}]}", delays->reads[DELAY_BUCKETS - 1]);
+}
+
 static void json_socket(const struct socket_view *socket)
 {
 	const struct net_socket *net = socket->net;
@@ -78,6 +94,7 @@ static void json_socket(const struct socket_view *socket)
 	printf(",\"polled\":%s,", socket->is_polled ? "true" : "false");
 	json_counters(&socket->counters);
 	json_history(socket);
+	json_delays(socket);
 	putchar('}');
 }
 
@@ -101,10 +118,11 @@ static void json_process(const struct process_view *process)
 
 	printf("{\"pid\":%d,\"program\":", process->pid);
 	print_json_string(process->name);
+	printf(",\"times_reads\":%s", process->times_reads ? "true" : "false");
 	printf(",\"disabled\":%s,\"closed_sockets\":%" PRIu64 ",\"uncounted_sockets\":%" PRIu64
-	       ",\"rejected_messages\":%" PRIu64 ",\"totals\":{",
+	       ",\"rejected_messages\":%" PRIu64 ",\"unrecorded_calls\":%" PRIu64 ",\"totals\":{",
 	       process->disabled ? "true" : "false", process->closed, process->unlisted,
-	       process->rejected);
+	       process->rejected, process->unrecorded);
 	json_counters(&process->totals);
 	fputs("},\"fallbacks\":{", stdout);
 	for (enum reason reason = 0; reason < REASON_COUNT; reason++) {

@@ -158,6 +158,8 @@ static const struct metric metrics[] = {
 	{ "closed_sockets_total", "counter", "Sockets closed.", print_field, FIELD(closed) },
 	{ "rejected_messages_total", "counter", "Malformed or forged RDMA datagrams and lookups.",
 	  print_field, FIELD(rejected) },
+	{ "unrecorded_calls_total", "counter", "Calls that a recording has missed.", print_field,
+	  FIELD(unrecorded) },
 	{ "bytes_total", "counter", "Bytes moved.", print_by_path, FIELD(totals.bytes) },
 	{ "messages_total", "counter", "Calls that moved data.", print_by_path,
 	  FIELD(totals.messages) },

@@ -70,8 +70,7 @@ static void fill_row(struct row *row, const struct counters *now, const struct c
 	row->longest_stall = now->longest_stall;
 }
 
-/* As one word, so that a row keeps its number of fields. */
-static void add_duration(struct table *table, uint64_t duration)
+void table_add_duration(struct table *table, uint64_t duration)
 {
 	struct message text = format_amount((double)duration, "ns");
 	char *unit = strchr(text.text, ' ');
@@ -84,7 +83,7 @@ static void add_counters(struct table *table, const struct row *row)
 {
 	for (enum column column = 0; column < COLUMN_COUNT; column++)
 		table_add_amount(table, row->values[column], column <= TX_KERNEL ? 1024 : 1000);
-	add_duration(table, row->longest_stall);
+	table_add_duration(table, row->longest_stall);
 }
 
 static const struct process_view *find_process(const struct snapshot *snapshot, int pid)
@@ -210,8 +209,11 @@ static void print_processes(const struct snapshot *snapshot, const struct snapsh
 		fill_row(&row, &process->totals, old ? &old->totals : NULL, seconds);
 		add_counters(&table, &row);
 		message_add(&note, "%s", process->disabled ? "disabled " : "");
+		message_add(&note, "%s", process->times_reads ? "timing reads " : "");
 		if (process->rejected)
 			message_add(&note, "%" PRIu64 " bad messages ", process->rejected);
+		if (process->unrecorded)
+			message_add(&note, "%" PRIu64 " calls unrecorded ", process->unrecorded);
 		if (process->unlisted)
 			message_add(&note, "%" PRIu64 " sockets uncounted", process->unlisted);
 		table_add(&table, COLOUR_YELLOW, "%s", text_trim(note.text));

@@ -1,4 +1,4 @@
-/* shunt disable and shunt enable: one word in the process's statistics. */
+/* shunt disable, shunt enable and shunt stat --delays: one word in the process's statistics. */
 #include "cli.h"
 #include "published.h"
 
@@ -15,7 +15,7 @@ static void explain_exceptions(int pid, const struct published *published)
 	}
 }
 
-static int set_disabled(int pid, bool disabled)
+static int set_switch(int pid, enum stats_switch which, bool is_on)
 {
 	struct descriptors descriptors;
 	struct published published;
@@ -28,26 +28,36 @@ static int set_disabled(int pid, bool disabled)
 		published_explain(pid, error);
 		return EXIT_PROBLEM;
 	}
-	store_relaxed(&published.header->disabled, disabled);
-	if (disabled)
+	if (is_on)
+		published.header->switches |= which;
+	else
+		published.header->switches &= ~(uint32_t)which;
+	if (is_on && which == STATS_DISABLED)
 		explain_exceptions(pid, &published);
 	published_close(&published);
 	return EXIT_OK;
 }
 
+int toggle_processes(char **words, int count, enum stats_switch which, bool is_on)
+{
+	int status = EXIT_OK;
+
+	if (!count)
+		cli_usage_error("name a process by its id");
+	for (int i = 0; i < count; i++)
+		cli_pid(words[i]);
+	for (int i = 0; i < count; i++)
+		status |= set_switch(cli_pid(words[i]), which, is_on);
+	return status;
+}
+
 static int toggle_main(int argc, char **argv)
 {
 	static const struct option flags[] = { HELP_FLAG, { 0 } };
-	int status = EXIT_OK;
 
 	cli_next_flag(argc, argv, flags, false);
-	if (optind == argc)
-		cli_usage_error("name a process by its id");
-	for (int i = optind; i < argc; i++)
-		cli_pid(argv[i]);
-	for (int i = optind; i < argc; i++)
-		status |= set_disabled(cli_pid(argv[i]), current_command == &disable_command);
-	return status;
+	return toggle_processes(argv + optind, argc - optind, STATS_DISABLED,
+				current_command == &disable_command);
 }
 
 #define STATUS_HELP "\nThe exit status is 1 if some process could not be changed.\n"

@@ -10,6 +10,7 @@ CAPTURE_READER_FILES = \
 	tools/cli/capture/reader.c tools/cli/capture/reader.h \
 	tools/cli/capture/streams.c
 shunt_SOURCES += $(CAPTURE_READER_FILES) \
+	tools/cli/capture/callers.c tools/cli/capture/callers.h \
 	tools/cli/capture/command.c \
 	tools/cli/capture/listeners.c tools/cli/capture/listeners.h \
 	tools/cli/capture/live.c tools/cli/capture/live.h \

@@ -128,11 +128,12 @@ static bool convert_recording(struct converter *converter, bool deletes, char **
 	if (recording_has(&recording, converter->out.file.name))
 		cli_usage_error("%s is part of the recording", converter->out.file.name);
 	converter->is_recording = true;
+	converter->out.file.is_sole_copy = deletes;
 	convert_start(converter);
 	if (converter->out.file.has_ended)
 		cli_exit(EXIT_PROBLEM);
 	recording_convert(&recording, converter);
-	pcapng_close(&converter->out, deletes);
+	pcapng_close(&converter->out);
 	if (deletes && !converter->out.file.has_ended)
 		is_done = recording_delete(&recording);
 	recording_free(&recording);
@@ -147,7 +148,7 @@ static void capture_processes(struct converter *converter, uint32_t ring_size, c
 	for (int i = 0; i < count; i++)
 		pids[i] = cli_pid(words[i]);
 	live_capture(converter, pids, (size_t)count, ring_size ? ring_size : DEFAULT_RING);
-	pcapng_close(&converter->out, false);
+	pcapng_close(&converter->out);
 	free(pids);
 }
 

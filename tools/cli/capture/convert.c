@@ -25,6 +25,7 @@ void convert_start(struct converter *converter)
 {
 	list_init(&converter->streams.all);
 	list_init(&converter->datagrams.all_flows);
+	list_init(&converter->datagrams.all_corks);
 	pcapng_open(&converter->out);
 }
 
@@ -125,19 +126,22 @@ void convert_emit(struct converter *converter, const struct event *event,
 		origin.comment = "missed: these bytes were spliced, or discarded unread";
 		event->process->hidden_bytes += packet->length;
 		converter->is_incomplete = true;
+	} else if (record->flags & CAPTURE_CUT && packet->protocol == IPPROTO_UDP) {
+		origin.comment = "the program read only a part of this datagram";
 	} else if (endpoint_is_wildcard(&record->flow.local) || !record->flow.remote.port) {
 		origin.comment = "an address of this packet is not known";
 	}
 	pcapng_write(&converter->out, packet, &origin);
 }
 
-static void note_blindness(struct converter *converter, const struct event *event)
+void convert_note_blindness(struct converter *converter, struct process *process,
+			    const void *reason, size_t size)
 {
-	if (!event->process->is_blind)
+	if (!process->is_blind)
 		convert_warn(converter, "%s: calls may have gone unseen (%.*s)",
-			     event->process->interfaces.description,
-			     (int)min_size(event->record.size, 32), (const char *)event->payload);
-	event->process->is_blind = true;
+			     process->interfaces.description,
+			     (int)min_size(size, CAPTURE_REASON_SIZE), (const char *)reason);
+	process->is_blind = true;
 }
 
 static void sweep(struct converter *converter, bool all)
@@ -164,7 +168,8 @@ void convert_event(struct converter *converter, const struct event *event)
 		convert_note_loss(converter, event->process, loss);
 		break;
 	case CAPTURE_BLIND:
-		note_blindness(converter, event);
+		convert_note_blindness(converter, event->process, event->payload,
+				       event->record.size);
 		break;
 	default:
 		streams_take(converter, event);

@@ -15,6 +15,7 @@ struct process {
 	struct capture_loss missed;
 	uint64_t hidden_bytes;
 	bool is_blind;
+	struct capture_record last_read; /* of a datagram whose addresses were known */
 };
 
 /* A record, whose fields have been checked. */
@@ -34,12 +35,13 @@ struct converter {
 	/* Each `void *` is a tsearch() tree. */
 	void *processes;
 	struct streams {
-		void *ends, *connections;
+		void *ends, *connections, *used_addresses;
 		struct list all;
+		size_t count;
 	} streams;
 	struct datagrams {
 		void *flows, *corks;
-		struct list all_flows;
+		struct list all_flows, all_corks;
 		struct sighting *sightings;
 		uint64_t *chains, count;
 	} datagrams;
@@ -54,6 +56,9 @@ struct process *convert_hold_process(struct converter *converter,
 void convert_drop_process(struct converter *converter, struct process *process);
 void convert_note_loss(struct converter *converter, struct process *process,
 		       struct capture_loss loss);
+/* `reason` need not have an end. */
+void convert_note_blindness(struct converter *converter, struct process *process,
+			    const void *reason, size_t size);
 /* Reports that something is missing, and marks the file. */
 void convert_warn(struct converter *converter, const char *format, ...)
 	__attribute__((format(printf, 2, 3)));

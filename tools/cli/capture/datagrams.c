@@ -16,20 +16,29 @@
 /* How far a reader may lag among datagrams that are all the same. */
 #define MAX_STEPS 8192
 
+/* How much earlier than its sender a reader may tell of a datagram. */
+#define SENDER_LAG SECOND
+#define CORK_MEMORY (3600 * SECOND)
+
 /* Their numbers start at 1. */
 struct sighting {
-	uint64_t hash;
+	uint64_t hash, time;
 	uint64_t witnesses;	      /* a bit each */
 	uint32_t chain_gap, flow_gap; /* back to the one before, or 0 */
 	uint32_t length;
-	bool is_by_sender;
+	bool has_sender, has_reader;
 };
 
-/* Without the source's address, which a sender may know otherwise than its readers. */
+/* What a sighting must be like to be of the same datagram. */
+struct search {
+	struct sighting seen;
+	uint64_t earliest;
+	bool is_group, is_cut;
+};
+
 struct udp_flow {
 	struct flow_key {
-		struct endpoint destination;
-		uint16_t source_port;
+		struct endpoint source, destination;
 	} key;
 	struct list node;
 	uint64_t last_time, last_number;
@@ -40,6 +49,7 @@ struct udp_flow {
 /* The start of a datagram that takes several sends. */
 struct cork {
 	uint64_t socket;
+	struct list node;
 	struct capture_record record;
 	uint8_t payload[CAPTURE_MAX_PAYLOAD];
 };
@@ -56,7 +66,7 @@ static int compare_corks(const void *a, const void *b)
 
 static struct udp_flow *find_flow(struct datagrams *datagrams, const struct packet *packet)
 {
-	const struct flow_key key = { *packet->destination, packet->source->port };
+	const struct flow_key key = { *packet->source, *packet->destination };
 	struct udp_flow **known = tfind(&key, &datagrams->flows, compare_flows), *flow;
 
 	if (known)
@@ -90,10 +100,14 @@ static struct sighting *sighting_at(const struct datagrams *datagrams, uint64_t 
 		       : NULL;
 }
 
-static bool may_be_same(const struct sighting *earlier, const struct sighting *seen, bool is_cut)
+static bool may_be_same(const struct sighting *earlier, const struct search *search)
 {
-	return !(earlier->is_by_sender && seen->is_by_sender) &&
-	       (is_cut ? earlier->length >= seen->length : earlier->hash == seen->hash);
+	const struct sighting *seen = &search->seen;
+
+	if (seen->has_sender ? earlier->has_sender : earlier->has_reader && !search->is_group)
+		return false;
+	return earlier->time >= search->earliest &&
+	       (search->is_cut ? earlier->length >= seen->length : earlier->hash == seen->hash);
 }
 
 /*
@@ -102,23 +116,35 @@ static bool may_be_same(const struct sighting *earlier, const struct sighting *s
  * anyway.
  */
 static struct sighting *find_earlier(const struct datagrams *datagrams, uint64_t number,
-				     const struct sighting *seen, bool is_cut)
+				     const struct search *search)
 {
+	const struct sighting *seen = &search->seen;
 	struct sighting *newest = NULL, *oldest = NULL, *earlier;
 
 	for (size_t steps = 0; steps < MAX_STEPS && (earlier = sighting_at(datagrams, number));
 	     steps++) {
-		const uint32_t gap = is_cut ? earlier->flow_gap : earlier->chain_gap;
+		const uint32_t gap = search->is_cut ? earlier->flow_gap : earlier->chain_gap;
 
-		if (earlier->witnesses & seen->witnesses && (is_cut || earlier->hash == seen->hash))
+		if (earlier->witnesses & seen->witnesses &&
+		    (search->is_cut || earlier->hash == seen->hash))
 			return oldest;
-		if (may_be_same(earlier, seen, is_cut)) {
+		if (may_be_same(earlier, search)) {
 			oldest = earlier;
 			newest = newest ? newest : earlier;
 		}
 		number = gap ? number - gap : 0;
 	}
-	return oldest && oldest->is_by_sender ? oldest : newest;
+	return oldest && oldest->has_sender ? oldest : newest;
+}
+
+/* A socket reads nothing from before it was made. */
+static uint64_t earliest_match(const struct capture_record *record)
+{
+	const uint64_t span = record->direction == TX	  ? SENDER_LAG
+			      : record->age == UINT32_MAX ? FOREVER
+							  : record->age * MICROSECOND;
+
+	return record->time - min_u64(record->time, span);
 }
 
 static uint32_t gap_to(const struct datagrams *datagrams, uint64_t number)
@@ -126,47 +152,76 @@ static uint32_t gap_to(const struct datagrams *datagrams, uint64_t number)
 	return sighting_at(datagrams, number) ? (uint32_t)(datagrams->count - number) : 0;
 }
 
+/* A packet whose addresses are a guess is not remembered. */
 static bool is_news(struct converter *converter, const struct event *event,
-		    const struct packet *packet)
+		    const struct packet *packet, bool is_guess)
 {
 	struct datagrams *datagrams = &converter->datagrams;
 	struct udp_flow *flow = find_flow(datagrams, packet);
 	const uint64_t network =
 		endpoint_is_loopback(packet->destination) ? event->process->network : 0;
-	struct sighting *earlier, seen = {
-		.hash = hash_bytes(
-			hash_bytes(network + packet->length, &flow->key, sizeof(flow->key)),
-			packet->payload, min_size(packet->size, converter->out.snap_length)),
-		.witnesses = witness_bit(flow, &event->record),
-		.length = (uint32_t)packet->length,
-		.is_by_sender = event->record.direction == TX,
+	const uint64_t flow_hash =
+		hash_bytes(network + packet->length, &flow->key, sizeof(flow->key));
+	struct search search = {
+		.seen = { .hash = hash_bytes(flow_hash, packet->payload,
+					     min_size(packet->size, converter->out.snap_length)),
+			  .time = event->record.time,
+			  .witnesses = witness_bit(flow, &event->record),
+			  .length = (uint32_t)packet->length,
+			  .has_sender = event->record.direction == TX,
+			  .has_reader = event->record.direction == RX },
+		.earliest = earliest_match(&event->record),
+		.is_group = endpoint_is_multicast(packet->destination),
 	};
+	struct sighting *earlier, *const seen = &search.seen;
 	uint64_t *chain;
 
 	if (!datagrams->sightings) {
 		datagrams->sightings = cli_allocate(SIGHTINGS, sizeof(*datagrams->sightings));
 		datagrams->chains = cli_allocate(SIGHTINGS, sizeof(*datagrams->chains));
 	}
-	chain = &datagrams->chains[seen.hash % SIGHTINGS];
+	chain = &datagrams->chains[seen->hash % SIGHTINGS];
 	flow->last_time = converter->time;
-	earlier = find_earlier(datagrams, *chain, &seen, false);
+	earlier = find_earlier(datagrams, *chain, &search);
 	/* All that is known of one that was cut short is its place. */
 	if (!earlier && event->record.flags & CAPTURE_CUT) {
-		earlier = find_earlier(datagrams, flow->last_number, &seen, true);
-		earlier = earlier && earlier->is_by_sender && earlier->length > packet->size
-				  ? earlier
-				  : NULL;
+		search.is_cut = true;
+		earlier = find_earlier(datagrams, flow->last_number, &search);
+		earlier = earlier && earlier->has_sender && earlier->length > packet->size ? earlier
+											   : NULL;
 	}
 	if (earlier) {
-		earlier->witnesses |= seen.witnesses;
+		earlier->witnesses |= seen->witnesses;
+		earlier->has_sender |= seen->has_sender;
+		earlier->has_reader |= seen->has_reader;
 		return false;
 	}
+	if (is_guess)
+		return true;
 	datagrams->count++;
-	seen.chain_gap = gap_to(datagrams, *chain);
-	seen.flow_gap = gap_to(datagrams, flow->last_number);
+	seen->chain_gap = gap_to(datagrams, *chain);
+	seen->flow_gap = gap_to(datagrams, flow->last_number);
 	*chain = flow->last_number = datagrams->count;
-	*sighting_at(datagrams, datagrams->count) = seen;
+	*sighting_at(datagrams, datagrams->count) = *seen;
 	return true;
+}
+
+/* The later reads of a batch may lack addresses, and most likely have those of the first. */
+static bool is_new_read(struct converter *converter, const struct event *event,
+			const struct packet *packet)
+{
+	const struct capture_record *record = &event->record;
+	struct capture_record *last = &event->process->last_read;
+	struct packet guess = *packet;
+
+	if (record->flow.remote.port && !endpoint_is_wildcard(&record->flow.local)) {
+		*last = *record;
+	} else if (last->socket == record->socket) {
+		guess.source = record->flow.remote.port ? packet->source : &last->flow.remote;
+		guess.destination = &last->flow.local;
+		return is_news(converter, event, &guess, true);
+	}
+	return is_news(converter, event, packet, false);
 }
 
 static void take_segments(struct converter *converter, const struct event *event)
@@ -174,7 +229,7 @@ static void take_segments(struct converter *converter, const struct event *event
 	const struct capture_record *record = &event->record;
 	const bool is_sent = record->direction == TX;
 	const size_t segment =
-		record->offset ? min_u64(record->offset, record->length) : record->length;
+		record->segment ? min_u64(record->segment, record->length) : record->length;
 	size_t start = 0;
 
 	do {
@@ -188,7 +243,9 @@ static void take_segments(struct converter *converter, const struct event *event
 			.length = min_size(record->length - start, segment),
 		};
 
-		if (is_news(converter, event, &packet))
+		if (record->flags & CAPTURE_HIDDEN ||
+		    (is_sent ? is_news(converter, event, &packet, false)
+			     : is_new_read(converter, event, &packet)))
 			convert_emit(converter, event, &packet);
 		start += segment;
 	} while (start < record->length);
@@ -207,6 +264,13 @@ static void add_to_cork(struct cork *cork, const struct event *event)
 	whole->time = event->record.time;
 }
 
+static void drop_cork(struct datagrams *datagrams, struct cork *cork)
+{
+	tdelete(cork, &datagrams->corks, compare_corks);
+	list_remove(&cork->node);
+	free(cork);
+}
+
 void datagrams_take(struct converter *converter, const struct event *event)
 {
 	const struct capture_record *record = &event->record;
@@ -221,6 +285,7 @@ void datagrams_take(struct converter *converter, const struct event *event)
 		cork->record = *record;
 		cork->record.size = cork->record.length = 0;
 		convert_insert(corks, cork, compare_corks);
+		list_append(&converter->datagrams.all_corks, &cork->node);
 	}
 	if (!cork) {
 		if (record->kind == CAPTURE_DATAGRAM)
@@ -231,8 +296,7 @@ void datagrams_take(struct converter *converter, const struct event *event)
 	if (record->flags & CAPTURE_MORE)
 		return;
 	take_segments(converter, &(struct event){ event->process, cork->record, cork->payload });
-	tdelete(cork, corks, compare_corks);
-	free(cork);
+	drop_cork(&converter->datagrams, cork);
 }
 
 void datagrams_sweep(struct converter *converter, bool all)
@@ -249,9 +313,15 @@ void datagrams_sweep(struct converter *converter, bool all)
 		free(flow->witnesses);
 		free(flow);
 	}
+	/* Its socket has most likely closed, which sends nothing. */
+	list_for_each_safe(node, &datagrams->all_corks) {
+		struct cork *cork = container_of(node, struct cork, node);
+
+		if (all || converter->time - cork->record.time > CORK_MEMORY)
+			drop_cork(datagrams, cork);
+	}
 	if (!all)
 		return;
-	tdestroy(datagrams->corks, free);
 	free(datagrams->sightings);
 	free(datagrams->chains);
 }

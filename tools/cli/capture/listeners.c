@@ -12,8 +12,6 @@
 #include "base/sys.h"
 #include "base/unix.h"
 
-#define BACKLOG 4096
-
 static uint64_t namespace_of(int pid, const char *kind)
 {
 	struct message path = { 0 };
@@ -67,15 +65,17 @@ static int listen_beside(struct listeners *listeners, int pid)
 	int fd, error;
 
 	for (size_t i = 0; i < listeners->count; i++)
-		if (listeners->items[i].network == network)
+		if (listeners->networks[i] == network)
 			return 0;
 	if (!network)
 		return -ESRCH;
 	fd = shares(pid, "net") ? unix_socket() : socket_beside(pid);
 	if (fd < 0)
 		return fd;
-	if (!bind(fd, (const struct sockaddr *)&name.address, name.size) && !listen(fd, BACKLOG)) {
-		*APPEND(listeners->items, listeners->count) = (struct listener){ network, fd };
+	if (!bind(fd, (const struct sockaddr *)&name.address, name.size) &&
+	    !listen(fd, CALLERS_BACKLOG)) {
+		*APPEND(listeners->networks, listeners->count) = network;
+		callers_listen(&listeners->callers, fd);
 		return 0;
 	}
 	error = -errno;
@@ -134,12 +134,4 @@ bool listeners_exist(int pid, uint64_t id)
 	message_add(&path, "/proc/%d/net/unix", pid);
 	lines_visit(path.text, find_name, &search);
 	return search.is_found;
-}
-
-void listeners_close(struct listeners *listeners)
-{
-	while (listeners->count)
-		close(listeners->items[--listeners->count].fd);
-	free(listeners->items);
-	listeners->items = NULL;
 }

@@ -1,14 +1,13 @@
 /* The sockets to which processes send their rings: one in each of their network namespaces. */
 #pragma once
 
+#include "callers.h"
 #include "capture/format.h"
 
 struct listeners {
 	struct capture_request request;
-	struct listener {
-		uint64_t network;
-		int fd;
-	} * items;
+	struct callers callers;
+	uint64_t *networks;
 	size_t count;
 };
 
@@ -17,4 +16,3 @@ struct listeners {
 int listeners_invite(struct listeners *listeners, int pid, struct capture_request *request);
 /* Whether the command that made such a request still listens where the process is. */
 bool listeners_exist(int pid, uint64_t id);
-void listeners_close(struct listeners *listeners);

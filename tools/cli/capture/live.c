@@ -9,7 +9,6 @@
 #include "base/clock.h"
 #include "base/kernel_compat.h"
 #include "base/sys.h"
-#include "base/unix.h"
 #include "reader.h"
 #include "targets.h"
 
@@ -21,25 +20,19 @@
 /* Rings get their room back after so much of their records' time. */
 #define SLICE MILLISECOND
 #define MOST_AHEAD (2 * MIB)
-#define CALLER_PATIENCE (10 * SECOND)
 
 struct ring {
 	struct lane_reader reader;
 	struct capture_header *header;
 	int fd;
 	size_t populated;
+	struct capture_loss untold; /* by any record up to the reader's tail */
 };
 
 struct live {
 	struct converter *converter;
 	struct listeners listeners;
 	struct targets targets;
-	/* Connections that have yet to bring their rings. */
-	struct caller {
-		int fd;
-		uint64_t since;
-	} * callers;
-	size_t caller_count;
 	struct lane_reader **rings;
 	size_t ring_count;
 };
@@ -59,7 +52,7 @@ static const char *map_ring(struct ring *ring, int received, struct capture_head
 
 	if (seals < 0 || !(seals & F_SEAL_SHRINK) || fstat(received, &status) ||
 	    pread(received, copy, sizeof(*copy), 0) != sizeof(*copy))
-		return "it is no sealed memory";
+		return "its buffer is no sealed memory";
 	problem = header_check(copy,
 			       min_u64((uint64_t)status.st_size - sizeof(*copy), CAPTURE_MAX_RING));
 	if (problem)
@@ -74,59 +67,45 @@ static const char *map_ring(struct ring *ring, int received, struct capture_head
 	return ring->header ? NULL : strerror(ENOMEM);
 }
 
-static void add_ring(struct live *live, int connection, int received)
+static void add_ring(struct live *live, struct delivery delivery)
 {
 	struct ring *ring = cli_allocate(1, sizeof(*ring));
 	struct capture_header copy;
-	struct ucred peer = { 0 };
-	const char *problem = received < 0 ? strerror(EMFILE) : map_ring(ring, received, &copy);
+	const char *problem = delivery.fd < 0 ? "it could not make a buffer, or pass it on"
+					      : map_ring(ring, delivery.fd, &copy);
 
-	sys_getsockopt(connection, SOL_SOCKET, SO_PEERCRED, &peer, sizeof(peer));
+	if (delivery.fd >= 0)
+		close(delivery.fd);
 	if (problem) {
-		convert_warn(live->converter, "process %d: cannot read its buffer: %s", peer.pid,
+		convert_warn(live->converter, "process %d: missed calls: %s", delivery.pid,
 			     problem);
 		free(ring);
 		return;
 	}
-	ring->reader.process = convert_hold_process(live->converter, &copy, peer.pid);
+	ring->reader.process = convert_hold_process(live->converter, &copy, delivery.pid);
 	ring->reader.data = (const uint8_t *)(ring->header + 1);
 	ring->reader.size = copy.size;
 	*APPEND(live->rings, live->ring_count) = &ring->reader;
 }
 
-/* Returns whether the caller is done with. */
-static bool hear(struct live *live, const struct caller *caller)
-{
-	uint64_t secret = 0;
-	int fd = -1;
-	struct unix_message message = {
-		.bytes = &secret, .size = sizeof(secret), .fds = &fd, .fd_count = 1
-	};
-	const long size = unix_receive(caller->fd, &message);
-
-	if (size == -EAGAIN && clock_now() - caller->since < CALLER_PATIENCE)
-		return false;
-	if (size == sizeof(secret) && secret == live->listeners.request.secret)
-		add_ring(live, caller->fd, fd);
-	if (fd >= 0)
-		close(fd);
-	close(caller->fd);
-	return true;
-}
-
 static void take_rings(struct live *live)
 {
-	for (size_t i = 0; i < live->caller_count; i++)
-		if (hear(live, &live->callers[i]))
-			live->callers[i--] = live->callers[--live->caller_count];
-	for (size_t i = 0; i < live->listeners.count; i++) {
-		struct caller caller = { .since = clock_now() };
+	size_t count;
+	struct delivery *deliveries = callers_take(&live->listeners.callers, &count);
 
-		while ((caller.fd = accept4(live->listeners.items[i].fd, NULL, NULL,
-					    SOCK_CLOEXEC)) >= 0)
-			if (!hear(live, &caller))
-				*APPEND(live->callers, live->caller_count) = caller;
-	}
+	for (size_t i = 0; i < count; i++)
+		add_ring(live, deliveries[i]);
+	free(deliveries);
+}
+
+/* In this order, since a writer clears its count after the record that tells of it. */
+static bool look_for_record(struct ring *ring)
+{
+	const struct capture_header *header = ring->header;
+
+	ring->untold = (struct capture_loss){ header->missed_calls, header->missed_bytes };
+	ring->reader.tail = load_acquire(&header->tail);
+	return reader_peek(&ring->reader);
 }
 
 /* Spares the writer the making of pages, and a ring that is little used the memory. */
@@ -152,8 +131,7 @@ static size_t gather(struct live *live, uint64_t *earliest)
 	for (size_t i = 0; i < live->ring_count; i++) {
 		struct lane_reader *reader = live->rings[i];
 
-		reader->tail = load_acquire(&ring_of(reader)->header->tail);
-		if (!reader_peek(reader))
+		if (!look_for_record(ring_of(reader)))
 			continue;
 		populate_ahead(ring_of(reader));
 		/* The clock has been set back, and the ring would fill before it caught up. */
@@ -176,7 +154,7 @@ static bool drain(struct live *live, uint64_t until)
 			   !live->converter->out.file.has_ended;
 	     has_worked = true) {
 		readers_merge(live->converter, live->rings, count,
-			      min_u64(until, earliest + SLICE));
+			      min_u64(until, clock_add(earliest, SLICE)));
 		for (size_t i = 0; i < count; i++)
 			store_release(&ring_of(live->rings[i])->header->head, live->rings[i]->head);
 	}
@@ -193,8 +171,7 @@ static void close_ring(struct live *live, struct ring *ring)
 	if (ring->reader.is_damaged)
 		convert_warn(live->converter, "%s: its buffer is damaged, and the rest is left out",
 			     process->interfaces.description);
-	convert_note_loss(live->converter, process,
-			  (struct capture_loss){ header->missed_calls, header->missed_bytes });
+	convert_note_loss(live->converter, process, ring->untold);
 	convert_drop_process(live->converter, process);
 	fallocate(ring->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, sizeof(*header),
 		  (off_t)ring->reader.size);
@@ -209,10 +186,8 @@ static void close_spent_rings(struct live *live)
 		struct ring *ring = ring_of(live->rings[i]);
 		struct flock lock = { .l_type = F_WRLCK };
 
-		if (fcntl(ring->fd, F_OFD_GETLK, &lock) || lock.l_type != F_UNLCK)
-			continue;
-		ring->reader.tail = load_acquire(&ring->header->tail);
-		if (reader_peek(&ring->reader))
+		if (fcntl(ring->fd, F_OFD_GETLK, &lock) || lock.l_type != F_UNLCK ||
+		    look_for_record(ring))
 			continue;
 		close_ring(live, ring);
 		live->rings[i--] = live->rings[--live->ring_count];
@@ -235,8 +210,7 @@ static void run(struct live *live)
 			next_look = clock_now() + LOOK_INTERVAL;
 		}
 		take_rings(live);
-		if (is_look_due && !live->targets.takes_all && !live->targets.captured &&
-		    !live->ring_count)
+		if (is_look_due && targets_have_ended(&live->targets) && !live->ring_count)
 			return;
 		nap = drain(live, until) ? SHORTEST_NAP : min_u64(2 * nap, LONGEST_NAP);
 		converter->time = max_u64(converter->time, until);
@@ -248,23 +222,21 @@ static void run(struct live *live)
 
 static void finish(struct live *live)
 {
-	const uint64_t until = clock_wall();
-
 	targets_look(&live->targets, live->converter);
-	sys_sleep(SETTLING_TIME);
+	if (callers_end(&live->listeners.callers))
+		convert_warn(live->converter, "processes came faster than they were taken, and "
+					      "some may have been turned away");
 	take_rings(live);
-	listeners_close(&live->listeners);
 	for (size_t i = 0; i < live->ring_count; i++)
 		ring_of(live->rings[i])->header->is_closed = true;
-	drain(live, until);
+	sys_sleep(SETTLING_TIME);
+	drain(live, FOREVER);
 	convert_finish(live->converter);
 	targets_finish(&live->targets, live->converter);
 	while (live->ring_count)
 		close_ring(live, ring_of(live->rings[--live->ring_count]));
-	while (live->caller_count)
-		close(live->callers[--live->caller_count].fd);
 	free(live->rings);
-	free(live->callers);
+	free(live->listeners.networks);
 }
 
 static void allow_many_descriptors(void)
@@ -288,6 +260,7 @@ void live_capture(struct converter *converter, const int *pids, size_t count, ui
 	/* A filter may look at any byte. */
 	request->snap_length = converter->out.filter ? UINT32_MAX : converter->out.snap_length;
 	allow_many_descriptors();
+	callers_start(&live.listeners.callers, request->secret);
 	targets_choose(&live.targets, pids, count);
 	convert_start(converter);
 	if (converter->out.file.has_ended)

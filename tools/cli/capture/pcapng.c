@@ -200,8 +200,8 @@ void pcapng_tick(struct pcapng *out, uint64_t now)
 	savefile_flush(&out->file);
 }
 
-void pcapng_close(struct pcapng *out, bool syncs)
+void pcapng_close(struct pcapng *out)
 {
-	savefile_close(&out->file, syncs);
+	savefile_close(&out->file);
 	free(out->unmarked);
 }

@@ -46,4 +46,4 @@ void pcapng_write(struct pcapng *out, const struct packet *packet,
 void pcapng_mark(struct pcapng *out, uint64_t time, uint64_t calls, const char *text);
 /* Flushes, and ends a file whose time is over. */
 void pcapng_tick(struct pcapng *out, uint64_t now);
-void pcapng_close(struct pcapng *out, bool syncs);
+void pcapng_close(struct pcapng *out);

@@ -21,7 +21,7 @@ static bool is_valid(const struct capture_record *record)
 	case CAPTURE_DATAGRAM:
 		/* Linux makes at most 128 datagrams of one call. */
 		return record->size <= record->length && record->length <= CAPTURE_MAX_PAYLOAD &&
-		       (!record->offset || record->length / record->offset <= 1024);
+		       (!record->segment || record->length / record->segment <= 1024);
 	case CAPTURE_COUNT:
 		return record->size == sizeof(uint64_t);
 	case CAPTURE_MISSED:

@@ -17,9 +17,10 @@ struct segment {
 	ino_t inode;
 	uint64_t writer;
 	uint32_t lane, number;
-	uint64_t first_time;
+	uint64_t first_time, tail;
 	const char *problem;
 	bool is_in_use, is_converted;
+	bool is_continued; /* its writer still runs */
 };
 
 /* A lane's files, of which one at a time is in memory. */
@@ -50,20 +51,22 @@ static void look_into(struct segment *segment, int fd)
 		struct capture_header header;
 		struct capture_record first;
 	} start = { 0 };
+	ssize_t size = pread(fd, &start, sizeof(start), 0);
 
-	/* First, since a file that is no longer in use has its last contents. */
-	segment->is_in_use = is_in_use(fd);
-	if (read(fd, &start, sizeof(start)) < 0) {
+	/* A writer locks its file before it fills the header in. */
+	segment->is_in_use = is_blank(&start.header) || is_in_use(fd);
+	if (size >= 0 && !segment->is_in_use)
+		size = pread(fd, &start, sizeof(start), 0);
+	if (size < 0) {
 		segment->problem = strerror(errno);
 		return;
 	}
-	/* Its writer may be about to lock it. */
-	segment->is_in_use |= is_blank(&start.header);
 	segment->problem =
 		is_blank(&start.header) ? NULL : header_check(&start.header, CAPTURE_MAX_FILE);
 	segment->writer = start.header.writer;
 	segment->lane = start.header.lane;
-	segment->number = start.header.number;
+	segment->number = start.header.use.number;
+	segment->tail = start.header.tail;
 	segment->first_time = start.first.time;
 }
 
@@ -141,7 +144,9 @@ static int compare_segments(const void *first, const void *second)
 
 	if (order || compare_lanes(a, b))
 		return order ? order : compare_lanes(a, b);
-	return compare_numbers(a->number, b->number);
+	/* Of two copies of a file, the later has more. */
+	return a->number != b->number ? compare_numbers(a->number, b->number)
+				      : compare_numbers(b->tail, a->tail);
 }
 
 /* Not mapped, since a file that shrinks would then raise SIGBUS. */
@@ -197,9 +202,10 @@ static bool load(struct converter *converter, struct lane_reader *reader)
 	series->buffer = NULL;
 	series->loaded = NULL;
 	if (series->next == series->end) {
-		if (reader->process)
+		if (reader->process && !series->end[-1].is_continued) {
 			convert_drop_process(converter, reader->process);
-		reader->process = NULL;
+			reader->process = NULL;
+		}
 		return false;
 	}
 	problem = read_segment(series, series->next);
@@ -210,6 +216,10 @@ static bool load(struct converter *converter, struct lane_reader *reader)
 		if (!reader->process)
 			reader->process = convert_hold_process(converter, &series->header,
 							       series->header.pid);
+		if (series->header.use.blind_reason[0])
+			convert_note_blindness(converter, reader->process,
+					       series->header.use.blind_reason,
+					       CAPTURE_REASON_SIZE);
 	}
 	series->next++;
 	return true;
@@ -244,10 +254,13 @@ static size_t sort_out(struct recording *recording, struct converter *converter)
 			convert_warn(converter, "missed: %u files before %s",
 				     segment.number - last->number - 1, segment.path);
 		last = &segments[i];
+		if (is_held_up && kept && !compare_lanes(&segments[kept - 1], &segment))
+			segments[kept - 1].is_continued = true;
 		if (is_held_up)
 			continue;
 		segments[i] = segments[kept];
 		segments[kept] = segment;
+		segments[kept].is_continued = segment.is_in_use;
 		last = &segments[kept++];
 	}
 	return kept;
@@ -274,7 +287,7 @@ void recording_convert(struct recording *recording, struct converter *converter)
 	}
 	readers_merge(converter, readers, lane_count, FOREVER);
 	convert_finish(converter);
-	/* The output may have ended first. */
+	/* Those that still run, and any that the output has not lasted for. */
 	for (size_t i = 0; i < lane_count; i++) {
 		if (lanes[i].reader.process)
 			convert_drop_process(converter, lanes[i].reader.process);

@@ -1,5 +1,6 @@
 #include "savefile.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
@@ -24,23 +25,54 @@ static void fail(struct savefile *file, const char *cause)
 	file->has_ended = file->has_failed = true;
 }
 
-/* The number goes before the suffix, by which Wireshark knows the file. */
-static char *numbered(const char *name, uint32_t number)
+/* The number goes before it, since Wireshark knows the file by it. */
+static const char *suffix_of(const char *name)
 {
 	const char *base = basename(name), *dot = strrchr(base, '.');
-	const char *suffix = dot && dot != base ? dot : strchr(base, '\0');
 
-	return cli_format("%.*s-%05u%s", (int)(suffix - name), name, number, suffix);
+	return dot && dot != base ? dot : strchr(base, '\0');
 }
 
-/* A series goes on after the files of an earlier run. */
+/* From malloc. */
+static char *folder_of(const char *name)
+{
+	return cli_format("%.*s.", (int)(basename(name) - name), name);
+}
+
+/* So that a series goes on after the files of an earlier run, of which the first may be gone. */
+static uint32_t highest_number(const char *name)
+{
+	const char *base = basename(name), *suffix = suffix_of(name);
+	const size_t stem = (size_t)(suffix - base);
+	char *path = folder_of(name), *rest;
+	DIR *folder = opendir(path);
+	uint64_t highest = 0;
+
+	for (const struct dirent *entry; folder && (entry = readdir(folder));) {
+		if (!strncmp(entry->d_name, base, stem) && entry->d_name[stem] == '-') {
+			const uint64_t number = strtoull(entry->d_name + stem + 1, &rest, 10);
+
+			if (number < INT32_MAX && !strcmp(rest, suffix))
+				highest = max_u64(highest, number);
+		}
+	}
+	if (folder)
+		closedir(folder);
+	free(path);
+	return (uint32_t)highest;
+}
+
 static int create_next(struct savefile *file)
 {
+	const char *suffix = suffix_of(file->name);
 	int fd;
 
+	if (!file->number)
+		file->number = highest_number(file->name);
 	do {
 		free(file->path);
-		file->path = numbered(file->name, ++file->number);
+		file->path = cli_format("%.*s-%05u%s", (int)(suffix - file->name), file->name,
+					++file->number, suffix);
 		fd = open(file->path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
 	} while (fd < 0 && errno == EEXIST);
 	return fd;
@@ -54,6 +86,8 @@ static int create_only(struct savefile *file)
 	file->path = cli_format("%s", file->name);
 	if (is_stdout(file))
 		return STDOUT_FILENO;
+	if (file->is_sole_copy)
+		return open(file->path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
 	/* Not emptied, since another user may have the old file open. */
 	if (!lstat(file->path, &status) && S_ISREG(status.st_mode) && unlink(file->path))
 		return -1;
@@ -65,14 +99,31 @@ static int create_only(struct savefile *file)
 	return fd;
 }
 
-static void close_file(struct savefile *file, bool syncs)
+/* Its name must outlast a power failure too. */
+static int sync_file(const struct savefile *file)
 {
+	char *path = folder_of(file->path);
+	const int folder = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+	const int error = fsync(file->fd) || (folder >= 0 && fsync(folder)) ? errno : 0;
+
+	if (folder >= 0)
+		close(folder);
+	free(path);
+	return error;
+}
+
+static void close_file(struct savefile *file)
+{
+	int error;
+
 	savefile_flush(file);
 	if (file->fd < 0)
 		return;
-	if (((syncs && fsync(file->fd)) || (!is_stdout(file) && close(file->fd))) &&
-	    !file->has_ended)
-		fail(file, strerror(errno));
+	error = file->is_sole_copy ? sync_file(file) : 0;
+	if (!is_stdout(file) && close(file->fd))
+		error = errno;
+	if (error && !file->has_ended)
+		fail(file, strerror(error));
 	file->fd = -1;
 }
 
@@ -89,7 +140,7 @@ static void drop_oldest(struct savefile *file)
 void savefile_next(struct savefile *file)
 {
 	if (file->buffer)
-		close_file(file, false);
+		close_file(file);
 	else
 		file->buffer = cli_allocate(1, BUFFER_SIZE);
 	file->size = 0;
@@ -146,9 +197,9 @@ void savefile_flush(struct savefile *file)
 	file->buffered = 0;
 }
 
-void savefile_close(struct savefile *file, bool syncs)
+void savefile_close(struct savefile *file)
 {
-	close_file(file, syncs);
+	close_file(file);
 	while (file->earlier_count)
 		free(file->earlier[--file->earlier_count]);
 	free(file->earlier);

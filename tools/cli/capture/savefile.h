@@ -12,7 +12,8 @@ extern volatile sig_atomic_t savefile_is_ending, savefile_has_stalled;
 struct savefile {
 	const char *name; /* or "-" */
 	bool is_series;
-	uint32_t keep; /* the most files of a series to leave, or 0 for all */
+	bool is_sole_copy; /* it replaces no file, and is on the disk once it has closed */
+	uint32_t keep;	   /* the most files of a series to leave, or 0 for all */
 
 	int fd;
 	char *path;
@@ -31,5 +32,4 @@ void savefile_next(struct savefile *file);
 /* Room for a block, which starts with its type and length and is at most 128 KiB. */
 uint8_t *savefile_add(struct savefile *file, size_t size);
 void savefile_flush(struct savefile *file);
-/* With `syncs`, returns only when the disk has it. */
-void savefile_close(struct savefile *file, bool syncs);
+void savefile_close(struct savefile *file);

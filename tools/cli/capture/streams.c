@@ -1,7 +1,8 @@
 /*
- * TCP. Each direction of a connection is taken from one of its ends, the first to tell of it, and
- * the other end's copy is left out. Sequence numbers count the bytes that were told of or missed,
- * by every process that held that end.
+ * TCP. Each direction of a connection is taken from one of its ends, and the other end's copy is
+ * left out. If both know their place in the stream, that is the sender, and the reader adds what
+ * was sent before the capture. Otherwise it is the first to tell of it. Sequence numbers count the
+ * bytes that were told of or missed, by every process that held that end.
  */
 #include <inttypes.h>
 #include <netinet/tcp.h>
@@ -13,6 +14,9 @@
 #include "base/hash.h"
 #include "convert.h"
 
+/* Beyond so many, a connection is forgotten though nobody has seen it close. */
+#define MAX_CONNECTIONS 100000
+
 struct holder {
 	uint64_t writer;
 	uint64_t next[2]; /* the offset that its next record should have */
@@ -21,8 +25,9 @@ struct holder {
 
 /* What one end has told of one direction. */
 struct account {
-	uint64_t total;
-	bool is_from_start;
+	uint64_t start, total;
+	bool has_begun;
+	bool is_exact; /* those are places in the stream, rather than counted from 0 */
 	/* The kernel's first count and its highest, and the bytes since that explain the rise. */
 	bool is_counted;
 	uint64_t first_count, last_count, explained;
@@ -51,13 +56,18 @@ struct connection {
 	struct end *ends[2];
 	struct way {
 		const struct end *source;
-		uint64_t position; /* of the next byte, in the source's account */
-		uint32_t sequence;
+		uint64_t start, position; /* of the source's first byte and its next */
+		uint32_t base;		  /* the sequence number of position 0 */
 		bool has_fin;
 	} ways[2];
 	int client; /* -1 if it gets no handshake */
 	bool is_indexed, is_shown, is_reset;
 	uint64_t last_time;
+};
+
+struct used_address {
+	struct connection_key key;
+	uint64_t count;
 };
 
 #define END_KEY_SIZE (offsetof(struct end_key, flow) + sizeof(struct flow))
@@ -90,12 +100,35 @@ static void unindex(struct streams *streams, struct connection *connection)
 	connection->is_indexed = false;
 }
 
-static struct connection *join(struct streams *streams, const struct event *event)
+/*
+ * Another connection on the same addresses needs other numbers. A recording may be converted in
+ * parts, and then each connection should keep its own.
+ */
+static uint64_t choose_numbers(struct converter *converter, const struct connection_key *key,
+			       const struct capture_record *record)
 {
+	void **tree = &converter->streams.used_addresses;
+	struct used_address **known, *used;
+
+	if (!converter->is_recording)
+		return hash_word(record->socket, record->time);
+	known = tfind(key, tree, compare_connections);
+	used = known ? *known : cli_allocate(1, sizeof(*used));
+	if (!known) {
+		used->key = *key;
+		convert_insert(tree, used, compare_connections);
+	}
+	return hash_bytes(used->count++, key->endpoints, sizeof(key->endpoints));
+}
+
+static struct connection *join(struct converter *converter, const struct event *event)
+{
+	struct streams *streams = &converter->streams;
 	const struct capture_record *record = &event->record;
 	const int side = side_of(&record->flow);
 	struct connection_key key = { 0 };
 	struct connection **known, *connection;
+	uint64_t numbers;
 
 	key.network = endpoint_is_loopback(&record->flow.local) ? event->process->network : 0;
 	key.endpoints[side] = record->flow.local;
@@ -106,22 +139,24 @@ static struct connection *join(struct streams *streams, const struct event *even
 	connection = cli_allocate(1, sizeof(*connection));
 	connection->key = key;
 	/* Only a handshake tells Wireshark that the addresses serve another connection. */
-	connection->client = known || record->flags & CAPTURE_FROM_START
+	connection->client = known || record->flags & CAPTURE_OPENING
 				     ? side ^ !!(record->flags & CAPTURE_SERVER)
 				     : -1;
-	for (int way = 0; way < 2; way++)
-		connection->ways[way].sequence =
-			(uint32_t)hash_word(record->socket + (uint64_t)way, record->time);
+	numbers = choose_numbers(converter, &key, record);
+	connection->ways[0].base = (uint32_t)numbers;
+	connection->ways[1].base = (uint32_t)(numbers >> 32);
 	if (known)
 		unindex(streams, *known);
 	convert_insert(&streams->connections, connection, compare_connections);
 	connection->is_indexed = true;
 	list_append(&streams->all, &connection->node);
+	streams->count++;
 	return connection;
 }
 
-static struct end *find_end(struct streams *streams, const struct event *event)
+static struct end *find_end(struct converter *converter, const struct event *event)
 {
+	struct streams *streams = &converter->streams;
 	const struct end_key key = { event->record.socket, event->record.flow };
 	struct end **known = tfind(&key, &streams->ends, compare_ends), *end;
 
@@ -129,7 +164,7 @@ static struct end *find_end(struct streams *streams, const struct event *event)
 		return *known;
 	end = cli_allocate(1, sizeof(*end));
 	end->key = key;
-	end->connection = join(streams, event);
+	end->connection = join(converter, event);
 	end->connection->ends[side_of(&key.flow)] = end;
 	convert_insert(&streams->ends, end, compare_ends);
 	return end;
@@ -147,17 +182,21 @@ static struct holder *find_holder(struct end *end, uint64_t writer)
 	return holder;
 }
 
+static uint32_t next_sequence(const struct way *way)
+{
+	return way->base + (uint32_t)way->position + way->has_fin;
+}
+
+/* `packet` has its sequence number. */
 static void emit(struct converter *converter, const struct event *event,
-		 struct connection *connection, int way, struct packet packet)
+		 const struct connection *connection, int way, struct packet packet)
 {
 	packet.protocol = IPPROTO_TCP;
 	packet.source = &connection->key.endpoints[way];
 	packet.destination = &connection->key.endpoints[!way];
-	packet.sequence = connection->ways[way].sequence;
-	packet.acknowledgement = connection->ways[!way].sequence;
+	packet.acknowledgement = connection->is_shown ? next_sequence(&connection->ways[!way])
+						      : connection->ways[!way].base;
 	convert_emit(converter, event, &packet);
-	connection->ways[way].sequence +=
-		(uint32_t)packet.length + !!(packet.tcp_flags & (TH_SYN | TH_FIN));
 }
 
 static void show_start(struct converter *converter, const struct event *event,
@@ -166,35 +205,38 @@ static void show_start(struct converter *converter, const struct event *event,
 	static const uint8_t handshake[] = { TH_SYN, TH_SYN | TH_ACK, TH_ACK };
 	struct event step = *event;
 
-	connection->is_shown = true;
 	step.record.path = PATH_KERNEL;
 	for (int i = 0; connection->client >= 0 && i < (int)ARRAY_SIZE(handshake); i++) {
 		const int way = connection->client ^ (i % 2);
+		const uint32_t sequence = connection->ways[way].base - !!(handshake[i] & TH_SYN);
 
 		step.record.direction = way == side_of(&event->record.flow) ? TX : RX;
 		emit(converter, &step, connection, way,
-		     (struct packet){ .tcp_flags = handshake[i] });
+		     (struct packet){ .sequence = sequence, .tcp_flags = handshake[i] });
 	}
+	connection->is_shown = true;
 }
 
-/* Skips the sequence numbers of what was missed before that position. */
-static void skip_to(struct way *way, uint64_t position)
+static bool are_lined_up(const struct connection *connection, int way)
 {
-	if (position <= way->position)
+	const struct end *sender = connection->ends[way], *reader = connection->ends[!way];
+
+	return sender && reader && sender->accounts[TX].is_exact && reader->accounts[RX].is_exact;
+}
+
+/* A reader may be the first to tell of a send, and then the sender takes over. */
+static void choose_source(struct end *end, const struct capture_record *record, uint64_t position)
+{
+	struct way *way = &end->connection->ways[way_of(record)];
+
+	if (way->source == end || (way->source && (record->direction == RX ||
+						   !are_lined_up(end->connection, way_of(record)))))
 		return;
-	way->sequence += (uint32_t)(position - way->position);
-	way->position = position;
-}
-
-/* A reader may be the first to tell of a send. If both count from 0, the sender takes over. */
-static void choose_source(struct way *way, const struct end *end, enum direction direction,
-			  uint64_t position)
-{
-	if (!way->source)
-		way->position = position;
-	if (!way->source || (direction == TX && !position && end->accounts[TX].is_from_start &&
-			     way->source->accounts[RX].is_from_start))
-		way->source = end;
+	/* Numbers that follow no earlier part's must not seem to repeat them. */
+	if (!end->accounts[record->direction].is_exact && end->connection->client < 0)
+		way->base += (uint32_t)hash_word(record->time, 0) / 4;
+	way->source = end;
+	way->start = way->position = max_u64(way->position, position);
 }
 
 /* `position` is that of the record's first byte. */
@@ -204,37 +246,46 @@ static void take_bytes(struct converter *converter, const struct event *event, s
 	const struct capture_record *record = &event->record;
 	struct connection *connection = end->connection;
 	struct way *way = &connection->ways[way_of(record)];
-	size_t shown;
+	uint64_t from = position, to = position + record->length;
+	size_t skipped;
 
-	choose_source(way, end, record->direction, position);
-	if (way->source != end || position + record->length <= way->position)
+	choose_source(end, record, position);
+	if (way->source == end)
+		from = max_u64(from, way->position);
+	else
+		to = are_lined_up(connection, way_of(record)) ? min_u64(to, way->start) : from;
+	if (from >= to)
 		return;
 	if (!connection->is_shown)
 		show_start(converter, event, connection);
-	skip_to(way, position);
-	shown = min_u64(way->position - position, record->length);
+	skipped = min_u64(from - position, record->size);
 	emit(converter, event, connection, way_of(record),
-	     (struct packet){ .tcp_flags = TH_PUSH | TH_ACK,
-			      .payload = event->payload + min_size(shown, record->size),
-			      .size = record->size - min_size(shown, record->size),
-			      .length = record->length - shown });
-	way->position = position + record->length;
+	     (struct packet){ .sequence = way->base + (uint32_t)from,
+			      .tcp_flags = TH_PUSH | TH_ACK,
+			      .payload = event->payload + skipped,
+			      .size = min_u64(record->size - skipped, to - from),
+			      .length = to - from });
+	way->position = max_u64(way->position, to);
 }
 
-static void take_end(struct converter *converter, const struct event *event, const struct end *end,
+static void take_end(struct converter *converter, const struct event *event, struct end *end,
 		     uint64_t position)
 {
-	const bool is_fin = event->record.kind == CAPTURE_FIN;
+	const struct capture_record *record = &event->record;
+	const bool is_fin = record->kind == CAPTURE_FIN;
 	struct connection *connection = end->connection;
-	struct way *way = &connection->ways[way_of(&event->record)];
+	struct way *way = &connection->ways[way_of(record)];
 
+	if (end->accounts[record->direction].is_exact)
+		choose_source(end, record, position);
 	if (!connection->is_shown || connection->is_reset ||
 	    (is_fin && (way->has_fin || (way->source && way->source != end))))
 		return;
 	if (way->source == end)
-		skip_to(way, position);
-	emit(converter, event, connection, way_of(&event->record),
-	     (struct packet){ .tcp_flags = TH_ACK | (is_fin ? TH_FIN : TH_RST) });
+		way->position = max_u64(way->position, position);
+	emit(converter, event, connection, way_of(record),
+	     (struct packet){ .sequence = next_sequence(way),
+			      .tcp_flags = TH_ACK | (is_fin ? TH_FIN : TH_RST) });
 	way->has_fin |= is_fin;
 	connection->is_reset = !is_fin;
 }
@@ -284,27 +335,53 @@ static uint64_t unseen_bytes(const struct converter *converter, const struct con
 	uint64_t bytes = max_u64(source && source != sender ? 0 : unexplained(sender, TX),
 				 source && source != reader ? 0 : unexplained(reader, RX));
 
-	if (sender && reader && source == sender && has_ended(converter, sender) &&
-	    sender->accounts[TX].is_from_start && reader->accounts[RX].is_from_start)
+	if (source == sender && are_lined_up(connection, way) && has_ended(converter, sender))
 		bytes = max_u64(bytes,
 				excess(reader->accounts[RX].total, sender->accounts[TX].total));
 	return bytes;
 }
 
+static uint64_t told(const struct end *end, enum direction direction)
+{
+	return end->accounts[direction].total - end->accounts[direction].start;
+}
+
+/* What the end that was left out has told of beyond the other. */
+static uint64_t unplaced_bytes(const struct converter *converter,
+			       const struct connection *connection, int way)
+{
+	const struct end *sender = connection->ends[way], *reader = connection->ends[!way];
+
+	if (!sender || !reader || are_lined_up(connection, way))
+		return 0;
+	if (connection->ways[way].source == reader)
+		return excess(told(sender, TX), told(reader, RX));
+	/* A sender that still runs has more files to come. */
+	return converter->is_recording && !has_ended(converter, sender)
+		       ? 0
+		       : excess(told(reader, RX), told(sender, TX));
+}
+
+static void report(struct converter *converter, const struct connection *connection, int way)
+{
+	const uint64_t unseen = unseen_bytes(converter, connection, way);
+	const uint64_t unplaced = unplaced_bytes(converter, connection, way);
+	char from[ENDPOINT_TEXT_SIZE], to[ENDPOINT_TEXT_SIZE];
+
+	if (unseen || unplaced)
+		convert_warn(
+			converter, "%s > %s: missed %" PRIu64 " bytes that %s",
+			endpoint_format(&connection->key.endpoints[way], from),
+			endpoint_format(&connection->key.endpoints[!way], to),
+			max_u64(unseen, unplaced),
+			unseen ? "were moved by a process or a call that the capture could not see"
+			       : "only one end told of, at an unknown place");
+}
+
 static void forget(struct converter *converter, struct connection *connection)
 {
-	for (int way = 0; way < 2; way++) {
-		const uint64_t bytes = unseen_bytes(converter, connection, way);
-		char from[ENDPOINT_TEXT_SIZE], to[ENDPOINT_TEXT_SIZE];
-
-		if (bytes)
-			convert_warn(converter,
-				     "%s > %s: missed %" PRIu64
-				     " bytes that were moved by a process "
-				     "or a call that the capture could not see",
-				     endpoint_format(&connection->key.endpoints[way], from),
-				     endpoint_format(&connection->key.endpoints[!way], to), bytes);
-	}
+	report(converter, connection, 0);
+	report(converter, connection, 1);
 	for (int side = 0; side < 2; side++) {
 		struct end *end = connection->ends[side];
 
@@ -316,6 +393,7 @@ static void forget(struct converter *converter, struct connection *connection)
 	}
 	unindex(&converter->streams, connection);
 	list_remove(&connection->node);
+	converter->streams.count--;
 	free(connection);
 }
 
@@ -331,22 +409,42 @@ static void take_close(struct converter *converter, const struct event *event, s
 		forget(converter, connection);
 }
 
+/* What the holder has missed before this record. */
+static uint64_t gap_before(const struct capture_record *record, const struct account *account,
+			   const struct holder *holder)
+{
+	if (account->is_exact && record->flags & CAPTURE_EXACT)
+		return excess(record->offset, account->total);
+	return holder->has_next[record->direction]
+		       ? excess(record->offset, holder->next[record->direction])
+		       : 0;
+}
+
+static void begin(const struct converter *converter, struct account *account,
+		  const struct capture_record *record)
+{
+	/* A close says nothing of either direction. */
+	if (account->has_begun || record->kind == CAPTURE_CLOSE)
+		return;
+	account->has_begun = true;
+	account->is_exact = record->flags & CAPTURE_EXACT;
+	account->start = account->total = account->is_exact ? record->offset : 0;
+	account->is_counted = converter->is_recording && record->flags & CAPTURE_FROM_START;
+}
+
 void streams_take(struct converter *converter, const struct event *event)
 {
 	const struct capture_record *record = &event->record;
 	const enum direction direction = record->direction;
-	struct end *end = find_end(&converter->streams, event);
+	struct end *end = find_end(converter, event);
 	struct holder *holder = find_holder(end, event->process->writer);
 	struct account *account = &end->accounts[direction];
-	const uint64_t missed =
-		holder->has_next[direction] ? excess(record->offset, holder->next[direction]) : 0;
 	const uint32_t length = record->kind == CAPTURE_STREAM ? record->length : 0;
-	const uint64_t position = account->total + missed;
+	uint64_t missed, position;
 
-	if (record->flags & CAPTURE_FROM_START && !account->total && !account->is_counted) {
-		account->is_from_start = true;
-		account->is_counted = converter->is_recording;
-	}
+	begin(converter, account, record);
+	missed = gap_before(record, account, holder);
+	position = account->total + missed;
 	holder->next[direction] = record->offset + length;
 	holder->has_next[direction] = true;
 	account->total = position + length;
@@ -363,14 +461,23 @@ void streams_take(struct converter *converter, const struct event *event)
 		take_end(converter, event, end, position);
 }
 
+/* A child may hold it, and tell of that only when it has something to send. */
+static bool may_forget(const struct converter *converter, const struct end *end)
+{
+	return !end || end->is_closed ||
+	       (converter->streams.count > MAX_CONNECTIONS && has_ended(converter, end));
+}
+
 void streams_sweep(struct converter *converter, bool all)
 {
 	list_for_each_safe(node, &converter->streams.all) {
 		struct connection *connection = container_of(node, struct connection, node);
 
 		if (all || (converter->time - connection->last_time > FLOW_MEMORY &&
-			    has_ended(converter, connection->ends[0]) &&
-			    has_ended(converter, connection->ends[1])))
+			    may_forget(converter, connection->ends[0]) &&
+			    may_forget(converter, connection->ends[1])))
 			forget(converter, connection);
 	}
+	if (all)
+		tdestroy(converter->streams.used_addresses, free);
 }

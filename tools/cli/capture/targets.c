@@ -73,14 +73,27 @@ static int invite(const struct targets *targets, const struct target *target,
 	return listeners_invite(targets->listeners, target->pid, request);
 }
 
+/* From its state on, as in "S 1234". Empty if there is no such process. */
+static const char *read_status(char value[ATTRIBUTE_SIZE], int pid)
+{
+	const char *name_end = strrchr(attribute_read(value, "/proc/%d/stat", pid), ')');
+
+	return name_end && strlen(name_end) > strlen(") S ") ? name_end + strlen(") ") : "";
+}
+
 static int parent_of(int pid)
 {
 	char value[ATTRIBUTE_SIZE];
-	const char *name_end = strrchr(attribute_read(value, "/proc/%d/stat", pid), ')');
+	const char *status = read_status(value, pid);
 
-	return name_end && strlen(name_end) > strlen(") S ")
-		       ? (int)strtol(name_end + strlen(") S "), NULL, 10)
-		       : 0;
+	return *status ? (int)strtol(status + 1, NULL, 10) : 0;
+}
+
+static bool is_alive(int pid)
+{
+	char value[ATTRIBUTE_SIZE];
+
+	return !strchr("ZX", *read_status(value, pid));
 }
 
 static void let_go(struct target *target, struct converter *converter)
@@ -252,9 +265,23 @@ void targets_look(struct targets *targets, struct converter *converter)
 	if (targets->looks)
 		list_processes(targets, converter);
 	targets->captured = 0;
-	for (size_t i = 0; i < targets->count; i++)
-		targets->captured += look_at(targets, &targets->items[i], converter);
+	for (struct target *target = targets->items; target < targets->items + targets->count;
+	     target++) {
+		const bool is_captured = look_at(targets, target, converter);
+
+		targets->captured += is_captured;
+		/* It may yet start a program that runs Shunt. */
+		if (!targets->takes_all && target->is_wanted &&
+		    (is_captured || is_alive(target->pid)))
+			targets->last_living_look = targets->looks;
+	}
 	targets->looks++;
+}
+
+/* One look can miss a child that its parent makes just before it ends. */
+bool targets_have_ended(const struct targets *targets)
+{
+	return !targets->takes_all && targets->looks - targets->last_living_look > 2;
 }
 
 void targets_finish(struct targets *targets, struct converter *converter)

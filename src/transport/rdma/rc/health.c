@@ -3,12 +3,14 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/thread.h"
+#include "stats/stats.h"
 #include "transport/rdma/rc/rc.h"
 
 #define TICKS_PER_TIMEOUT 8
 #define LONGEST_TICK (100 * MILLISECOND)
 /* How long a link must have been idle to give way to another. */
 #define EVICTION_AGE SECOND
+#define ARRIVALS_INTERVAL MILLISECOND
 #define COLLECTION_TIME (10 * SECOND)
 /* A link that never sends would not notice that its peer left while the fabric was down. */
 #define KEEPALIVE_INTERVAL (10 * SECOND)
@@ -18,8 +20,9 @@
 /* Comes before a link's lock. Only the worker changes the list, and so reads it without. */
 static struct lock links_lock;
 static struct list links = LIST_INIT(links);
-static void tick(struct job *job), probe_links(struct job *job);
-static struct job tick_job = { .run = tick }, probe_job = { .run = probe_links };
+static void tick(struct job *job), probe_links(struct job *job), take_arrivals(struct job *job);
+static struct job tick_job = { .run = tick }, probe_job = { .run = probe_links },
+		  arrivals_job = { .run = take_arrivals };
 
 static uint64_t tick_length(void)
 {
@@ -111,8 +114,26 @@ static void check_head(struct rc *rc)
 	rc->last_announced = announced;
 }
 
+/* Bytes get their time of arrival when their completion is taken, so a busy reader needs help. */
+static void take_arrivals(struct job *job)
+{
+	const struct shared_cq *last = NULL;
+
+	list_for_each(node, &links) {
+		struct shared_cq *queue = container_of(node, struct rc, node)->queues.receive_cq;
+
+		if (queue != last)
+			shared_cq_drain(queue);
+		last = queue;
+	}
+	if (last && stats_is_switched(STATS_TIMES_READS))
+		worker_post(job, clock_now() + ARRIVALS_INTERVAL);
+}
+
 static void tick(struct job *job)
 {
+	if (stats_is_switched(STATS_TIMES_READS))
+		worker_post(&arrivals_job, 0);
 	list_for_each(node, &links) {
 		struct rc *rc = container_of(node, struct rc, node);
 		bool backlogged;
@@ -157,8 +178,10 @@ void rc_unwatch(struct rc *rc)
 	lock_take(&links_lock);
 	list_remove(&rc->node);
 	lock_drop(&links_lock);
-	if (list_is_empty(&links))
-		worker_cancel(&tick_job);
+	if (!list_is_empty(&links))
+		return;
+	worker_cancel(&tick_job);
+	worker_cancel(&arrivals_job);
 }
 
 uint64_t rc_wait_clock(void)
@@ -243,6 +266,6 @@ static void reset_in_child(void)
 {
 	lock_reset(&links_lock);
 	list_init(&links);
-	tick_job.node = probe_job.node = (struct list){ 0 };
+	tick_job.node = probe_job.node = arrivals_job.node = (struct list){ 0 };
 }
 AT_FORK(reset_in_child);
