@@ -42,6 +42,8 @@ struct capture_header {
 	alignas(128) _Atomic uint64_t tail;
 	/* Since the last record. The next one tells of it. */
 	_Atomic uint64_t missed_calls, missed_bytes;
+	/* An empty ring may start a new lap early. Head and tail then move up to here. */
+	_Atomic uint64_t lap_start;
 
 	/* The reader of a ring writes these. */
 	_Atomic uint32_t is_closed;

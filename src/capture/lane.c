@@ -5,9 +5,6 @@
 #include "base/sys.h"
 #include "base/user_memory.h"
 
-/* The reader's core has these lines, or none has. */
-#define WRITE_AHEAD 512
-
 static _Atomic uint64_t writer;
 
 uint64_t lane_writer(void)
@@ -52,8 +49,7 @@ static ALWAYS_INLINE void store(const struct lane *lane, const struct capture_re
 {
 	uint8_t *const to = lane->next + sizeof(*record);
 
-	prefetch_for_write(lane->next + WRITE_AHEAD);
-	prefetch_for_write(lane->next + WRITE_AHEAD + 64);
+	lane_write_ahead(lane);
 	memcpy(lane->next, record, sizeof(*record));
 	if (likely(record->size && record->size <= payload->parts->iov_len - payload->offset)) {
 		memcpy(to, (const uint8_t *)payload->parts->iov_base + payload->offset,
@@ -108,9 +104,7 @@ static ALWAYS_INLINE bool put(struct lane *lane, const struct capture_record *re
 
 	if (unlikely(room > lane->room || !try_store(lane, record, payload, room)))
 		return false;
-	lane->next += room;
-	lane->tail += room;
-	lane->room -= room;
+	lane_advance(lane, room);
 	return true;
 }
 

@@ -23,6 +23,20 @@ struct lane {
 	uint64_t retry_time; /* on the coarse clock */
 };
 
+/* The reader's core has these lines, or none has. */
+static ALWAYS_INLINE void lane_write_ahead(const struct lane *lane)
+{
+	prefetch_for_write(lane->next + 512);
+	prefetch_for_write(lane->next + 576);
+}
+
+static ALWAYS_INLINE void lane_advance(struct lane *lane, size_t room)
+{
+	lane->next += room;
+	lane->tail += room;
+	lane->room -= room;
+}
+
 /* Returns whether the lane now has that much room. */
 typedef bool room_maker(struct lane *lane, size_t room);
 

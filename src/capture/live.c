@@ -17,11 +17,14 @@
 /* The copy is on the stack, because a vfork child must not allocate. */
 #define MAX_VARIABLES 4096
 #define FAULT_AROUND ((size_t)64 << 10)
+/* While the reader keeps up, little more than this is used, and so no page is new or cold. */
+#define SHORTEST_LAP ((size_t)128 << 10)
 
 static struct live_lane {
 	struct lane lane;
 	struct capture_request request;
-	size_t size; /* of its ring */
+	size_t size, mapped; /* of its ring, and how much of that has been touched */
+	uint64_t lap_start;  /* of the last early one */
 	bool has_called;
 } lanes[LANE_COUNT];
 
@@ -121,6 +124,7 @@ static void send_ring(struct live_lane *live, const int *connection)
 	if (header) {
 		lane_describe(header, live->size, (size_t)(live - lanes));
 		lane_move(&live->lane, header);
+		live->mapped = live->lap_start = 0;
 		message.fd_count = 1;
 	}
 	if (header && unix_send(ownfd_number(connection), &message) < 0)
@@ -152,21 +156,41 @@ static void look_for_command(struct live_lane *live)
 }
 
 /* The command makes the pages. A read maps sixteen of them, where a write would map one. */
-static void map_ahead(struct lane *lane, size_t room)
+static void map_ahead(struct live_lane *live, size_t room)
 {
+	struct lane *lane = &live->lane;
+	const size_t offset = lane->tail % live->size;
 	const size_t step = FAULT_AROUND - (uintptr_t)(lane->next + room) % FAULT_AROUND;
 
-	lane->room = min_size(lane->room, room + step);
-	if (lane->room >= room)
+	if (offset + room > live->mapped && lane->room >= room) {
 		(void)*(const volatile uint8_t *)(lane->next + room - 1);
+		live->mapped = offset + room + step;
+	}
+	if (live->mapped > offset)
+		lane->room = min_size(lane->room, live->mapped - offset);
+}
+
+static ALWAYS_INLINE bool may_rewind(const struct lane *lane)
+{
+	return lane->next >= (const uint8_t *)(lane->header + 1) + SHORTEST_LAP &&
+	       load_acquire(&lane->header->head) == lane->tail;
+}
+
+static void rewind_ring(struct live_lane *live)
+{
+	struct lane *lane = &live->lane;
+
+	live->lap_start = lane->tail += (live->size - lane->tail % live->size) % live->size;
+	store_release(&lane->header->lap_start, live->lap_start);
+	lane->room = 0;
 }
 
 static bool find_room(struct live_lane *live, size_t room)
 {
 	struct lane *lane = &live->lane;
 	const size_t size = live->size;
-	const size_t used = min_size(lane->tail - load_acquire(&lane->header->head), size);
-	size_t to_end = size - lane->tail % size, spare = size - used;
+	const uint64_t head = max_u64(load_acquire(&lane->header->head), live->lap_start);
+	size_t to_end = size - lane->tail % size, spare = size - min_size(lane->tail - head, size);
 
 	if (to_end < room && spare >= to_end + room) {
 		*lane->next = CAPTURE_WRAP;
@@ -176,8 +200,7 @@ static bool find_room(struct live_lane *live, size_t room)
 	}
 	lane->next = (uint8_t *)(lane->header + 1) + (size - to_end);
 	lane->room = min_size(spare, to_end);
-	if (lane->tail < size)
-		map_ahead(lane, room);
+	map_ahead(live, room);
 	return lane->room >= room;
 }
 
@@ -202,11 +225,44 @@ void live_append(size_t lane, struct capture_record *record, const struct datagr
 	    (record->kind == CAPTURE_STREAM ||
 	     (record->kind == CAPTURE_DATAGRAM && !record->segment)))
 		record->size = live->request.snap_length;
+	if (live->lane.header && may_rewind(&live->lane))
+		rewind_ring(live);
 	if (unlikely(live->lane.header && load_relaxed(&live->lane.header->is_closed)))
 		switch_off(live);
 	else
 		lane_append(&live->lane, make_room, record, payload);
 	lock_drop(&live->lane.lock);
+}
+
+bool live_append_quickly(const struct tap *tap, uint32_t start, uint64_t time, uint64_t offset,
+			 const void *bytes, uint32_t size)
+{
+	struct live_lane *live = &lanes[tap->lane];
+	struct lane *lane = &live->lane;
+	const size_t room = capture_record_room(size);
+	struct capture_record *record;
+	bool is_done;
+
+	if (unlikely(!lock_try(&lane->lock)))
+		return false;
+	record = (struct capture_record *)lane->next;
+	is_done = likely(room <= lane->room && size <= live->request.snap_length &&
+			 live->request.id == capture_switch.request.id &&
+			 !load_relaxed(&lane->header->is_closed) && !may_rewind(lane) &&
+			 user_copy(record + 1, bytes, size));
+	if (likely(is_done)) {
+		lane_write_ahead(lane);
+		memcpy(record, &start, sizeof(start));
+		record->size = record->length = size;
+		record->time = time;
+		record->socket = tap->socket;
+		record->offset = offset;
+		record->flow = tap->flow;
+		lane_advance(lane, room);
+		store_release(&lane->header->tail, lane->tail);
+	}
+	lock_drop(&lane->lock);
+	return is_done;
 }
 
 void live_forget(bool unmaps)

@@ -61,7 +61,30 @@ void tap_start(void);
 void tap_aim(struct tap *tap, int fd, const struct flow *flow, bool is_recorded);
 /* Adds what the tap knows to a record, and may change it further. `payload` may be NULL. */
 void tap_write(struct tap *tap, struct capture_record *record, const struct datagram *payload);
-/* The same for a record that only tells of an event. */
+/* live.c: for a whole call's bytes in one piece. `start` is the record's first four bytes. */
+bool live_append_quickly(const struct tap *tap, uint32_t start, uint64_t time, uint64_t offset,
+			 const void *bytes, uint32_t size);
+
+/* As tap_write(), with the commonest record kept in registers until it is in the ring. */
+static ALWAYS_INLINE void tap_show(struct tap *tap, const struct capture_record *record,
+				   const struct datagram *payload)
+{
+	const uint32_t start = record->kind | (uint32_t)record->flags << 8 |
+			       (uint32_t)record->direction << 16 | (uint32_t)record->path << 24;
+	struct capture_record copy;
+
+	if (likely(!tap->is_recorded && !tap->flags && record->size &&
+		   record->size == record->length &&
+		   record->size <= payload->parts->iov_len - payload->offset) &&
+	    likely(live_append_quickly(tap, start, record->time, record->offset,
+				       (const uint8_t *)payload->parts->iov_base + payload->offset,
+				       record->size)))
+		return;
+	copy = *record;
+	tap_write(tap, &copy, payload);
+}
+
+/* For a record that only tells of an event. */
 void tap_note(struct tap *tap, enum capture_kind kind, enum direction direction, uint8_t flags);
 /* From now on the process may move bytes that no tap sees. */
 void tap_note_blindness(enum reason reason);

@@ -158,17 +158,18 @@ static ALWAYS_INLINE void show(struct stream *stream, enum direction direction, 
 
 	for (;;) {
 		const uint32_t length = (uint32_t)min_size(bytes->size, CAPTURE_MAX_SEGMENT);
-		struct capture_record record;
+		const struct capture_record record = {
+			.kind = CAPTURE_STREAM,
+			.flags = flags | exact,
+			.direction = (uint8_t)direction,
+			.path = (uint8_t)(by_ring ? stream->link->path : PATH_KERNEL),
+			.size = flags & CAPTURE_HIDDEN ? 0 : length,
+			.time = time,
+			.offset = tap->offset,
+			.length = length,
+		};
 
-		record.kind = CAPTURE_STREAM;
-		record.flags = flags | exact;
-		record.direction = (uint8_t)direction;
-		record.path = (uint8_t)(by_ring ? stream->link->path : PATH_KERNEL);
-		record.size = flags & CAPTURE_HIDDEN ? 0 : length;
-		record.time = time;
-		record.offset = tap->offset;
-		record.length = length;
-		tap_write(tap, &record, bytes);
+		tap_show(tap, &record, bytes);
 		tap->offset += length;
 		if (likely(length == bytes->size))
 			break;

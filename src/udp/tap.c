@@ -40,18 +40,15 @@ static ALWAYS_INLINE void show(struct dgram *dgram, enum direction direction,
 	record->time = clock_wall();
 	record->age =
 		(uint32_t)min_u64((record->time - dgram->birth) / MICROSECOND + 1, UINT32_MAX);
-	tap_write(tap, record, bytes);
+	tap_show(tap, record, bytes);
 }
 
 void dgram_tap_fast_send(struct dgram *dgram, const struct route *route,
 			 const struct datagram *datagram)
 {
-	struct capture_record record;
+	struct capture_record record = { .path = (uint8_t)route->transport->path,
+					 .length = (uint32_t)datagram->size };
 
-	record.flags = 0;
-	record.path = (uint8_t)route->transport->path;
-	record.segment = 0;
-	record.length = (uint32_t)datagram->size;
 	show(dgram, TX, &route->flow, &record, datagram);
 }
 
@@ -155,12 +152,11 @@ void dgram_tap_uncork(struct dgram *dgram)
 void dgram_tap_fast_read(struct dgram *dgram, const struct arrival *arrival, enum path path,
 			 const struct datagram *copy, size_t size, size_t segment)
 {
-	struct capture_record record;
+	struct capture_record record = { .flags = copy->size < size ? CAPTURE_CUT : 0,
+					 .path = (uint8_t)path,
+					 .segment = (uint32_t)segment,
+					 .length = (uint32_t)size };
 
-	record.flags = copy->size < size ? CAPTURE_CUT : 0;
-	record.path = (uint8_t)path;
-	record.segment = (uint32_t)segment;
-	record.length = (uint32_t)size;
 	show(dgram, RX, &arrival->flow, &record, copy);
 }
 

@@ -286,6 +286,27 @@ TEST_F(ShmCommand, RefusesWhatItCannotDoBeforeItTouchesTheFile)
 			"record needs capture.directory"));
 }
 
+TEST_F(ShmReader, ThatKeepsUpLeavesMostOfTheRingUnused)
+{
+	Connection link;
+	struct stat status {
+	};
+
+	start();
+	for (off_t round = 1; round <= 40; round++) {
+		for (int i = 0; i < 50; i++) {
+			link.send(0, 1000);
+			link.receive(1);
+		}
+		AWAIT(!stat("out", &status) && status.st_size > round * 50000);
+		usleep(10000);
+	}
+	EXPECT_LT(std::stoi(output(
+			  "grep -A5 shunt-capture /proc/$self/smaps | awk '/^Rss/ {print $2}'")),
+		  2000);
+	link.expect_in(finish());
+}
+
 TEST_F(ShmReader, ReportsALossThatIsToldOfOnlyAsItEnds)
 {
 	for (int round = 0; round < 3; round++) {

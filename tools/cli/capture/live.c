@@ -102,16 +102,22 @@ static void take_rings(struct live *live)
 static bool look_for_record(struct ring *ring)
 {
 	const struct capture_header *header = ring->header;
+	uint64_t lap_start;
 
 	ring->untold = (struct capture_loss){ header->missed_calls, header->missed_bytes };
 	ring->reader.tail = load_acquire(&header->tail);
+	lap_start = load_acquire(&header->lap_start);
+	if (lap_start > ring->reader.head && !ring->reader.has_next) {
+		ring->reader.head = lap_start & -CAPTURE_ALIGNMENT;
+		ring->reader.tail = max_u64(ring->reader.tail, lap_start);
+	}
 	return reader_peek(&ring->reader);
 }
 
 /* Spares the writer the making of pages, and a ring that is little used the memory. */
 static void populate_ahead(struct ring *ring)
 {
-	const size_t tail = min_u64(ring->reader.tail, ring->reader.size);
+	const size_t tail = ring->reader.tail % ring->reader.size;
 	const size_t end =
 		min_size(tail + min_size(4 * tail, MOST_AHEAD), ring->reader.size) & -SMALLEST_PAGE;
 
