@@ -57,8 +57,8 @@ enum path {
 	X(NO_DEVICE, "no_device", "no usable RDMA device", "run shunt doctor")                     \
 	X(OTHER_DEVICE, "other_device", "the address is on a device other than rdma.device",       \
 	  "change rdma.device")                                                                    \
-	X(NO_ROUTE, "no_route", "the route to the peer does not lead through the RDMA device",     \
-	  "check ip route get ADDRESS")                                                            \
+	X(NO_ROUTE, "no_route", "the RDMA device has no way to the peer",                          \
+	  "check ip route get ADDRESS, and ip neighbour")                                          \
 	X(NO_THREAD, "no_thread", "the thread that RDMA needs could not start", "raise ulimit -u") \
 	X(NO_LOCKED_MEMORY, "no_locked_memory", "the rings could not be locked in memory",         \
 	  "raise ulimit -l, or lower ring_size")                                                   \

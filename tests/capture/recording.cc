@@ -185,6 +185,7 @@ TEST_F(ShmRecording, SaysAtOnceThatItsFolderIsMissingAndLaterHowMuchThatCost)
 	EXPECT_EQ(output("grep -c 'traffic goes unrecorded: capture.directory .*/records: No such "
 			 "file' events"),
 		  "1\n");
+	EXPECT_TRUE(has(output("shunt stat --json $self"), "\"unrecorded_calls\":8,"));
 	EXPECT_EQ(shell("mkdir records; sleep 0.15"), 0);
 	link.exchange(10);
 	EXPECT_EQ(convert(), 1);

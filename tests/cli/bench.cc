@@ -60,6 +60,16 @@ TEST_F(Bench, EveryTestRunsAndProvesItsPath)
 		  "video udp shm true\n");
 }
 
+TEST_F(Bench, ACaptureIsMeasuredOnTheFastPathAndMissesNothing)
+{
+	EXPECT_EQ(
+		json("-t capture",
+		     ".results[] | [.protocol, (.released, .captured, .recorded | "
+		     "[.path, .fast_bytes == .bytes, .lost, (.added_ns | type)] | join(\",\"))] | "
+		     "unique | join(\" \")"),
+		"shm,true,0,number tcp\nshm,true,0,number udp\n");
+}
+
 TEST_F(Bench, AConnectionsStartIsMeasuredOnThePathThatItReaches)
 {
 	EXPECT_EQ(json("-t opening", ".results[] | [.shunt.path, .kernel.samples > 0]"),

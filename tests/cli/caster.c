@@ -139,9 +139,9 @@ static void run_other_step(const char *step)
 	} else if (!strcmp(step, "touch")) {
 		close(MUST(creat(word(), 0644)));
 	} else if (!strcmp(step, "await")) {
-		const char *file = word();
-
-		AWAIT(!access(file, F_OK));
+		/* AWAIT would remark on a long wait, and a script's stderr is checked. */
+		for (const char *file = word(); access(file, F_OK);)
+			usleep(2000);
 	} else {
 		CASE_FAIL("no step is named '%s'", step);
 	}

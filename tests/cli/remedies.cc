@@ -95,9 +95,9 @@ const Remedy on_rdma[] = {
 	{ "other_device", "dial 7000 $run -s rdma.device=rxe9",
 	  "dial 7001 $run -s rdma.device=rxe0", two_servers },
 	{ "no_route",
-	  "rule='to 192.0.2.2 oif eth0 unreachable'; tidy() { ip rule delete $rule; }\n"
-	  "ip rule add $rule; start $run caster to 192.0.2.2 5000 cast never",
-	  "if ip route get 192.0.2.2 oif eth0; then exit 1; fi; tidy",
+	  "tidy() { ip route flush 192.0.2.2; }; ip route add 192.0.2.2 via 192.0.2.77\n"
+	  "start $run caster to 192.0.2.2 5000 cast never",
+	  "ip route get 192.0.2.2 | grep -q 'via 192.0.2.77'; tidy",
 	  "$run caster bind 0.0.0.0 5000 hear &" },
 	{ "no_thread", "dial 7000 prlimit --nproc=1 $nobody $run",
 	  "dial 7001 prlimit --nproc=64 $nobody $run", two_servers },

@@ -148,7 +148,9 @@ TEST_F(Lab, ASenderOfDatagramsStallsOnRdmaToo)
 {
 	const std::string run = "shunt run -s spin=0 -s rdma.peers=192.0.2.0/24 caster ";
 
-	ok(in("b", run + "bind 0.0.0.0 5000 receive 1000 touch idle await over") + " &\n" +
+	ok(in("b",
+	      run + "bind 0.0.0.0 5000 receive 1000 touch idle await never &\nawait test -e over") +
+	   " &\n" +
 	   in("a", "trap 'touch over; stop $!' EXIT\n" + run +
 			   "to 192.0.2.2 5000 cast idle burst 500 cast over &\n"
 			   "await shows $! '.stalls > 0 and .longest_stall_ns > 0'") +

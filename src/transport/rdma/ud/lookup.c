@@ -63,8 +63,9 @@ enum reason lookup_step(struct ud_tx *tx)
 		worker_post(&tx->setup.job, tx->next_attempt);
 		return REASON_NONE;
 	}
+	/* With no question asked, the address has never resolved. */
 	if (tx->deadline && now >= tx->deadline)
-		return tx->hindrance;
+		return tx->lookup.question.magic ? tx->hindrance : REASON_NO_ROUTE;
 	return tx->id ? try_again(tx, REASON_NO_ANSWER) : resolve(tx);
 }
 
