@@ -12,6 +12,7 @@ libshunt_so_SOURCES += \
 	src/calls/tcp_options.c src/calls/tcp_options.h \
 	src/calls/tcp_polled.c \
 	src/calls/udp.c src/calls/udp.h \
+	src/calls/udp_plain.c \
 	src/calls/udp_quick.c \
-	src/calls/udp_receive.c \
+	src/calls/udp_receive.c src/calls/udp_receive.h \
 	src/calls/udp_send.c

@@ -1,5 +1,6 @@
 # What turns records into packets, which is fuzzed by itself.
 CAPTURE_READER_FILES = \
+	tools/cli/capture/connection.c tools/cli/capture/connection.h \
 	tools/cli/capture/convert.c tools/cli/capture/convert.h \
 	tools/cli/capture/datagrams.c \
 	tools/cli/capture/filter.c tools/cli/capture/filter.h \

@@ -4,7 +4,6 @@
  * was sent before the capture. Otherwise it is the first to tell of it. Sequence numbers count the
  * bytes that were told of or missed, by every process that held that end.
  */
-#include <inttypes.h>
 #include <netinet/tcp.h>
 #include <search.h>
 #include <stdlib.h>
@@ -12,58 +11,10 @@
 #include "../cli.h"
 #include "base/clock.h"
 #include "base/hash.h"
-#include "convert.h"
+#include "connection.h"
 
 /* Beyond so many, a connection is forgotten though nobody has seen it close. */
 #define MAX_CONNECTIONS 100000
-
-struct holder {
-	uint64_t writer;
-	uint64_t next[2]; /* the offset that its next record should have */
-	bool has_next[2];
-};
-
-/* What one end has told of one direction. */
-struct account {
-	uint64_t start, total;
-	bool has_begun;
-	bool is_exact; /* those are places in the stream, rather than counted from 0 */
-	/* The kernel's first count and its highest, and the bytes since that explain the rise. */
-	bool is_counted;
-	uint64_t first_count, last_count, explained;
-};
-
-struct end {
-	struct end_key {
-		uint64_t socket;
-		struct flow flow;
-	} key;
-	struct connection *connection;
-	struct account accounts[2];
-	struct holder *holders;
-	size_t holder_count;
-	bool is_closed;
-	bool has_used_rdma; /* after a fail-over the kernel counts bytes twice */
-};
-
-struct connection {
-	/* Each way is numbered as the endpoint that sends, of which the lower is first. */
-	struct connection_key {
-		uint64_t network; /* for loopback, which every namespace has */
-		struct endpoint endpoints[2];
-	} key;
-	struct list node;
-	struct end *ends[2];
-	struct way {
-		const struct end *source;
-		uint64_t start, position; /* of the source's first byte and its next */
-		uint32_t base;		  /* the sequence number of position 0 */
-		bool has_fin;
-	} ways[2];
-	int client; /* -1 if it gets no handshake */
-	bool is_indexed, is_shown, is_reset;
-	uint64_t last_time;
-};
 
 struct used_address {
 	struct connection_key key;
@@ -217,13 +168,6 @@ static void show_start(struct converter *converter, const struct event *event,
 	connection->is_shown = true;
 }
 
-static bool are_lined_up(const struct connection *connection, int way)
-{
-	const struct end *sender = connection->ends[way], *reader = connection->ends[!way];
-
-	return sender && reader && sender->accounts[TX].is_exact && reader->accounts[RX].is_exact;
-}
-
 /* A reader may be the first to tell of a send, and then the sender takes over. */
 static void choose_source(struct end *end, const struct capture_record *record, uint64_t position)
 {
@@ -303,85 +247,10 @@ static void take_count(struct account *account, const struct event *event)
 	account->last_count = max_u64(account->last_count, count);
 }
 
-static bool has_ended(const struct converter *converter, const struct end *end)
-{
-	for (size_t i = 0; end && !end->is_closed && i < end->holder_count; i++)
-		if (convert_has_process(converter, end->holders[i].writer))
-			return false;
-	return true;
-}
-
-static uint64_t excess(uint64_t a, uint64_t b)
-{
-	return a - min_u64(a, b);
-}
-
-static uint64_t unexplained(const struct end *end, enum direction direction)
-{
-	const struct account *account = end ? &end->accounts[direction] : NULL;
-
-	return account && account->is_counted && !end->has_used_rdma
-		       ? excess(excess(account->last_count, account->first_count),
-				account->explained)
-		       : 0;
-}
-
-/* Only now, since a count may be ahead of a call that another process has yet to tell of. */
-static uint64_t unseen_bytes(const struct converter *converter, const struct connection *connection,
-			     int way)
-{
-	const struct end *sender = connection->ends[way], *reader = connection->ends[!way];
-	const struct end *source = connection->ways[way].source;
-	uint64_t bytes = max_u64(source && source != sender ? 0 : unexplained(sender, TX),
-				 source && source != reader ? 0 : unexplained(reader, RX));
-
-	if (source == sender && are_lined_up(connection, way) && has_ended(converter, sender))
-		bytes = max_u64(bytes,
-				excess(reader->accounts[RX].total, sender->accounts[TX].total));
-	return bytes;
-}
-
-static uint64_t told(const struct end *end, enum direction direction)
-{
-	return end->accounts[direction].total - end->accounts[direction].start;
-}
-
-/* What the end that was left out has told of beyond the other. */
-static uint64_t unplaced_bytes(const struct converter *converter,
-			       const struct connection *connection, int way)
-{
-	const struct end *sender = connection->ends[way], *reader = connection->ends[!way];
-
-	if (!sender || !reader || are_lined_up(connection, way))
-		return 0;
-	if (connection->ways[way].source == reader)
-		return excess(told(sender, TX), told(reader, RX));
-	/* A sender that still runs has more files to come. */
-	return converter->is_recording && !has_ended(converter, sender)
-		       ? 0
-		       : excess(told(reader, RX), told(sender, TX));
-}
-
-static void report(struct converter *converter, const struct connection *connection, int way)
-{
-	const uint64_t unseen = unseen_bytes(converter, connection, way);
-	const uint64_t unplaced = unplaced_bytes(converter, connection, way);
-	char from[ENDPOINT_TEXT_SIZE], to[ENDPOINT_TEXT_SIZE];
-
-	if (unseen || unplaced)
-		convert_warn(
-			converter, "%s > %s: missed %" PRIu64 " bytes that %s",
-			endpoint_format(&connection->key.endpoints[way], from),
-			endpoint_format(&connection->key.endpoints[!way], to),
-			max_u64(unseen, unplaced),
-			unseen ? "were moved by a process or a call that the capture could not see"
-			       : "only one end told of, at an unknown place");
-}
-
 static void forget(struct converter *converter, struct connection *connection)
 {
-	report(converter, connection, 0);
-	report(converter, connection, 1);
+	connection_report_loss(converter, connection, 0);
+	connection_report_loss(converter, connection, 1);
 	for (int side = 0; side < 2; side++) {
 		struct end *end = connection->ends[side];
 
@@ -465,7 +334,7 @@ void streams_take(struct converter *converter, const struct event *event)
 static bool may_forget(const struct converter *converter, const struct end *end)
 {
 	return !end || end->is_closed ||
-	       (converter->streams.count > MAX_CONNECTIONS && has_ended(converter, end));
+	       (converter->streams.count > MAX_CONNECTIONS && end_has_ended(converter, end));
 }
 
 void streams_sweep(struct converter *converter, bool all)
