@@ -133,10 +133,19 @@ static int receive_whole_batch(struct udp *udp, struct receive_call *call)
 	struct sockaddr_in6 source;
 	socklen_t source_size = sizeof(source);
 	const bool samples =
-		!call->named && !call->continues &&
+		!call->named && !call->continues && dgram_may_peek(&udp->dgram) &&
 		(dgram_tap_is_on() || udp->nameless_batches++ % BATCHES_PER_SAMPLE == 0);
-	long count = samples || call->peeks_first ? peek(udp, call, &source, &source_size) : 0;
+	long count = 0;
 
+	if (samples || call->peeks_first) {
+		const uint64_t end =
+			call->timeout ? clock_add(clock_now(), clock_from_timespec(call->timeout))
+				      : 0;
+
+		count = peek(udp, call, &source, &source_size);
+		if (call->timeout && !count)
+			*call->timeout = clock_to_timespec(end - min_u64(clock_now(), end));
+	}
 	if (!count)
 		count = KERNEL_READ(recvmmsg, call->fd, call->messages, call->count,
 				    call->flags | call->batch_flags, call->timeout);

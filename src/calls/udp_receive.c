@@ -178,7 +178,9 @@ static ALWAYS_INLINE int block(struct udp *udp, struct receive_call *call, uint6
 		stats_add(wait.waiter.slept ? &stats->sleeps : &stats->spins, 1);
 		wait.waiter.slept = false;
 		result = attempt(udp, call, false);
-		if (likely(result != -EAGAIN) || (call->continues && events & POLLERR))
+		if (likely(result != -EAGAIN) || (call->continues && events & POLLERR &&
+						  (load_relaxed(&udp->dgram.kept_error) ||
+						   !dgram_may_queue_errors(&udp->dgram))))
 			return result;
 		if (events & POLLRDHUP)
 			return end_of_input(call);

@@ -74,14 +74,17 @@ enum capture_flag {
 	CAPTURE_HIDDEN = 1 << 4, /* the bytes never passed through the program's memory */
 	CAPTURE_LAST = 1 << 5,	 /* a close: no other process holds the socket */
 	CAPTURE_MORE = 1 << 6,	 /* UDP: the socket's next send continues the datagram */
-	CAPTURE_CUT = 1 << 7,	 /* UDP: the program's buffer was too small */
+	CAPTURE_CUT =
+		1
+		<< 7, /* UDP: the buffer was too small, or a cork was lost. A count: may be 1 low */
 };
 
 struct capture_record {
 	uint8_t kind, flags;
 	uint8_t direction; /* enum direction */
 	uint8_t path;	   /* enum path */
-	uint32_t size;	   /* of the payload, which follows */
+	uint16_t size;	   /* of the payload, which follows */
+	uint16_t length;   /* the bytes that the call moved */
 	uint64_t time;	   /* CLOCK_REALTIME in ns */
 	uint64_t socket;   /* SO_COOKIE */
 	union {
@@ -92,7 +95,8 @@ struct capture_record {
 			uint32_t age; /* of the socket in µs, or UINT32_MAX if it may be older */
 		};
 	};
-	uint32_t length;  /* the bytes that the call moved */
+	/* TCP: tells connections on the same addresses apart. Two ends on one host agree on it. */
+	uint32_t connection;
 	struct flow flow; /* an address that the kernel did not tell is the wildcard */
 };
 

@@ -84,7 +84,7 @@ static void count_loss(const struct lane *lane, struct capture_loss loss, uint64
 {
 	if (lane->header)
 		show_loss(lane->header, loss);
-	else
+	else if (lane->is_live)
 		capture_switch.untold_calls += change;
 }
 

@@ -20,6 +20,7 @@ struct lane {
 	uint64_t tail;
 	size_t room; /* at `next`, for which make_room need not be asked */
 	struct capture_loss missed;
+	bool is_live;
 	uint64_t retry_time; /* on the coarse clock */
 };
 

@@ -48,6 +48,7 @@ static void start_afresh(struct live_lane *live, struct capture_request request)
 	else
 		capture_switch.untold_calls -= lane->missed.calls;
 	lane->header = NULL;
+	lane->is_live = true;
 	lane->missed = (struct capture_loss){ 0 };
 	lane->room = lane->retry_time = 0;
 	live->request = request;
@@ -224,18 +225,21 @@ void live_append(size_t lane, struct capture_record *record, const struct datagr
 	if (unlikely(record->size > live->request.snap_length) &&
 	    (record->kind == CAPTURE_STREAM ||
 	     (record->kind == CAPTURE_DATAGRAM && !record->segment)))
-		record->size = live->request.snap_length;
+		record->size = (uint16_t)live->request.snap_length;
 	if (live->lane.header && may_rewind(&live->lane))
 		rewind_ring(live);
 	if (unlikely(live->lane.header && load_relaxed(&live->lane.header->is_closed)))
 		switch_off(live);
 	else
 		lane_append(&live->lane, make_room, record, payload);
+	/* The call that finds the capture gone is none of its losses. */
+	if (unlikely(!live->request.id))
+		start_afresh(live, live->request);
 	lock_drop(&live->lane.lock);
 }
 
 bool live_append_quickly(const struct tap *tap, uint32_t start, uint64_t time, uint64_t offset,
-			 const void *bytes, uint32_t size)
+			 const void *bytes, uint16_t size)
 {
 	struct live_lane *live = &lanes[tap->lane];
 	struct lane *lane = &live->lane;
@@ -257,6 +261,7 @@ bool live_append_quickly(const struct tap *tap, uint32_t start, uint64_t time, u
 		record->time = time;
 		record->socket = tap->socket;
 		record->offset = offset;
+		record->connection = tap->connection;
 		record->flow = tap->flow;
 		lane_advance(lane, room);
 		store_release(&lane->header->tail, lane->tail);

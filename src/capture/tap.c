@@ -33,7 +33,7 @@ static void tell_of_blindness(const char *reason, bool tells_recording)
 	const struct iovec part = { (void *)reason, strlen(reason) };
 	const struct datagram payload = { .parts = &part, .size = part.iov_len };
 	struct capture_record record = { .kind = CAPTURE_BLIND,
-					 .size = (uint32_t)part.iov_len,
+					 .size = (uint16_t)part.iov_len,
 					 .time = clock_wall() };
 
 	if (process_is_sandboxed)
@@ -76,6 +76,7 @@ void tap_write(struct tap *tap, struct capture_record *record, const struct data
 {
 	record->flags |= tap->flags;
 	record->socket = tap->socket;
+	record->connection = tap->connection;
 	record->flow = tap->flow;
 	tap->flags = 0;
 	if (!payload)

@@ -14,10 +14,12 @@ struct tap {
 	uint64_t socket; /* 0 until it is aimed */
 	uint64_t offset;
 	uint64_t next_look; /* at the kernel: for its byte count, or for a route */
+	uint32_t connection;
 	struct flow flow;
 	uint8_t lane;
 	uint8_t flags;	      /* for its next record */
 	bool is_contradicted; /* the kernel has counted other bytes than the process */
+	bool is_corked;
 	bool is_recorded;
 	bool is_ignored;
 };
@@ -63,7 +65,7 @@ void tap_aim(struct tap *tap, int fd, const struct flow *flow, bool is_recorded)
 void tap_write(struct tap *tap, struct capture_record *record, const struct datagram *payload);
 /* live.c: for a whole call's bytes in one piece. `start` is the record's first four bytes. */
 bool live_append_quickly(const struct tap *tap, uint32_t start, uint64_t time, uint64_t offset,
-			 const void *bytes, uint32_t size);
+			 const void *bytes, uint16_t size);
 
 /* As tap_write(), with the commonest record kept in registers until it is in the ring. */
 static ALWAYS_INLINE void tap_show(struct tap *tap, const struct capture_record *record,

@@ -114,6 +114,11 @@ int owner_find(struct owner *owner, const struct flow *flow)
 	return error ? error : find(kept_fd, owner, flow);
 }
 
+int owner_find_once(struct owner *owner, const struct flow *flow)
+{
+	return find(-1, owner, flow);
+}
+
 void owner_close(void)
 {
 	ownfd_close(&kept_fd);
@@ -287,6 +292,6 @@ int owner_find_local(const struct flow *flow)
 	if (endpoint_is_loopback(&flow->remote) ||
 	    !memcmp(flow->local.address, flow->remote.address, sizeof(flow->local.address)))
 		return 0;
-	error = find(-1, &owner, flow);
+	error = owner_find_once(&owner, flow);
 	return !error || error == -EMFILE || error == -ENFILE || error == -ENOMEM ? error : -ENOENT;
 }

@@ -17,6 +17,8 @@ int owner_find(struct owner *owner, const struct flow *flow);
 /* It keeps its netlink socket until this, as the thread may change namespace. Both need
  * reactor_lock. */
 void owner_close(void);
+/* As owner_find(), with no lock and nothing kept. */
+int owner_find_once(struct owner *owner, const struct flow *flow);
 /* Returns 0 if that end is on this host, -ENOENT if it is not known to be, or a shortage. */
 int owner_find_local(const struct flow *flow);
 

@@ -18,7 +18,8 @@ enum path {
 	X(OFFERED, "offered", "an upgrade is on offer to the peer", "")                            \
 	X(SWITCHING, "switching", "both ends agreed; each direction switches at its next use", "") \
 	X(NO_ANSWER, "no_answer", "the peer did not answer the offer",                             \
-	  "see the peer's own reason, or if it has none, run the peer under Shunt too")            \
+	  "see shunt stat for the peer's end, which may be young; if it is not listed while "      \
+	  "open, run it under Shunt")                                                              \
 	X(NOT_ESTABLISHED, "not_established", "the connection is not established", "")             \
 	X(BAD_CONFIG, "bad_config", "the settings have a mistake", "see the message on stderr")    \
 	X(RULE, "rule", "the settings keep this socket off the path that would serve it",          \
@@ -33,7 +34,7 @@ enum path {
 	X(VERSION, "version", "the peer runs an incompatible version of Shunt",                    \
 	  "run the same version at both ends")                                                     \
 	X(PROTOCOL, "protocol", "the peer broke the protocol", "")                                 \
-	X(PEER_LEFT, "peer_left", "the peer closed, shared or handed on its end", "")              \
+	X(PEER_LEFT, "peer_left", "the peer closed its end, or took it off the fast path", "")     \
 	X(READER_AWAY, "reader_away", "the ring stayed full while the peer was not reading",       \
 	  "raise ring_size or stream.stall")                                                       \
 	X(SHARED, "shared", "another process holds the socket too, or its epoll set",              \

@@ -1,8 +1,10 @@
 /* Shows a stream's bytes and its end to the tap. */
 #include <linux/sockios.h>
 
+#include "base/hash.h"
 #include "base/scratch.h"
 #include "base/sys.h"
+#include "session/owner.h"
 #include "tcp/internal.h"
 #include "tcp/position.h"
 
@@ -53,6 +55,18 @@ static ALWAYS_INLINE uint64_t bytes_moved(const struct stream *stream, enum dire
 	return moved + (stream->link ? load_relaxed(&stream->link->rx.control->head) : 0);
 }
 
+/* A recording may be converted in parts, each of which has either end, or both. */
+static uint32_t number_connection(const struct tap *tap)
+{
+	const struct flow *flow = &tap->flow;
+	struct owner peer = { 0 };
+
+	if (tap->is_recorded && (endpoint_is_loopback(&flow->remote) ||
+				 endpoint_same_address(&flow->local, &flow->remote)))
+		owner_find_once(&peer, flow);
+	return (uint32_t)(hash_word(0, tap->socket) + hash_word(0, peer.cookie));
+}
+
 static NOINLINE void aim(struct stream *stream, enum direction direction, uint64_t offset)
 {
 	const enum role role = role_of(stream);
@@ -62,6 +76,7 @@ static NOINLINE void aim(struct stream *stream, enum direction direction, uint64
 
 	stream_find_flow(stream, &flow);
 	tap_aim(tap, stream_fd(stream), &flow, is_recorded(role, &flow));
+	tap->connection = number_connection(tap);
 	tap->offset = offset;
 	if (role == ROLE_UNKNOWN || offset)
 		return;
@@ -120,7 +135,8 @@ static NOINLINE void show_count(struct stream *stream, enum direction direction,
 	struct tap *tap = &stream->taps[direction];
 	const struct iovec part = { &count, sizeof(count) };
 	struct capture_record record = { .kind = CAPTURE_COUNT,
-					 .flags = flags,
+					 .flags = flags |
+						  (stream->role == ROLE_UNKNOWN ? CAPTURE_CUT : 0),
 					 .direction = (uint8_t)direction,
 					 .size = sizeof(count),
 					 .time = clock_wall(),
@@ -157,7 +173,7 @@ static ALWAYS_INLINE void show(struct stream *stream, enum direction direction, 
 	const uint8_t exact = exactness(stream, direction, count != UINT64_MAX);
 
 	for (;;) {
-		const uint32_t length = (uint32_t)min_size(bytes->size, CAPTURE_MAX_SEGMENT);
+		const uint16_t length = (uint16_t)min_size(bytes->size, CAPTURE_MAX_SEGMENT);
 		const struct capture_record record = {
 			.kind = CAPTURE_STREAM,
 			.flags = flags | exact,

@@ -358,6 +358,19 @@ static inline bool dgram_is_due(const struct dgram *dgram)
 	return clock_coarse() >= load_relaxed(&dgram->next_upkeep);
 }
 
+/* Whether a peek shows what the next read gets, and nobody else's read is in the way. */
+static inline bool dgram_may_peek(const struct dgram *dgram)
+{
+	return dgram->state == DGRAM_MATURE && dgram->options.value[DGRAM_PEEK_OFF] < 0 &&
+	       !dgram->eligibility.holders.shared;
+}
+
+/* Whether POLLERR may mean entries in the error queue, which end no read. */
+static inline bool dgram_may_queue_errors(const struct dgram *dgram)
+{
+	return dgram->options.queues_errors || dgram->options.stamping.flags;
+}
+
 /* A rule that records TCP alone costs UDP no system call. */
 static ALWAYS_INLINE bool dgram_tap_is_on(void)
 {

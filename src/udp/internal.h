@@ -219,6 +219,7 @@ void dgram_tap_segments(struct dgram *dgram, const struct route *route, const st
 			size_t segment);
 void dgram_tap_kernel_send(struct dgram *dgram, const struct mmsghdr *entry, int flags);
 /* After UDP_CORK was set. */
+void dgram_tap_failed_send(struct dgram *dgram);
 void dgram_tap_uncork(struct dgram *dgram);
 /* `copy` is what the program got of `size` bytes. `segment` is 0 unless they are a batch. */
 void dgram_tap_fast_read(struct dgram *dgram, const struct arrival *arrival, enum path path,

@@ -161,7 +161,9 @@ static void weigh_sample(struct dgram *dgram, uint64_t now)
 	}
 	reason = subscribe(dgram, &local->sample);
 	if (reason == REASON_NO_ANSWER)
-		reason = dgram_explain_silence(dgram, &flow->remote);
+		reason = dgram->receiver.kernel_run.verdict == REASON_NO_FAST_SENDER
+				 ? REASON_NO_FAST_SENDER
+				 : dgram_explain_silence(dgram, &flow->remote);
 	if (reason == REASON_OFFERED) {
 		dgram->receiver.spin = policy.spin;
 		dgram->receiver.awaited = flow->remote;

@@ -204,10 +204,12 @@ void dgram_received(struct dgram *dgram, struct msghdr *message, size_t room, si
 	if (flags & MSG_PEEK)
 		return;
 	dgram_count_kernel(dgram, RX, 1, size);
+	/* After SHUT_RD a read of nothing has no source. */
+	if (!size && message->msg_name && !message->msg_namelen)
+		return;
 	if (tap_times_reads())
 		time_kernel_read(dgram, message);
-	/* After SHUT_RD a read of nothing has no source. */
-	if (dgram_tap_is_on() && (size || !message->msg_name || message->msg_namelen))
+	if (dgram_tap_is_on())
 		dgram_tap_kernel_read(dgram, message, size);
 	if (message->msg_name)
 		endpoint_from_sockaddr(&source, message->msg_name, message->msg_namelen);
@@ -260,10 +262,13 @@ static NOINLINE int take_error(struct dgram *dgram, bool continues)
 
 	if (!dgram->kept_error && !(socket_watch_events(&dgram->watch, POLLERR) & POLLERR))
 		return 0;
-	if (continues)
+	if (continues && !dgram_may_queue_errors(dgram))
 		return -EAGAIN;
-	error = sys_socket_option(dgram_fd(dgram), SOL_SOCKET, SO_ERROR);
-	return -dgram_take_error(dgram, error);
+	error = dgram_take_error(dgram, sys_socket_option(dgram_fd(dgram), SOL_SOCKET, SO_ERROR));
+	if (!continues || !error)
+		return -error;
+	dgram_keep_error(dgram, -error);
+	return -EAGAIN;
 }
 
 ssize_t dgram_receive(struct dgram *dgram, struct msghdr *message, int flags, bool continues)

@@ -154,6 +154,17 @@ static void note_failure(struct dgram *dgram, struct route *route, enum reason r
 	route->failed = reason_fails(reason, &route->policy) && (is_lasting(reason) || !early);
 }
 
+/* It asks the kernel only when the reason is first given. */
+static bool has_local_member(const struct route *route)
+{
+	struct owner member;
+
+	if (route->reason && route->reason != REASON_OFFERED)
+		return route->reason == REASON_NO_ANSWER;
+	return !owner_find_receiver(&member, &route->flow.local, &route->flow.remote,
+				    route->interface);
+}
+
 /* A publisher goes on listening. With RDMA on, the members may be on other hosts. */
 static void note_no_member(struct dgram *dgram, struct route *route, uint64_t now)
 {
@@ -163,7 +174,7 @@ static void note_no_member(struct dgram *dgram, struct route *route, uint64_t no
 		reason = REASON_OFFERED;
 	else if (owner_lacks_diag(IPPROTO_UDP))
 		reason = REASON_NO_UDP_DIAG;
-	else if (config_wants_rdma() && route->policy.path != ALLOW_SHM)
+	else if (config_wants_rdma() && route->policy.path != ALLOW_SHM && !has_local_member(route))
 		reason = explain(route, REASON_MULTICAST);
 	set_reason(dgram, route, reason);
 	route->failed = reason_fails(reason, &route->policy);

@@ -450,6 +450,8 @@ void dgram_sent(struct dgram *dgram, const struct mmsghdr *messages, unsigned in
 	routes_end_watch(dgram);
 	for (unsigned int i = 0; dgram_tap_is_on() && i < count; i++)
 		dgram_tap_kernel_send(dgram, &messages[i], flags);
+	if (!count && dgram_tap_is_on())
+		dgram_tap_failed_send(dgram);
 	stamps_note_kernel_sends(dgram, messages, count, flags);
 	if (count && !(flags & MSG_MORE))
 		sender->corked = false;

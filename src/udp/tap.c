@@ -1,4 +1,6 @@
 /* Shows a UDP socket's datagrams to the tap, with the addresses that their packets have. */
+#include <linux/sockios.h>
+
 #include "base/netlink.h"
 #include "base/sys.h"
 #include "udp/route.h"
@@ -36,7 +38,7 @@ static ALWAYS_INLINE void show(struct dgram *dgram, enum direction direction,
 		return;
 	record->kind = CAPTURE_DATAGRAM;
 	record->direction = (uint8_t)direction;
-	record->size = (uint32_t)min_size(bytes->size, CAPTURE_MAX_PAYLOAD);
+	record->size = (uint16_t)min_size(bytes->size, CAPTURE_MAX_PAYLOAD);
 	record->time = clock_wall();
 	record->age =
 		(uint32_t)min_u64((record->time - dgram->birth) / MICROSECOND + 1, UINT32_MAX);
@@ -47,7 +49,7 @@ void dgram_tap_fast_send(struct dgram *dgram, const struct route *route,
 			 const struct datagram *datagram)
 {
 	struct capture_record record = { .path = (uint8_t)route->transport->path,
-					 .length = (uint32_t)datagram->size };
+					 .length = (uint16_t)datagram->size };
 
 	show(dgram, TX, &route->flow, &record, datagram);
 }
@@ -57,7 +59,7 @@ void dgram_tap_segments(struct dgram *dgram, const struct route *route, const st
 {
 	struct capture_record record = { .path = PATH_KERNEL,
 					 .segment = (uint32_t)segment,
-					 .length = (uint32_t)rest->size };
+					 .length = (uint16_t)rest->size };
 
 	show(dgram, TX, &route->flow, &record, rest);
 }
@@ -112,7 +114,7 @@ void dgram_tap_kernel_send(struct dgram *dgram, const struct mmsghdr *entry, int
 	struct flow flow = { .remote = peer_of(dgram, message) };
 	const bool ipv4 = endpoint_is_ipv4(&flow.remote);
 	struct outgoing outgoing = outgoing_by_options(&dgram->options, ipv4);
-	struct capture_record record = { .path = PATH_KERNEL, .length = entry->msg_len };
+	struct capture_record record = { .path = PATH_KERNEL, .length = (uint16_t)entry->msg_len };
 	const uint64_t now = clock_coarse();
 
 	if (message->msg_controllen)
@@ -123,9 +125,21 @@ void dgram_tap_kernel_send(struct dgram *dgram, const struct mmsghdr *entry, int
 		tap->next_look = now + SECOND;
 	if (flags & MSG_MORE || dgram->options.value[DGRAM_CORK])
 		record.flags |= CAPTURE_MORE;
+	tap->is_corked = record.flags & CAPTURE_MORE;
 	record.segment = outgoing.segment;
 	show(dgram, TX, &flow, &record,
 	     &(struct datagram){ .parts = message->msg_iov, .size = entry->msg_len });
+}
+
+/* Some failures make the kernel throw away the start of the datagram. */
+void dgram_tap_failed_send(struct dgram *dgram)
+{
+	struct tap *tap = &dgram->taps[TX];
+
+	if (!tap->is_corked || !tap_is_wanted(tap) || sys_ioctl_count(dgram_fd(dgram), SIOCOUTQ))
+		return;
+	tap->is_corked = false;
+	tap_note(tap, CAPTURE_UNCORK, TX, CAPTURE_CUT);
 }
 
 void dgram_tap_splice(struct dgram *dgram, enum direction direction, size_t size)
@@ -137,7 +151,7 @@ void dgram_tap_splice(struct dgram *dgram, enum direction direction, size_t size
 		     &(struct capture_record){
 			     .flags = CAPTURE_HIDDEN,
 			     .path = PATH_KERNEL,
-			     .length = (uint32_t)min_size(left, CAPTURE_MAX_PAYLOAD) },
+			     .length = (uint16_t)min_size(left, CAPTURE_MAX_PAYLOAD) },
 		     &(struct datagram){ 0 });
 }
 
@@ -155,7 +169,7 @@ void dgram_tap_fast_read(struct dgram *dgram, const struct arrival *arrival, enu
 	struct capture_record record = { .flags = copy->size < size ? CAPTURE_CUT : 0,
 					 .path = (uint8_t)path,
 					 .segment = (uint32_t)segment,
-					 .length = (uint32_t)size };
+					 .length = (uint16_t)size };
 
 	show(dgram, RX, &arrival->flow, &record, copy);
 }
@@ -171,11 +185,8 @@ void dgram_tap_direct_read(struct dgram *dgram, const struct arrival *arrival,
 
 bool dgram_tap_needs_destination(const struct dgram *dgram)
 {
-	/* Another holder that is reading would get a control message that it did not ask for. */
-	return dgram_tap_is_on() && dgram->state == DGRAM_MATURE &&
-	       endpoint_is_wildcard(&dgram->options.flow.local) &&
-	       dgram->options.value[DGRAM_PEEK_OFF] < 0 && !dgram->eligibility.holders.shared &&
-	       !process_is_sandboxed;
+	return dgram_tap_is_on() && dgram_may_peek(dgram) &&
+	       endpoint_is_wildcard(&dgram->options.flow.local) && !process_is_sandboxed;
 }
 
 int dgram_tap_find_destination(struct dgram *dgram, unsigned int own_reads)
@@ -206,7 +217,7 @@ void dgram_tap_kernel_read(struct dgram *dgram, const struct msghdr *message, si
 {
 	const struct flow peeked = dgram->receiver.next_flow;
 	struct flow flow = { bound_address(dgram), peer_of(dgram, message) };
-	struct capture_record record = { .path = PATH_KERNEL, .length = (uint32_t)size };
+	struct capture_record record = { .path = PATH_KERNEL, .length = (uint16_t)size };
 	struct datagram copy = { .parts = message->msg_iov };
 
 	dgram->receiver.next_flow = (struct flow){ 0 };

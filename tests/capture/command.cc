@@ -375,6 +375,17 @@ TEST_F(ShmReader, HearsOfAChildThatLeavesTheNetworkNamespace)
 	EXPECT_TRUE(has(contents("log"), "unseen (another namespace)"));
 }
 
+TEST_F(ShmCommand, IsNotChargedWithTheCallThatFoundAnEarlierOneGone)
+{
+	Connection link;
+
+	start();
+	EXPECT_EQ(stop(), 0);
+	link.exchange();
+	start();
+	EXPECT_EQ(stop(), 0) << contents("log");
+}
+
 TEST_F(ShmCommand, OutlastsAProgramWithoutShuntBetweenTwoWithIt)
 {
 	const int listener = net_listen(NET_IPV4);

@@ -442,6 +442,53 @@ TEST_F(ShmGroups, OfTwoSourcesWithOnePortStayApart)
 	EXPECT_EQ(finish().datagrams(port).size(), 2U);
 }
 
+TEST_F(Datagrams, ReadInPartAreNotTakenForOthersThatWereSent)
+{
+	open();
+	send("OLD1xx");
+	start();
+	send("NEW1xx");
+	receive(receiver, 4);
+	EXPECT_EQ(payloads_of(finish().datagrams(port)), (Payloads{ "NEW1xx", "OLD1" }));
+}
+
+TEST_F(Datagrams, ThatTheKernelThrewAwayHalfMadeAreLeftOut)
+{
+	const std::string half(40000, 'a');
+
+	open();
+	MUST(connect(sender, &to.any, to.size));
+	start();
+	MUST(::send(sender, half.data(), half.size(), MSG_MORE));
+	EXPECT_EQ(::send(sender, half.data(), half.size(), MSG_MORE), -1);
+	send("c");
+	EXPECT_EQ(receive(receiver), "c");
+	EXPECT_EQ(payloads_of(finish().datagrams(port)), sent);
+}
+
+TEST_F(Datagrams, HaveNoDelayWhereAReadGotNone)
+{
+	open();
+	for (int i = 0; i < 40; i++) {
+		send_unseen("x");
+		receive(receiver);
+	}
+	EXPECT_EQ(shell("shunt stat --delays on $self"), 0);
+
+	const std::string count = "shunt stat --json $self | jq '[.. | .reads? // 0] | add'";
+
+	while (output(count) == "0\n") {
+		send_unseen("x");
+		receive(receiver);
+	}
+
+	const std::string before = output(count);
+
+	shutdown(receiver, SHUT_RD);
+	EXPECT_EQ(receive(receiver), "");
+	EXPECT_EQ(output(count), before);
+}
+
 TEST_F(Datagrams, ThatWereSplicedOrReadInPartAreMarked)
 {
 	int ends[2];

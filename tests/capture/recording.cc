@@ -22,7 +22,8 @@ void postpone(const std::string &path, uint64_t seconds)
 {
 	const int fd = MUST(open(path.c_str(), O_RDWR));
 	struct {
-		uint32_t kind, size;
+		uint32_t kind;
+		uint16_t size, length;
 		uint64_t time;
 	} start{};
 
@@ -367,6 +368,47 @@ TEST_F(ShmRecording, OfBothEndsIsArchivedWithNoFalseAlarmAndOneNumbering)
 				bytes[packet.sequence + i] = packet.payload[i];
 	}
 	EXPECT_EQ(bytes.size(), link.sent[0].size());
+}
+
+TEST_F(ShmRecording, NumbersEachConnectionOnTheSamePortsItsOwnWayInEveryPart)
+{
+	restart_recording();
+
+	const int listener = net_listen(NET_IPV4);
+	const net_address to = net_address_for(NET_IPV4, net_port(listener));
+	const net_address from = net_address_for(NET_IPV4, 7001);
+	std::set<uint32_t> numbers;
+
+	for (int part = 0; part < 2; part++) {
+		EXPECT_EQ(
+			child_wait(in_child([&] {
+				const int fd = net_socket(NET_IPV4, SOCK_STREAM);
+				const linger reset = { 1, 0 };
+
+				MUST(setsockopt(fd, SOL_SOCKET, SO_LINGER, &reset, sizeof(reset)));
+				MUST(bind(fd, &from.any, from.size));
+				MUST(connect(fd, &to.any, to.size));
+				CHECK_EQ(write(fd, "order", 5), 5);
+				close(fd);
+			})),
+			0);
+		unlink("out");
+		ASSERT_EQ(convert("--delete"), 0);
+		numbers.insert(Pcapng("out").packets.at(0).sequence);
+	}
+	EXPECT_EQ(numbers.size(), 2U);
+}
+
+TEST_F(ShmRecording, ThatFailsIsNoLossOfALiveCapture)
+{
+	restart_recording("record = true; log = { file = \"events\"; };");
+	MUST(rmdir("records"));
+
+	Connection link;
+
+	start();
+	link.exchange();
+	link.expect_in(finish());
 }
 
 TEST_F(ShmRecording, KeepsItsNumberingThroughALongSilenceAfterAFork)

@@ -460,6 +460,19 @@ TEST_F(Capture, HasWhatEitherEndMovesAroundABacklog)
 	}
 }
 
+TEST_F(Capture, MissesNoByteWhereAServersHelperCannotTellItsRole)
+{
+	Connection link;
+
+	link.make_fast();
+	start();
+	link.send(1, 500);
+	EXPECT_EQ(child_wait(peer_start(PEER_SHUNT, "use %d out 1 0 send 500", link.fds[1])), 0);
+	link.send(1, 500);
+	close(link.fds[1]);
+	EXPECT_EQ(stop(), 0) << contents("log");
+}
+
 TEST_F(Capture, SaysSoWhereTwoEndsCannotBeLinedUp)
 {
 	Connection link;

@@ -73,7 +73,7 @@ TEST_F(Silence, OfAConnectionThatHasEndedIsNoFallback)
 		   "shunt stat $client; query $client .fallbacks");
 
 	EXPECT_TRUE(has(out, { "kernel  peer_left", "\n{}\n" }));
-	EXPECT_TRUE(lacks(out, "under Shunt too"));
+	EXPECT_TRUE(lacks(out, "run it under Shunt"));
 }
 
 /* The client has called at the server's name, and the server closes without another look. */
@@ -242,17 +242,30 @@ TEST_F(Members, NorIsASenderThatCannotMarkItsCopies)
 	   "shunt run caster to 239.1.1.1 5000 cast never & await_reason $! no_copy_mark");
 }
 
+TEST_F(Members, APlainOneOnThisHostIsWhatItsSenderLacks)
+{
+	EXPECT_EQ(
+		ok("neighbour; caster bind 0.0.0.0 5000 join 239.1.1.1 near touch joined hear &\n"
+		   "await test -e joined\n"
+		   "shunt run -s rdma.peers=198.51.100.0/24 caster to 239.1.1.1 5000 via near cast "
+		   "never &\n"
+		   "await shows $! '.reason != \"offered\" and .tx_messages.kernel > 100'\n"
+		   "sockets $! .reason"),
+		"no_answer\n");
+}
+
 TEST_F(Members, AReceiverIsFastOnlyWhileItsDatagramsAre)
 {
 	EXPECT_EQ(ok("shunt run caster bind 0.0.0.0 5000 join 239.1.1.1 lo hear & member=$!\n"
 		     "shunt run caster to 239.1.1.1 5000 via lo cast pause await resume cast never "
-		     "&\n"
+		     "& sender=$!\n"
 		     "await_fast $member; touch pause; caster to 239.1.1.1 5000 via lo cast resume "
 		     "&\n"
 		     "await shows $member '.rx_path == \"kernel\"'; sockets $member "
 		     "'.history[-1].reason'\n"
-		     "touch resume; await_fast $member"),
-		  "no_fast_sender\n");
+		     "sleep 1.5; sockets $member .reason; touch resume; await_fast $member\n"
+		     "await_fast $sender; sockets $sender .path"),
+		  "no_fast_sender\nno_fast_sender\nshm\n");
 }
 
 TEST_F(Lab, AMemberThatHasJoinedIsOnTheKernelWhileItsDatagramsAre)

@@ -45,8 +45,8 @@ TEST_F(Stat, GivesTheReasonAndTheRemedyForAPlainPeer)
 			   "<metrics"),
 			{ "kernel  no_answer",
 			  "no_answer    1     1  the peer did not answer the offer: ",
-			  "run the peer under Shunt too\n", "{\"no_answer\":1}",
-			  "shunt_kernel_sockets{", "reason=\"no_answer\"} 1\n" }));
+			  "run it under Shunt\n", "{\"no_answer\":1}", "shunt_kernel_sockets{",
+			  "reason=\"no_answer\"} 1\n" }));
 }
 
 TEST_F(Stat, FindsAChrootedWorkerInAnotherNamespace)

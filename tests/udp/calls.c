@@ -211,6 +211,67 @@ TEST_IN_C(Datagram, AReceiverThatOnlyUsesNamelessBatchesIsUpgraded)
 	} while (status_of(pair.receiver).receive_path != test_path());
 }
 
+static void *send_late(void *pair)
+{
+	AWAIT(task_is_asleep(getpid()));
+	usleep(15000);
+	pair_send_plainly(pair, SMALL);
+	return NULL;
+}
+
+/* The kernel looks at the timeout only once a datagram has come. */
+TEST_IN_C(Datagram, ABatchEndsWithADatagramThatComesAfterItsTimeout)
+{
+	struct pair pair = pair_open(NET_IPV4);
+	struct mmsghdr messages[2] = { 0 };
+
+	for (int i = 0; i < 20; i++) {
+		struct timespec timeout = { 0, 10000000 };
+		pthread_t sender;
+
+		CHECK_EQ(pthread_create(&sender, NULL, send_late, &pair), 0);
+		CHECK_EQ(recvmmsg(pair.receiver, messages, 2, 0, &timeout), 1);
+		CHECK_EQ(timeout.tv_nsec, 0);
+		pthread_join(sender, NULL);
+	}
+}
+
+TEST_IN_C(Datagram, ABatchTakesWhatHasBeenPeekedPast)
+{
+	struct pair pair = pair_open(NET_IPV4);
+	uint8_t bytes[SMALL];
+	struct iovec part = { bytes, sizeof(bytes) };
+	struct mmsghdr messages[2] = { { .msg_hdr = { .msg_iov = &part, .msg_iovlen = 1 } } };
+
+	net_set_option(pair.receiver, SOL_SOCKET, SO_PEEK_OFF, 0);
+	for (int i = 0; i < 40; i++) {
+		pair_send(&pair, SMALL);
+		net_await(pair.receiver, POLLIN);
+		CHECK_EQ(recv(pair.receiver, bytes, SMALL, MSG_PEEK), SMALL);
+		CHECK_EQ(recvmmsg(pair.receiver, messages, 2, MSG_DONTWAIT, NULL), 1);
+	}
+}
+
+TEST_IN_C(Datagram, ABatchIsNotCutShortByTheErrorQueue)
+{
+	struct pair pair = pair_open(NET_IPV4);
+	const struct pair closed = pair_open(NET_IPV4);
+	struct mmsghdr messages[4] = { 0 };
+
+	net_set_option(pair.receiver, SOL_IP, IP_RECVERR, 1);
+	pair_make_fast(&pair);
+	pair_close(&closed);
+	CHECK_EQ(sendto(pair.receiver, "x", 1, 0, &closed.to.any, closed.to.size), 1);
+	net_await(pair.receiver, POLLERR);
+	CHECK_FAILS(recvmmsg(pair.receiver, messages, 4, MSG_DONTWAIT, NULL), ECONNREFUSED);
+	for (int flags = 0; flags <= MSG_DONTWAIT; flags += MSG_DONTWAIT) {
+		pair_send(&pair, SMALL);
+		pair_send(&pair, SMALL);
+		await_arrivals();
+		CHECK_EQ(recvmmsg(pair.receiver, messages, 2, flags, NULL), 2);
+	}
+}
+
 TEST_IN_C(Datagram, TimestampsTellWhenItArrivedAndNotWhenItWasRead)
 {
 	static const int names[] = { SO_TIMESTAMP, SO_TIMESTAMPNS, SO_TIMESTAMPING };

@@ -271,6 +271,12 @@ static void sort_sockets(struct process_view *process)
 		      compare_fds);
 }
 
+/* Shunt's own, by which a group's sender gives the kernel its copies. */
+static bool is_for_copies(const struct net_socket *net)
+{
+	return endpoint_is_multicast(&net->flow.local) && endpoint_is_multicast(&net->flow.remote);
+}
+
 /* Gives each record its addresses, and adds the sockets that have no record. */
 static void join_with_kernel(struct process_view *process, const struct descriptors *descriptors)
 {
@@ -297,7 +303,7 @@ static void join_with_kernel(struct process_view *process, const struct descript
 	for (size_t j = 0; j < descriptors->socket_count; j++) {
 		const struct net_socket *net = network_find(network, descriptors->sockets[j].inode);
 
-		if (!net || listed[net - network->sockets])
+		if (!net || listed[net - network->sockets] || is_for_copies(net))
 			continue;
 		listed[net - network->sockets] = true;
 		*APPEND(process->sockets, process->socket_count) = (struct socket_view){

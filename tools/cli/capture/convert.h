@@ -35,7 +35,7 @@ struct converter {
 	/* Each `void *` is a tsearch() tree. */
 	void *processes;
 	struct streams {
-		void *ends, *connections, *used_addresses;
+		void *ends, *connections;
 		struct list all;
 		size_t count;
 	} streams;

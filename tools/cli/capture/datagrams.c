@@ -25,7 +25,8 @@ struct sighting {
 	uint64_t hash, time;
 	uint64_t witnesses;	      /* a bit each */
 	uint32_t chain_gap, flow_gap; /* back to the one before, or 0 */
-	uint32_t length;
+	uint8_t start[16];	      /* of the payload */
+	uint16_t length;
 	bool has_sender, has_reader;
 };
 
@@ -33,6 +34,7 @@ struct sighting {
 struct search {
 	struct sighting seen;
 	uint64_t earliest;
+	size_t start_size;
 	bool is_group, is_cut;
 };
 
@@ -107,7 +109,9 @@ static bool may_be_same(const struct sighting *earlier, const struct search *sea
 	if (seen->has_sender ? earlier->has_sender : earlier->has_reader && !search->is_group)
 		return false;
 	return earlier->time >= search->earliest &&
-	       (search->is_cut ? earlier->length >= seen->length : earlier->hash == seen->hash);
+	       (search->is_cut ? earlier->length >= seen->length &&
+					 !memcmp(earlier->start, seen->start, search->start_size)
+			       : earlier->hash == seen->hash);
 }
 
 /*
@@ -167,10 +171,11 @@ static bool is_news(struct converter *converter, const struct event *event,
 					     min_size(packet->size, converter->out.snap_length)),
 			  .time = event->record.time,
 			  .witnesses = witness_bit(flow, &event->record),
-			  .length = (uint32_t)packet->length,
+			  .length = (uint16_t)packet->length,
 			  .has_sender = event->record.direction == TX,
 			  .has_reader = event->record.direction == RX },
 		.earliest = earliest_match(&event->record),
+		.start_size = min_size(packet->size, sizeof(search.seen.start)),
 		.is_group = endpoint_is_multicast(packet->destination),
 	};
 	struct sighting *earlier, *const seen = &search.seen;
@@ -180,10 +185,11 @@ static bool is_news(struct converter *converter, const struct event *event,
 		datagrams->sightings = cli_allocate(SIGHTINGS, sizeof(*datagrams->sightings));
 		datagrams->chains = cli_allocate(SIGHTINGS, sizeof(*datagrams->chains));
 	}
+	memcpy(seen->start, packet->payload, search.start_size);
 	chain = &datagrams->chains[seen->hash % SIGHTINGS];
 	flow->last_time = converter->time;
 	earlier = find_earlier(datagrams, *chain, &search);
-	/* All that is known of one that was cut short is its place. */
+	/* All that is known of one that was cut short is its place and its start. */
 	if (!earlier && event->record.flags & CAPTURE_CUT) {
 		search.is_cut = true;
 		earlier = find_earlier(datagrams, flow->last_number, &search);
@@ -254,13 +260,12 @@ static void take_segments(struct converter *converter, const struct event *event
 static void add_to_cork(struct cork *cork, const struct event *event)
 {
 	struct capture_record *whole = &cork->record;
-	const uint32_t room = CAPTURE_MAX_PAYLOAD - whole->length;
-	const uint32_t size =
-		whole->size == whole->length ? (uint32_t)min_size(event->record.size, room) : 0;
+	const size_t room = (size_t)CAPTURE_MAX_PAYLOAD - whole->length;
+	const size_t size = whole->size == whole->length ? min_size(event->record.size, room) : 0;
 
 	memcpy(cork->payload + whole->size, event->payload, size);
-	whole->size += size;
-	whole->length += (uint32_t)min_size(event->record.length, room);
+	whole->size = (uint16_t)(whole->size + size);
+	whole->length = (uint16_t)(whole->length + min_size(event->record.length, room));
 	whole->time = event->record.time;
 }
 
@@ -295,7 +300,9 @@ void datagrams_take(struct converter *converter, const struct event *event)
 	add_to_cork(cork, event);
 	if (record->flags & CAPTURE_MORE)
 		return;
-	take_segments(converter, &(struct event){ event->process, cork->record, cork->payload });
+	if (!(record->flags & CAPTURE_CUT))
+		take_segments(converter,
+			      &(struct event){ event->process, cork->record, cork->payload });
 	drop_cork(&converter->datagrams, cork);
 }
 

@@ -20,7 +20,7 @@ static bool is_valid(const struct capture_record *record)
 		return record->size <= record->length && record->length <= CAPTURE_MAX_SEGMENT;
 	case CAPTURE_DATAGRAM:
 		/* Linux makes at most 128 datagrams of one call. */
-		return record->size <= record->length && record->length <= CAPTURE_MAX_PAYLOAD &&
+		return record->size <= record->length &&
 		       (!record->segment || record->length / record->segment <= 1024);
 	case CAPTURE_COUNT:
 		return record->size == sizeof(uint64_t);

@@ -16,11 +16,6 @@
 /* Beyond so many, a connection is forgotten though nobody has seen it close. */
 #define MAX_CONNECTIONS 100000
 
-struct used_address {
-	struct connection_key key;
-	uint64_t count;
-};
-
 #define END_KEY_SIZE (offsetof(struct end_key, flow) + sizeof(struct flow))
 #define CONNECTION_KEY_SIZE (offsetof(struct connection_key, endpoints) + sizeof(struct flow))
 
@@ -51,27 +46,6 @@ static void unindex(struct streams *streams, struct connection *connection)
 	connection->is_indexed = false;
 }
 
-/*
- * Another connection on the same addresses needs other numbers. A recording may be converted in
- * parts, and then each connection should keep its own.
- */
-static uint64_t choose_numbers(struct converter *converter, const struct connection_key *key,
-			       const struct capture_record *record)
-{
-	void **tree = &converter->streams.used_addresses;
-	struct used_address **known, *used;
-
-	if (!converter->is_recording)
-		return hash_word(record->socket, record->time);
-	known = tfind(key, tree, compare_connections);
-	used = known ? *known : cli_allocate(1, sizeof(*used));
-	if (!known) {
-		used->key = *key;
-		convert_insert(tree, used, compare_connections);
-	}
-	return hash_bytes(used->count++, key->endpoints, sizeof(key->endpoints));
-}
-
 static struct connection *join(struct converter *converter, const struct event *event)
 {
 	struct streams *streams = &converter->streams;
@@ -93,7 +67,7 @@ static struct connection *join(struct converter *converter, const struct event *
 	connection->client = known || record->flags & CAPTURE_OPENING
 				     ? side ^ !!(record->flags & CAPTURE_SERVER)
 				     : -1;
-	numbers = choose_numbers(converter, &key, record);
+	numbers = hash_word(record->connection, 1);
 	connection->ways[0].base = (uint32_t)numbers;
 	connection->ways[1].base = (uint32_t)(numbers >> 32);
 	if (known)
@@ -240,7 +214,7 @@ static void take_count(struct account *account, const struct event *event)
 
 	memcpy(&count, event->payload, sizeof(count));
 	if (!account->is_counted) {
-		account->first_count = count;
+		account->first_count = count + !!(event->record.flags & CAPTURE_CUT);
 		account->explained = 0;
 	}
 	account->is_counted = true;
@@ -347,6 +321,4 @@ void streams_sweep(struct converter *converter, bool all)
 			    may_forget(converter, connection->ends[1])))
 			forget(converter, connection);
 	}
-	if (all)
-		tdestroy(converter->streams.used_addresses, free);
 }
