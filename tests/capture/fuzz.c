@@ -6,10 +6,10 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "../../tools/cli/capture/reader.h"
+#include "../../tools/cli/capture/recording.h"
+#include "../../tools/cli/cli.h"
 #include "base/clock.h"
-#include "cli/capture/reader.h"
-#include "cli/capture/recording.h"
-#include "cli/cli.h"
 
 #define OUTPUT_FD 200
 #define INPUT_FD 201

@@ -1,8 +1,7 @@
 /* Recordings: what they survive, and what is said of those that are not whole. */
+#include <glob.h>
 #include <sys/mount.h>
 #include <sys/resource.h>
-
-#include <filesystem>
 
 #include "capture/fixture.h"
 
@@ -10,10 +9,22 @@ namespace
 {
 using ShmRecording = Capture;
 
+std::vector<std::string> matches(const std::string &pattern)
+{
+	glob_t found;
+
+	CHECK_EQ(glob(pattern.c_str(), 0, nullptr, &found), 0);
+
+	std::vector<std::string> paths(found.gl_pathv, found.gl_pathv + found.gl_pathc);
+
+	globfree(&found);
+	return paths;
+}
+
 void await_other_threads_asleep()
 {
-	for (const auto &task : std::filesystem::directory_iterator("/proc/self/task"))
-		if (const pid_t id = std::stoi(task.path().filename()); id != gettid())
+	for (const std::string &task : matches("/proc/self/task/*"))
+		if (const pid_t id = std::stoi(task.substr(task.rfind('/') + 1)); id != gettid())
 			AWAIT(task_is_asleep(id));
 }
 
@@ -429,10 +440,8 @@ TEST_F(ShmRecording, KeepsItsNumberingThroughALongSilenceAfterAFork)
 	close(link.fds[0]);
 	stage_reach(steps, 1);
 	EXPECT_EQ(child_wait(child), 0);
-	for (const auto &entry : std::filesystem::directory_iterator("records"))
-		if (entry.path().string().find("-" + std::to_string(child) + "-") !=
-		    std::string::npos)
-			postpone(entry.path(), 3600);
+	for (const std::string &path : matches("records/*-" + std::to_string(child) + "-*"))
+		postpone(path, 3600);
 	ASSERT_EQ(convert(), 0) << contents("log");
 	link.expect_in(Pcapng("out"));
 }

@@ -31,7 +31,6 @@ tests_fuzz_group_LDADD = libcommon.a
 tests_fuzz_group_SOURCES = tests/transport/shm/fuzz_group.c tests/transport/shm/fuzz_input.h $(TRANSPORT_FILES)
 
 EXTRA_PROGRAMS += tests/fuzz/capture
-tests_fuzz_capture_CPPFLAGS = $(TEST_CPPFLAGS) -I$(top_srcdir)/tools
 tests_fuzz_capture_LDFLAGS = -fsanitize=fuzzer
 tests_fuzz_capture_LDADD = libcommon.a
 tests_fuzz_capture_SOURCES = tests/capture/fuzz.c $(CAPTURE_READER_FILES) tools/cli/cli.c \

@@ -129,9 +129,9 @@ capture_quickfix_undo() {
 # expect_rtp FILE PACKETS: the second has the packets that GStreamer handled, end to end.
 expect_rtp() {
 	tshark -r "$1" -d udp.port==5004,rtp -Y 'rtp.version == 2' \
-		-T fields -e frame.interface_name -e udp.payload >fields 2>tshark.log
-	cmp <(cut -f 2 fields | tr -d '\n') <(hex "$2")
-	expect_path_changes fields
+		-T fields -e frame.interface_name -e udp.payload >packets 2>tshark.log
+	cmp <(cut -f 2 packets | tr -d '\n') <(hex "$2")
+	expect_path_changes packets
 }
 
 capture_rtp_serve() {

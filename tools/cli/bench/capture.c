@@ -71,14 +71,17 @@ static bool stop_command(const struct command_run *run)
 }
 
 /* The file in use stays mapped. */
-static void delete_recording(void)
+static void delete_recording(bool with_folder)
 {
-	DIR *folder = opendir(getenv(RECORDING_VARIABLE));
+	const char *path = getenv(RECORDING_VARIABLE);
+	DIR *folder = path ? opendir(path) : NULL;
 
 	for (const struct dirent *entry; folder && (entry = readdir(folder));)
 		unlinkat(dirfd(folder), entry->d_name, 0);
 	if (folder)
 		closedir(folder);
+	if (folder && with_folder)
+		rmdir(path);
 }
 
 static void connect_ends(struct worker *worker, struct talk *sender, struct talk *reader)
@@ -93,7 +96,7 @@ static void connect_ends(struct worker *worker, struct talk *sender, struct talk
 
 static void burst(struct worker *worker, const struct talk *sender, const struct talk *reader)
 {
-	const uint64_t count = BURST_BYTES / sender->size, start = clock_now();
+	const uint64_t count = max_u64(BURST_BYTES / sender->size, 1), start = clock_now();
 
 	for (uint64_t number = 1; number <= count; number++) {
 		talk_send(sender, number);
@@ -105,7 +108,7 @@ static void burst(struct worker *worker, const struct talk *sender, const struct
 	worker->outcome.sent += count;
 	worker->outcome.received += count;
 	if (worker->orders.trial.side == SIDE_RECORDED)
-		delete_recording();
+		delete_recording(false);
 	usleep(PAUSE_MICROSECONDS);
 }
 
@@ -141,10 +144,8 @@ static void measure(struct worker *worker)
 	worker_end(worker, reader.fd);
 	if (trial->side == SIDE_CAPTURED && !stop_command(&run))
 		worker->outcome.unanswered = worker->outcome.sent;
-	if (trial->side == SIDE_RECORDED) {
-		delete_recording();
-		rmdir(getenv(RECORDING_VARIABLE));
-	}
+	if (trial->side == SIDE_RECORDED)
+		delete_recording(true);
 }
 
 void capture_run(struct worker *worker)

@@ -31,7 +31,8 @@ static uint64_t unseen_bytes(const struct converter *converter, const struct con
 	uint64_t bytes = max_u64(source && source != sender ? 0 : unexplained(sender, TX),
 				 source && source != reader ? 0 : unexplained(reader, RX));
 
-	if (source == sender && are_lined_up(connection, way) && end_has_ended(converter, sender))
+	if (sender && reader && source == sender && are_lined_up(connection, way) &&
+	    end_has_ended(converter, sender))
 		bytes = max_u64(bytes,
 				excess(reader->accounts[RX].total, sender->accounts[TX].total));
 	return bytes;
