@@ -60,7 +60,12 @@ struct socket_stats {
 /* Each counter has one writer at a time, so it needs no atomic instruction. */
 static ALWAYS_INLINE void stats_add(_Atomic uint64_t *counter, uint64_t amount)
 {
+#if defined(__x86_64__)
+	/* gcc makes three instructions of the other form. */
+	__asm__("addq %1, %0" : "+m"(*(uint64_t *)counter) : "er"(amount) : "cc");
+#else
 	store_relaxed(counter, load_relaxed(counter) + amount);
+#endif
 }
 
 /* A stall has lasted that long so far. Needs the send lock. */

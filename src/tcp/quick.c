@@ -9,17 +9,17 @@ static NOINLINE bool send_through_ring(struct stream *stream, const void *buffer
 {
 	uint8_t *room = tx_find_room(stream, size, BULK_SIZE - 1);
 
-	return likely(room && user_copy(room, buffer, size)) &&
-	       tx_commit(stream, published, published != 0);
+	if (unlikely(!room || !user_copy(room, buffer, size)) ||
+	    !tx_commit(stream, published, published != 0))
+		return false;
+	if (tap_is_on())
+		stream_tap_buffer(stream, TX, true, buffer, published);
+	return true;
 }
 
 bool stream_send_quickly(struct stream *stream, const void *buffer, size_t size)
 {
-	if (!send_through_ring(stream, buffer, size, size))
-		return false;
-	if (tap_is_on())
-		stream_tap_buffer(stream, TX, true, buffer, size);
-	return true;
+	return send_through_ring(stream, buffer, size, size);
 }
 
 void stream_warm(struct stream *stream, size_t size)
