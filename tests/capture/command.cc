@@ -307,6 +307,24 @@ TEST_F(ShmReader, ThatKeepsUpLeavesMostOfTheRingUnused)
 	link.expect_in(finish());
 }
 
+TEST_F(ShmReader, WaitsForAWriterThatHasBegunALapAndPublishedNoRecordYet)
+{
+	const size_t lap_start_offset = 152;
+	Connection link;
+
+	start("--buffer 256K $self");
+	link.exchange();
+	AWAIT(contents("out").find(link.sent[1]) != std::string::npos);
+	usleep(20000);
+
+	const uintptr_t ring =
+		std::stoull(output("grep shunt-capture /proc/$self/maps"), nullptr, 16);
+
+	*(volatile uint64_t *)(ring + lap_start_offset) = 256 * KiB;
+	usleep(20000);
+	link.expect_in(finish());
+}
+
 TEST_F(ShmReader, ReportsALossThatIsToldOfOnlyAsItEnds)
 {
 	for (int round = 0; round < 3; round++) {

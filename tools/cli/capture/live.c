@@ -107,10 +107,10 @@ static bool look_for_record(struct ring *ring)
 	ring->untold = (struct capture_loss){ header->missed_calls, header->missed_bytes };
 	ring->reader.tail = load_acquire(&header->tail);
 	lap_start = load_acquire(&header->lap_start);
-	if (lap_start > ring->reader.head && !ring->reader.has_next) {
+	if (lap_start > ring->reader.head && !ring->reader.has_next)
 		ring->reader.head = lap_start & -CAPTURE_ALIGNMENT;
-		ring->reader.tail = max_u64(ring->reader.tail, lap_start);
-	}
+	/* The tail follows only with the lap's first record. */
+	ring->reader.tail = max_u64(ring->reader.tail, lap_start);
 	return reader_peek(&ring->reader);
 }
 
