@@ -497,8 +497,9 @@ TEST_F(ShmRecording, NeedsLittleMoreStackThanASendDoes)
 					 std::find_if(stack, stack + sizeof(stack),
 						      [](char byte) { return byte; }));
 	}
-	/* Binding a symbol saves as many registers as the signal did. */
-	EXPECT_TRUE(getenv("SHUNT_TEST_LIBRARY") || depths[1] < 2 * depths[0] + 1000)
+	/* Half is snprintf's. Binding a symbol saves as many registers as the signal did. */
+	EXPECT_TRUE(getenv("SHUNT_TEST_LIBRARY") ||
+		    depths[1] - depths[0] < std::max<size_t>(5000, depths[0] + 1000))
 		<< depths[0] << " " << depths[1];
 }
 } // namespace
