@@ -250,6 +250,8 @@ TEST_F(ShmRecording, CanBeArchivedWhileItGrows)
 
 TEST_F(ShmRecording, LeavesFilesAndPageFaultsToTheControlThread)
 {
+	if (test_is_sanitized())
+		case_skip("a sanitizer's shadow memory has page faults of its own");
 	restart_recording("record = true; control = { thread = true; };");
 
 	Connection link;
