@@ -51,12 +51,8 @@ change_paths() {
 	"${launch[0]}" enable "$1"
 	settle "$1" fast
 	if [[ $path == rdma ]]; then
-		nft -f - <<-END
-			table inet cut {
-				chain in { type filter hook input priority -1; udp dport 4791 drop; }
-				chain out { type filter hook postrouting priority -1; udp dport 4791 drop; }
-			}
-		END
+		# Not on the way out, where a refused packet would end Soft-RoCE's management queue for good.
+		nft 'table inet cut { chain in { type filter hook input priority -1; udp dport 4791 drop; }; }'
 	else
 		"${launch[0]}" disable "$1"
 	fi
