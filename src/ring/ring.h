@@ -27,8 +27,6 @@
 #define RING_READER_HALF_CLOSED 1U
 /* The reader is closing with bytes unread, and sends the reset itself. */
 #define RING_READER_RESETS 2U
-/* Set by the writing end: one of the processes that hold it has reported a reset. */
-#define RING_RESET_GIVEN 4U
 
 #define RING_NO_CPU UINT32_MAX
 

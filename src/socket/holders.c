@@ -72,6 +72,18 @@ uint64_t socket_find_lock(int fd, uint64_t start, uint64_t length)
 	return lock.l_type == F_UNLCK ? 0 : max_u64((uint64_t)lock.l_start, start);
 }
 
+bool holders_claim_reset(int fd)
+{
+	bool is_first;
+
+	if (socket_lock(fd, F_SETLK, F_WRLCK, SOCKET_LOCK_RESET_TURN) == -EAGAIN)
+		return false;
+	is_first = socket_lock(fd, F_GETLK, F_WRLCK, SOCKET_LOCK_RESET_GIVEN) <= 0;
+	socket_lock(fd, F_OFD_SETLK, F_RDLCK, SOCKET_LOCK_RESET_GIVEN);
+	socket_lock(fd, F_SETLK, F_UNLCK, SOCKET_LOCK_RESET_TURN);
+	return is_first;
+}
+
 uint64_t socket_inode(int fd)
 {
 	struct stat status = { 0 };

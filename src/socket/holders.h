@@ -21,6 +21,8 @@ enum socket_lock {
 	SOCKET_LOCK_FLUSHING = SOCKET_LOCK_FLUSH_WANTED + RELAY_SLOTS,
 	SOCKET_LOCK_FIN_WANTED = SOCKET_LOCK_FLUSHING + RELAY_SLOTS,
 	SOCKET_LOCK_KEPT,		 /* see tcp/keeper.h */
+	SOCKET_LOCK_RESET_TURN,
+	SOCKET_LOCK_RESET_GIVEN,
 	SOCKET_LOCK_OPTION = 0x5348554d, /* a holder has set one that needs the kernel */
 	SOCKET_LOCK_HOLDER,
 	SOCKET_LOCK_TURN,
@@ -115,6 +117,9 @@ static inline enum blocker holders_blocker(const struct holders *holders)
 bool holders_have_lock(int fd);
 /* Whether another Shunt process, other than a relay, holds it or is about to. */
 bool holders_include_shunt(int fd);
+
+/* True for only one of the holders, and once: the kernel too reports a reset to the first call. */
+bool holders_claim_reset(int fd);
 
 /* fcntl's lock commands on one of the bytes. F_GETLK gives a holder's pid, at least 1, or 0. */
 int socket_lock(int fd, int command, short type, uint64_t byte);

@@ -117,6 +117,7 @@ void stream_disconnect(struct stream *stream)
 		courier_give_up(stream);
 	end_connection(stream, false);
 	socket_lock(stream_fd(stream), F_OFD_SETLK, F_UNLCK, SOCKET_LOCK_FIN_WANTED);
+	socket_lock(stream_fd(stream), F_OFD_SETLK, F_UNLCK, SOCKET_LOCK_RESET_GIVEN);
 	stream_restore_linger(stream);
 	courier_cancel_close(stream);
 	for (enum direction direction = RX; direction <= TX; direction++) {

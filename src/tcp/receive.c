@@ -46,21 +46,31 @@ static long call_kernel(const struct stream *stream, const struct transfer *tran
 }
 
 /* The kernel resets a connection whose process dies with bytes unread, but it never had these. */
-bool stream_take_reset(struct stream *stream)
+static bool take_own_reset(struct stream *stream)
 {
 	struct link *link = stream->link;
 	const bool owed = atomic_exchange(&stream->reset_owed, false);
 
-	return (link && link->abandoned && link_give_reset(link)) || owed;
+	return (link && link->abandoned && !atomic_exchange(&link->reset_given, true)) || owed;
+}
+
+bool stream_take_reset(struct stream *stream)
+{
+	return take_own_reset(stream) && holders_claim_reset(stream_fd(stream));
 }
 
 /* The kernel socket has ended. */
-static bool take_reset(struct stream *stream)
+static void judge_end(struct stream *stream)
 {
 	struct link *link = stream->link;
 
 	if (link && !link->reset_given && link->ops->kernel_readable)
 		link->ops->kernel_readable(link, stream_fd(stream));
+}
+
+static bool take_reset(struct stream *stream)
+{
+	judge_end(stream);
 	return stream_take_reset(stream);
 }
 
@@ -68,8 +78,10 @@ void stream_keep_reset(struct stream *stream)
 {
 	/* With an error of its own, the kernel tells of the reset. */
 	if (stream->link && socket_watch_suspects(&stream->watch, POLLRDHUP) &&
-	    (stream_poll_kernel(stream, POLLRDHUP) & (POLLRDHUP | POLLERR)) == POLLRDHUP)
-		stream->reset_owed = take_reset(stream);
+	    (stream_poll_kernel(stream, POLLRDHUP) & (POLLRDHUP | POLLERR)) == POLLRDHUP) {
+		judge_end(stream);
+		stream->reset_owed = take_own_reset(stream);
+	}
 }
 
 int stream_take_error(struct stream *stream, int error)

@@ -352,8 +352,9 @@ void stream_keep_reset(struct stream *stream);
 /* A call on the kernel socket failed. A connection is reset only once. Needs either lock. */
 static inline void stream_note_error(const struct stream *stream, int error)
 {
-	if (error == -ECONNRESET && stream->link)
-		link_give_reset(stream->link);
+	if (error == -ECONNRESET && stream->link &&
+	    !atomic_exchange(&stream->link->reset_given, true))
+		holders_claim_reset(stream->pollable.fd);
 }
 
 /* Whether stream_upkeep() has work, given a call about to send that much. Needs either lock. */

@@ -179,15 +179,6 @@ static inline void link_judge_fin(struct link *link, int fd)
 		link->abandoned = true;
 }
 
-/* Returns whether this is the first report of a reset, among all who hold the link. */
-static inline bool link_give_reset(struct link *link)
-{
-	return !atomic_exchange(&link->reset_given, true) &&
-	       !(link->shared_tx &&
-		 atomic_fetch_or(&link->shared_tx->reader_state, RING_RESET_GIVEN) &
-			 RING_RESET_GIVEN);
-}
-
 struct offer_request {
 	int fd; /* the TCP socket; valid only during the call */
 	struct flow flow;

@@ -490,6 +490,30 @@ TEST_F(QuietPeerKilled, WithUnreadBytesResetsAParentThatComesLate)
 	EXPECT_EQ(child_wait(child), -SIGKILL);
 }
 
+TEST_F(QuietPeerKilled, WithUnreadBytesResetsNoParentAfterAChildThatCameLate)
+{
+	kill_peer_long_ago();
+	EXPECT_EQ(child_wait(in_child(
+			  [&] { EXPECT_EQ(outcome(end_try_receive(&own, 1, 0)), -ECONNRESET); })),
+		  0);
+	keep_looking();
+	EXPECT_EQ(outcome(end_try_receive(&own, 1, 0)), 0);
+}
+
+TEST_F(QuietPeerKilled, WithUnreadBytesResetsNoChildAfterItsParent)
+{
+	kill_peer_long_ago();
+
+	const pid_t child = in_child([&] {
+		stage_await(steps, 3);
+		EXPECT_EQ(outcome(end_try_receive(&own, 1, 0)), 0);
+	});
+
+	EXPECT_EQ(outcome(end_try_receive(&own, 1, 0)), -ECONNRESET);
+	stage_reach(steps, 3);
+	EXPECT_EQ(child_wait(child), 0);
+}
+
 TEST_F(QuietPeerKilled, WithUnreadBytesLeavesAnError)
 {
 	end_send_fast(&own, 150);
