@@ -67,8 +67,11 @@ void pattern_check(const void *buffer, size_t size, uint64_t seed, uint64_t posi
 			continue;
 		while (actual[done + at] == expected[at])
 			at++;
+		/* Its neighbours tell a lost byte from a repeated one. */
+		pattern_fill(expected, 3, seed, position + done + at - 1);
 		CASE_FAIL("stream %" PRIu64 ": byte %" PRIu64
-			  " (%zu of the %zu just read) is wrong",
-			  seed, position + done + at, done + at, size);
+			  " (%zu of the %zu just read) is %02x, and not as in %02x [%02x] %02x",
+			  seed, position + done + at, done + at, size, actual[done + at],
+			  expected[0], expected[1], expected[2]);
 	}
 }
