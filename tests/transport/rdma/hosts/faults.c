@@ -227,7 +227,12 @@ TEST_IN_C(Device, AddressChangeLosesNothing)
 	upgrades = status_of(end.fd).upgrades;
 	if (is_server)
 		address_change_start();
-	exchange_until_next_link(&end, upgrades);
+	/* An iWARP link is a TCP connection, which outlives the change. */
+	if (fabric_is_iwarp())
+		for (int i = 0; i < 10; i++)
+			exchange_burst(&end);
+	else
+		exchange_until_next_link(&end, upgrades);
 	if (is_server)
 		shell_finish();
 	check_fast_again(&end);
